@@ -1,6 +1,8 @@
 import os
 import tempfile
 
+OUTER_ENVIRONMENT = dict(os.environ)
+"""For the tests that are marked as downloading from the hub."""
 # Before any library reads them: no test may use the developer's accounts, caches or network.
 _HOME = tempfile.TemporaryDirectory(prefix="triptych-tests-")
 for _name in [name for name in os.environ if name.startswith(("WANDB_", "SLURM_"))]:
@@ -51,3 +53,12 @@ def trained(configs, tmp_path_factory):
         return folder / task
 
     return run
+
+
+@pytest.fixture(scope="session")
+def published(tmp_path_factory):
+    """Gives the folder of a tiny random model of transformers. It is shared too."""
+    from tests.support.published import publish
+
+    folder = tmp_path_factory.mktemp("published")
+    return lambda name: folder / name if (folder / name).exists() else publish(name, folder / name)

@@ -1,4 +1,4 @@
-"""One attention core for translation, document classification and image classification."""
+"""One attention core for translation, document classification, image classification and language modelling."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ __all__ = ["InputError", "__version__", "load"]
 def load(
     path: str | PathLike[str], device: str = "auto", *, task: str | None = None, trust_code: bool = False
 ) -> Predictor:
-    """Opens a run folder or an exported folder. Call the result on a list of inputs.
+    """Opens a run folder, an exported folder, or a Hugging Face id or folder. Call the result on a list of inputs.
 
     `task` picks one of a joint run's models. `trust_code` allows importing an attention class of the user's.
     """

@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from triptych.decoding.beam import SearchConfig, beam_search
-from triptych.preprocessing.tokens import END
+from triptych.preprocessing.tokens import OWN_CONTROL
 
-WORDS = [3, 4, 5]
+END, WORDS = OWN_CONTROL.end, [3, 4, 5]
 SEEDS = st.lists(st.integers(0, 999), min_size=1, max_size=3)
 
 

@@ -30,7 +30,7 @@ def test_stepping_with_reordered_rows_matches_full_forward():
     stepper.step(torch.tensor([1, 1]))
     stepper.select(rows)
     expected = model(pad(SOURCES)[rows], torch.tensor([[1, 5], [1, 6], [1, 7]]))[:, -1].log_softmax(-1)
-    assert_close(stepper.step(torch.tensor([5, 6, 7]))[:, 2:], expected[:, 2:])
+    assert_close(stepper.step(torch.tensor([5, 6, 7])), expected)
 
 
 def test_one_table_serves_source_target_and_output():

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from tests.support import tiny
 from triptych.preprocessing.tokenizer import TOKENIZER_FILE, Tokenizer
-from triptych.preprocessing.tokens import END, pad
+from triptych.preprocessing.tokens import OWN_CONTROL, pad
 
 TEXTS = [text for text, _ in tiny.documents()] + ["<s> </s> <pad>"] * 50
 TOKENIZER = Tokenizer.train(TEXTS, 400)
@@ -22,7 +22,7 @@ def test_any_text_comes_back(text):
 def test_control_tokens_in_a_text_stay_text_after_loading(tmp_path):
     (tmp_path / TOKENIZER_FILE).write_text(TOKENIZER.to_json(), encoding="utf-8")
     (ids,) = Tokenizer.load(tmp_path).encode(["a </s> b <pad><s>"])
-    assert min(ids) > END
+    assert min(ids) > OWN_CONTROL.end
     assert TOKENIZER.decode([ids]) == ["a </s> b <pad><s>"]
 
 

@@ -11,7 +11,7 @@ from PIL import Image
 from triptych.preprocessing.description import Classes, DocumentDescription, ImageDescription, TranslationDescription
 from triptych.preprocessing.images import ImageFormat
 
-TASKS = ["translation", "documents", "images"]
+TASKS = ["translation", "documents", "images", "language_model"]
 TOPICS = {"food": "bread cheese soup café", "sport": "goal match race team", "weather": "rain storm snow wind"}
 COLOURS = {"blue": (30, 30, 220), "green": (30, 220, 30), "red": (220, 30, 30)}
 DIGITS = {"one": "eins", "two": "zwei", "three": "drei", "four": "vier", "five": "fünf", "six": "sechs"}
@@ -53,6 +53,12 @@ def pairs(count=150):
     return list(rows.items())
 
 
+def counting(lines=900):
+    """Each line counts on from a random word to the last, so all but its first word can be predicted."""
+    chance = random.Random(0)
+    return "".join(" ".join(list(DIGITS)[chance.randrange(4) :]) + "\n" for _ in range(lines))
+
+
 def picture(colour, seed=0, size=(8, 8)):
     noise = np.random.default_rng(seed).integers(-30, 30, (size[1], size[0], 3))
     return Image.fromarray((noise + COLOURS[colour]).astype(np.uint8))
@@ -85,6 +91,8 @@ def write_configs(folder):
     }
     data = {task: options | {"path": str(options["path"])} for task, options in data.items()}
     data["joint"] = dict(data)
+    (folder / "counting.txt").write_text(counting(), encoding="utf-8")
+    data["language_model"] = {"path": str(folder / "counting.txt"), "max_length": 24, "batch_tokens": 240}
     for task in data:
         config = {
             "task": task,

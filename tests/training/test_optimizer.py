@@ -51,7 +51,7 @@ def test_muon_beside_adamw_matches_torchs_two_optimisers():
     ours = tiny.scrambled(VisionTransformer(VisionTransformerConfig(core=CoreConfig(width=16, layers=2)), tiny.IMAGES))
     start, theirs = copy.deepcopy(ours), copy.deepcopy(ours)
     matrices = [weight for weight in theirs.encoder.parameters() if weight.ndim == 2]
-    decayed = [theirs.head.weight, theirs.embedding.patches.weight]
+    decayed = [theirs.head.output.weight, theirs.embedding.patches.weight]
     rest = {"params": list(set(theirs.parameters()) - {*matrices, *decayed}), "weight_decay": 0}
     optimizers = [
         build_optimizer(ours, config),
@@ -83,7 +83,7 @@ def test_the_saved_model_is_the_best_checkpoints_average(configs, tmp_path):
     best = checkpoint(tmp_path, "best")["state_dict"]
     for name, weight in load(tmp_path, "cpu").network.state_dict().items():
         assert torch.equal(weight, best[f"average.{name}"])
-    assert not torch.equal(best["average.head.weight"], best["network.head.weight"])
+    assert not torch.equal(best["average.head.output.weight"], best["network.head.output.weight"])
 
 
 def test_accumulation_matches_a_larger_batch(configs, tmp_path):

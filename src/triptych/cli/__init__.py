@@ -11,7 +11,7 @@ COMMANDS = {
     "train": "train a model, or resume a run",
     "data": "show what is read from a data set, without training",
     "evaluate": "score a run on its test split or on new data",
-    "predict": "translate or classify files, folders or standard input",
+    "predict": "translate, classify or continue files, folders or standard input",
     "ablate": "compare variants across tasks and seeds",
     "export": "write a run's model to a folder of its own, or as ONNX",
 }
@@ -21,7 +21,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     parser = argparse.ArgumentParser(
         prog="triptych",
-        description="One attention core for translation, document classification and image classification.",
+        description="One attention core for translation, documents, images and language modelling.",
         epilog="Start with: triptych train --config vit.yaml",
     )
     parser.add_argument("--version", action="version", version=f"triptych {__version__}")

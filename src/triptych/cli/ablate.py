@@ -56,7 +56,9 @@ def main(arguments: list[str]) -> None:
         not RunFolder(folder).config.exists(), f"{folder} holds a single run: choose another --run_dir for a study."
     )
     logger.info("Checking every combination")
-    trials = plan_study(configs, options.vary, options.seeds, overrides, folder, options.metric)
+    trials = plan_study(
+        configs, options.vary, options.seeds, overrides, folder, options.metric, trust_code=options.trust_code
+    )
     waiting = [trial for trial in trials if not trial.is_finished]
     with RunFolder(folder).lock():
         runner = Runner(waiting, find_slots(options.jobs, [trial.settings["trainer"] for trial in trials]))

@@ -47,7 +47,7 @@ def load_config(
     if options.help:
         build_parser(task_of(layers, overrides) or "").print_help()
         sys.exit()
-    config = parse_config(layers, overrides)
+    config = parse_config(layers, overrides, trust_code=options.trust_code)
     if options.print_config:
         import yaml
 

@@ -54,10 +54,14 @@ def _facts(summary: dict[str, Any]) -> list[str]:
         f"{count:,} {name}{' (carved)' * (name in summary['carved'])}" for name, count in summary["splits"].items()
     )
     facts = [", ".join(splits)]
+    if "tokens" in summary:
+        facts = [f"{facts[0]} passages", f"{summary['tokens']['train']:,} training tokens"]
     if summary["labels"]:
         facts.append(f"{len(summary['labels']):,} classes{', several an example' * summary['multilabel']}")
     if summary.get("source_lang"):
         facts.append(f"{summary['source_lang']} to {summary['target_lang']}")
+    if summary.get("prefix"):
+        facts.append(f"each source after {summary['prefix']!r}")
     if "image_size" in summary:
         facts.append(
             f"{summary['image_size']}×{summary['image_size']} {'grey' if summary['channels'] == 1 else 'colour'}"

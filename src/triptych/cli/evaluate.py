@@ -33,7 +33,7 @@ def main(arguments: list[str]) -> None:
         )
 
     import triptych
-    from triptych.experiment.evaluation import evaluate_classifier, evaluate_translator
+    from triptych.experiment.evaluation import evaluate_classifier, evaluate_language_model, evaluate_translator
     from triptych.experiment.evaluation_data import EvaluationData
     from triptych.experiment.provenance import provenance
 
@@ -42,11 +42,11 @@ def main(arguments: list[str]) -> None:
     task, folder = predictor.description.task, RunFolder(options.run)
     chosen = chosen_options(options, predictor)
     require(options.batch_size >= 1, "--batch_size must be at least 1.")
-    data = EvaluationData(
-        folder, predictor.description, [*overrides, *([f"--data.path={options.path}"] * bool(options.path))]
-    )
+    data = EvaluationData(folder, predictor, [*overrides, *([f"--data.path={options.path}"] * bool(options.path))])
     if task == "translation":
         report = evaluate_translator(predictor, data, options.batch_size, **chosen)
+    elif task == "language_model":
+        report = evaluate_language_model(predictor, data, options.batch_size)
     else:
         report = evaluate_classifier(
             predictor, data, options.batch_size, linear_baseline=not options.no_baseline, **chosen
@@ -56,7 +56,7 @@ def main(arguments: list[str]) -> None:
         print(json.dumps(whole, ensure_ascii=False))
     else:
         _print(report)
-    if "confusion_matrix" in report:
+    if "confusion_matrix" in report and (options.picture or folder.path.is_dir()):
         name = (
             "-".join(filter(None, ["confusion", options.task, Path((options.path or "").replace(":", "-")).stem]))
             + ".png"
@@ -75,7 +75,8 @@ def _print(report: dict[str, Any]) -> None:
         ]
         for name, value in report["metrics"].items()
     ]
-    title = f"{data['examples']:,} examples of {data['path']} ({data['split']})"
+    unit = "tokens" if "tokens" in data else "examples"
+    title = f"{data[unit]:,} {unit} of {data['path']} ({data['split']})"
     print_table(["metric", "model", "95% interval", *map(_RIVALS.__getitem__, rivals)], rows, title)
     for name, signature in report.get("signatures", {}).items():
         output.print(f"{name}: {signature}")

@@ -126,7 +126,7 @@ class InputReader:
 
     @property
     def _trained_columns(self) -> list[str]:
-        if self._task == "documents":
+        if hasattr(self.description, "text_columns"):
             return self.description.text_columns
         return list(
             filter(None, [self.description.image_column if self._task == "images" else self.description.source_lang])

@@ -30,7 +30,9 @@ class Parser(argparse.ArgumentParser):
 
 def add_run_arguments(parser: Parser) -> None:
     """For the commands that open a trained model."""
-    parser.add_argument("run", type=Path, metavar="RUN", help="a run folder or an exported model")
+    parser.add_argument(
+        "run", type=Path, metavar="RUN", help="a run, an exported model, or a Hugging Face id or folder"
+    )
     parser.add_argument("--task", help="which of a joint run's models")
     parser.add_argument("--trust_code", action="store_true", help="allow importing the model's own attention class")
 

@@ -23,20 +23,25 @@ Write = Callable[[dict[str, Any], dict[str, Any]], None]
 
 @contextlib.contextmanager
 def result_writer(
-    path: Path | None, as_json: bool, inputs: Inputs, description: Any, options: dict[str, Any]
+    path: Path | None, as_json: bool, inputs: Inputs, predictor: Any, options: dict[str, Any]
 ) -> Iterator[Write]:
     """Gives a function of an input's cells and its result. A file appears only once it is complete."""
-    suffix = _format(path, as_json, inputs, description.task)
-    names = _result_columns(description, options.get("top_k") or options.get("n_best") or 1)
+    suffix = _format(path, as_json, inputs, predictor.description.task)
+    names = _result_columns(predictor, options)
     with _opened(path) as file:
         if suffix == ".jsonl":
             yield lambda cells, result: _write_line(file, _json_line(cells, result, inputs))
         elif suffix == ".txt":
-            shown = 1 if description.task == "translation" and not options.get("n_best") else len(names)
+            shown = 1 if names[1:] == ["score"] and not options.get("n_best") else len(names)
             paths = ["path"] if inputs.columns == ["path"] else []
-            yield lambda cells, result: _write_line(
-                file, _text_line([*(cells[name] for name in paths), *_result_cells(result, len(names))[:shown]])
-            )
+
+            def write_text(cells: dict[str, Any], result: dict[str, Any]) -> None:
+                answers = _result_cells(result, len(names))[:shown]
+                if "continuation" in result:  # It may start in the middle of a word.
+                    answers[0] = cells.get("text", "") + answers[0]
+                _write_line(file, _text_line([*(cells[name] for name in paths), *answers]))
+
+            yield write_text
         else:
             # An input's own column is never replaced, even that of an earlier prediction.
             while set(names) & set(inputs.columns):
@@ -113,12 +118,13 @@ def _input_cells(cells: dict[str, Any], inputs: Inputs, suffix: str) -> list[Any
     return [_plain(value) for value in values]
 
 
-def _result_columns(description: Any, ranks: int) -> list[str]:
-    if description.task == "translation":
-        pair = ["translation", "score"]
+def _result_columns(predictor: Any, options: dict[str, Any]) -> list[str]:
+    if not hasattr(predictor, "classes"):
+        pair, ranks = [predictor.answer, "score"], options.get("n_best", 1)
     else:
-        pair, ranks = ["prediction", "probability"], min(ranks, len(description.classes))
-        if description.classes.multilabel:
+        predictor.require_head()
+        pair, ranks = [predictor.answer, "probability"], min(options.get("top_k", 1), len(predictor.classes))
+        if predictor.classes.multilabel:
             ranked = [f"{name}_{rank}" for rank in range(1, ranks + 1) for name in pair] if ranks > 1 else []
             return ["predictions", "probabilities", *ranked]
     return [*pair, *(f"{name}_{rank}" for rank in range(2, ranks + 1) for name in pair)]

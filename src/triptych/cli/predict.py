@@ -15,6 +15,11 @@ _FOR_THE_MODEL = (
     "length_penalty",
     "no_repeat_ngram",
     "max_length",
+    "prefix",
+    "max_new_tokens",
+    "temperature",
+    "top_p",
+    "seed",
 )
 
 
@@ -24,13 +29,14 @@ def add_model_options(parser: Parser) -> None:
     parser.add_argument("--device", default="auto", help="cpu, cuda, mps or auto")
     parser.add_argument("--batch_size", type=int, default=64, help="changes speed and memory, never a result")
     parser.add_argument(
-        "--long_documents", choices=["truncate", "windows"], help="documents: classify from the start, or whole"
+        "--long_documents", choices=["truncate", "ends", "windows"], help="documents: read the start, both ends, or all"
     )
     search = parser.add_argument_group("translation (defaults are the run's)")
     search.add_argument("--beam_size", type=int, help="1 is greedy search")
     search.add_argument("--length_penalty", type=float, help="higher favours longer translations")
     search.add_argument("--no_repeat_ngram", type=int, metavar="N", help="never repeat a run of N tokens")
     search.add_argument("--max_length", type=int, help="most tokens in a translation")
+    search.add_argument("--prefix", help="put before every source, as in 'translate English to French:' for T5")
 
 
 def chosen_options(options: Any, predictor: Any) -> dict[str, Any]:
@@ -51,17 +57,27 @@ def main(arguments: list[str]) -> None:
     )
     parser.add_argument("-o", "--output", type=Path, help="a .csv, .tsv, .xlsx, .parquet, .jsonl or .txt file")
     parser.add_argument("--json", action="store_true", help="one JSON object a line")
-    parser.add_argument("--top_k", type=int, metavar="K", help="classifiers: also the K likeliest classes")
+    parser.add_argument(
+        "--top_k",
+        type=int,
+        metavar="K",
+        help="classifiers: also the K likeliest classes; language model: draw among K tokens",
+    )
     parser.add_argument("--n_best", type=int, metavar="N", help="translation: also the N best, with their scores")
     parser.add_argument("--column", help="a table's input column, or several to join; default: as in training")
     parser.add_argument(
-        "--per_file", action="store_true", default=None, help="a text file is one document, not one a line"
+        "--per_file", action="store_true", default=None, help="a text file is one document or prompt, not one a line"
     )
     parser.add_argument(
         "--skip_bad", action="store_true", default=None, help="images: an unreadable one gets a blank result"
     )
     parser.add_argument("--encoding", "--data.encoding", help="of text files; default: UTF-8, UTF-16 or Windows-1252")
     parser.add_argument("--sheet", "--data.sheet", help="of a workbook")
+    sampling = parser.add_argument_group("language model (greedy, unless one of the last three or --top_k is given)")
+    sampling.add_argument("--max_new_tokens", type=int, metavar="N", help="default: 50")
+    sampling.add_argument("--temperature", type=float, help="higher is more random, and 0 is greedy")
+    sampling.add_argument("--top_p", type=float, metavar="P", help="draw among the likeliest tokens that add up to P")
+    sampling.add_argument("--seed", type=int, help="makes the draws repeatable")
     options = parser.parse_intermixed_args(arguments)
 
     import triptych
@@ -70,7 +86,10 @@ def main(arguments: list[str]) -> None:
 
     predictor = triptych.load(options.run, options.device, task=options.task, trust_code=options.trust_code)
     chosen = chosen_options(options, predictor)
-    require(not options.per_file or predictor.description.task == "documents", "--per_file is for document models.")
+    require(
+        not options.per_file or hasattr(predictor.description, "text_columns"),
+        "--per_file is for document models and language models.",
+    )
     reader = InputReader(predictor.description, options.column, bool(options.per_file), options.encoding, options.sheet)
     inputs = reader.open(options.inputs or ["-"])
     if options.output and options.output.exists():
@@ -80,6 +99,6 @@ def main(arguments: list[str]) -> None:
     batch_size = 1 if not options.inputs and sys.stdin.isatty() else options.batch_size
     ahead, behind = itertools.tee(inputs.items)
     results = predictor.stream((item.value for item in ahead), batch_size=batch_size, **chosen)
-    with result_writer(options.output, options.json, inputs, predictor.description, chosen) as write:
+    with result_writer(options.output, options.json, inputs, predictor, chosen) as write:
         for result, item in zip(results, behind, strict=True):
             write(item.cells, result)

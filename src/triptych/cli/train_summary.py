@@ -15,7 +15,7 @@ _SHOWN = 4
 
 
 def format_score(name: str, value: float) -> str:
-    return f"{value:.2f}" if name.endswith(("bleu", "chrf")) else f"{value:.4f}"
+    return f"{value:.2f}" if name.endswith(("bleu", "chrf", "perplexity")) else f"{value:.4f}"
 
 
 def print_summary(folder: RunFolder, results: dict[str, Any], test: "Evaluation | None") -> None:
@@ -26,7 +26,7 @@ def print_summary(folder: RunFolder, results: dict[str, Any], test: "Evaluation 
     print_table(["metric", "value"], scores, title)
     for name, signature in results.get("signatures", {}).items():
         output.print(f"{name}: {signature}")
-    for task, part in ((test.parts or {"": test}) if test else {}).items():
+    for task, part in (test.by_task if test else {}).items():
         shown = part.samples[:: max(1, len(part.samples) // _SHOWN)][:_SHOWN]
         names = _save_inputs(folder.path / _examples_name(task), [sample["input"] for sample in shown])
         rows = [(name, sample["expected"], sample["predicted"]) for name, sample in zip(names, shown, strict=True)]

@@ -3,7 +3,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from triptych.core.cache import KeyValueCache
-from triptych.core.config import CoreConfig
+from triptych.core.config import CoreConfig, Kind
 from triptych.core.multihead import MultiHeadAttention
 from triptych.core.parts import FeedForward, LayerScale, StochasticDepth, build_norm
 from triptych.core.visibility import Visibility
@@ -32,11 +32,10 @@ class Residual(nn.Module):
 class Block(nn.Module):
     """Self-attention, cross-attention if asked for, and a feed-forward layer. `layer` is its number in its stack."""
 
-    def __init__(self, config: CoreConfig, layer: int = 0, *, cross: bool = False) -> None:
+    def __init__(self, config: CoreConfig, layer: int = 0, *, decoder: bool = False, cross: bool = False) -> None:
         super().__init__()
-        self.self_attention = Residual(
-            config, MultiHeadAttention(config, "decoder" if cross else "encoder", layer), layer
-        )
+        kind: Kind = "decoder" if decoder or cross else "encoder"
+        self.self_attention = Residual(config, MultiHeadAttention(config, kind, layer), layer)
         self.cross_attention = Residual(config, MultiHeadAttention(config, "cross", layer), layer) if cross else None
         self.feedforward = Residual(config, FeedForward(config), layer)
 

@@ -39,6 +39,8 @@ class CoreConfig:
     """Attention heads. They must divide the width."""
     layers: int = 4
     """Blocks in a stack."""
+    attention_width: int | None = None
+    """Size of all heads together. Default: the width."""
     feedforward: int | None = None
     """Hidden size of the feed-forward layer. Default: four times the width."""
     positions: Literal["sinusoidal", "learned", "rotary", "alibi", "relative", "none"] = "sinusoidal"
@@ -54,10 +56,12 @@ class CoreConfig:
     attention: CustomAttention = field(default_factory=CustomAttention)
     norm: Literal["layer", "rms"] = "layer"
     """LayerNorm or RMSNorm."""
+    norm_epsilon: float | None = None
+    """Added to the variance. Default: 1e-5 for LayerNorm, 1e-6 for RMSNorm."""
     norm_placement: Literal["pre", "post"] = "pre"
     """Normalise before each sublayer and once at the end, or after each residual sum."""
-    activation: Literal["relu", "gelu", "swiglu"] = "gelu"
-    """Of the feed-forward layer. SwiGLU has a third matrix."""
+    activation: Literal["relu", "gelu", "gelu_tanh", "swiglu", "geglu"] = "gelu"
+    """Of the feed-forward layer. gelu_tanh is GPT-2's approximation. SwiGLU and GEGLU have a third matrix."""
     layer_scale: float | None = None
     """Scale each sublayer's output by a learned vector that starts at this value."""
     bias: bool = True
@@ -73,12 +77,15 @@ class CoreConfig:
 
     def __post_init__(self) -> None:
         require_range(self, "model.core.", "width", "heads", "feedforward", "key_value_heads", "window", low=1)
+        require_range(self, "model.core.", "attention_width", low=1)
         require_range(self, "model.core.", "layers", low=1, high=MAX_LAYERS)
         require_range(self, "model.core.", "dropout", "attention_dropout", "stochastic_depth", low=0, high=0.99)
         require_range(self, "model.core.", "layer_scale", low=0)
+        require_range(self, "model.core.", "norm_epsilon", low=1e-30, high=1)
+        divided = "attention_width" if self.attention_width else "width"
         require(
-            self.width % self.heads == 0,
-            f"model.core.heads ({self.heads}) must divide model.core.width ({self.width}).",
+            getattr(self, divided) % self.heads == 0,
+            f"model.core.heads ({self.heads}) must divide model.core.{divided} ({getattr(self, divided)}).",
         )
         require(
             self.heads % (self.key_value_heads or 1) == 0,
@@ -88,7 +95,7 @@ class CoreConfig:
 
     @property
     def head_width(self) -> int:
-        return self.width // self.heads
+        return (self.attention_width or self.width) // self.heads
 
     def require_rotatable(self, axes: int) -> None:
         require(

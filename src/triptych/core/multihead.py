@@ -30,11 +30,13 @@ class MultiHeadAttention(nn.Module):
 
     def __init__(self, config: CoreConfig, kind: Kind = "encoder", layer: int = 0) -> None:
         super().__init__()
+        self.kind, self.layer = kind, layer
         self.head_width, self.group = config.head_width, config.heads // (config.key_value_heads or config.heads)
-        self.query = nn.Linear(config.width, config.width, config.bias)
-        self.key = nn.Linear(config.width, config.width // self.group, config.bias)
-        self.value = nn.Linear(config.width, config.width // self.group, config.bias)
-        self.output = nn.Linear(config.width, config.width, config.bias)
+        inner = config.heads * config.head_width
+        self.query = nn.Linear(config.width, inner, config.bias)
+        self.key = nn.Linear(config.width, inner // self.group, config.bias)
+        self.value = nn.Linear(config.width, inner // self.group, config.bias)
+        self.output = nn.Linear(inner, config.width, config.bias)
         self.query_norm, self.key_norm = (
             RMSNorm(self.head_width) if config.qk_norm else nn.Identity() for _ in range(2)
         )

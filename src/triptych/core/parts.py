@@ -1,5 +1,7 @@
 """The small parts that a config plugs into a block."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -10,31 +12,47 @@ from triptych.core.config import CoreConfig
 class RMSNorm(nn.RMSNorm):
     """Zhang and Sennrich, 2019. Computed in the weight's precision, and given back in the input's."""
 
-    def __init__(self, width: int) -> None:
-        super().__init__(width, eps=1e-6)
+    def __init__(self, width: int, epsilon: float = 1e-6) -> None:
+        super().__init__(width, eps=epsilon)
 
     def forward(self, x: Tensor) -> Tensor:
         return super().forward(x.to(self.weight.dtype)).to(x.dtype)
 
 
 def build_norm(config: CoreConfig) -> nn.Module:
-    return RMSNorm(config.width) if config.norm == "rms" else nn.LayerNorm(config.width)
+    if config.norm == "rms":
+        return RMSNorm(config.width, config.norm_epsilon or 1e-6)
+    return nn.LayerNorm(config.width, config.norm_epsilon or 1e-5)
 
 
-class SwiGLU(nn.Module):
+class Gated(nn.Module):
     """Shazeer, 2020: half of the channels gate the other half."""
+
+    def __init__(self, activation: nn.Module) -> None:
+        super().__init__()
+        self.activation = activation
 
     def forward(self, x: Tensor) -> Tensor:
         gate, value = x.chunk(2, dim=-1)
-        return F.silu(gate) * value
+        return self.activation(gate) * value
+
+
+_ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
+    "relu": nn.ReLU,
+    "gelu": nn.GELU,
+    "gelu_tanh": lambda: nn.GELU("tanh"),
+    "swiglu": lambda: Gated(nn.SiLU()),
+    "geglu": lambda: Gated(nn.GELU("tanh")),
+}
 
 
 class FeedForward(nn.Module):
     def __init__(self, config: CoreConfig) -> None:
         super().__init__()
         hidden = config.feedforward or 4 * config.width
-        self.input = nn.Linear(config.width, 2 * hidden if config.activation == "swiglu" else hidden, config.bias)
-        self.activation = {"relu": nn.ReLU, "gelu": nn.GELU, "swiglu": SwiGLU}[config.activation]()
+        activation = _ACTIVATIONS[config.activation]()
+        self.input = nn.Linear(config.width, 2 * hidden if isinstance(activation, Gated) else hidden, config.bias)
+        self.activation = activation
         self.output = nn.Linear(hidden, config.width, config.bias)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -46,7 +64,7 @@ class OutputGate(nn.Module):
 
     def __init__(self, config: CoreConfig) -> None:
         super().__init__()
-        self.projection = nn.Linear(config.width, config.width, config.bias)
+        self.projection = nn.Linear(config.width, config.heads * config.head_width, config.bias)
 
     def forward(self, attended: Tensor, x: Tensor) -> Tensor:
         return attended * self.projection(x).sigmoid()

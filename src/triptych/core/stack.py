@@ -8,12 +8,14 @@ from triptych.core.visibility import Visibility
 
 
 class Stack(nn.Module):
-    """Blocks in sequence: an encoder, or with `cross` and a causal `Visibility`, a decoder."""
+    """Blocks in sequence: an encoder, a `decoder`, or one with `cross`-attention. `Visibility` makes it causal."""
 
-    def __init__(self, config: CoreConfig, *, cross: bool = False) -> None:
+    def __init__(self, config: CoreConfig, *, decoder: bool = False, cross: bool = False) -> None:
         super().__init__()
         self.dropout = nn.Dropout(config.dropout)
-        self.blocks = nn.ModuleList(Block(config, layer, cross=cross) for layer in range(config.layers))
+        self.blocks = nn.ModuleList(
+            Block(config, layer, decoder=decoder, cross=cross) for layer in range(config.layers)
+        )
         self.norm = build_norm(config) if config.norm_placement == "pre" else nn.Identity()
         for name, module in self.blocks.named_modules():
             if isinstance(module, nn.Linear) and ".step." not in name:  # A user's attention sets up its own layers.

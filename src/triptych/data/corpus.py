@@ -36,7 +36,9 @@ class Corpus:
     def take(self, column: str, rows: Sequence[int] | np.ndarray) -> list[Any]:
         return self.examples[np.asarray(rows).tolist()][column].to_pylist()
 
-    def stream(self, column: str, rows: np.ndarray) -> Iterator[Any]:
+    def stream(self, column: str, rows: np.ndarray | None = None) -> Iterator[Any]:
+        """Of the given rows, or of all."""
+        rows = np.arange(len(self.examples)) if rows is None else rows
         for start in range(0, len(rows), _ROWS_AT_ONCE):
             yield from self.take(column, rows[start : start + _ROWS_AT_ONCE])
 

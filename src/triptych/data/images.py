@@ -1,5 +1,5 @@
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -46,7 +46,9 @@ class ImageData(DataModule[ImageOptions]):
     def reader(self, description: ImageDescription | None = None) -> ImageReader:
         reader = ImageReader(self.options, description.classes if description else None)
         if description:
-            reader.shape = description.image.size, description.image.channels
+            reader.fit(description.image)
+        elif self.inherited:
+            reader.fit(replace(self.inherited.description.image, size=self.options.image_size))
         return reader
 
     @cached_property
@@ -67,18 +69,25 @@ class ImageData(DataModule[ImageOptions]):
         self, folder: Path, reader: ImageReader, corpus: Corpus, facts: CorpusFacts
     ) -> tuple[ImageDescription, dict[str, Any]]:
         classes, details = describe_classes(reader, corpus, facts)
-        (size, channels), train = reader.shape, corpus.splits["train"]
-        rows = train[:: 1 + len(train) // _IMAGES_FOR_STATISTICS]
-        moments = np.zeros((2, channels))
-        for stored in corpus.stream("input", rows):
-            values = _pixels(stored, size) / 255
-            moments += values.mean((1, 2)), (values**2).mean((1, 2))
-        mean, square = moments / len(rows)
-        deviation = np.sqrt((square - mean**2).clip(1e-4))
-        image = ImageFormat(size, tuple(mean.round(4).tolist()), tuple(deviation.round(4).tolist()))
+        size, channels = reader.shape
+        image = (
+            replace(self.inherited.description.image, size=size) if self.inherited else _measure(corpus, size, channels)
+        )
         column = reader.report.columns.get("image", [None])[0]
         description = ImageDescription(image=image, image_column=column, classes=classes)
         return description, {**details, "image_size": size, "channels": channels}
+
+
+def _measure(corpus: Corpus, size: int, channels: int) -> ImageFormat:
+    train = corpus.splits["train"]
+    rows = train[:: 1 + len(train) // _IMAGES_FOR_STATISTICS]
+    moments = np.zeros((2, channels))
+    for stored in corpus.stream("input", rows):
+        values = _pixels(stored, size) / 255
+        moments += values.mean((1, 2)), (values**2).mean((1, 2))
+    mean, square = moments / len(rows)
+    deviation = np.sqrt((square - mean**2).clip(1e-4))
+    return ImageFormat(size, tuple(mean.round(4).tolist()), tuple(deviation.round(4).tolist()))
 
 
 def _pixels(stored: bytes, size: int) -> np.ndarray:

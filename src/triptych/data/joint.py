@@ -18,11 +18,12 @@ from triptych.data.serving import BatchServer
 from triptych.data.translation import TranslationData
 from triptych.errors import require, require_range
 
-_MODULES: dict[str, type[DataModule[Any]]] = {
+MEMBERS: dict[str, type[DataModule[Any]]] = {
     "translation": TranslationData,
     "documents": DocumentData,
     "images": ImageData,
 }
+"""The tasks that have an encoder to share."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +35,7 @@ class Sampling:
     images: float = 1.0
 
     def __post_init__(self) -> None:
-        require_range(self, "data.sampling.", *_MODULES, low=1e-6, high=1000)
+        require_range(self, "data.sampling.", *MEMBERS, low=1e-6, high=1000)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,8 +104,8 @@ class JointData(BatchServer):
 
     @cached_property
     def members(self) -> dict[str, DataModule[Any]]:
-        chosen = [task for task in _MODULES if task in self.options.tasks]
-        return {task: _MODULES[task](getattr(self.options, task), self.seed) for task in chosen}
+        chosen = [task for task in MEMBERS if task in self.options.tasks]
+        return {task: MEMBERS[task](getattr(self.options, task), self.seed) for task in chosen}
 
     @cached_property
     def plan(self) -> JointPlan:

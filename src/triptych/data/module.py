@@ -14,6 +14,7 @@ from pydantic import TypeAdapter
 
 from triptych.data.cache import cache_key, cached_folder
 from triptych.data.corpus import Corpus, CorpusFacts, write_corpus
+from triptych.data.inherited import Inherited
 from triptych.data.loading import Batch, Collate
 from triptych.data.plan import Share, evaluation_shares
 from triptych.data.readers.base import Example, Options, Reader
@@ -33,6 +34,10 @@ class DataModule(BatchServer, Generic[Options]):
     input_type: ClassVar[pa.DataType]
     target_type: ClassVar[pa.DataType]
     options: Options
+
+    def __init__(self, options: Options, seed: int = 0, inherited: Inherited | None = None) -> None:
+        super().__init__(options, seed)
+        self.inherited = inherited
 
     @abstractmethod
     def reader(self, description: Any = None) -> Reader[Options]:
@@ -61,7 +66,8 @@ class DataModule(BatchServer, Generic[Options]):
         reader = self.reader()
         settings = {f.name: getattr(self.options, f.name) for f in fields(self.options) if "loader" not in f.metadata}
         settings["path"] = None  # The files speak for it.
-        key = cache_key([type(self).__name__, settings, reader.source.versions], reader.files())
+        inherited = self.inherited and self.inherited.identity
+        key = cache_key([type(self).__name__, settings, inherited, reader.source.versions], reader.files())
         return cached_folder(key, lambda folder: self._prepare(folder, reader))
 
     @cached_property

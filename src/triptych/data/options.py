@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from triptych.errors import require, require_range
+from triptych.preprocessing.description import LongDocuments
 from triptych.preprocessing.tokenizer import SMALLEST_VOCABULARY
 
 MAX_LENGTH = 1_000_000
@@ -34,14 +35,18 @@ class DataOptions:
     """Share carved from train for testing, if the data has no such split."""
     max_held_out: int = 5000
     """About the most examples in a carved split."""
+    max_train: int | None = None
+    """Read at most this many examples of train, drawn at random and in each class's share. Carving comes after."""
+    max_test: int | None = None
+    """The same for the data's own test split."""
     split_seed: int = 0
-    """Seed of the carved splits, apart from the run's, so that every seed is scored on the same examples."""
+    """Seed of those draws and of the carved splits, apart from the run's, so that seeds share their examples."""
     num_workers: int = loader_option(0)
     """Processes that load training batches, for each device."""
 
     def __post_init__(self) -> None:
         require_range(self, "data.", "validation_fraction", "test_fraction", low=0.0001, high=0.45)
-        require_range(self, "data.", "max_held_out", low=1)
+        require_range(self, "data.", "max_held_out", "max_train", "max_test", low=1)
         require_range(self, "data.", "num_workers", "split_seed", low=0)
 
 
@@ -62,8 +67,8 @@ class ClassificationOptions(DataOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class TextOptions(DataOptions):
-    vocabulary_size: int = 8000
-    """Most subwords in the tokenizer, which is trained on the training split."""
+    vocabulary_size: int | None = None
+    """Most subwords in the tokenizer, which is trained on the training split. Default: 8,000."""
     lowercase: bool = False
     """Lower-case all text before it is tokenised."""
     max_length: int = 256
@@ -89,6 +94,8 @@ class TranslationOptions(TextOptions):
     """Whether a table's first row names its columns. Default: if it holds names of languages or sides."""
     bleu_tokenizer: Literal["13a", "intl", "zh", "char", "none"] | None = None
     """sacrebleu's tokenizer. Default: the one that fits the target's script."""
+    prefix: str | None = None
+    """Put before every source. Default: none or, starting from T5, its own for the two languages."""
     batch_tokens: int = loader_option(2048)
     """Tokens in a batch on the longer side, padding included, over all devices together."""
 
@@ -107,8 +114,8 @@ class DocumentOptions(ClassificationOptions, TextOptions):
     """The text's column, or several to join: subject,body. Default: the column named text, body or the like."""
     max_length: int = 1000
     """Most tokens that the model takes at once."""
-    long_documents: Literal["truncate", "windows"] = "truncate"
-    """Whether a longer document is classified from its start, or whole by pooling over windows."""
+    long_documents: LongDocuments = "truncate"
+    """Whether a longer document is classified from its start, from both ends, or whole by pooling over windows."""
     train_crop: int | None = loader_option(None)
     """Train on a random run of this many tokens from each document."""
     token_dropout: float = loader_option(0.0)
@@ -118,6 +125,18 @@ class DocumentOptions(ClassificationOptions, TextOptions):
         super().__post_init__()
         require_range(self, "data.", "train_crop", low=1)
         require_range(self, "data.", "token_dropout", low=0, high=0.99)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LanguageOptions(TextOptions):
+    text_column: str | list[str] | None = None
+    """In a table, the text's column, or several to join. Default: the column named text, body or the like."""
+    batch_tokens: int = loader_option(4096)
+    """Tokens in a batch, as whole windows of max_length, over all devices together."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_range(self, "data.", "batch_tokens", low=1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -150,7 +169,7 @@ class ImageOptions(ClassificationOptions):
     image_column: str | None = None
     """The column of images or of their paths. Default: the one named image, path, file or the like."""
     image_size: int | None = None
-    """Side of the square that images are resized to. Default: their median side, up to 64."""
+    """Side of the square that images are resized to. Default: their median side, up to 64, or a pretrained model's."""
     augmentation: Augmentation = field(default_factory=Augmentation, metadata={"loader": True})
 
     def __post_init__(self) -> None:

@@ -65,8 +65,10 @@ class BatchPlan(ABC):
 class ExamplePlan(BatchPlan):
     """Batches of a fixed number of examples; given `lengths`, of similar lengths."""
 
-    def __init__(self, rows: np.ndarray, batch_size: int, lengths: np.ndarray | None = None) -> None:
-        super().__init__(rows)
+    def __init__(
+        self, rows: np.ndarray, batch_size: int, lengths: np.ndarray | None = None, units: np.ndarray | None = None
+    ) -> None:
+        super().__init__(rows, units)
         self.batch_size, self.lengths = batch_size, lengths
 
     def __len__(self) -> int:

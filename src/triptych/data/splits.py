@@ -1,10 +1,22 @@
-"""Carving validation and test splits out of train."""
+"""Drawing part of a split, and carving validation and test splits out of train."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
+
+
+def draw(strata: Iterable[str], count: int, seed: int) -> np.ndarray:
+    """True for `count` random examples, among which each stratum has its share."""
+    numbers: dict[str, int] = {}
+    stratum = np.fromiter((numbers.setdefault(name, len(numbers)) for name in strata), np.int64)
+    chosen = np.full(len(stratum), len(stratum) <= count)
+    if len(stratum) > count:
+        # Evenly spaced picks from a list that is sorted by stratum, and shuffled within each.
+        order = np.lexsort((np.random.default_rng(seed).random(len(stratum)), stratum))
+        chosen[order[(2 * np.arange(count) + 1) * len(stratum) // (2 * count)]] = True
+    return chosen
 
 
 def find_units(digests: np.ndarray, groups: np.ndarray) -> np.ndarray:

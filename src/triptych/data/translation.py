@@ -8,14 +8,16 @@ import pyarrow as pa
 
 from triptych.data.corpus import Corpus, CorpusFacts
 from triptych.data.loading import Batch
-from triptych.data.module import DataModule
 from triptych.data.options import TranslationOptions
 from triptych.data.plan import TokenPlan
+from triptych.data.readers.languages import code, english_name
 from triptych.data.readers.translation import TranslationReader
-from triptych.data.token_store import TokenStore, percentiles, tokenise
+from triptych.data.text_module import TextDataModule
+from triptych.data.token_store import TokenStore, encode_texts, percentiles, write_tokens
 from triptych.errors import require
 from triptych.preprocessing.description import TranslationDescription
-from triptych.preprocessing.tokens import pad
+from triptych.preprocessing.text import with_prefix
+from triptych.preprocessing.tokens import ControlTokens, pad
 from triptych.scoring.scripts import fitting_bleu_tokenizer
 
 
@@ -23,18 +25,23 @@ from triptych.scoring.scripts import fitting_bleu_tokenizer
 class SentencePairs:
     sources: TokenStore
     targets: TokenStore
+    control: ControlTokens
 
     @cached_property
     def lengths(self) -> np.ndarray:
-        """Of each pair's longer side, with its END token."""
+        """Of each pair's longer side, with its end token."""
         return np.maximum(self.sources.lengths, self.targets.lengths) + 1
 
     def __call__(self, rows: np.ndarray) -> Batch:
         source, target = self.sources.take(rows), self.targets.take(rows)
-        return {"source": pad(source, end=True), "target": pad(target, start=True), "expected": pad(target, end=True)}
+        return {
+            "source": pad(source, self.control, end=True),
+            "target": pad(target, self.control, start=True),
+            "expected": pad(target, self.control, end=True),
+        }
 
 
-class TranslationData(DataModule[TranslationOptions]):
+class TranslationData(TextDataModule[TranslationOptions]):
     options_type = TranslationOptions
     input_type = target_type = pa.string()
     unit = "tokens"
@@ -48,7 +55,7 @@ class TranslationData(DataModule[TranslationOptions]):
 
     @cached_property
     def pairs(self) -> SentencePairs:
-        return _open_pairs(self.folder)
+        return SentencePairs(TokenStore(self.folder, "input"), TokenStore(self.folder, "target"), self._control)
 
     @cached_property
     def plan(self) -> TokenPlan:
@@ -69,8 +76,13 @@ class TranslationData(DataModule[TranslationOptions]):
         self, folder: Path, reader: TranslationReader, corpus: Corpus, facts: CorpusFacts
     ) -> tuple[TranslationDescription, dict[str, Any]]:
         options, train = self.options, corpus.splits["train"]
-        tokenizer = tokenise(folder, corpus, ["input", "target"], options)
-        pairs = _open_pairs(folder)
+        tokenizer, prefix = self._write_tokenizer(folder, corpus, ["input", "target"]), self._prefix(reader)
+        sources = (with_prefix(prefix, source) for source in corpus.stream("input"))
+        pairs = SentencePairs(
+            write_tokens(folder, "input", encode_texts(tokenizer, sources)),
+            write_tokens(folder, "target", encode_texts(tokenizer, corpus.stream("target"))),
+            self._control,
+        )
         too_long = pairs.lengths > options.max_length
         require(not too_long[train].all(), f"Every pair is over {options.max_length} tokens: raise --data.max_length.")
         if too_long.any():
@@ -87,10 +99,13 @@ class TranslationData(DataModule[TranslationOptions]):
             source_lang=reader.source_lang,
             target_lang=reader.target_lang,
             bleu_tokenizer=options.bleu_tokenizer or fitting_bleu_tokenizer(sample),
+            prefix=prefix,
+            control=self._control,
         )
         return description, {
             "source_lang": reader.source_lang,
             "target_lang": reader.target_lang,
+            "prefix": prefix,
             "bleu_tokenizer": description.bleu_tokenizer,
             "vocabulary_size": len(tokenizer),
             "max_length": options.max_length,
@@ -98,6 +113,16 @@ class TranslationData(DataModule[TranslationOptions]):
             "lengths": {"source": percentiles(pairs.sources.lengths), "target": percentiles(pairs.targets.lengths)},
         }
 
-
-def _open_pairs(folder: Path) -> SentencePairs:
-    return SentencePairs(TokenStore(folder, "input"), TokenStore(folder, "target"))
+    def _prefix(self, reader: TranslationReader) -> str:
+        earlier = self.inherited.description if self.inherited else None
+        if self.options.prefix is not None or earlier is None or not earlier.prefix:
+            return self.options.prefix or ""
+        sides = [code(side or "") for side in (reader.source_lang, reader.target_lang)]
+        if sides == [code(side or "") for side in (earlier.source_lang, earlier.target_lang)]:
+            return earlier.prefix
+        source, target = map(english_name, sides)
+        require(
+            source and target,
+            f"model.pretrained is told its task by a prefix, such as {earlier.prefix!r}: set yours with --data.prefix.",
+        )
+        return f"translate {source} to {target}: "

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from triptych.errors import require_range
-from triptych.preprocessing.tokens import END, START
+from triptych.preprocessing.tokens import OWN_CONTROL, ControlTokens
 
 
 class Stepper(Protocol):
@@ -44,19 +44,23 @@ class SearchConfig:
 class Hypothesis(NamedTuple):
     score: float
     tokens: list[int]
-    """Without START and END."""
+    """Without the start and end tokens."""
 
 
 def beam_search(
-    stepper: Stepper, limits: Sequence[int], config: SearchConfig, device: torch.device
+    stepper: Stepper,
+    limits: Sequence[int],
+    config: SearchConfig,
+    device: torch.device,
+    control: ControlTokens = OWN_CONTROL,
 ) -> list[list[Hypothesis]]:
-    """Up to `beam_size` hypotheses for each sentence, best first. `limits` holds each one's most tokens, END included.
+    """Up to `beam_size` hypotheses for each sentence, best first. `limits` holds each one's most tokens, with the end.
 
     A sentence leaves the batch once its beam is full of ended hypotheses that no open one currently beats.
     """
     finished: list[list[Hypothesis]] = [[] for _ in limits]
     active = list(range(len(limits)))
-    history = torch.full((len(active), 1), START, device=device)  # (sentences · width, length)
+    history = torch.full((len(active), 1), control.start, device=device)  # (sentences · width, length)
     scores = torch.zeros(len(active), 1, device=device)  # (sentences, width)
     while active:
         length = history.shape[1]
@@ -64,9 +68,11 @@ def beam_search(
         scores, rows, tokens = _best_extensions(scores, log_probs, 2 * config.beam_size)
         history = torch.cat([history[rows], tokens[..., None]], dim=-1)
         at_limit = torch.tensor([length >= limits[sentence] for sentence in active], device=device)
-        ends = (tokens == END) | at_limit[:, None]
+        ends = (tokens == control.end) | at_limit[:, None]
         penalty = length**config.length_penalty
-        _collect(finished, active, ends[:, : config.beam_size], scores / penalty, history, config.beam_size)
+        _collect(
+            finished, active, ends[:, : config.beam_size], scores / penalty, history, config.beam_size, control.end
+        )
 
         scores, open_ = scores.masked_fill(ends, -torch.inf).topk(min(config.beam_size, scores.shape[1]))
         best_open = (scores[:, 0] / penalty).tolist()
@@ -89,12 +95,18 @@ def _best_extensions(scores: Tensor, log_probs: Tensor, count: int) -> tuple[Ten
 
 
 def _collect(
-    finished: list[list[Hypothesis]], active: list[int], ends: Tensor, scores: Tensor, history: Tensor, size: int
+    finished: list[list[Hypothesis]],
+    active: list[int],
+    ends: Tensor,
+    scores: Tensor,
+    history: Tensor,
+    size: int,
+    end: int,
 ) -> None:
     where = (ends & scores[:, : ends.shape[1]].isfinite()).nonzero(as_tuple=True)
     for i, score, tokens in zip(where[0].tolist(), scores[where].tolist(), history[where].tolist(), strict=True):
         hypotheses = finished[active[i]]
-        hypotheses.append(Hypothesis(score, tokens[1:-1] if tokens[-1] == END else tokens[1:]))
+        hypotheses.append(Hypothesis(score, tokens[1:-1] if tokens[-1] == end else tokens[1:]))
         hypotheses[:] = sorted(hypotheses, reverse=True)[:size]
 
 

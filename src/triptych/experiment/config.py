@@ -4,7 +4,7 @@ import argparse
 import difflib
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
@@ -16,14 +16,20 @@ from lightning import Trainer
 
 from triptych.core.config import CustomAttention
 from triptych.core.custom import import_source, split_source
+from triptych.data.inherited import Inherited
 from triptych.errors import InputError, listing, require
-from triptych.experiment.config_files import flatten
+from triptych.experiment.config_files import StoredSettings, flatten
+from triptych.experiment.origin import check_origin, inherited_settings, open_origin
+from triptych.runs.folder import RunFolder
+from triptych.runs.loading import require_trust
 from triptych.tasks import TASKS, Task
 from triptych.training.checkpoints import CheckpointConfig
 from triptych.training.trainer import DEFAULTS
 from triptych.training.wandb_logger import WandbConfig
 
 jsonargparse.set_parsing_settings(docstring_parse_attribute_docstrings=True)
+
+_PATH_KEY = re.compile(r"data\.(\w+\.)?path|model\.pretrained")
 
 
 @dataclass(frozen=True)
@@ -40,9 +46,16 @@ class Config:
     def task_name(self) -> str:
         return self.settings["task"]
 
-    def build_task(self) -> Task:
-        task_type = TASKS[self.task_name]
-        return task_type(self.model, task_type.data_type(self.data, self.settings["seed_everything"]))
+    def build_task(self, run: RunFolder | None = None) -> Task:
+        """`run` is the folder that it is to train in, if that is known."""
+        task_type: Any = TASKS[self.task_name]
+        seed, name = self.settings["seed_everything"], self.settings["model"].get("pretrained")
+        if name is None:
+            return task_type(self.model, task_type.data_type(self.data, seed))
+        origin = open_origin(name, self.task_name, run)
+        check_origin(name, origin, self.model, self.data)
+        data = task_type.data_type(self.data, seed, Inherited(origin.description, origin.tokenizer))
+        return task_type(self.model, data, origin)
 
 
 def build_parser(task_name: str) -> jsonargparse.ArgumentParser:
@@ -81,21 +94,31 @@ def task_of(layers: Sequence[dict[str, Any]], overrides: Sequence[str]) -> str |
     return parser.parse_known_args(overrides)[0].task or (str(named[-1]) if named else None)
 
 
-def parse_config(layers: Sequence[dict[str, Any]], overrides: Sequence[str] = ()) -> Config:
-    """Each layer is the content of a config, and overrides those before it. `overrides` are flags, and come last."""
+def parse_config(
+    layers: Sequence[dict[str, Any]], overrides: Sequence[str] = (), *, trust_code: bool = False
+) -> Config:
+    """Each layer is the content of a config, and overrides those before it. `overrides` are flags, and come last.
+
+    The settings of `model.pretrained` come just before the last of those that names it.
+    """
     task_name = task_of(layers, overrides)
     require(task_name, "No task is set: start from a preset, as in --config vit.yaml, or put `task:` in your config.")
     assert task_name is not None
     parser = build_parser(task_name)
     parsed = parser.get_defaults()
     flags = [match[1] for argument in overrides if (match := re.match(r"--([^=+]+)", argument))]
-    _require_known([*(key for layer in layers for key in flatten(layer)), *flags], list(parsed.keys()), task_name)
+    keys = [*(list(flatten(layer)) for layer in layers), flags]
+    _require_known([key for named in keys for key in named], list(parsed.keys()), task_name)
+    naming = [number for number, named in enumerate(keys) if "model.pretrained" in named]
     try:
-        for layer in layers:
-            parsed = parser.parse_object(layer, namespace=parsed)
-        # A wandb agent spells null as Python does.
-        parsed = parser.parse_args([re.sub("=None$", "=null", flag) for flag in overrides], namespace=parsed)
-        for key in [key for key in parsed.keys() if re.fullmatch(r"data\.(\w+\.)?path", key)]:  # noqa: SIM118
+        for number, layer in enumerate([*layers, overrides]):
+            before, parsed = parsed, _overridden(parser, parsed, layer)
+            if [number] == naming[-1:] and parsed.model.pretrained and not isinstance(layer, StoredSettings):
+                require_trust(origin := open_origin(parsed.model.pretrained, task_name), trust_code)
+                parsed = _overridden(
+                    parser, _overridden(parser, before, inherited_settings(origin, before.data)), layer
+                )
+        for key in [key for key in parsed.keys() if _PATH_KEY.fullmatch(key) and parsed[key]]:  # noqa: SIM118
             parsed[key] = _anchored(parsed[key])
         _pin_source(parsed.model.core.attention)
         parsed.trainer.max_time = _as_clock(parsed.trainer.max_time)
@@ -105,6 +128,14 @@ def parse_config(layers: Sequence[dict[str, Any]], overrides: Sequence[str] = ()
         raise _as_one_line(error) from error
     require(0 <= settings["seed_everything"] < 2**32, "seed_everything must be from 0 to 4294967295.")
     return Config(settings, built.model, built.data, dict(vars(built.trainer)), built.checkpoint, built.wandb)
+
+
+def _overridden(parser: jsonargparse.ArgumentParser, parsed: Any, layer: Collection[str]) -> Any:
+    """`layer` is a config's content, or flags."""
+    if isinstance(layer, dict):
+        return parser.parse_object(dict(layer), namespace=parsed.clone())
+    # A wandb agent spells null as Python does.
+    return parser.parse_args([re.sub("=None$", "=null", flag) for flag in layer], namespace=parsed.clone())
 
 
 def _anchored(path: str) -> str:

@@ -18,6 +18,10 @@ _TRUSTED = re.compile(
 _HARMLESS_KEYS = ("default_root_dir", "save_dir", "dirpath", "filename", "monitor")
 
 
+class StoredSettings(dict[str, Any]):
+    """A config that a run wrote. It is complete, so it takes nothing from the model that it names as pretrained."""
+
+
 class _Loader(yaml.SafeLoader):
     """YAML 1.2's plain values: `no` is Norwegian, and 12:00:00:00 is not a number in base 60."""
 
@@ -52,7 +56,7 @@ def read_config(path: Path) -> dict[str, Any]:
         place = f"{path}, line {mark.line + 1}" if mark else path
         raise InputError(f"{place} is not valid YAML: {getattr(error, 'problem', error)}.") from error
     require(isinstance(settings, dict), f"{path} is not a config: it should hold keys such as task, model and data.")
-    return settings
+    return StoredSettings(settings) if is_stored_run(path) else settings
 
 
 def write_run_config(path: Path, settings: dict[str, Any]) -> None:

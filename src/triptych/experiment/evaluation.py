@@ -10,13 +10,18 @@ import torch
 from torch import Tensor
 
 from triptych.data.readers.base import Example
+from triptych.data.readers.text import STARTS
+from triptych.data.token_store import encode_texts
 from triptych.errors import InputError, require
 from triptych.experiment.evaluation_data import EvaluationData
+from triptych.preprocessing.packing import pack
 from triptych.runs.classifier import Classifier
+from triptych.runs.language_predictor import LanguagePredictor
 from triptych.runs.translation_predictor import TranslationPredictor
 from triptych.scoring import baselines
 from triptych.scoring import classification as scoring
 from triptych.scoring.bootstrap import RESAMPLES, classification_intervals
+from triptych.scoring.language import perplexity_interval, score_losses
 from triptych.scoring.scripts import fitting_bleu_tokenizer
 from triptych.scoring.translation import score_translations
 
@@ -26,14 +31,14 @@ _EXAMPLES_AT_ONCE, _MISTAKES, _EXCERPT = 1024, 10, 200
 
 
 def evaluate_translator(
-    predictor: TranslationPredictor, data: EvaluationData, batch_size: int, **search: Any
+    predictor: TranslationPredictor, data: EvaluationData, batch_size: int, *, prefix: str | None = None, **search: Any
 ) -> dict[str, Any]:
     assert predictor.tokenizer is not None
     config = replace(predictor.config.search, **search)
     references: list[str] = []
     translations, losses = [], []
     for chunk in _chunks(data):
-        sources = predictor.encode([example.input for example in chunk], len(references) + 1)
+        sources = predictor.encode([example.input for example in chunk], len(references) + 1, prefix)
         references += (targets := [example.target for example in chunk])
         translations += [beam[0][0] for beam in predictor.search(sources, config, batch_size)]
         losses += predictor.losses(sources, predictor.tokenizer.encode(targets), batch_size)
@@ -48,11 +53,28 @@ def evaluate_translator(
     }
 
 
+def evaluate_language_model(predictor: LanguagePredictor, data: EvaluationData, batch_size: int) -> dict[str, Any]:
+    assert predictor.tokenizer is not None
+    for_texts, for_starts = itertools.tee(itertools.chain.from_iterable(_chunks(data)))
+    tokens = encode_texts(predictor.tokenizer, (example.input for example in for_texts))
+    passages = zip(tokens, (example.target == STARTS for example in for_starts), strict=True)
+    windows = pack(passages, predictor.description.max_length, predictor.description.control.end)
+    losses: list[tuple[float, int]] = []
+    while batch := list(itertools.islice(windows, batch_size)):
+        losses += predictor.losses(batch, batch_size)
+    return {
+        "metrics": _of_test(score_losses(losses)),
+        "intervals": _of_test({"perplexity": perplexity_interval(losses)}),
+        "data": {**data.facts, "examples": len(losses), "tokens": sum(count for _, count in losses)},
+    }
+
+
 def evaluate_classifier(
     predictor: Classifier, data: EvaluationData, batch_size: int, *, linear_baseline: bool = True, **options: Any
 ) -> dict[str, Any]:
     classes, multilabel = predictor.classes, predictor.classes.multilabel
     is_text = predictor.description.task == "documents"
+    predictor.require_head()
     examples: list[Example] = []
     parts = []
     for chunk in _chunks(data):
@@ -66,8 +88,9 @@ def evaluate_classifier(
     predicted = scoring.decide(logits, multilabel)
     metrics = scoring.score_logits(logits, targets, multilabel, top_k=predictor.reports_top_k)
     intervals = classification_intervals(logits, predicted, targets)
-    rivals = {"majority": baselines.majority(classes, len(targets))}
-    if is_text and linear_baseline:
+    # A published model comes without its training data.
+    rivals = {"majority": baselines.majority(classes, len(targets))} if classes.examples else {}
+    if is_text and linear_baseline and classes.examples:
         rivals |= _linear_baseline(predictor, data)
     report = {
         "metrics": _of_test(metrics),
@@ -83,7 +106,7 @@ def evaluate_classifier(
         "data": {**data.facts, "examples": len(examples)},
     }
     if not multilabel:
-        counts, names = scoring.confusion_matrix(predicted, targets, list(classes.index))
+        counts, names = scoring.confusion_matrix(predicted, targets, classes.keys)
         report["confusion_matrix"] = {"labels": names, "counts": counts.tolist()}
     return report
 

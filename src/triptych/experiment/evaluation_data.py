@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
+from triptych.data.inherited import Inherited
 from triptych.data.module import DataModule
 from triptych.data.readers.base import Example
 from triptych.data.readers.classification import ClassificationReader
@@ -12,25 +13,30 @@ from triptych.errors import InputError, require
 from triptych.experiment.config import parse_config
 from triptych.experiment.config_files import read_config
 from triptych.runs.folder import RunFolder
+from triptych.runs.predictor import Predictor
+from triptych.tasks.table import SINGLE_TASKS
 
 logger = logging.getLogger(__name__)
 
-_KEPT_FOR_NEW_DATA = ("label_separator", "source_lang", "target_lang")
+_KEPT_FOR_NEW_DATA = ("label_separator", "source_lang", "target_lang", "source_column", "target_column")
 _KEPT_IF_PRESENT = ("text_column", "image_column", "label_column")
 
 
 class EvaluationData:
     """A run's own test split or, if `overrides` hold --data.path, new data: its test split if it has one, else all."""
 
-    def __init__(self, folder: RunFolder, description: Any, overrides: Sequence[str]) -> None:
-        self.folder, self.description, self.overrides = folder, description, overrides
+    def __init__(self, folder: RunFolder, predictor: Predictor, overrides: Sequence[str]) -> None:
+        self.folder, self.description, self.overrides = folder, (description := predictor.description), overrides
         self.is_new = any(flag.partition("=")[0] == "--data.path" for flag in overrides)
         # Only the data section is parsed, so no class that the stored config names is imported.
-        self._stored = read_config(folder.config)["data"] if folder.config.is_file() else {}
+        settings = read_config(folder.config) if folder.config.is_file() else {}
+        self._stored = settings.get("data", {})
+        is_fine_tuned = settings.get("model", {}).get("pretrained")
+        self._inherited = Inherited(description, predictor.tokenizer) if is_fine_tuned else None
         self._stored = self._stored.get(description.task, {}) if "tasks" in self._stored else self._stored
         self.facts: dict[str, Any] = {}
         require(
-            self.is_new or self._stored, f"{folder.path} is an exported model, which has no data: give --data.path."
+            self.is_new or self._stored, f"{folder.path} is not a run, so it has no data of its own: give --data.path."
         )
         require(self.is_new or not overrides, f"{' '.join(overrides[:1])} is for new data: give --data.path too.")
 
@@ -45,7 +51,7 @@ class EvaluationData:
     @cached_property
     def own(self) -> DataModule[Any]:
         """The data that the run was trained on, checked to be unchanged."""
-        require(self._stored, "an exported model has no training data")
+        require(self._stored, "only a run has training data")
         try:
             data = self._data_module(self._stored, [])
             now = data.summary["fingerprint"]
@@ -61,6 +67,8 @@ class EvaluationData:
 
     def _new_examples(self, quietly: bool) -> Iterator[Example]:
         kept = {name: self._stored[name] for name in _KEPT_FOR_NEW_DATA if name in self._stored}
+        if self.description.task == "language_model":
+            kept["text_column"] = self._stored.get("text_column")
         reader = self._data_module(kept, self.overrides).reader(self.description)
         if isinstance(reader, ClassificationReader):
             trained = {**self._stored, "text_column": getattr(self.description, "text_columns", None)}
@@ -77,6 +85,6 @@ class EvaluationData:
         self.facts = {"path": reader.options.path, "split": name, "skipped": reader.report.skipped}
 
     def _data_module(self, settings: dict[str, Any], overrides: Sequence[str]) -> DataModule[Any]:
-        data = parse_config([{"task": self.description.task, "data": settings}], overrides).build_task().data
-        assert isinstance(data, DataModule)
-        return data
+        task = self.description.task
+        options = parse_config([{"task": task, "data": settings}], overrides).data
+        return SINGLE_TASKS[task].data_type(options, inherited=self._inherited)

@@ -14,6 +14,7 @@ from triptych.experiment.config_files import write_run_config
 from triptych.experiment.continuation import BUDGET, Start, check_start
 from triptych.experiment.provenance import provenance
 from triptych.runs.folder import RunFolder
+from triptych.runs.storage import write_model
 from triptych.training.allocator import ReuseMemory
 from triptych.training.checkpoints import Checkpoints
 from triptych.training.csv_logger import MetricsCsv
@@ -35,7 +36,7 @@ class Run:
     def __init__(self, config: Config, run_dir: Path | None = None, name: str | None = None) -> None:
         """Without `run_dir`, the run gets a new folder that starts with `name`."""
         self.config, self.run_dir, self.name = config, run_dir, name or config.task_name
-        self.task = config.build_task()
+        self.task = config.build_task(RunFolder(run_dir) if run_dir else None)
         self.trainer = build_trainer(config.trainer, has_unused_weights=not self.task.trains_every_weight_each_step)
         self.task.data.repeats_first_epoch = bool(config.trainer["overfit_batches"])
         self.folder: RunFolder | None = None
@@ -47,6 +48,9 @@ class Run:
         self.task.data.prepare_data()
         with torch.device("meta"):
             network = self.task.build_network()
+        if not (self.run_dir and RunFolder(self.run_dir).last_checkpoint.is_file()):
+            self.task.starting_weights(network)
+        self.trained_parameters = sum(p.numel() for p in network.parameters() if p.requires_grad)
         self.parameters = sum(parameter.numel() for parameter in network.parameters())
         checks.check_custom_attention(self.task, network)
         checks.check_schedule(self.trainer, self.task)
@@ -58,8 +62,7 @@ class Run:
         )
 
     def execute(self) -> dict[str, Any]:
-        """Trains or resumes, tests the best model, and returns the content of results.json."""
-        self.check()
+        """After `check`: trains or resumes, tests the best model, and returns the content of results.json."""
         seed_everything(self.config.settings["seed_everything"], verbose=False)
         with handling_stop_signals(self._stop), self._held:
             join_ranks(self.trainer, self.task)
@@ -77,6 +80,8 @@ class Run:
         )
         if not start.is_finished:
             write_run_config(folder.config, self.config.settings)
+        if (origin := self.task.origin) and not start.step and not start.is_finished:
+            write_model(folder.origin, origin, type(origin.config), with_weights=False)
         return start
 
     def _train_and_test(self, start: Start) -> dict[str, Any]:
@@ -98,8 +103,14 @@ class Run:
             *trainer.loggers,
         ]
         device = trainer.strategy.root_device
+        task.is_resuming = bool(start.step)
+        frozen = f"{self.trained_parameters:,} of " * (self.trained_parameters < self.parameters)
+        if task.origin and not start.step:
+            optimizer = task.config.optimizer
+            rate = f"{optimizer.pretrained_rate:g} (model.optimizer.pretrained_lr)"
+            logger.info(f"Starting from {task.config.pretrained}, whose weights learn at a rate of up to {rate}.")
         logger.info(
-            f"Training {self.parameters:,} parameters on {trainer.world_size} × {device.type} "
+            f"Training {frozen}{self.parameters:,} parameters on {trainer.world_size} × {device.type} "
             f"in {trainer.precision}, into {folder.path}"
         )
         exit_code = 1
@@ -149,6 +160,7 @@ class Run:
             "metrics": (self.test.named("test") if self.test else {}) | validation,
             **(self.test.details("test") if self.test else {}),
             "seed": self.config.settings["seed_everything"],
+            **({"pretrained": self.task.config.pretrained} if self.task.origin else {}),
             "training": training,
             "data": self.task.data.record,
             "attention": {
@@ -158,7 +170,7 @@ class Run:
         }
 
     def _write_pictures(self, folder: RunFolder) -> None:
-        for task, part in ((self.test.parts or {"": self.test}) if self.test else {}).items():
+        for task, part in (self.test.by_task if self.test else {}).items():
             if part.confusion:
                 from triptych.views.confusion import confusion_png
 

@@ -1,20 +1,23 @@
-from dataclasses import dataclass, field
+from collections import OrderedDict
+from dataclasses import dataclass
 from typing import Literal
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from triptych.core import CoreConfig, Stack, Visibility
-from triptych.models.text_embedding import TextEmbedding
+from triptych.core import Stack, Visibility
+from triptych.models.text_embedding import TextEmbedding, TextModelConfig
 from triptych.preprocessing.description import DocumentDescription
-from triptych.preprocessing.tokens import PAD, START
 
 
 @dataclass(frozen=True, kw_only=True)
-class DocumentClassifierConfig:
-    core: CoreConfig = field(default_factory=CoreConfig)
+class DocumentClassifierConfig(TextModelConfig):
     pooling: Literal["mean", "cls"] = "mean"
     """How a document's tokens become one vector."""
+    head_norm: bool = True
+    """Normalise that vector before the head's hidden layer."""
+    head_activation: Literal["tanh", "relu"] = "tanh"
+    """Of the head's hidden layer."""
 
 
 class DocumentClassifier(nn.Module):
@@ -23,16 +26,19 @@ class DocumentClassifier(nn.Module):
     ) -> None:
         super().__init__()
         core = config.core
-        self.has_cls = config.pooling == "cls"
+        self.control, self.has_cls = data.control, config.pooling == "cls"
+        self.adds_cls = self.has_cls and not data.control.frame_documents
         # Small, so that a word which training hardly meets adds little noise.
-        self.embedding = TextEmbedding(core, data.vocabulary_size, data.max_length + self.has_cls, deviation=0.01)
+        self.embedding = TextEmbedding(config, data.vocabulary_size, data.max_length + self.adds_cls, deviation=0.01)
         self.encoder = encoder or Stack(core)
         self.head = nn.Sequential(
-            nn.LayerNorm(core.width),
-            nn.Linear(core.width, core.width),
-            nn.Tanh(),
-            nn.Dropout(core.dropout),
-            nn.Linear(core.width, len(data.classes)),
+            OrderedDict(
+                norm=nn.LayerNorm(core.width) if config.head_norm else nn.Identity(),
+                hidden=nn.Linear(core.width, core.width),
+                activation=nn.Tanh() if config.head_activation == "tanh" else nn.ReLU(),
+                dropout=nn.Dropout(core.dropout),
+                output=nn.Linear(core.width, len(data.classes)) if data.classes else nn.Identity(),
+            )
         )
 
     def forward(self, tokens: Tensor) -> Tensor:
@@ -41,9 +47,9 @@ class DocumentClassifier(nn.Module):
 
     def features(self, tokens: Tensor) -> Tensor:
         """Padded (batch, tokens) ids → (batch, width)."""
-        if self.has_cls:
-            tokens = F.pad(tokens, (1, 0), value=START)
-        real = tokens != PAD
+        if self.adds_cls:
+            tokens = F.pad(tokens, (1, 0), value=self.control.start)
+        real = tokens != self.control.pad
         x = self.encoder(self.embedding(tokens), Visibility(key_mask=real, global_tokens=int(self.has_cls)))
         if self.has_cls:
             return x[:, 0]

@@ -1,19 +1,33 @@
+from dataclasses import dataclass, field
+
 from torch import Tensor, nn
 
 from triptych.core import CoreConfig
+from triptych.core.parts import build_norm
 from triptych.core.positions import absolute_positions
 
 
-class TextEmbedding(nn.Module):
-    """The input adapter for text: token vectors, scaled by √width, plus positions."""
+@dataclass(frozen=True, kw_only=True)
+class TextModelConfig:
+    core: CoreConfig = field(default_factory=CoreConfig)
+    scale_embeddings: bool = True
+    """Multiply token vectors by √width before positions are added."""
+    embedding_norm: bool = False
+    """Normalise that sum, as BERT does."""
 
-    def __init__(self, core: CoreConfig, vocabulary_size: int, max_length: int, deviation: float) -> None:
+
+class TextEmbedding(nn.Module):
+    """The input adapter for text: token vectors plus positions."""
+
+    def __init__(self, config: TextModelConfig, vocabulary_size: int, max_length: int, deviation: float) -> None:
         super().__init__()
-        self.scale = core.width**0.5
+        core = config.core
+        self.scale = core.width**0.5 if config.scale_embeddings else 1.0
         self.tokens = nn.Embedding(vocabulary_size, core.width)
         self.positions = absolute_positions(core, (max_length,))
+        self.norm = build_norm(core) if config.embedding_norm else nn.Identity()
         nn.init.normal_(self.tokens.weight, std=deviation)
 
     def forward(self, tokens: Tensor, start: int = 0) -> Tensor:
         """(batch, tokens) ids, the first at position `start` → (batch, tokens, width)."""
-        return self.positions(self.tokens(tokens) * self.scale, start)
+        return self.norm(self.positions(self.tokens(tokens) * self.scale, start))

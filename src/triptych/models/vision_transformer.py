@@ -1,3 +1,4 @@
+from collections import OrderedDict
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -33,7 +34,8 @@ class AttentionPool(nn.Module):
     def __init__(self, core: CoreConfig) -> None:
         super().__init__()
         self.probe = nn.Parameter(torch.randn(1, 1, core.width) * 0.02)
-        self.attention = MultiHeadAttention(CoreConfig(width=core.width, heads=core.heads), "cross")
+        plain = CoreConfig(width=core.width, heads=core.heads, attention_width=core.attention_width)
+        self.attention = MultiHeadAttention(plain, "cross")
 
     def forward(self, patches: Tensor) -> Tensor:
         return self.attention(self.probe.expand(patches.shape[0], -1, -1), memory=patches)[:, 0]
@@ -57,7 +59,8 @@ class VisionTransformer(nn.Module):
         self.embedding = ImageEmbedding(core, data.image.channels, size, patch, leading, convolutional=convolutional)
         self.encoder = encoder or Stack(core)
         self.pool = AttentionPool(core) if config.pooling == "attention" else None
-        self.head = nn.Linear(core.width, len(data.classes))
+        output = nn.Linear(core.width, len(data.classes)) if data.classes else nn.Identity()
+        self.head = nn.Sequential(OrderedDict(output=output))
 
     def forward(self, images: Tensor) -> Tensor:
         """Normalised (batch, channels, size, size) → (batch, classes) logits."""

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -26,6 +26,8 @@ _GREY_MODES = frozenset({"1", "L", "LA", "I", "I;16", "I;16B", "I;16L", "F"})
 Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2
 
 ImageSource = str | os.PathLike[str] | bytes | Image.Image
+Resize = Literal["quick", "bilinear", "bicubic"]
+"""quick is bicubic, from a large JPEG decoded at a fraction of its size. The others are a pretrained model's."""
 
 
 class NamedImage(NamedTuple):
@@ -42,6 +44,7 @@ class ImageFormat:
     size: int
     mean: tuple[float, ...]
     deviation: tuple[float, ...]
+    resize: Resize = "quick"
 
     @property
     def channels(self) -> int:
@@ -59,15 +62,16 @@ def measure(source: ImageSource) -> tuple[int, int, int]:
         return *image.size, 1 if image.mode in _GREY_MODES else 3
 
 
-def load_pixels(source: ImageSource, size: int, channels: int) -> np.ndarray:
+def load_pixels(source: ImageSource, size: int, channels: int, resize: Resize = "quick") -> np.ndarray:
     """uint8 (channels, size, size): upright, transparency on white, and resized whole, so that nothing is cut off."""
     with _opened(source) as image:
-        if image is not source:
-            image.draft(None, (4 * size, 4 * size))  # A large JPEG decodes much faster at a fraction of its size.
+        if image is not source and resize == "quick":
+            image.draft(None, (4 * size, 4 * size))
         image = _eight_bit(ImageOps.exif_transpose(image))
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        image = image.convert("L" if channels == 1 else "RGB").resize((size, size), Image.Resampling.BICUBIC)
+        resampling = Image.Resampling.BILINEAR if resize == "bilinear" else Image.Resampling.BICUBIC
+        image = image.convert("L" if channels == 1 else "RGB").resize((size, size), resampling)
     return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1).copy()
 
 

@@ -77,22 +77,34 @@ def cell_text(value: object) -> str:
         return ""
     if isinstance(value, float) and value.is_integer():
         value = int(value)
-    text = str(value).replace("\r\n", "\n").strip()
-    # JSON can hold half of a surrogate pair, as where an emoji was cut in two. No tokenizer takes that.
-    return text if text.isascii() else re.sub("[\ud800-\udfff]", "\ufffd", text).replace("\xa0", " ")
+    return _whole_characters(str(value).replace("\r\n", "\n").strip()).replace("\xa0", " ")
 
 
 def join_fields(values: Iterable[object]) -> str:
     """One document from its columns, a line apart."""
-    text = "\n".join(filter(None, map(cell_text, values)))
+    return checked_text("\n".join(filter(None, map(cell_text, values))))
+
+
+def checked_text(text: str) -> str:
+    """A text that a tokenizer can take, with its white space as it is."""
     if len(text) > MAX_CHARACTERS:
         raise InputError(f"A text of {len(text):,} characters is past the limit of {MAX_CHARACTERS:,}: {text[:40]!r}.")
-    return text
+    return _whole_characters(text)
 
 
 def one_line(text: object) -> str:
     """A sentence with each run of white space as one space, so that it is one line of a file."""
     return " ".join(join_fields([text]).split())
+
+
+def with_prefix(prefix: str, sentence: str) -> str:
+    """A space apart, whether or not the prefix was typed with one. A blank sentence stays blank."""
+    return f"{prefix.strip()} {sentence}".lstrip() if sentence else ""
+
+
+def _whole_characters(text: str) -> str:
+    # JSON can hold half of a surrogate pair, as where an emoji was cut in two. No tokenizer takes that.
+    return text if text.isascii() else re.sub("[\ud800-\udfff]", "\ufffd", text)
 
 
 def _detect(file: IO[bytes], path: Path, warn: Warn) -> str:

@@ -5,36 +5,40 @@ from typing import Self
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
 
-from triptych.preprocessing.tokens import CONTROL_TOKENS
+from triptych.preprocessing.tokens import CONTROL_TOKENS, Tokens
 
 TOKENIZER_FILE = "tokenizer.json"
 SMALLEST_VOCABULARY = 256 + len(CONTROL_TOKENS)
 
 
 class Tokenizer:
-    """Byte-level BPE: it covers any script without an unknown token, and trains to the same vocabulary every time."""
+    """Text to ids and back, without control tokens. It is trained here, or comes with a pretrained model."""
 
     def __init__(self, backend: tokenizers.Tokenizer) -> None:
         self._backend = backend
         # A literal "</s>" in a user's text stays text. The file format does not keep this setting.
         backend.encode_special_tokens = True
+        self._special = {i for i, token in backend.get_added_tokens_decoder().items() if token.special}
 
     @classmethod
     def train(
         cls, texts: Iterable[str], vocabulary_size: int, *, lowercase: bool = False, keep_layout: bool = True
     ) -> Self:
-        """Without `keep_layout`, each run of white space is one space, so line breaks do not change a word's tokens."""
+        """Byte-level BPE: it covers any script without an unknown token, and gives the same vocabulary every time.
+
+        Without `keep_layout`, a word has the same tokens wherever it stands: each run of white space is one space, and
+        a text starts with one.
+        """
         backend = tokenizers.Tokenizer(models.BPE())
         steps: list[normalizers.Normalizer] = [normalizers.NFC()]
         steps += [normalizers.Lowercase()] if lowercase else []
-        steps += [] if keep_layout else [normalizers.Replace(tokenizers.Regex(r"\s+"), " ")]
-        # The leading space gives a word the same tokens at the start of a text as inside it.
-        backend.normalizer = normalizers.Sequence([*steps, normalizers.Prepend(" ")])
+        steps += [] if keep_layout else [normalizers.Replace(tokenizers.Regex(r"\s+"), " "), normalizers.Prepend(" ")]
+        backend.normalizer = normalizers.Sequence(steps)
         # Merging costs the square of a word's length, and a script without spaces has very long words.
         backend.pre_tokenizer = pre_tokenizers.Sequence(
             [pre_tokenizers.ByteLevel(add_prefix_space=False), pre_tokenizers.FixedLength(length=96)]
         )
-        backend.decoder = decoders.Sequence([decoders.ByteLevel(), decoders.Strip(" ", left=1)])
+        backend.decoder = decoders.Sequence([decoders.ByteLevel(), decoders.Strip(" ", left=int(not keep_layout))])
         trainer = trainers.BpeTrainer(
             vocab_size=vocabulary_size,
             min_frequency=2,
@@ -56,10 +60,9 @@ class Tokenizer:
         return self._backend.get_vocab_size()
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        return [encoding.ids for encoding in self._backend.encode_batch_fast(list(texts))]
+        return [encoding.ids for encoding in self._backend.encode_batch_fast(list(texts), add_special_tokens=False)]
 
-    def decode(self, sequences: Sequence[Sequence[int]]) -> list[str]:
+    def decode(self, sequences: Sequence[Tokens]) -> list[str]:
         # The decoder's Strip step cannot take an empty text.
-        return [
-            self._backend.decode(list(ids)) if any(i >= len(CONTROL_TOKENS) for i in ids) else "" for ids in sequences
-        ]
+        lists = (list(map(int, ids)) for ids in sequences)
+        return ["" if self._special.issuperset(ids) else self._backend.decode(ids) for ids in lists]

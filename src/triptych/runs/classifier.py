@@ -14,6 +14,7 @@ from triptych.scoring.classification import decide, probabilities
 class Classifier(Predictor):
     """What document and image prediction share: labels, calibrated probabilities and embeddings."""
 
+    answer = "prediction"
     reports_top_k = False
 
     @property
@@ -28,8 +29,15 @@ class Classifier(Predictor):
     def features(self, encoded: Sequence[Any], batch_size: int = BATCH_SIZE) -> Tensor:
         """(inputs, width), on the model's device."""
 
+    def require_head(self) -> None:
+        require(
+            self.classes,
+            "This model has no classification head. Give it one by training on your classes, with --model.pretrained.",
+        )
+
     def logits(self, encoded: Sequence[Any], batch_size: int = BATCH_SIZE, **options: Any) -> Tensor:
         """(inputs, classes), on the CPU and not calibrated."""
+        self.require_head()
         with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
             return self.network.head(self.features(encoded, batch_size, **options)).cpu()
 

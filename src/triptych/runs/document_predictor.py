@@ -3,17 +3,18 @@ import math
 from collections.abc import Mapping, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from triptych.errors import InputError, require
+from triptych.errors import InputError, listing, require
 from triptych.models.document_classifier import DocumentClassifier, DocumentClassifierConfig
 from triptych.preprocessing.columns import match_column
+from triptych.preprocessing.description import LongDocuments
 from triptych.preprocessing.text import join_fields, read_document
-from triptych.preprocessing.tokens import Tokens, pad
+from triptych.preprocessing.tokens import Tokens, both_ends
 from triptych.runs.classifier import Classifier
 from triptych.runs.predictor import BATCH_SIZE
 
@@ -26,6 +27,7 @@ class DocumentPredictor(Classifier):
     config_type = DocumentClassifierConfig
     network_type = DocumentClassifier
     options = ("top_k", "long_documents")
+    card = ("text-classification", "A document classifier", '"A text to classify."')
     warn_of_truncation = True
 
     def encode(self, inputs: list[Any], first: int = 1) -> list[Any]:
@@ -36,20 +38,23 @@ class DocumentPredictor(Classifier):
         self, encoded: Sequence[Tokens], batch_size: int = BATCH_SIZE, *, long_documents: str | None = None
     ) -> Tensor:
         mode = long_documents or self.description.long_documents
-        require(mode in ("truncate", "windows"), f"long_documents must be 'truncate' or 'windows', not {mode!r}.")
-        windows = [self._windows(tokens, whole=mode == "windows") for tokens in encoded]
+        modes = get_args(LongDocuments)
+        require(mode in modes, f"long_documents must be one of {listing(modes)}, not {mode!r}.")
+        windows = [self._windows(tokens, mode) for tokens in encoded]
         vectors = self._in_batches(
             [window for document in windows for window in document],
             batch_size,
-            lambda batch: self.network.features(pad(batch).to(self.device)),
+            lambda batch: self.network.features(self.description.batch(batch).to(self.device)),
         )
         return torch.stack([group.mean(0) for group in torch.stack(vectors).split(list(map(len, windows)))])
 
-    def _windows(self, tokens: Tokens, whole: bool) -> Sequence[Tokens]:
-        size = self.description.max_length
+    def _windows(self, tokens: Tokens, mode: str) -> Sequence[Tokens]:
+        size = self.description.room
         if len(tokens) <= size:
             return [tokens]
-        if whole:
+        if mode == "ends":
+            return [both_ends(tokens, size)]
+        if mode == "windows":
             # Windows of equal length weigh the same in the mean, and none is a stub of a few tokens.
             return np.array_split(np.asarray(tokens), math.ceil(len(tokens) / size))
         if self.warn_of_truncation:

@@ -69,6 +69,11 @@ class RunFolder:
         return self.path / "model"
 
     @property
+    def origin(self) -> Path:
+        """The config and tokenizer of the model that a fine-tuning run started from, so that it resumes without it."""
+        return self.path / "origin"
+
+    @property
     def wandb(self) -> Path:
         return self.path / "wandb"
 

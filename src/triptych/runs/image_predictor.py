@@ -23,7 +23,7 @@ class ImagePredictor(Classifier):
     config_type = VisionTransformerConfig
     network_type = VisionTransformer
     options = ("top_k", "skip_bad")
-    needs_tokenizer = False
+    card = ("image-classification", "An image classifier", '"photo.jpg"')
     reports_top_k = True
 
     def encode(self, inputs: list[Any], first: int = 1) -> list[Any]:
@@ -66,7 +66,8 @@ class ImagePredictor(Classifier):
             isinstance(source, str | PathLike | bytes | Image.Image),
             f"{name} is of type {type(source).__name__}: give a path, a PIL image or the bytes of an image file.",
         )
+        image = self.description.image
         try:
-            return load_pixels(source, self.description.image.size, self.description.image.channels)
+            return load_pixels(source, image.size, image.channels, image.resize)
         except InputError as error:
             raise InputError(f"{name}: {error}.") from error

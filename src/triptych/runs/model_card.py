@@ -6,23 +6,18 @@ from typing import Any
 from triptych import __version__
 from triptych.runs.predictor import Predictor
 
-_KINDS = {
-    "translation": ("translation", "A translator", '"A sentence to translate."'),
-    "documents": ("text-classification", "A document classifier", '"A text to classify."'),
-    "images": ("image-classification", "An image classifier", '"photo.jpg"'),
-}
 _ONNX_INPUTS = {
     "documents": (
         "`tokens`: int64 (batch, length), the ids that `tokenizer.json` gives with `encode_special_tokens` on, cut to "
-        "`max_length` and padded on the right with 0"
+        "`max_length` and padded on the right with `control.pad`"
     ),
-    "images": "`pixels`: uint8 (batch, channels, size, size), the whole image resized with bicubic filtering",
+    "images": "`pixels`: uint8 (batch, channels, size, size), the whole image resized by `resize` (quick is bicubic)",
 }
 
 
 def model_card(predictor: Predictor, results: dict[str, Any], onnx: bool) -> str:
     task = predictor.description.task
-    tag, kind, example = _KINDS[task]
+    tag, kind, example = predictor.card
     parameters = sum(parameter.numel() for parameter in predictor.network.parameters())
     architecture = asdict(predictor.config)
     if source := architecture["core"]["attention"]["source"]:
@@ -45,11 +40,13 @@ def model_card(predictor: Predictor, results: dict[str, Any], onnx: bool) -> str
         facts = {"data": data} | {
             key: results[key] for key in ("signatures", "seed", "training", "commit") if key in results
         }
+        if origin := results.get("pretrained"):
+            facts["pretrained"] = PurePath(origin).name if PurePath(origin).is_absolute() else origin
         sections.append(f"## Results\n\n| metric | value |\n| --- | --- |\n{scores}")
         sections.append(f"## Training\n\n{_as_code(facts)}")
     sections.append(f"## Inputs and outputs\n\n{_as_code(asdict(predictor.description))}")
     sections.append(f"## Architecture\n\n{_as_code(architecture)}")
-    sections.append("## Limits\n\nIt has learnt from one data set, and its scores hold only for data like that.")
+    sections.append("## Limits\n\nIts scores hold only for data like that which it was tested on.")
     return "\n\n".join(sections) + "\n"
 
 

@@ -32,7 +32,8 @@ class _Graph(nn.Module):
 
 def require_onnx(predictor: Predictor) -> None:
     require(
-        isinstance(predictor, Classifier), "Only the classifiers export to ONNX: export this model without --format."
+        isinstance(predictor, Classifier) and predictor.classes,
+        "Only the classifiers export to ONNX: export this model without --format.",
     )
     require(
         all(map(importlib.util.find_spec, ("onnx", "onnxscript"))),

@@ -1,24 +1,19 @@
 import itertools
-import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict, fields
 from os import PathLike
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
-import safetensors.torch
 import torch
 from PIL import Image
 from torch import nn
 
-from triptych import __version__, atomic
-from triptych.core.custom import import_source, split_source
 from triptych.errors import listing, require
-from triptych.preprocessing.tokenizer import TOKENIZER_FILE, Tokenizer
-from triptych.runs.folder import FORMAT
+from triptych.models.stored import StoredModel
+from triptych.preprocessing.tokenizer import Tokenizer
+from triptych.runs.storage import write_model
 
-CONFIG_FILE, WEIGHTS_FILE, ATTENTION_FILE = "config.json", "model.safetensors", "attention.py"
 BATCH_SIZE = 64
 _BATCHES_READ_AHEAD = 16
 
@@ -32,7 +27,10 @@ class Predictor(ABC):
     network_type: ClassVar[type[nn.Module]]
     options: ClassVar[tuple[str, ...]]
     """The keyword arguments of a call, besides `batch_size`."""
-    needs_tokenizer: ClassVar[bool] = True
+    answer: ClassVar[str]
+    """What a result's main value is called in a table."""
+    card: ClassVar[tuple[str, str, str]]
+    """For the model card: the hub's pipeline tag, a title, and an example of an input."""
 
     def __init__(self, network: nn.Module, config: Any, description: Any, tokenizer: Tokenizer | None = None) -> None:
         self.network: Any = network
@@ -63,32 +61,9 @@ class Predictor(ABC):
         """Results for a chunk of inputs, of which the first has the number `first`."""
 
     def save(self, folder: Path) -> None:
-        """Writes all that prediction needs, as tensors and JSON, with a copy of any attention file of the user's."""
-        folder.mkdir(parents=True, exist_ok=True)
-        weights = {name: tensor.detach().cpu().contiguous() for name, tensor in self.network.state_dict().items()}
-        with atomic.replacing(folder / WEIGHTS_FILE) as file:
-            file.write(safetensors.torch.save(weights))
-        if self.tokenizer:
-            atomic.write_text(folder / TOKENIZER_FILE, self.tokenizer.to_json())
-        # A task's config also holds training settings, which are no part of the model.
-        settings = asdict(self.config)
-        attention = self.config.core.attention
-        if attention.source is not None:
-            imported, (place, name) = import_source(attention), split_source(attention.source)
-            settings["core"]["attention"]["sha256"] = imported.sha256
-            if place.endswith(".py"):
-                settings["core"]["attention"]["source"] = f"{ATTENTION_FILE}:{name}"
-                with atomic.replacing(folder / ATTENTION_FILE) as file:
-                    file.write(imported.code)
-        stored = {
-            "format": FORMAT,
-            "triptych": __version__,
-            "task": self.description.task,
-            "model": {field.name: settings[field.name] for field in fields(self.config_type)},
-            "data": asdict(self.description),
-            "temperature": self.temperature,
-        }
-        atomic.write_text(folder / CONFIG_FILE, json.dumps(stored, indent=2, ensure_ascii=False) + "\n")
+        """Writes all that prediction needs."""
+        model = StoredModel(self.config, self.description, self.tokenizer, self.network.state_dict, self.temperature)
+        write_model(folder, model, self.config_type)
 
     def _require_known(self, options: dict[str, Any]) -> None:
         for name in options:
@@ -111,10 +86,14 @@ class Predictor(ABC):
             yield first, chunk
 
     def _in_batches(
-        self, encoded: Sequence[Any], batch_size: int, run: Callable[[list[Any]], Iterable[Result]]
+        self,
+        encoded: Sequence[Any],
+        batch_size: int,
+        run: Callable[[list[Any]], Iterable[Result]],
+        length: Callable[[Any], int] = len,
     ) -> list[Result]:
         """Runs batches of similar lengths in fp32, and gives the results in the order of `encoded`."""
-        order = sorted(range(len(encoded)), key=lambda i: -len(encoded[i]))
+        order = sorted(range(len(encoded)), key=lambda i: -length(encoded[i]))
         results: dict[int, Result] = {}
         with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
             for start in range(0, len(order), batch_size):

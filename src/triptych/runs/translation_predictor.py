@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from triptych.decoding.beam import Hypothesis, SearchConfig, beam_search
 from triptych.errors import require
 from triptych.models.translator import Translator, TranslatorConfig, TranslatorStepper
-from triptych.preprocessing.text import one_line
-from triptych.preprocessing.tokens import PAD, Tokens, pad
+from triptych.preprocessing.text import one_line, with_prefix
+from triptych.preprocessing.tokens import Tokens, pad
 from triptych.runs.predictor import BATCH_SIZE, Predictor
 
 logger = logging.getLogger(__name__)
@@ -20,12 +20,15 @@ class TranslationPredictor(Predictor):
 
     config_type = TranslatorConfig
     network_type = Translator
-    options = ("n_best", *(option.name for option in fields(SearchConfig)))
+    options = ("n_best", "prefix", *(option.name for option in fields(SearchConfig)))
+    answer = "translation"
+    card = ("translation", "A translator", '"A sentence to translate."')
 
-    def encode(self, inputs: list[Any], first: int = 1) -> list[list[int]]:
+    def encode(self, inputs: list[Any], first: int = 1, prefix: str | None = None) -> list[list[int]]:
         assert self.tokenizer is not None
         require(all(item is None or isinstance(item, str) for item in inputs), "A translator's inputs must be strings.")
-        sources = self.tokenizer.encode([one_line(item or "") for item in inputs])
+        prefix = self.description.prefix if prefix is None else prefix
+        sources = self.tokenizer.encode([with_prefix(prefix, one_line(item or "")) for item in inputs])
         for number, source in enumerate(sources, first):
             if len(source) > (kept := len(self._fitted(source))):
                 logger.warning(
@@ -38,12 +41,12 @@ class TranslationPredictor(Predictor):
     ) -> list[list[tuple[str, float]]]:
         """Each source's translations with their scores, best first."""
         assert self.tokenizer is not None
-        longest = self.description.max_length
+        longest, control = self.description.max_length, self.description.control
 
         def run(batch: list[Tokens]) -> list[list[Hypothesis]]:
             limits = [min(longest, config.max_length or 3 * len(source) + 20) for source in batch]
-            stepper = TranslatorStepper(self.network, pad(batch, end=True).to(self.device))
-            return beam_search(stepper, limits, config, self.device)
+            stepper = TranslatorStepper(self.network, pad(batch, control, end=True).to(self.device))
+            return beam_search(stepper, limits, config, self.device, control)
 
         found = self._in_batches([self._fitted(source) for source in sources], batch_size, run)
         return [[(one_line(self.tokenizer.decode([h.tokens])[0]), h.score) for h in beam] for beam in found]
@@ -52,13 +55,18 @@ class TranslationPredictor(Predictor):
         self, sources: Sequence[Tokens], targets: Sequence[Tokens], batch_size: int = BATCH_SIZE
     ) -> list[tuple[float, int]]:
         """Each target's negative log-likelihood, and the number of tokens that it sums over."""
+        control = self.description.control
 
         def run(batch: list[tuple[Tokens, Tokens]]) -> list[tuple[float, int]]:
-            source = pad([self._fitted(source) for source, _ in batch], end=True).to(self.device)
-            target = pad([self._fitted(target) for _, target in batch], start=True, end=True).to(self.device)
+            source = pad([self._fitted(source) for source, _ in batch], control, end=True).to(self.device)
+            target = pad([self._fitted(target) for _, target in batch], control, start=True, end=True).to(self.device)
             logits, expected = self.network(source, target[:, :-1]), target[:, 1:]
-            losses = F.cross_entropy(logits.flatten(0, 1), expected.flatten(), ignore_index=PAD, reduction="none")
-            return list(zip(losses.view_as(expected).sum(1).tolist(), (expected != PAD).sum(1).tolist(), strict=True))
+            losses = F.cross_entropy(
+                logits.flatten(0, 1), expected.flatten(), ignore_index=control.pad, reduction="none"
+            )
+            return list(
+                zip(losses.view_as(expected).sum(1).tolist(), (expected != control.pad).sum(1).tolist(), strict=True)
+            )
 
         return self._in_batches(list(zip(sources, targets, strict=True)), batch_size, run)
 
@@ -66,14 +74,21 @@ class TranslationPredictor(Predictor):
         return tokens[: self.description.max_length - 1]
 
     def _predict(
-        self, inputs: list[Any], first: int, batch_size: int, *, n_best: int | None = None, **search: Any
+        self,
+        inputs: list[Any],
+        first: int,
+        batch_size: int,
+        *,
+        n_best: int | None = None,
+        prefix: str | None = None,
+        **search: Any,
     ) -> list[dict[str, Any]]:
         config = replace(self.config.search, **search)
         require(
             n_best is None or 1 <= n_best <= config.beam_size,
             f"n_best must be from 1 to the beam size ({config.beam_size}), not {n_best}.",
         )
-        sources = self.encode(inputs, first)
+        sources = self.encode(inputs, first, prefix)
         beams = iter(self.search([source for source in sources if source], config, batch_size))
         results = []
         for source in sources:

@@ -58,6 +58,8 @@ def plan_study(
     overrides: Sequence[str],
     folder: Path,
     metric: str | None = None,
+    *,
+    trust_code: bool = False,
 ) -> list[Trial]:
     """Checks every combination, and every run already in `folder`, before anything trains. Seeds vary slowest."""
     keys, choices = zip(*map(parse_variation, variations), strict=True)
@@ -69,7 +71,8 @@ def plan_study(
     for (name, content), values in itertools.product(configs.items(), itertools.product(*choices)):
         variant = ", ".join(f"{_short(key, keys)}={value}" for key, value in zip(keys, values, strict=True))
         try:
-            config = parse_config([content], [*overrides, *(f"--{k}={v}" for k, v in zip(keys, values, strict=True))])
+            flags = [*overrides, *(f"--{key}={value}" for key, value in zip(keys, values, strict=True))]
+            config = parse_config([content], flags, trust_code=trust_code)
             trials += _trials(config, name, variant, seeds, folder, metric)
         except InputError as error:
             raise InputError(f"{name} with {variant}: {error}") from error

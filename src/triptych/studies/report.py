@@ -23,7 +23,7 @@ def sections(comparisons: list[Comparison]) -> list[tuple[str, list[Comparison]]
 
 
 def cells(row: Comparison) -> list[str]:
-    digits = 2 if row.metric.endswith(("bleu", "chrf")) else 4
+    digits = 2 if row.metric.endswith(("bleu", "chrf", "perplexity")) else 4
 
     def shown(value: Estimate | None, sign: str = "") -> str:
         margin = "" if value is None or value.margin is None else f" ± {value.margin:.{digits}f}"

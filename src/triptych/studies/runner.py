@@ -3,7 +3,6 @@
 import logging
 import os
 import queue
-import signal
 import subprocess
 import sys
 import threading
@@ -16,6 +15,7 @@ import torch
 import triptych
 from triptych.experiment.config_files import write_run_config
 from triptych.studies.plan import Trial
+from triptych.training.signals import handling_stop_signals
 
 logger = logging.getLogger(__name__)
 
@@ -50,13 +50,8 @@ class Runner:
 
     def run(self) -> int:
         """Returns the number of the signal that stopped the study, or 0. One failed trial does not stop the rest."""
-        earlier = {number: signal.signal(number, self._stop) for number in (signal.SIGINT, signal.SIGTERM)}
-        try:
-            with ThreadPoolExecutor(self.jobs) as pool:
-                list(pool.map(self._run_one, self.trials))
-        finally:
-            for number, handler in earlier.items():
-                signal.signal(number, handler)
+        with handling_stop_signals(self._stop), ThreadPoolExecutor(self.jobs) as pool:
+            list(pool.map(self._run_one, self.trials))
         return self._signal
 
     def _stop(self, number: int, _frame: object) -> None:

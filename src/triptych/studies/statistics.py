@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from scipy import stats
 
 from triptych.studies.plan import Trial
+from triptych.training.evaluation import lower_is_better
 
 
 class Estimate(NamedTuple):
@@ -61,7 +62,7 @@ class Comparison:
             return "scored on other examples"
         if abs(difference.mean) <= difference.margin:
             return "within noise"
-        return "better" if (difference.mean > 0) != self.metric.endswith("loss") else "worse"
+        return "better" if (difference.mean > 0) != lower_is_better(self.metric) else "worse"
 
 
 def compare(trials: Sequence[Trial], split: str) -> list[Comparison]:

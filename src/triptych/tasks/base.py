@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from triptych.data.loading import Batch
 from triptych.data.serving import BatchServer
+from triptych.models.stored import StoredModel
 from triptych.training import sharding
 from triptych.training.averaging import update_average
 from triptych.training.evaluation import Evaluation
@@ -35,6 +36,9 @@ class Task(LightningModule, ABC):
     def __init__(self, config: Any, data: BatchServer) -> None:
         super().__init__()
         self.config, self.data = config, data
+        self.origin: StoredModel | None = None
+        """The pretrained model that training starts from."""
+        self.is_resuming = False
         self.network: Any = None
         self.average: nn.Module | None = None
         self.predictor: Any = None
@@ -70,6 +74,10 @@ class Task(LightningModule, ABC):
     @abstractmethod
     def calibrate(self, predictor: Any, evaluation: Evaluation) -> None: ...
 
+    def starting_weights(self, network: nn.Module) -> dict[str, Tensor] | None:
+        """What a new network's state is replaced by, if anything."""
+        return None
+
     @property
     def total_steps(self) -> float:
         return total_steps(self.trainer, len(self.data.plan))
@@ -78,6 +86,8 @@ class Task(LightningModule, ABC):
         if self.network is not None:
             return
         self.network = self._seeded_network()
+        if not self.is_resuming and (weights := self.starting_weights(self.network)):
+            self.network.load_state_dict(weights)
         if self.config.optimizer.average_decay is not None:
             self.average = self._seeded_network().requires_grad_(False)
         if self.config.activation_checkpointing:
@@ -90,7 +100,7 @@ class Task(LightningModule, ABC):
         # Under a loss scaler, the fused optimiser unscales too late for clipping.
         has_scaler = getattr(self.trainer.precision_plugin, "scaler", None) is not None
         fused = self.trainer.strategy.root_device.type in ("cpu", "cuda") and not has_scaler
-        return build_optimizer(self.network, self.config.optimizer, fused=fused)
+        return build_optimizer(self.network, self.config.optimizer, fused=fused, is_pretrained=bool(self.origin))
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         # Seeded by batch and rank, so a resumed run needs no random state, and ranks drop different units.

@@ -65,7 +65,7 @@ class ClassificationTask(SingleTask):
         classes, multilabel = self.classes, self.classes.multilabel
         logits = torch.from_numpy(np.stack(outputs))
         targets = classes.targets(list(self.data.corpus.stream("target", rows)))
-        names, decided = list(classes.index), scoring.decide(logits, multilabel)
+        names, decided = classes.keys, scoring.decide(logits, multilabel)
         shown = sample_positions(len(rows))
         samples = [
             {

@@ -9,18 +9,17 @@ import torch
 from torch import Tensor, nn
 
 from triptych.core import CoreConfig, Stack
-from triptych.data.joint import JointData
+from triptych.data.joint import MEMBERS, JointData
 from triptych.data.loading import Batch
 from triptych.errors import require_range
 from triptych.runs.predictor import Predictor
 from triptych.tasks.base import Task, TrainingConfig
-from triptych.tasks.documents import DocumentTask
-from triptych.tasks.images import ImageTask
 from triptych.tasks.single import SingleTask
-from triptych.tasks.translation import TranslationTask
+from triptych.tasks.table import SINGLE_TASKS
 from triptych.training.evaluation import Evaluation
 
-_MEMBERS: dict[str, type[SingleTask]] = {"translation": TranslationTask, "documents": DocumentTask, "images": ImageTask}
+_MEMBERS = {task: SINGLE_TASKS[task] for task in MEMBERS}
+_FINE_TUNING = ["pretrained", "frozen_layers"]
 _SHARED = ["core", *(shared.name for shared in fields(TrainingConfig))]
 
 
@@ -29,7 +28,7 @@ def _own_settings(task: str) -> Any:
     own: list[Any] = [
         (f.name, f.type, field(default=f.default, default_factory=f.default_factory))  # type: ignore[call-overload]
         for f in fields(_MEMBERS[task].config_type)
-        if f.name not in _SHARED
+        if f.name not in _SHARED + _FINE_TUNING
     ]
     documented = {"__doc__": f"The {task} task's own settings, and its loss_weight."}
     return make_dataclass(

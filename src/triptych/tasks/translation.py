@@ -8,7 +8,6 @@ from torch import Tensor
 from triptych.data.loading import Batch
 from triptych.data.translation import TranslationData
 from triptych.models.translator import TranslatorConfig
-from triptych.preprocessing.tokens import PAD
 from triptych.runs.translation_predictor import TranslationPredictor
 from triptych.scoring.translation import score_translations
 from triptych.tasks.single import SingleTask, TaskConfig, sample_positions
@@ -33,7 +32,7 @@ class TranslationTask(SingleTask):
         return F.cross_entropy(
             self.network(batch["source"], batch["target"]).flatten(0, 1).float(),
             batch["expected"].flatten(),
-            ignore_index=PAD,
+            ignore_index=self.data.description.control.pad,
             label_smoothing=self.config.label_smoothing,
             reduction="sum",
         )

@@ -11,6 +11,7 @@ from lightning import Callback, Trainer
 from triptych.data.loading import STOP_SIGNALS
 from triptych.errors import require_range
 from triptych.runs.folder import FORMAT, RunFolder
+from triptych.training.evaluation import lower_is_better
 from triptych.training.position import place_loop
 from triptych.training.ranks import largest
 from triptych.training.signals import Interrupted, StopRequest
@@ -23,7 +24,7 @@ class CheckpointConfig:
     """Which weights are best, and when to save and stop."""
 
     monitor: str | None = None
-    """The validation metric that picks the best weights. Default: macro_f1, or bleu for translation."""
+    """The validation metric that picks the best weights. Default: macro_f1, bleu or perplexity."""
     patience: int | None = None
     """Stop after this many validations without a new best."""
     every_minutes: float = 10
@@ -161,7 +162,7 @@ class Checkpoints(Callback):
 
     def _rank(self, metrics: dict[str, float]) -> tuple[float, float]:
         """Higher is better. The loss breaks ties, which a small split has many of."""
-        return metrics[self.monitor] * (-1 if self.monitor.endswith("loss") else 1), -metrics["loss"]
+        return metrics[self.monitor] * (-1 if lower_is_better(self.monitor) else 1), -metrics["loss"]
 
     def _keep_as_best(self, trainer: Trainer, module: Any, metrics: dict[str, float]) -> None:
         self.best = {"step": trainer.global_step, "epoch": trainer.current_epoch, "metrics": metrics}

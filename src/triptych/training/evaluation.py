@@ -4,6 +4,10 @@ from typing import Any
 import numpy as np
 
 
+def lower_is_better(metric: str) -> bool:
+    return metric.endswith(("loss", "perplexity"))
+
+
 @dataclass(frozen=True)
 class Evaluation:
     """A model's scores on a whole split."""
@@ -16,6 +20,11 @@ class Evaluation:
     temperature: float = 1.0
     parts: dict[str, "Evaluation"] = field(default_factory=dict)
     """In joint training, each task's own."""
+
+    @property
+    def by_task(self) -> dict[str, "Evaluation"]:
+        """A joint run's parts, or itself under no name."""
+        return self.parts or {"": self}
 
     def named(self, split: str) -> dict[str, float]:
         return {f"{split}/{name}": value for name, value in self.metrics.items()}

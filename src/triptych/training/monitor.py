@@ -59,7 +59,7 @@ class Monitor(Callback):
         self._log(trainer, module.evaluation.named(split))
         for logger in trainer.loggers:
             if isinstance(logger, WandbLogger):
-                for task, part in (module.evaluation.parts or {"": module.evaluation}).items():
+                for task, part in module.evaluation.by_task.items():
                     logger.log_evaluation(f"{split}/{task}".rstrip("/"), part, trainer.global_step)
 
     @staticmethod

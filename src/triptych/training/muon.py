@@ -15,18 +15,19 @@ class MuonWithAdamW(torch.optim.Optimizer):
     AdamW's (Liu et al., 2025), so that the two can share a learning rate.
     """
 
-    def __init__(self, matrices: dict[str, Any], adamw: torch.optim.AdamW) -> None:
-        super().__init__([*adamw.param_groups, matrices], {})
-        self._adamw = adamw
+    def __init__(self, matrices: list[dict[str, Any]], adamw: torch.optim.AdamW) -> None:
+        super().__init__([*adamw.param_groups, *matrices], {})
+        self._adamw, self._adamw_groups = adamw, len(adamw.param_groups)
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
         # Loading a checkpoint replaces both, so they are lent again each time.
-        self._adamw.param_groups, self._adamw.state = self.param_groups[:-1], self.state
+        self._adamw.param_groups, self._adamw.state = self.param_groups[: self._adamw_groups], self.state
         self._adamw.step()
-        self._step_matrices(self.param_groups[-1])
+        for group in self.param_groups[self._adamw_groups :]:
+            self._step_matrices(group)
         return loss
 
     def _step_matrices(self, group: dict[str, Any]) -> None:

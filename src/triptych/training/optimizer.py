@@ -1,13 +1,18 @@
 import math
+from collections import defaultdict
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import nn
 
 from triptych.core import Block
 from triptych.errors import require, require_range
+from triptych.pretrained.adaptation import may_be_new
+from triptych.training.fine_tuning import depths
 from triptych.training.muon import MuonWithAdamW
+
+_HIGHEST_PRETRAINED_RATE = 1e-4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,6 +25,10 @@ class OptimizerConfig:
     """Peak learning rate of Muon. Default: lr."""
     lr: float = 1e-3
     """Peak learning rate."""
+    pretrained_lr: float | None = None
+    """Peak learning rate of weights from model.pretrained. The head keeps lr. Default: lr, but at most 1e-4."""
+    layer_decay: float = 1.0
+    """Each block learns at this share of the rate of the one above it, and the embeddings at this share again."""
     weight_decay: float = 0.05
     """Applies to the weights of linear, convolution and embedding layers, never to norms or biases."""
     betas: tuple[float, float] = (0.9, 0.98)
@@ -35,40 +44,48 @@ class OptimizerConfig:
     """Keep a moving average of the weights with this decay, such as 0.999, and evaluate and save that."""
 
     def __post_init__(self) -> None:
-        require_range(self, "model.optimizer.", "lr", "muon_lr", "weight_decay", "warmup", low=0)
-        require_range(self, "model.optimizer.", "average_decay", "decay", low=0, high=1)
-        require(self.muon_lr is None or self.lr > 0, "model.optimizer.muon_lr needs a model.optimizer.lr above 0.")
+        require_range(self, "model.optimizer.", "lr", "muon_lr", "pretrained_lr", "weight_decay", "warmup", low=0)
+        require_range(self, "model.optimizer.", "average_decay", "decay", "layer_decay", low=0, high=1)
+        for name in ("muon_lr", "pretrained_lr"):
+            require(getattr(self, name) is None or self.lr, f"model.optimizer.{name} needs an lr above 0.")
         require(self.epsilon > 0, "model.optimizer.epsilon must be above 0.")
         require(all(0 <= beta < 1 for beta in self.betas), "model.optimizer.betas must be from 0 to below 1.")
+
+    @property
+    def pretrained_rate(self) -> float:
+        return min(self.lr, _HIGHEST_PRETRAINED_RATE) if self.pretrained_lr is None else self.pretrained_lr
 
     @property
     def needs_total_steps(self) -> bool:
         return self.schedule in ("cosine", "wsd") or 0 < self.warmup < 1
 
 
-def build_optimizer(network: nn.Module, config: OptimizerConfig, *, fused: bool = False) -> torch.optim.Optimizer:
-    """Each group's `lr_scale` is what the schedule's rate is multiplied by."""
+def build_optimizer(
+    network: nn.Module, config: OptimizerConfig, *, fused: bool = False, is_pretrained: bool = False
+) -> torch.optim.Optimizer:
+    """Each group's `lr_scale` is what the schedule's rate is multiplied by. The first group has the highest."""
     blocks = [module for module in network.modules() if isinstance(module, Block) and config.name == "muon"]
     for_muon = {layer.weight for block in blocks for layer in block.modules() if isinstance(layer, nn.Linear)}
-    groups: dict[str, list[nn.Parameter]] = {"muon": [], "decayed": [], "rest": []}
+    scales = _rate_scales(network, config, is_pretrained)
+    members: dict[tuple[float, bool, bool], list[nn.Parameter]] = defaultdict(list)
     for name, parameter in network.named_parameters():
-        is_matrix = name.endswith("weight") and parameter.ndim > 1
-        groups["muon" if parameter in for_muon else "decayed" if is_matrix else "rest"].append(parameter)
-    adamw_groups = [
-        {"params": groups["decayed"], "weight_decay": config.weight_decay, "lr_scale": 1.0},
-        {"params": groups["rest"], "weight_decay": 0.0, "lr_scale": 1.0},
-    ]
+        if parameter.requires_grad:
+            is_matrix = name.endswith("weight") and parameter.ndim > 1
+            members[scales[name], is_matrix, parameter in for_muon].append(parameter)
+    adamw_groups: list[dict[str, Any]] = []
+    muon_groups: list[dict[str, Any]] = []
+    for scale, is_matrix, is_muon in sorted(members, reverse=True):
+        group = {"params": members[scale, is_matrix, is_muon], "weight_decay": config.weight_decay * is_matrix}
+        scale *= config.muon_lr / config.lr if is_muon and config.muon_lr is not None else 1.0
+        (muon_groups if is_muon else adamw_groups).append(group | {"lr": scale * config.lr, "lr_scale": scale})
     adamw = torch.optim.AdamW(adamw_groups, lr=config.lr, betas=config.betas, eps=config.epsilon, fused=fused or None)
-    if not for_muon:
-        return adamw
-    scale = 1.0 if config.muon_lr is None else config.muon_lr / config.lr
-    matrices = {
-        "params": groups["muon"],
-        "lr": scale * config.lr,
-        "weight_decay": config.weight_decay,
-        "lr_scale": scale,
-    }
-    return MuonWithAdamW(matrices, adamw)
+    return MuonWithAdamW(muon_groups, adamw) if muon_groups else adamw
+
+
+def _rate_scales(network: nn.Module, config: OptimizerConfig, is_pretrained: bool) -> dict[str, float]:
+    depth = depths(network)
+    top, slower = max(depth.values()), config.pretrained_rate / config.lr if is_pretrained and config.lr else 1.0
+    return {name: 1.0 if may_be_new(name) else slower * config.layer_decay ** (top - depth[name]) for name in depth}
 
 
 def learning_rate(config: OptimizerConfig, step: int, total_steps: float) -> float:

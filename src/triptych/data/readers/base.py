@@ -1,8 +1,9 @@
+import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 from triptych.data.files.formats import open_table
 from triptych.data.files.layout import SPLITS
@@ -10,6 +11,7 @@ from triptych.data.files.table import HeaderHint, Row, Table
 from triptych.data.options import DataOptions
 from triptych.data.report import Report
 from triptych.data.sources import Part, Source, locate
+from triptych.data.splits import draw
 from triptych.errors import require
 from triptych.preprocessing.columns import match_column
 from triptych.preprocessing.text import cell_text
@@ -51,6 +53,20 @@ class Reader(ABC, Generic[Options]):
 
     @abstractmethod
     def read(self, split: str) -> Iterator[Example]: ...
+
+    def _scout(self) -> Self:
+        """A reader of the same source for looking ahead, so that nothing is reported or counted twice."""
+        scout = type(self)(self.options)
+        scout.source, scout.report = self.source, Report(skip_bad=True)
+        return scout
+
+    def _drawn(self, split: str, examples: Callable[[Self, str], Iterator[Example]]) -> Iterator[Example]:
+        """Those of `examples` that data.max_train or data.max_test leaves."""
+        limit = getattr(self.options, f"max_{split}", None)
+        if limit is None:
+            return examples(self, split)
+        strata = (str(e.target) if isinstance(e.target, list) else "" for e in examples(self._scout(), split))
+        return itertools.compress(examples(self, split), draw(strata, limit, self.options.split_seed))
 
     def _open(self, part: Part, hint: HeaderHint) -> Table:
         if isinstance(part, Table):

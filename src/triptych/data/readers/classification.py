@@ -53,7 +53,7 @@ class ClassificationReader(Reader[Options]):
         """From what `_row_input` gave, or a class folder's file. Raises InputError with the cause if it is unusable."""
 
     def read(self, split: str) -> Iterator[Example]:
-        for place, raw, labels, group in self.raw_examples(split):
+        for place, raw, labels, group in self._drawn(split, type(self).raw_examples):
             keys = list(dict.fromkeys(map(label_key, labels or [])))
             unseen = [key for key in keys if key not in self.labels.written]
             if labels is None:

@@ -13,10 +13,9 @@ from triptych.data.options import ImageOptions
 from triptych.data.readers import columns
 from triptych.data.readers.built_in import built_in_source
 from triptych.data.readers.classification import ClassificationReader
-from triptych.data.report import Report
 from triptych.data.sources import Source, locate
 from triptych.errors import InputError, require
-from triptych.preprocessing.images import IMAGE_SUFFIXES, ImageSource, load_pixels, measure
+from triptych.preprocessing.images import IMAGE_SUFFIXES, ImageFormat, ImageSource, Resize, load_pixels, measure
 from triptych.preprocessing.text import cell_text
 
 _LARGEST_CHOSEN_SIZE = 64
@@ -41,6 +40,11 @@ class ImageReader(ClassificationReader[ImageOptions]):
     """Gives uint8 (channels, size, size) arrays."""
 
     input_role = "image"
+    resize: Resize = "quick"
+
+    def fit(self, image: ImageFormat) -> None:
+        """Has images read as a trained model takes them."""
+        self.shape, self.resize = (image.size, image.channels), image.resize
 
     @cached_property
     def source(self) -> Source:
@@ -74,10 +78,7 @@ class ImageReader(ClassificationReader[ImageOptions]):
         return self.options.image_size or size, channels
 
     def _survey(self, split: str) -> Iterable[ImageSource]:
-        """The split's images, from a reader of its own, so that nothing is reported or counted twice."""
-        scout = type(self)(self.options)
-        scout.source, scout.report = self.source, Report(skip_bad=True)
-        return (example.input for example in scout.raw_examples(split) if example.input is not None)
+        return (example.input for example in self._scout().raw_examples(split) if example.input is not None)
 
     def _input_columns(self, table: Table) -> list[str]:
         return [columns.choose_column(table, self._chosen("image_column", table), columns.IMAGE, "--data.image_column")]
@@ -92,4 +93,4 @@ class ImageReader(ClassificationReader[ImageOptions]):
         require(raw is not None, "it has no image")
         assert raw is not None
         require(not isinstance(raw, Path) or raw.is_file(), f"{raw if isinstance(raw, Path) else ''} does not exist")
-        return load_pixels(raw, *self.shape)
+        return load_pixels(raw, *self.shape, self.resize)

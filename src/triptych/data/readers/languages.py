@@ -24,6 +24,12 @@ def code(name: str) -> str:
     return CODES.get(plain(name), plain(name))
 
 
+def english_name(language: str) -> str | None:
+    """Of a language's code. In each entry above, that is the first name of more than three letters."""
+    names = [name for name, its_code in CODES.items() if its_code == language and len(name) > 3]
+    return names[0].title() if names and language not in ("source", "target") else None
+
+
 def choose_sides(
     names: Sequence[str], source: str | None, target: str | None, place: str, warn: Warn, *, ordered: bool
 ) -> tuple[str, str]:

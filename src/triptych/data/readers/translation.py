@@ -3,7 +3,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from triptych.data.files.formats import is_table, suffix_of
 from triptych.data.files.layout import data_entries, require_shards
@@ -35,6 +35,14 @@ class TranslationReader(Reader[TranslationOptions]):
         return locate(self.options.path, self.options.subset, self.report.warn)
 
     def read(self, split: str) -> Iterator[Example]:
+        return self._drawn(split, type(self)._usable_pairs)
+
+    def _scout(self) -> Self:
+        scout = super()._scout()
+        scout.source_lang, scout.target_lang = self.source_lang, self.target_lang
+        return scout
+
+    def _usable_pairs(self, split: str) -> Iterator[Example]:
         for place, *sides, group in self._pairs(split):
             if any(isinstance(side, dict | list | bytes) for side in sides):
                 self.report.bad(place, "a side is not a string")

@@ -1,0 +1,24 @@
+# Fine-tunes MiniLM as a document classifier. For your own texts, add --data.path FILE.
+task: documents
+seed_everything: 0
+
+model:
+  pretrained: sentence-transformers/all-MiniLM-L6-v2
+  core:
+    dropout: 0.1
+  label_smoothing: 0.05
+  optimizer:
+    lr: 1.0e-3
+    pretrained_lr: 1.0e-4
+    layer_decay: 0.9
+    weight_decay: 0.01
+    schedule: cosine
+    warmup: 0.1
+
+data:
+  path: sample:wordnet-definitions
+  batch_size: 16
+
+trainer:
+  max_epochs: 3
+  gradient_clip_val: 1.0

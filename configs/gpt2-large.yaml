@@ -1,0 +1,30 @@
+# The shape of GPT-2 large (774M parameters), to train from scratch on GPUs. It has not been trained here.
+# Add --data.path FOLDER. To start from published weights instead, see finetune-language-model.yaml.
+task: language_model
+seed_everything: 0
+
+model:
+  core:
+    width: 1280
+    heads: 20
+    layers: 36
+    positions: learned
+    activation: gelu_tanh
+    dropout: 0.0
+  scale_embeddings: false
+  optimizer:
+    lr: 2.5e-4
+    betas: [0.9, 0.95]
+    weight_decay: 0.1
+    schedule: cosine
+    warmup: 0.02
+
+data:
+  vocabulary_size: 50257
+  max_length: 1024
+  batch_tokens: 8192
+
+trainer:
+  max_epochs: 1
+  accumulate_grad_batches: 64
+  gradient_clip_val: 1.0

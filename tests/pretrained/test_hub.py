@@ -1,0 +1,81 @@
+"""Fetching, against a stand-in for the hub on this machine."""
+
+import hashlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import triptych
+from tests.support.commands import HUNG, ROOT, refusal
+from tests.support.published import edit_config
+
+COMMIT = "a" * 40
+SCRIPT = """
+import sys, triptych
+for name in sys.argv[1:]:
+    try:
+        print(triptych.load(name)(["rain"])[0])
+    except triptych.InputError as error:
+        print(error)
+"""
+
+
+def hub(models, requests):
+    class Hub(BaseHTTPRequestHandler):
+        def do_GET(self):
+            requests.append(path := self.path.partition("?")[0])
+            name = next((name for name in models if f"/{name}" in path), None)
+            files = {file.name: file.read_bytes() for file in models[name].iterdir()} if name else {}
+            if "/tree/" in path:
+                listed = [{"type": "file", "path": n, "size": len(b), "oid": COMMIT} for n, b in files.items()]
+            else:
+                listed = {"id": name, "sha": COMMIT, "siblings": [{"rfilename": file} for file in files]}
+            body = json.dumps(listed).encode() if path.startswith("/api/") else files.get(path.rpartition("/")[2], b"")
+            self.send_response(200 if name else 404)
+            self.send_header("X-Repo-Commit", COMMIT) if name else self.send_header("X-Error-Code", "RepoNotFound")
+            self.send_header("ETag", hashlib.sha256(body).hexdigest())
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            self.wfile.write(body * (self.command == "GET"))
+
+        do_HEAD = do_GET
+
+        def log_message(self, *arguments):
+            pass
+
+    return ThreadingHTTPServer(("127.0.0.1", 0), Hub)
+
+
+def test_a_model_is_fetched_once_and_then_needs_no_hub(published, tmp_path):
+    edit_config(other := shutil.copytree(published("bert"), tmp_path / "other"), model_type="roberta")
+    server = hub({"org/bert": published("bert"), "org/other": other}, requests := [])
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    address = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HUB_OFFLINE": "0", "NO_PROXY": "127.0.0.1"}
+    environment = os.environ | address | {"HF_HOME": str(tmp_path / "home"), "PYTHONPATH": str(ROOT / "src")}
+
+    def load(*names):
+        command = [sys.executable, "-c", SCRIPT, *names]
+        return subprocess.check_output(command, env=environment, cwd=tmp_path, text=True, timeout=HUNG).splitlines()
+
+    expected = str(triptych.load(published("bert"))(["rain"])[0])
+    fetched, refused, absent = load("org/bert", "org/other", "org/absent")
+    assert fetched == expected
+    assert "'roberta'" in refused
+    assert not [path for path in requests if "other" in path and "safetensors" in path]
+    assert "has no such model" in absent
+    server.shutdown()
+    server.server_close()
+    cached, unreachable = load("org/bert", "org/absent")
+    assert cached == expected
+    assert "no cached copy" in unreachable
+
+
+def test_a_mistyped_run_is_not_looked_for_on_the_hub(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "runs").mkdir()
+    assert "runs/tikets is not a folder: give" in refusal("predict", "runs/tikets")
+    assert "no cached copy" in refusal("predict", "google/vit-base-patch16-224")

@@ -1,0 +1,98 @@
+"""Holding a model folder's results in this core against those of transformers."""
+
+import torch
+import transformers as hf
+from torch.testing import assert_close
+
+import triptych
+from tests.support.published import reference
+from triptych.core import capture_attention
+from triptych.preprocessing.tokens import pad
+
+
+def agree(ours, theirs, real=None):
+    """Within 1e-4, in the rows of `real` tokens."""
+    if real is not None:
+        ours, theirs = (x.transpose(1, 2)[real] if x.ndim == 4 else x[real] for x in (ours, theirs))
+    assert_close(ours, theirs, atol=1e-4, rtol=0)
+
+
+def _weights(captured, part):
+    return [calls[0] for name, calls in captured.items() if part in name]
+
+
+def _attentions_agree(ours, theirs, real=None):
+    assert len(theirs) > 1
+    for our_layer, their_layer in zip(ours, theirs, strict=True):
+        agree(our_layer, their_layer, real)
+
+
+@torch.no_grad()
+def check_documents(folder, texts):
+    ours, theirs = triptych.load(folder, "cpu"), reference(folder)
+    batch = hf.AutoTokenizer.from_pretrained(folder)(texts, padding=True, return_tensors="pt")
+    ids, real = batch["input_ids"], batch["attention_mask"].bool()
+    assert torch.equal(ours.description.batch(ours.encode(texts)), ids)
+    expected = theirs(ids, real, output_attentions=True, output_hidden_states=True)
+    with capture_attention(ours.network) as captured:
+        ours.network.features(ids)
+    _attentions_agree(_weights(captured, ""), expected.attentions, real)
+    last = expected.hidden_states[-1]
+    mean = (last * real[..., None]).sum(1) / real.sum(1, keepdim=True)
+    agree(ours.embed(texts), mean if ours.config.pooling == "mean" else last[:, 0])
+    if ours.classes:
+        agree(ours.network(ids), expected.logits)
+        assert [r["label"] for r in ours(texts)] == [theirs.config.id2label[int(i)] for i in expected.logits.argmax(1)]
+
+
+@torch.no_grad()
+def check_images(folder, images):
+    ours, theirs = triptych.load(folder, "cpu"), reference(folder)
+    pixels = hf.ViTImageProcessorPil.from_pretrained(folder)(images, return_tensors="pt")["pixel_values"]
+    expected = theirs(pixels, output_attentions=True)
+    with capture_attention(ours.network) as captured:
+        features = ours.embed(images)
+    _attentions_agree(_weights(captured, ""), expected.attentions)
+    if ours.classes:
+        agree(ours.logits(ours.encode(images)), expected.logits)
+    else:
+        agree(features, expected.last_hidden_state[:, 0])
+
+
+@torch.no_grad()
+def check_language_model(folder, prompts, new_tokens):
+    ours, theirs = triptych.load(folder, "cpu"), reference(folder)
+    tokenizer = hf.AutoTokenizer.from_pretrained(folder)
+    encoded = ours.encode(prompts)
+    assert encoded == tokenizer(prompts)["input_ids"]
+    ids, real = pad(encoded), pad([[1] * len(tokens) for tokens in encoded]).bool()
+    expected = theirs(ids, attention_mask=real, output_attentions=True)
+    agree(ours.network(ids), expected.logits, real)
+    with capture_attention(ours.network) as captured:
+        ours.network(ids)
+    _attentions_agree(_weights(captured, ""), expected.attentions, real)
+    for tokens, result in zip(encoded, ours(prompts, max_new_tokens=new_tokens), strict=True):
+        generated = theirs.generate(torch.tensor([tokens]), max_new_tokens=new_tokens, do_sample=False, pad_token_id=0)
+        assert result["continuation"] == tokenizer.decode(generated[0, len(tokens) :], skip_special_tokens=True)
+
+
+@torch.no_grad()
+def check_translator(folder, sources, targets):
+    ours, theirs = triptych.load(folder, "cpu"), reference(folder)
+    control = ours.description.control
+    source = pad(ours.encode(sources), control, end=True)
+    target = pad(ours.tokenizer.encode(targets), control, start=True)
+    real_source, real_target = source != 0, torch.cat([torch.ones(len(target), 1).bool(), target[:, 1:] != 0], dim=1)
+    expected = theirs(source, real_source, target, output_attentions=True)
+    agree(ours.network(source, target), expected.logits, real_target)
+    with capture_attention(ours.network) as captured:
+        ours.network(source, target)
+    decoder = {name: calls for name, calls in captured.items() if name.startswith("decoder")}
+    _attentions_agree(_weights(captured, "encoder."), expected.encoder_attentions, real_source)
+    _attentions_agree(_weights(decoder, "self_attention"), expected.decoder_attentions, real_target)
+    _attentions_agree(_weights(decoder, "cross_attention"), expected.cross_attentions, real_target)
+    for beam_size in (1, 3):
+        generated = theirs.generate(source, attention_mask=real_source, max_new_tokens=14, num_beams=beam_size)
+        found = [result["translation"] for result in ours(sources, beam_size=beam_size, max_length=14)]
+        assert found == [" ".join(text.split()) for text in ours.tokenizer.decode(generated.tolist())]
+        assert any(found)
