@@ -45,6 +45,14 @@ def test_a_quick_start_clearly_learns(tmp_path, preset, metric, floor):
 
 
 @pytest.mark.slow
+def test_the_language_quick_start_clearly_learns(tmp_path):
+    outcome = train("--config", "language-model.yaml", "--run_dir", tmp_path)
+    assert results(tmp_path)["metrics"]["test/perplexity"] < 100  # Guessing gives 2,000.
+    following = outcome.out.splitlines()[-1].removeprefix("Next: ")
+    assert len(subprocess.check_output(following, shell=True, cwd=ROOT).splitlines()) == 4
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installed_package_trains_outside_the_checkout(tmp_path, source):
     def run(*command):

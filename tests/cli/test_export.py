@@ -13,6 +13,7 @@ from triptych.preprocessing.tokens import pad
 
 INPUTS = {
     "translation": ["one two"],
+    "language_model": ["one two"],
     "documents": ["rain", "the soup and a very of this bread", "goal team", "snow " * 700, "race"],
     "images": [tiny.picture(colour, seed) for colour in tiny.COLOURS for seed in (50, 51)],
 }
@@ -57,7 +58,7 @@ def edit_config(change):
 DAMAGE = {
     "newer": (edit_config(lambda stored: stored.update(format=99)), "upgrade Triptych"),
     "foreign": (
-        lambda folder: (folder / "config.json").write_text('{"model_type": "bert"}'),
+        lambda folder: (folder / "config.json").write_text('{"layers": 3}'),
         "not written by Triptych",
     ),
     "no config": (lambda folder: (folder / "config.json").unlink(), "neither a Triptych run nor"),

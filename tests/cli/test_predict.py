@@ -221,3 +221,12 @@ def test_loading_leaves_the_callers_random_state_alone(trained):
     before = torch.get_rng_state()
     load(run, "cpu")
     assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_a_long_document_can_be_read_from_both_ends(configs, tmp_path):
+    flags = ("--data.max_length", 8, "--data.long_documents", "ends", "--trainer.max_steps", 2)
+    triptych("train", "-c", configs["documents"], "--run_dir", tmp_path, *flags)
+    model = load(tmp_path)
+    whole, ends = "rain snow" + " the" * 9 + " a goal of the team race", "rain snow a goal of the team race"
+    assert len(model.encode([ends])[0]) == 8
+    assert model([whole]) == model([ends]) != model([whole], long_documents="truncate")

@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import sparse
 
-from tests.support import tiny
+from tests.support import reading, tiny
 from tests.support.reading import content, documents
-from triptych.data.splits import carve, find_units
+from triptych.data.splits import carve, draw, find_units
 
 SPLITS = ["train", "validation", "test"]
 
@@ -42,3 +42,23 @@ def test_a_group_column(tmp_path):
     data = documents(tiny.write_table(tmp_path / "a.csv", rows, ["text", "label", "Customer"]), group_column="customer")
     customers = [{text.split()[0] for text, _ in content(data, split)} for split in SPLITS]
     assert sum(map(len, customers)) == len(set.union(*customers)) == 18
+
+
+def test_a_draw_keeps_each_classs_share_and_follows_its_seed():
+    strata = np.array(["a"] * 700 + ["b"] * 200 + ["c"] * 100)
+    chosen = draw(strata, 50, seed=0)
+    assert np.unique(strata[chosen], return_counts=True)[1].tolist() == [35, 10, 5]
+    assert (chosen == draw(strata, 50, seed=0)).all()
+    assert (chosen != draw(strata, 50, seed=1)).any()
+    assert draw(strata, 1000, seed=0).all()
+
+
+def test_max_train_and_max_test_read_part_of_each_split(tmp_path):
+    rows = tiny.documents(150)
+    tiny.write_table(tmp_path / "train.csv", rows[:90])
+    tiny.write_table(tmp_path / "test.csv", rows[90:])
+    data = reading.documents(tmp_path, max_train=30, max_test=9)
+    assert data.summary["label_counts"] == {"train": [9] * 3, "validation": [1] * 3, "test": [3] * 3}
+    assert set(reading.content(data, "test")) < set(rows[90:])
+    pairs = tiny.write_table(tmp_path / "pairs" / "all.csv", tiny.pairs(), ("en", "de"))
+    assert len(reading.content(reading.translation(pairs, max_train=40))) == 40

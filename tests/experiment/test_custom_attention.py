@@ -29,7 +29,7 @@ def sinks(run):
 def test_all_variants_at_once_train_in_every_task(configs, tmp_path, task, positions, precision):
     triptych("train", "-c", configs[task], "--run_dir", tmp_path, *VARIANTS.format(positions, precision).split())
     model = load(tmp_path)
-    guessing = math.log(len(model.tokenizer if task == "translation" else model.classes))
+    guessing = math.log(len(getattr(model, "classes", model.tokenizer)))
     assert results(tmp_path)["metrics"]["test/loss"] < 0.9 * guessing
 
 

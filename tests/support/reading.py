@@ -2,6 +2,7 @@
 
 from triptych.data.documents import DocumentData
 from triptych.data.images import ImageData
+from triptych.data.language import LanguageData
 from triptych.data.translation import TranslationData
 
 
@@ -15,6 +16,10 @@ def images(path, **options):
 
 def translation(path, **options):
     return TranslationData(TranslationData.options_type(path=str(path), **options))
+
+
+def language(path, **options):
+    return LanguageData(LanguageData.options_type(path=str(path), **options))
 
 
 def content(data, *splits):

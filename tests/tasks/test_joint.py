@@ -7,7 +7,7 @@ import torch
 from tests.support import tiny
 from tests.support.commands import logged, refusal, results, triptych
 from triptych import load
-from triptych.data.joint import JointPlan, Sampling
+from triptych.data.joint import MEMBERS, JointPlan, Sampling
 from triptych.data.plan import ExamplePlan
 
 
@@ -16,7 +16,7 @@ def test_each_task_learns_and_predicts_from_one_encoder(trained, tmp_path):
     metrics = results(run)["metrics"]
     assert min(metrics["test/documents/accuracy"], metrics["test/images/accuracy"]) > 0.85
     assert metrics["test/translation/loss"] < 2
-    models = {task: load(run, task=task) for task in tiny.TASKS}
+    models = {task: load(run, task=task) for task in MEMBERS}
     for task in ("documents", "images"):
         torch.testing.assert_close(
             models[task].network.encoder.state_dict(),
@@ -27,7 +27,7 @@ def test_each_task_learns_and_predicts_from_one_encoder(trained, tmp_path):
     assert models["images"]([tiny.picture("red", 99)])[0]["label"] == "red"
     assert triptych("predict", run, "--task", "documents", "--json", stdin="rain snow").objects[0]["label"] == "weather"
     assert "choose among 'translation', 'documents' and 'images' with --task" in refusal("predict", run)
-    for task in tiny.TASKS:
+    for task in MEMBERS:
         (report,) = triptych("evaluate", run, "--task", task, "--json").objects
         assert report["metrics"]["test/loss"] == pytest.approx(metrics[f"test/{task}/loss"], abs=1e-5)
     triptych("export", run, tmp_path, "--task", "translation")

@@ -44,6 +44,6 @@ def test_class_weights_match_torch(configs, tmp_path, multilabel):
 @pytest.mark.parametrize("name", tiny.TASKS)
 def test_metrics_need_no_trainer(configs, name):
     task = task_from(configs[name])
-    rows, predictor = task.data.corpus.splits["test"], task.current_predictor()
+    rows, predictor = task.data.evaluation_shares("test", 0, 1)[0].rows, task.current_predictor()
     scores = task.score(predictor, rows, task.evaluate_batch(predictor, task.data.encoded(rows), final=True))
     assert set(scores.metrics) == set(task.metric_names)

@@ -20,6 +20,7 @@ from tests.support.commands import (
 slow = pytest.mark.slow
 WITHOUT_CHANCE = {
     "translation": (),
+    "language_model": (),
     "documents": ("--data.token_dropout", 0, "--data.batch_size", 71),  # The last batch has one example.
     "images": ("--data.augmentation", "{flip: false, crop_padding: 0, mixup: 0, erasing: 0}"),
     "joint": ("--data.documents.token_dropout", 0, "--data.tasks", "[translation,documents]"),
@@ -50,6 +51,7 @@ def assert_same_to_rounding(run, reference):
         pytest.param("images", 2, "auto", marks=slow),
         pytest.param("images", 3, "auto", marks=slow),
         pytest.param("joint", 2, "auto", marks=slow),
+        pytest.param("language_model", 2, "ddp", marks=slow),
         pytest.param("documents", 2, "fsdp2", marks=slow),
         pytest.param("images", 3, "fsdp2", marks=slow),
     ],
@@ -60,6 +62,19 @@ def test_several_processes_match_one(configs, tmp_path, task, devices, strategy)
     triptych("train", *command, *on_devices(1), "--run_dir", tmp_path / "one")
     train(*command, *on_devices(devices), "--trainer.strategy", strategy, "--run_dir", tmp_path / "many")
     assert results(tmp_path / "many")["training"]["devices"] == devices
+    assert_same_to_rounding(tmp_path / "many", tmp_path / "one")
+
+
+@slow
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp2"])
+def test_fine_tuning_with_frozen_layers_matches_one_process(configs, published, tmp_path, monkeypatch, strategy):
+    origin = ("--model.pretrained", published("gpt2"), "--model.frozen_layers", 1, "--model.optimizer.layer_decay", 0.5)
+    command = (*exact(configs, "language_model"), *origin, *mishaps.FLAGS)
+    triptych("train", *command, *on_devices(1), "--run_dir", tmp_path / "one")
+    with monkeypatch.context() as patch:
+        patch.setenv("MISHAP", mishaps.at(2, "sigterm")["MISHAP"])
+        assert triptych("train", *command, *on_devices(1), "--run_dir", tmp_path / "many", check=False).code == 143
+    train(*command, *on_devices(2), "--trainer.strategy", strategy, "--run_dir", tmp_path / "many")
     assert_same_to_rounding(tmp_path / "many", tmp_path / "one")
 
 

@@ -39,6 +39,7 @@ def stop_here(monkeypatch, step, *arguments):
     ("task", "flags"),
     [
         ("translation", ()),
+        ("language_model", ()),
         ("documents", ("--model.optimizer.name", "muon", "--model.core.stochastic_depth", 0.2)),
         ("joint", ("--data.sampling.translation", 0.6, "--data.sampling.images", 1.5)),
         ("images", ("--data.num_workers", 2)),

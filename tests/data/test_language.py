@@ -1,0 +1,76 @@
+import itertools
+
+import numpy as np
+import pytest
+import tokenizers
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support import tiny
+from tests.support.reading import content, language, warnings
+from triptych import InputError
+from triptych.data.readers.text import passages
+from triptych.preprocessing.packing import pack
+
+NUMBERED = "".join(f"Line {number} is here.  \n" + "\n\t" * (number % 7 == 0) for number in range(2000))
+
+
+@pytest.mark.parametrize(
+    "text", [NUMBERED, "word " * 5000, "字" * 9000, "short"], ids=["lines", "words", "han", "short"]
+)
+def test_passages_join_to_the_text_and_are_bounded(text):
+    found = list(passages(text.split("\n")))
+    assert "".join(found) == text.strip()
+    assert all(1000 <= len(passage) <= 3000 for passage in found[:-1])
+
+
+def test_passages_are_cut_where_a_tokenizer_cuts():
+    def words(text):
+        return [word for word, _ in tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False).pre_tokenize_str(text)]
+
+    assert [word for passage in passages(NUMBERED.split("\n")) for word in words(passage)] == words(NUMBERED.strip())
+
+
+@given(st.lists(st.tuples(st.lists(st.integers(1, 9), min_size=1, max_size=12), st.booleans())), st.integers(1, 6))
+def test_packing_predicts_every_token_once_in_full_windows(given_passages, size):
+    windows = [window.tolist() for window in pack(given_passages, size, separator=0)]
+    stream = [t for i, (tokens, starts) in enumerate(given_passages) for t in [0] * (starts or i == 0) + tokens]
+    assert [token for window in windows for token in window[1:]] == stream[1:]
+    assert all(len(first) == size + 1 and first[-1] == second[0] for first, second in itertools.pairwise(windows))
+
+
+def test_one_file_is_split_and_trained_on_in_full_windows(tmp_path):
+    (tmp_path / "book.txt").write_text(NUMBERED)
+    data = language(tmp_path / "book.txt", max_length=32, batch_tokens=100)
+    assert {batch["inputs"].shape[1] for batch in data.train_dataloader()} == {32}
+    assert next(iter(data.train_dataloader()))["units"] == 96
+    for split, rows in data.corpus.splits.items():
+        windows = data.windows.take(np.concatenate([share.rows for share in data.evaluation_shares(split, 0, 1)]))
+        (text,) = data.tokenizer.decode([np.concatenate([window[1:] for window in windows])])
+        assert text == "".join(data.corpus.take("input", rows))
+    assert sum(len(text) for text, _ in content(data)) == len(NUMBERED.strip())
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_a_file_from_windows_reads_as_a_clean_one(tmp_path, encoding):
+    text = NUMBERED.replace("here", "déjà là")
+    (tmp_path / "clean.txt").write_text(text, encoding="utf-8")
+    (tmp_path / "saved.TXT").write_text(f"\n\n{text}\n\n", encoding=encoding, newline="\r\n")
+    assert content(language(tmp_path / "saved.TXT")) == content(language(tmp_path / "clean.txt"))
+
+
+def test_rows_and_files_are_documents(tmp_path):
+    texts = [text for text, _ in tiny.documents(30)]
+    table = tiny.write_table(tmp_path / "table.csv", [(text, "x") for text in [*texts, ""]])
+    (tmp_path / "files" / "deep").mkdir(parents=True)
+    for number, text in enumerate(texts):
+        (tmp_path / "files" / "deep" / f"{number}.txt").write_text(text, encoding="utf-8")
+    tiny.picture("red").save(tmp_path / "files" / "cover.png")
+    assert content(language(table)) == content(language(tmp_path / "files")) == sorted((t, "starts") for t in texts)
+    assert "'cover.png'" in warnings(language(tmp_path / "files"))
+
+
+def test_too_little_text_is_refused(tmp_path):
+    (tmp_path / "note.txt").write_text("Buy milk.")
+    with pytest.raises(InputError, match="too few distinct"):
+        language(tmp_path / "note.txt").prepare_data()
