@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from triptych.errors import InputError
 
 if TYPE_CHECKING:
+    from collections.abc import Collection
     from os import PathLike
 
     from triptych.runs.predictor import Predictor
+    from triptych.views.view import AttentionView
 
 __version__ = "0.1.0"
-__all__ = ["InputError", "__version__", "load"]
+__all__ = ["InputError", "__version__", "attend", "load"]
 
 
 def load(
@@ -26,3 +28,14 @@ def load(
     from triptych.runs.loading import load_predictor
 
     return load_predictor(path, device, task=task, trust_code=trust_code)
+
+
+def attend(model: Predictor, item: Any, *, layers: Collection[int] | None = None, **options: str) -> AttentionView:
+    """The attention of a loaded model on one input, to draw, save or show in a notebook.
+
+    `layers` keeps only those, counted from 0. A translator also takes a `target` to follow, and a `prefix`.
+    """
+    from triptych.inspection.attention import inspect_attention
+    from triptych.views.view import AttentionView
+
+    return AttentionView(inspect_attention(model, item, layers=layers, **options))

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from triptych.core import CoreConfig, Visibility
 from triptych.core.config import CustomAttention, Kind
 from triptych.core.custom import find_class
+from triptych.core.multihead import step_output
 from triptych.core.relative_positions import Alibi
 
 _BATCH, _TOKENS, _CUT = 3, 12, 7
@@ -43,8 +44,7 @@ def check_attention(
             parameter.add_(0.3 * torch.randn_like(parameter))
 
         def step(*inputs: Any) -> Tensor:
-            result = module(*inputs)
-            output = result[0] if isinstance(result, tuple) else result
+            output = step_output(module(*inputs))
             if output.shape != inputs[0].shape:
                 raise ValueError(f"the output is {tuple(output.shape)}, and the queries are {tuple(inputs[0].shape)}")
             return output

@@ -24,7 +24,9 @@ def fine_tune(config, origin, run, *flags):
     return load(run)
 
 
-@pytest.mark.parametrize("task", tiny.TASKS)
+@pytest.mark.parametrize(
+    "task", ["documents", "images", "language_model", pytest.param("translation", marks=pytest.mark.slow)]
+)
 def test_a_fine_tuned_run_learns_resumes_and_predicts_without_its_origin(
     configs, published, tmp_path, monkeypatch, task
 ):

@@ -14,6 +14,7 @@ import triptych
 from tests.conftest import OUTER_ENVIRONMENT
 from tests.support import parity
 from tests.support.commands import ROOT
+from tests.support.commands import triptych as command
 
 pytestmark = [pytest.mark.slow, pytest.mark.hub]
 
@@ -43,7 +44,11 @@ def test_berts(name):
 def test_vit():
     folder, photos = fetched("google/vit-base-patch16-224"), load_sample_images().filenames
     parity.check_images(folder, [Image.open(photo) for photo in photos])
-    assert "daisy" in [entry["label"] for entry in triptych.load(folder)(photos[1:], top_k=3)[0]["top_k"]]
+    theirs = hf.pipeline(
+        "image-classification", folder, image_processor=hf.ViTImageProcessorPil.from_pretrained(folder)
+    )
+    ((best, *_),), (ours,) = theirs(photos[:1]), command("predict", folder, photos[0], "--json").objects
+    assert (ours["label"], ours["probability"]) == (best["label"], pytest.approx(best["score"], abs=1e-4))
 
 
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "distilbert/distilgpt2"])

@@ -9,7 +9,11 @@ from tokenizers import implementations
 
 from tests.support import tiny
 
-TEXTS = [text for text, _ in tiny.documents()] + [" ".join(pair) for pair in tiny.pairs()] + ["Translate English to:"]
+TEXTS = (
+    [text for text, _ in tiny.documents()]
+    + [" ".join(pair) for pair in tiny.pairs()]
+    + ["translate English to German:"]
+)
 _BERT = {"hidden_size": 24, "num_attention_heads": 3, "num_hidden_layers": 2, "intermediate_size": 40}
 _DISTILBERT = {"dim": 24, "n_heads": 3, "n_layers": 2, "hidden_dim": 40}
 _T5 = {"d_model": 24, "num_heads": 3, "d_kv": 8, "d_ff": 40, "num_layers": 2, "decoder_start_token_id": 0}

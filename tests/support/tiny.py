@@ -100,6 +100,7 @@ def write_configs(folder):
             "data": data[task],
             "trainer": {"max_epochs": 3, "accelerator": "cpu", "precision": "32-true", "log_every_n_steps": 1},
             "wandb": {"mode": "disabled"},
+            "panels": {"examples": 0},
         }
         (folder / f"{task}.yaml").write_text(yaml.safe_dump(config))
     return {task: folder / f"{task}.yaml" for task in data}

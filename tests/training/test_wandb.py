@@ -32,7 +32,7 @@ def history(part):
 
 
 def test_a_run_is_offline_without_a_login_and_holds_everything(configs, tmp_path):
-    flags = ("--wandb.mode", "auto", "--wandb.log_model", "true")
+    flags = ("--wandb.mode", "auto", "--wandb.log_model", "true", "--panels.examples", 1)
     outcome = triptych("train", "-c", configs["images"], "--run_dir", tmp_path, *flags)
     assert f"not logged in. To upload later: wandb sync {tmp_path}" in outcome.err
     (part,) = records(tmp_path)
@@ -46,16 +46,19 @@ def test_a_run_is_offline_without_a_login_and_holds_everything(configs, tmp_path
         final
     )
     assert (final["test/samples._type"], final["test/confusion_matrix._type"]) == ("table-file", "image-file")
+    assert final["attention/examples._type"] == "image-file"
+    assert final["attention/entropy/encoder.0"] == logged(tmp_path)[-1]["attention/entropy/encoder.0"]
     assert "model" in [artifact["type"] for artifact in of_type(part, "artifact")]
 
 
 @pytest.mark.parametrize("samples", [True, False])
 def test_one_setting_keeps_the_users_text_out(configs, tmp_path, samples):
     path = tiny.write_table(tmp_path / "a.csv", [(f"confidential {text}", label) for text, label in tiny.documents()])
-    flags = ("--wandb.mode", "offline", "--wandb.samples", samples, "--data.path", path)
+    flags = ("--wandb.mode", "offline", "--wandb.samples", samples, "--data.path", path, "--panels.examples", 1)
     triptych("train", "-c", configs["documents"], "--run_dir", tmp_path / "run", *flags)
     files = [file for file in (tmp_path / "run" / "wandb").rglob("*") if file.is_file()]
     assert any(b"confidential" in file.read_bytes() for file in files) == samples
+    assert any(file.name.startswith("examples") for file in files) == samples
 
 
 def test_a_resumed_offline_run_joins_the_same_group(configs, tmp_path, monkeypatch):

@@ -12,6 +12,9 @@ COMMANDS = {
     "data": "show what is read from a data set, without training",
     "evaluate": "score a run on its test split or on new data",
     "predict": "translate, classify or continue files, folders or standard input",
+    "attend": "see where attention goes on one input, as a page or a picture",
+    "deletion": "test whether what attention points at matters to a classifier",
+    "heads": "measure each head, and what is lost without it",
     "ablate": "compare variants across tasks and seeds",
     "export": "write a run's model to a folder of its own, or as ONNX",
 }

@@ -73,4 +73,5 @@ def main(arguments: list[str]) -> None:
     output.print(f"\n{report.METHOD}\nSaved: report.md, report.csv and report.png in {printable(folder)}")
     for name, why in runner.failures.items():
         logger.error(f"{name}: {why}")
-    sys.exit(1 if runner.failures else 0)
+    if runner.failures:
+        sys.exit(1)

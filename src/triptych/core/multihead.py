@@ -1,4 +1,3 @@
-from collections.abc import Callable
 from dataclasses import replace
 
 from torch import Tensor, nn
@@ -25,6 +24,11 @@ class SoftmaxAttention(nn.Module):
         return attend(query, key, value, visibility, dropout=self.dropout * self.training, backend=self.backend)
 
 
+def step_output(result: Tensor | tuple[Tensor, Tensor | None]) -> Tensor:
+    """A step gives its output, or its output and its weights."""
+    return result[0] if isinstance(result, tuple) else result
+
+
 class MultiHeadAttention(nn.Module):
     """Self-attention, or cross-attention when given a memory. `Visibility` makes it causal."""
 
@@ -45,7 +49,6 @@ class MultiHeadAttention(nn.Module):
         self.positions = RELATIVE_SCHEMES.get(scheme, RelativePositions)(config)
         self.step = build_custom(config) if config.attention.applies_to(kind, layer) else SoftmaxAttention(config)
         self.gate = OutputGate(config) if config.gated_output else None
-        self.observer: Callable[[Tensor], None] | None = None
 
     def forward(
         self,
@@ -66,15 +69,9 @@ class MultiHeadAttention(nn.Module):
             key = self.positions.turn(self.key_norm(self._split(self.key(source))), visibility, start)
             value = self._split(self.value(source))
             key, value = cache.extend(self, key, value) if cache else (key, value)
-        output = self._attend(query, self._share(key), self._share(value), visibility).transpose(1, 2).flatten(2)
+        output = step_output(self.step(query, self._share(key), self._share(value), visibility))
+        output = output.transpose(1, 2).flatten(2)
         return self.output(self.gate(output, x) if self.gate else output)
-
-    def _attend(self, query: Tensor, key: Tensor, value: Tensor, visibility: Visibility) -> Tensor:
-        result = self.step(query, key, value, visibility)
-        output, weights = result if isinstance(result, tuple) else (result, None)
-        if self.observer and weights is not None:
-            self.observer(weights)
-        return output
 
     def _split(self, x: Tensor) -> Tensor:
         """(batch, tokens, width) → (batch, heads, tokens, head width)."""

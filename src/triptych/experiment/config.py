@@ -23,6 +23,7 @@ from triptych.experiment.origin import check_origin, inherited_settings, open_or
 from triptych.runs.folder import RunFolder
 from triptych.runs.loading import require_trust
 from triptych.tasks import TASKS, Task
+from triptych.training.attention_panels import PanelConfig
 from triptych.training.checkpoints import CheckpointConfig
 from triptych.training.trainer import DEFAULTS
 from triptych.training.wandb_logger import WandbConfig
@@ -41,6 +42,7 @@ class Config:
     trainer: dict[str, Any]
     checkpoint: CheckpointConfig
     wandb: WandbConfig
+    panels: PanelConfig
 
     @property
     def task_name(self) -> str:
@@ -72,6 +74,7 @@ def build_parser(task_name: str) -> jsonargparse.ArgumentParser:
     parser.add_class_arguments(task.data_type.options_type, "data")
     parser.add_class_arguments(CheckpointConfig, "checkpoint")
     parser.add_class_arguments(WandbConfig, "wandb")
+    parser.add_class_arguments(PanelConfig, "panels")
     parser.add_class_arguments(Trainer, "trainer", instantiate=False)
     parser.set_defaults({f"trainer.{name}": value for name, value in DEFAULTS.items()})
     return parser
@@ -127,7 +130,9 @@ def parse_config(
     except (argparse.ArgumentError, TypeError, ValueError) as error:
         raise _as_one_line(error) from error
     require(0 <= settings["seed_everything"] < 2**32, "seed_everything must be from 0 to 4294967295.")
-    return Config(settings, built.model, built.data, dict(vars(built.trainer)), built.checkpoint, built.wandb)
+    return Config(
+        settings, built.model, built.data, dict(vars(built.trainer)), built.checkpoint, built.wandb, built.panels
+    )
 
 
 def _overridden(parser: jsonargparse.ArgumentParser, parsed: Any, layer: Collection[str]) -> Any:

@@ -26,6 +26,7 @@ _LOGGING = (
 _MAY_CHANGE = (
     *(f"trainer.{name}" for name in (*BUDGET, *_DEVICES, *_LOGGING)),
     "wandb",
+    "panels",
     "checkpoint.every_minutes",
     "model.activation_checkpointing",
     "data.num_workers",

@@ -23,9 +23,12 @@ _KEPT_IF_PRESENT = ("text_column", "image_column", "label_column")
 
 
 class EvaluationData:
-    """A run's own test split or, if `overrides` hold --data.path, new data: its test split if it has one, else all."""
+    """A run's own split or, if `overrides` hold --data.path, new data: its test split if it has one, else all."""
 
-    def __init__(self, folder: RunFolder, predictor: Predictor, overrides: Sequence[str]) -> None:
+    def __init__(
+        self, folder: RunFolder, predictor: Predictor, overrides: Sequence[str], own_split: str = "test"
+    ) -> None:
+        self.own_split = own_split
         self.folder, self.description, self.overrides = folder, (description := predictor.description), overrides
         self.is_new = any(flag.partition("=")[0] == "--data.path" for flag in overrides)
         # Only the data section is parsed, so no class that the stored config names is imported.
@@ -45,8 +48,8 @@ class EvaluationData:
             yield from self._new_examples(quietly)
             return
         data = self.own
-        self.facts = {"path": data.options.path, "split": "test", "skipped": data.summary["skipped"]}
-        yield from data.examples(data.corpus.splits["test"])
+        self.facts = {"path": data.options.path, "split": self.own_split, "skipped": data.summary["skipped"]}
+        yield from data.examples(data.corpus.splits[self.own_split])
 
     @cached_property
     def own(self) -> DataModule[Any]:
@@ -59,8 +62,8 @@ class EvaluationData:
             raise InputError(f"The run's own data cannot be read. {error}") from error
         then = self.folder.read_results(self.description.task).get("data", {}).get("fingerprint", now)
         require(
-            all(now[split] == then[split] for split in ("train", "test")),
-            f"{data.options.path} has changed since the run, so its test split is no longer the same. "
+            all(now[split] == then[split] for split in ("train", self.own_split)),
+            f"{data.options.path} has changed since the run, so its {self.own_split} split is no longer the same. "
             "To score on other data, give --data.path.",
         )
         return data

@@ -16,6 +16,7 @@ from triptych.experiment.provenance import provenance
 from triptych.runs.folder import RunFolder
 from triptych.runs.storage import write_model
 from triptych.training.allocator import ReuseMemory
+from triptych.training.attention_panels import AttentionPanels
 from triptych.training.checkpoints import Checkpoints
 from triptych.training.csv_logger import MetricsCsv
 from triptych.training.divergence import Divergence
@@ -94,8 +95,9 @@ class Run:
         monitor = Monitor(self.config.trainer["log_every_n_steps"] or 1)
         shows = trainer.is_global_zero and self.config.trainer["enable_progress_bar"] is not False
         progress = [Progress(monitor, checkpoints)] if shows else []
+        panels = AttentionPanels(self.config.panels, folder)
         allocator = [ReuseMemory()] if ReuseMemory.applies(trainer) else []
-        trainer.callbacks += [Divergence(), monitor, *progress, *allocator, checkpoints]  # type: ignore[attr-defined]
+        trainer.callbacks += [Divergence(), panels, monitor, *progress, *allocator, checkpoints]  # type: ignore[attr-defined]
         wandb = WandbLogger(self.config.wandb, folder)
         trainer.loggers = [
             MetricsCsv(folder.metrics, start.step, writes=trainer.is_global_zero),
@@ -120,7 +122,7 @@ class Run:
             trainer.fit(
                 task, datamodule=task.data, ckpt_path=folder.last_checkpoint if start.step else None, weights_only=True
             )
-            training = self._training_facts(monitor, checkpoints)
+            training = self._training_facts(monitor, checkpoints) | {"panel_seconds": round(panels.seconds, 2)}
             trainer.strategy.barrier()
             # The saved model is what is tested: the best checkpoint's weights, as a user will load them.
             task.predictor = task.load_predictor(folder.model, device)

@@ -62,6 +62,23 @@ class Tokenizer:
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         return [encoding.ids for encoding in self._backend.encode_batch_fast(list(texts), add_special_tokens=False)]
 
+    def encode_with_spans(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+        """The ids, and where in the text each one starts and ends."""
+        encoding = self._backend.encode(text, add_special_tokens=False)
+        # SentencePiece's lone word mark is given the place of the letter after it.
+        pairs = zip(encoding.tokens, encoding.offsets, strict=True)
+        return encoding.ids, [(start, start if token == "▁" else end) for token, (start, end) in pairs]
+
+    def decode_with_spans(self, ids: Sequence[int]) -> tuple[str, list[tuple[int, int]]]:
+        """The text, and each token's place in it. Tokens that hold part of a character all get the whole of it."""
+        text, spans = "", list[tuple[int, int]]()
+        for count in range(1, len(ids) + 1):
+            (so_far,) = self.decode([ids[:count]])
+            if not so_far.endswith("\ufffd") or count == len(ids):
+                spans += [(len(text), len(so_far))] * (count - len(spans))
+                text = so_far
+        return text, spans
+
     def decode(self, sequences: Sequence[Tokens]) -> list[str]:
         # The decoder's Strip step cannot take an empty text.
         lists = (list(map(int, ids)) for ids in sequences)

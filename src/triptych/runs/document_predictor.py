@@ -32,7 +32,7 @@ class DocumentPredictor(Classifier):
 
     def encode(self, inputs: list[Any], first: int = 1) -> list[Any]:
         assert self.tokenizer is not None
-        return self.tokenizer.encode([self._text(item, number) for number, item in enumerate(inputs, first)])
+        return self.tokenizer.encode([self.text_of(item, number) for number, item in enumerate(inputs, first)])
 
     def features(
         self, encoded: Sequence[Tokens], batch_size: int = BATCH_SIZE, *, long_documents: str | None = None
@@ -40,7 +40,7 @@ class DocumentPredictor(Classifier):
         mode = long_documents or self.description.long_documents
         modes = get_args(LongDocuments)
         require(mode in modes, f"long_documents must be one of {listing(modes)}, not {mode!r}.")
-        windows = [self._windows(tokens, mode) for tokens in encoded]
+        windows = [self.windows(tokens, mode) for tokens in encoded]
         vectors = self._in_batches(
             [window for document in windows for window in document],
             batch_size,
@@ -48,7 +48,8 @@ class DocumentPredictor(Classifier):
         )
         return torch.stack([group.mean(0) for group in torch.stack(vectors).split(list(map(len, windows)))])
 
-    def _windows(self, tokens: Tokens, mode: str) -> Sequence[Tokens]:
+    def windows(self, tokens: Tokens, mode: str) -> Sequence[Tokens]:
+        """The runs of tokens that the network is given for a document."""
         size = self.description.room
         if len(tokens) <= size:
             return [tokens]
@@ -65,7 +66,7 @@ class DocumentPredictor(Classifier):
             )
         return [tokens[:size]]
 
-    def _text(self, item: object, number: int) -> str:
+    def text_of(self, item: object, number: int = 1) -> str:
         if isinstance(item, PathLike):
             return read_document(Path(item))
         if isinstance(item, Mapping):

@@ -69,6 +69,10 @@ class RunFolder:
         return self.path / "model"
 
     @property
+    def attention(self) -> Path:
+        return self.path / "attention"
+
+    @property
     def origin(self) -> Path:
         """The config and tokenizer of the model that a fine-tuning run started from, so that it resumes without it."""
         return self.path / "origin"

@@ -41,6 +41,12 @@ class TranslationPredictor(Predictor):
     ) -> list[list[tuple[str, float]]]:
         """Each source's translations with their scores, best first."""
         assert self.tokenizer is not None
+        found = self.hypotheses(sources, config, batch_size)
+        return [[(one_line(self.tokenizer.decode([h.tokens])[0]), h.score) for h in beam] for beam in found]
+
+    def hypotheses(
+        self, sources: Sequence[Tokens], config: SearchConfig, batch_size: int = BATCH_SIZE
+    ) -> list[list[Hypothesis]]:
         longest, control = self.description.max_length, self.description.control
 
         def run(batch: list[Tokens]) -> list[list[Hypothesis]]:
@@ -48,8 +54,7 @@ class TranslationPredictor(Predictor):
             stepper = TranslatorStepper(self.network, pad(batch, control, end=True).to(self.device))
             return beam_search(stepper, limits, config, self.device, control)
 
-        found = self._in_batches([self._fitted(source) for source in sources], batch_size, run)
-        return [[(one_line(self.tokenizer.decode([h.tokens])[0]), h.score) for h in beam] for beam in found]
+        return self._in_batches([self._fitted(source) for source in sources], batch_size, run)
 
     def losses(
         self, sources: Sequence[Tokens], targets: Sequence[Tokens], batch_size: int = BATCH_SIZE

@@ -1,4 +1,4 @@
-"""95% percentile intervals of a classifier's scores, over resamplings of the examples."""
+"""95% percentile intervals, over resamplings of the examples."""
 
 import numpy as np
 from scipy import sparse
@@ -7,6 +7,11 @@ from torch import Tensor
 from triptych.scoring.classification import TOP_K
 
 RESAMPLES = 1000
+
+
+def mean_interval(values: np.ndarray) -> list[float]:
+    random = np.random.default_rng(0)
+    return np.percentile([random.choice(values, len(values)).mean() for _ in range(RESAMPLES)], [2.5, 97.5]).tolist()
 
 
 def classification_intervals(logits: Tensor, predicted: Tensor, targets: Tensor) -> dict[str, list[float]]:

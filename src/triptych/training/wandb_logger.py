@@ -100,6 +100,14 @@ class WandbLogger(Logger):
                 panels[f"{split}/confusion_matrix"] = wandb.Image(picture)
             self.log_metrics(panels, step)
 
+    def log_sample_picture(self, name: str, picture: Image.Image, step: int) -> None:
+        """For one that shows the user's data."""
+        if self.experiment and self.config.samples:
+            import wandb
+
+            with self._guard():
+                self.log_metrics({name: wandb.Image(picture)}, step)
+
     def finish(self, exit_code: int) -> None:
         if self.experiment:
             with self._guard():

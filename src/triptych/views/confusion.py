@@ -1,7 +1,6 @@
 import numpy as np
-from matplotlib.figure import Figure
 
-from triptych.views.png import as_png
+from triptych.views.canvas import Picture, as_bytes, plain_text, shortened
 
 _MOST_CLASSES_WITH_COUNTS = 25
 
@@ -9,13 +8,13 @@ _MOST_CLASSES_WITH_COUNTS = 25
 def confusion_png(counts: np.ndarray, names: list[str], title: str) -> bytes:
     """A confusion matrix, true classes in rows, shaded by each row's shares so that rare classes show too."""
     side = max(3.0, 0.42 * len(names))
-    figure = Figure(figsize=(side + 1.5, side))
+    figure = Picture(figsize=(side + 1.5, side))
     axes = figure.subplots()
     shares = counts / counts.sum(1, keepdims=True).clip(1)
     picture = axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
-    labels = [name if len(name) <= 28 else f"{name[:27]}…" for name in names]
-    axes.set_xticks(range(len(names)), labels, rotation=45, ha="right", rotation_mode="anchor", parse_math=False)
-    axes.set_yticks(range(len(names)), labels, parse_math=False)
+    labels = [shortened(name, 28) for name in names]
+    axes.set_xticks(range(len(names)), labels, rotation=45, ha="right", rotation_mode="anchor", **plain_text())
+    axes.set_yticks(range(len(names)), labels, **plain_text())
     axes.set(xlabel="Predicted", ylabel="True", title=title)
     axes.tick_params(length=0)
     axes.spines[:].set_color("0.85")
@@ -24,4 +23,4 @@ def confusion_png(counts: np.ndarray, names: list[str], title: str) -> bytes:
             colour = "white" if shares[row, column] > 0.55 else "0.15"
             axes.text(column, row, str(counts[row, column]), ha="center", va="center", color=colour, fontsize=8)
     figure.colorbar(picture, label="Share of the true class", shrink=0.8).outline.set_visible(False)
-    return as_png(figure)
+    return as_bytes(figure)

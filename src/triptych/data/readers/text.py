@@ -55,12 +55,14 @@ class TextReader(Reader[LanguageOptions]):
         paths = [part for part in parts if isinstance(part, Path)]
         entries = [entry for path in paths for entry in (data_entries(path) if path.is_dir() else [path])]
         files = [file for entry in entries for file in walk(entry)]
-        tables = list(filter(is_table, files))
-        require_shards(tables)
-        used = tables or list(filter(is_text_file, files))
+        # Beside text files, a table is usually their catalogue.
+        texts = [file for file in files if is_text_file(file) and not is_table(file)]
+        used = texts or list(filter(is_table, files))
         require(used or not paths, f"{self.options.path} holds neither text files nor a table.")
+        if used and not texts:
+            require_shards(used)
         if others := sorted(set(files) - set(used)):
-            kind = "tables" if tables else "text"
+            kind = "plain text" if texts else "tables"
             self.report.warn(f"Files that are not {kind} are not read ({listing((f.name for f in others), 3)}).")
         return [*(part for part in parts if isinstance(part, Table)), *used]
 

@@ -1,0 +1,1 @@
+"""What a model's attention does on an input, and how far that explains its prediction."""

@@ -1,0 +1,152 @@
+"""All that is known of one input's attention, as plain tensors with their labels."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from triptych.core.capture import AttentionCall, record_attention
+from triptych.errors import listing, require
+from triptych.inspection.attribution import gradient_weighted, relevance, rollout
+from triptych.inspection.labels import Labels
+from triptych.inspection.subjects import Subject, subject_of
+from triptych.runs.predictor import Predictor
+
+MAX_WEIGHTS = 250_000_000
+"""The most that are kept at once: a gigabyte."""
+
+
+@dataclass(frozen=True)
+class AttentionMap:
+    weights: Tensor
+    """(layers, heads, queries, keys)."""
+    layers: list[int]
+    """Their numbers in the stack, counted from 0."""
+    queries: Labels
+    keys: Labels
+
+    def select(self, layer: int | None = None, head: int | None = None) -> Tensor:
+        """(queries, keys). Whichever of the two is not given is averaged over."""
+        heads = self.weights.shape[1]
+        require(layer is None or layer in self.layers, f"Layer {layer} is not among those kept, {self.layers}.")
+        require(head is None or 0 <= head < heads, f"There is no head {head}: they are 0 to {heads - 1}.")
+        weights = self.weights.mean(0) if layer is None else self.weights[self.layers.index(layer)]
+        return weights.mean(0) if head is None else weights[head]
+
+    def by_word(self) -> Self:
+        """Attention to a word is the sum over its pieces, and attention from it is their mean (Clark et al., 2019)."""
+        (queries, rows), (keys, columns) = self.queries.words(), self.keys.words()
+        weights = _summed(_summed(self.weights, columns, -1), rows, -2) / torch.tensor(rows).bincount()[:, None]
+        return replace(self, weights=weights, queries=queries, keys=keys)
+
+
+@dataclass(frozen=True)
+class Attention:
+    task: str
+    prediction: str
+    maps: dict[str, AttentionMap]
+    """By kind: encoder, decoder or cross. The first is the one to look at first."""
+    attributions: dict[str, Tensor]
+    """By method, each token's share in the prediction, through all layers. A translation has none."""
+    entropies: dict[str, float]
+    """By "kind.layer", in nats: the mean over heads and queries."""
+    pixels: np.ndarray | None = None
+    """uint8 (channels, size, size): the image as the model takes it."""
+    grid: tuple[int, int] | None = None
+    """Rows and columns of its patches, which are the last tokens."""
+
+    def map(self, kind: str | None = None) -> AttentionMap:
+        require(kind in (None, *self.maps), f"This model has no {kind} attention here, only {listing(self.maps)}.")
+        return self.maps[kind or next(iter(self.maps))]
+
+    def by_word(self) -> Self:
+        if self.grid:
+            return self
+        owners = self.map().keys.words()[1]
+        attributions = {method: _summed(shares, owners, 0) for method, shares in self.attributions.items()}
+        return replace(self, maps={kind: m.by_word() for kind, m in self.maps.items()}, attributions=attributions)
+
+
+def inspect_attention(
+    predictor: Predictor,
+    item: Any,
+    *,
+    layers: Collection[int] | None = None,
+    with_relevance: bool = True,
+    **options: str,
+) -> Attention:
+    """Keeps the weights of `layers`, by default all. Only one other layer's are in memory at a time."""
+    subject = subject_of(predictor, item, **options)
+    explains = with_relevance and subject.readout is not None and bool(getattr(predictor, "classes", True))
+    calls, gradients = trace(predictor, subject, with_gradients=explains)
+    kept = _kept(calls, layers)
+    weights: dict[str, list[Tensor]] = {kind: [] for kind in subject.axes}
+    entropies, means, weighted, readout = {}, [], [], subject.readout
+    for call, gradient in zip(calls, gradients, strict=True):
+        layer = call.weights()[0]
+        if call.name.startswith("pool."):  # Attention pooling reads the patches by weights of its own.
+            readout = torch.cat([torch.zeros(len(means[0]) - layer.shape[-1]), layer.mean(0)[0].cpu()])
+            continue
+        entropies[f"{call.kind}.{call.layer}"] = float(entropy(layer).mean())
+        weights[call.kind] += [layer.cpu()] if call in kept else []
+        means += [layer.mean(0).cpu()] if readout is not None else []
+        weighted += [gradient_weighted(layer, gradient[0], call.value[0]).cpu()] if gradient is not None else []
+    attributions = {}
+    if readout is not None:
+        attributions = {"attention": readout @ means[-1], "rollout": rollout(means, readout)}
+        attributions |= {"relevance": relevance(weighted, readout)} if explains else {}
+    maps = {
+        kind: AttentionMap(torch.stack(found), [call.layer for call in kept if call.kind == kind], *subject.axes[kind])
+        for kind, found in weights.items()
+        if found
+    }
+    task = predictor.description.task
+    return Attention(task, subject.predict(), maps, attributions, entropies, subject.pixels, subject.grid)
+
+
+def trace(
+    predictor: Predictor, subject: Subject, *, with_gradients: bool = False
+) -> tuple[list[AttentionCall], Sequence[Tensor | None]]:
+    """Every attention call of one pass and, if asked, the gradient of the prediction at each one's output."""
+    with (
+        torch.set_grad_enabled(with_gradients),
+        torch.autocast(predictor.device.type, enabled=False),
+        record_attention(predictor.network) as calls,
+    ):
+        logits = predictor.network(*subject.inputs).flatten(0, -2)[-1]
+        if not with_gradients:
+            return calls, [None] * len(calls)
+        # Under a softmax only differences between logits count.
+        is_multilabel = hasattr(predictor, "classes") and predictor.classes.multilabel
+        score = logits.max() - (0 if is_multilabel else logits.mean())
+        return calls, torch.autograd.grad(score, [call.output for call in calls])
+
+
+def entropy(weights: Tensor) -> Tensor:
+    """Of each row, in nats. A user's attention may give rows that are no distribution, so they are made one."""
+    shares = weights.abs() / weights.abs().sum(-1, keepdim=True).clamp(min=1e-30)
+    return torch.special.entr(shares).sum(-1)
+
+
+def _kept(calls: list[AttentionCall], layers: Collection[int] | None) -> list[AttentionCall]:
+    in_stacks = [call for call in calls if not call.name.startswith("pool.")]
+    deepest = max(call.layer for call in in_stacks)
+    for layer in layers or []:
+        require(0 <= layer <= deepest, f"There is no layer {layer}: they are 0 to {deepest}.")
+    kept = [call for call in in_stacks if layers is None or call.layer in layers]
+    count = max(sum(call.size for call in kept), *(call.size for call in calls))
+    require(
+        count <= MAX_WEIGHTS,
+        f"This input has {count:,} attention weights, past the limit of {MAX_WEIGHTS:,}: "
+        "keep fewer layers with --layers, or shorten it.",
+    )
+    return kept
+
+
+def _summed(x: Tensor, owners: list[int], axis: int) -> Tensor:
+    shape = list(x.shape)
+    shape[axis] = owners[-1] + 1
+    return x.new_zeros(shape).index_add_(axis, torch.tensor(owners), x)

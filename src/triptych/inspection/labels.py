@@ -1,0 +1,86 @@
+"""A sequence's tokens as people read them: stretches of the text itself, and never a tokenizer's symbols."""
+
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+from triptych.preprocessing.tokenizer import Tokenizer
+
+Span = tuple[int, int]
+
+
+class Label(NamedTuple):
+    text: str
+    gap: str = ""
+    """The white space before it."""
+    is_control: bool = False
+    """Whether it is no part of the text, as [CLS] is."""
+    shared: int = 0
+    """So many of its first characters are the previous token's too, since each has only some of their bytes."""
+
+    @property
+    def shown(self) -> str:
+        """With white space, and whatever else has no shape, made visible."""
+        text = "".join("↵" if c in "\r\n" else "␣" if c.isspace() else c if c.isprintable() else "�" for c in self.text)
+        return text or "␣"
+
+
+@dataclass(frozen=True)
+class Labels:
+    items: Sequence[Label]
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def __add__(self, other: Self) -> Self:
+        return type(self)([*self.items, *other.items])
+
+    @property
+    def texts(self) -> list[str]:
+        return [label.shown for label in self.items]
+
+    @classmethod
+    def control(cls, *names: str) -> Self:
+        return cls([Label(name, " ", is_control=True) for name in names])
+
+    @classmethod
+    def from_spans(cls, text: str, spans: Sequence[Span]) -> Self:
+        labels, done = [], spans[0][0] if spans else 0
+        for start, end in spans:
+            piece = text[start:end]
+            start += len(piece) - len(piece.lstrip()) if piece.strip() or piece == " " else 0
+            between = text[done:start]
+            # What lies between two tokens may also be text that was cut out.
+            gap = " " if between.strip() or not labels else between
+            labels.append(Label(text[start:end], gap, shared=max(0, min(done, end) - start)))
+            done = max(done, end)
+        return cls(labels)
+
+    @classmethod
+    def from_ids(cls, tokenizer: Tokenizer, ids: Sequence[int]) -> Self:
+        """For tokens that a model wrote, and that so have no place in a given text."""
+        return cls.from_spans(*tokenizer.decode_with_spans(ids))
+
+    def words(self) -> tuple[Self, list[int]]:
+        """These labels with each word's pieces joined, and for every token the number of its word."""
+        words: list[Label] = []
+        owners = []
+        for label in self.items:
+            if words and _continues(words[-1], label):
+                words[-1] = words[-1]._replace(text=words[-1].text + label.text[label.shared :])
+            else:
+                words.append(label)
+            owners.append(len(words) - 1)
+        return type(self)(words), owners
+
+
+def _continues(word: Label, label: Label) -> bool:
+    if word.is_control or label.is_control or label.gap:
+        return False
+    return bool(label.shared) or not word.text or (_is_letter(word.text[-1:]) and _is_letter(label.text[:1]))
+
+
+def _is_letter(character: str) -> bool:
+    """Chinese and Japanese mark no words, so there each token stays alone."""
+    return bool(character) and unicodedata.category(character)[0] in "LMN" and not "\u3040" <= character <= "\u9fff"

@@ -1,0 +1,75 @@
+import html
+from collections.abc import Sequence
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Self
+
+from torch import Tensor
+
+from triptych import atomic
+from triptych.errors import listing, require
+from triptych.inspection.attention import Attention
+from triptych.views import figures
+from triptych.views.canvas import Picture, as_bytes
+from triptych.views.page import page_html
+
+FIGURE_SUFFIXES = (".png", ".svg")
+
+
+@dataclass(frozen=True, repr=False)
+class AttentionView:
+    """What `triptych.attend` gives. In a notebook it shows as the page."""
+
+    attention: Attention
+
+    def by_word(self) -> Self:
+        """With each word's pieces merged."""
+        return type(self)(self.attention.by_word())
+
+    def weights(self, kind: str | None = None) -> Tensor:
+        """(layers, heads, queries, keys)."""
+        return self.attention.map(kind).weights
+
+    def heatmap(self, kind: str | None = None, layer: int | None = None, head: int | None = None) -> Picture:
+        return figures.heatmap(self.attention, kind, layer, head)
+
+    def grid(self, kind: str | None = None) -> Picture:
+        return figures.head_grid(self.attention, kind)
+
+    def attributions(self, methods: Sequence[str] | None = None) -> Picture:
+        return figures.attributions(self.attention, methods)
+
+    def figure(self) -> Picture:
+        """The one that suits the task: the input shaded for a classifier, and otherwise a heatmap."""
+        return self.attributions() if self.attention.task in ("documents", "images") else self.heatmap()
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """The page as .html, or `figure` as .png or .svg."""
+        path = require_writable(Path(path), ".html", *FIGURE_SUFFIXES)
+        if path.suffix.lower() == ".html":
+            atomic.write_text(path, page_html(self.attention))
+        else:
+            save_figure(self.figure(), path)
+
+    def _repr_html_(self) -> str:
+        # In a frame of its own, the page can neither restyle the notebook nor reach into it.
+        page = html.escape(page_html(self.attention))
+        frame = 'title="Attention" sandbox="allow-scripts" style="width: 100%; height: 860px; border: 0"'
+        return f'<iframe {frame} srcdoc="{page}"></iframe>'
+
+
+def require_writable(path: Path, *suffixes: str) -> Path:
+    require(
+        path.suffix.lower() in suffixes, f"{path} cannot be written: its name must end in one of {listing(suffixes)}."
+    )
+    require(
+        path.parent.is_dir() and not path.is_dir(), f"{path} cannot be written: give a file in a folder that exists."
+    )
+    return path
+
+
+def save_figure(figure: Picture, path: Path) -> None:
+    content = as_bytes(figure, path.suffix.lower().removeprefix("."))
+    with atomic.replacing(path) as file:
+        file.write(content)

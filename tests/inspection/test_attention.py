@@ -1,0 +1,123 @@
+import math
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import triptych
+from tests.support import tiny
+from tests.support.published import reference
+from triptych.core import CoreConfig, Stack, Visibility, attend, capture_attention
+from triptych.inspection import attention as inspecting
+from triptych.inspection.labels import Labels
+from triptych.models.vision_transformer import VisionTransformer, VisionTransformerConfig
+from triptych.preprocessing.tokenizer import Tokenizer
+from triptych.runs.image_predictor import ImagePredictor
+
+TEXT = "rainy bread, and cheese"
+
+
+class Silent(nn.Module):
+    """Gives no weights."""
+
+    def __init__(self, after=lambda x: x):
+        super().__init__()
+        self.after = after
+
+    def forward(self, query, key, value, visibility):
+        return self.after(attend(query, key, value, visibility)[0])
+
+
+def test_capture_keeps_chosen_layers_and_changes_no_bit():
+    stack, x = tiny.scrambled(Stack(CoreConfig(width=8, heads=2, layers=3, backend="fused"))), torch.randn(2, 5, 8)
+    with capture_attention(stack, layers=[1]) as captured:
+        y = stack(x)
+    assert torch.equal(stack(x), y)
+    assert {name: len(calls) for name, calls in captured.items()} == {"blocks.1.self_attention.sublayer": 1}
+
+
+def test_weights_are_recovered_from_an_attention_that_gives_none():
+    stack, x = tiny.scrambled(Stack(CoreConfig(width=8, heads=2, layers=1, positions="alibi"))), torch.randn(2, 7, 8)
+
+    def captured():
+        with capture_attention(stack) as weights:
+            stack(x, Visibility(causal=True))
+        return weights
+
+    expected, layer = captured(), stack.blocks[0].self_attention.sublayer
+    layer.step = Silent()
+    assert_close(captured(), expected)
+    layer.step = Silent(torch.sin)
+    with pytest.raises(triptych.InputError, match="no weighted sum"):
+        captured()
+
+
+def test_rollout_and_relevance_match_their_papers_on_transformers_own_gradients(published):
+    model, theirs = triptych.load(published("bert")), reference(published("bert"))
+    model.network.encoder.requires_grad_(False)
+    model.network.embedding.requires_grad_(False)
+    found = triptych.attend(model, TEXT, layers=[0]).attention
+    output = theirs(model.description.batch(model.encode([TEXT])), output_attentions=True)
+    gradients = torch.autograd.grad(output.logits.max() - output.logits.mean(), output.attentions)
+    eye = rolled = relevant = torch.eye(len(found.map().keys))
+    for weights, gradient in zip(output.attentions, gradients, strict=True):
+        rolled = (0.5 * weights[0].mean(0) + 0.5 * eye) @ rolled
+        relevant = relevant + (weights * gradient)[0].clamp(min=0).mean(0) @ relevant
+    expected = {
+        "attention": output.attentions[-1][0, :, 0].mean(0),
+        "rollout": rolled[0],
+        "relevance": (relevant - eye)[0] / (relevant - eye)[0].sum(),
+    }
+    assert_close(found.attributions, expected, atol=1e-5, rtol=0)
+    assert_close(found.map().weights, output.attentions[0], atol=1e-5, rtol=0)
+    entropy = torch.distributions.Categorical(output.attentions[1]).entropy().mean()
+    assert found.entropies["encoder.1"] == pytest.approx(entropy.item(), abs=1e-5)
+
+
+@pytest.mark.parametrize("pooling", ["cls", "mean", "attention"])
+def test_every_pooling_of_a_vit_is_attributed(pooling):
+    config = VisionTransformerConfig(
+        core=CoreConfig(width=8, heads=2, layers=2), registers=2, pooling=pooling, patch_size=4
+    )
+    model = ImagePredictor(tiny.scrambled(VisionTransformer(config, tiny.IMAGES)), config, tiny.IMAGES)
+    found = triptych.attend(model, tiny.picture("red")).attention
+    assert found.map().keys.texts == [*["[CLS]"] * (pooling == "cls"), "[R0]", "[R1]", "0,0", "0,1", "1,0", "1,1"]
+    assert [float(shares.sum()) for shares in found.attributions.values()] == pytest.approx([1, 1, 1], abs=1e-5)
+
+
+def test_words_sum_what_their_pieces_get_and_average_what_they_give(published):
+    view = triptych.attend(triptych.load(published("bert")), TEXT.title())
+    pieces, words = view.attention.map(), view.by_word().attention.map()
+    assert pieces.keys.texts == ["[CLS]", "Rain", "y", "Bread", ",", "And", "Cheese", "[SEP]"]
+    assert words.keys.texts == ["[CLS]", "Rainy", "Bread", ",", "And", "Cheese", "[SEP]"]
+    assert_close(words.weights[..., 1, 1], pieces.weights[..., 1:3, 1:3].sum(-1).mean(-1))
+    assert_close(words.weights.sum(-1), torch.ones(2, 3, 7))
+
+
+@pytest.mark.parametrize("keep_layout", [True, False])
+def test_byte_level_tokens_read_as_text(keep_layout):
+    tokenizer, text = Tokenizer.train(["a b"], 260, keep_layout=keep_layout), "für 日本 $5 😀"
+    ids, spans = tokenizer.encode_with_spans(text)
+    for labels in (Labels.from_spans(text, spans), Labels.from_ids(tokenizer, ids)):
+        assert len(labels) == len(ids)
+        assert set("".join(labels.texts)) <= set(f"{text}␣")
+        assert labels.words()[0].texts == ["für", "日", "本", "$", "5", "😀"]
+
+
+def test_a_translators_rows_are_the_tokens_that_it_writes(trained):
+    model = triptych.load(trained("translation"))
+    found = triptych.attend(model, "one two three").attention
+    assert found.prediction == model(["one two three"])[0]["translation"]
+    assert found.map("cross").queries.texts == [*found.prediction.split(), "</s>"]
+    assert found.map("cross").keys.texts == found.map("encoder").keys.texts == ["one", "two", "three", "</s>"]
+    assert found.map("decoder").weights.triu(1).sum() == 0
+    assert found.entropies["encoder.0"] <= math.log(4)
+
+
+def test_too_many_weights_are_refused_before_they_are_made(published, monkeypatch):
+    model = triptych.load(published("bert"))
+    monkeypatch.setattr(inspecting, "MAX_WEIGHTS", 3 * 8 * 8)
+    assert triptych.attend(model, TEXT, layers=[1]).weights().shape == (1, 3, 8, 8)
+    with pytest.raises(triptych.InputError, match="keep fewer layers"):
+        triptych.attend(model, TEXT)
