@@ -15,6 +15,7 @@ REVIEW = (
     "a night ferry, and the film changes. They are wonderful together, the jokes start to land, and the last scene is "
     "the most moving thing I have seen all year. Go, and take someone who thinks they will hate it."
 )
+CAPTION = "Left: cross-attention, as the mean of all heads. Middle and right: relevance to the predicted class."
 INPUTS = {
     "T5, English to German": ("google-t5/t5-small", "The children have eaten all the red apples."),
     "DistilBERT": ("distilbert/distilbert-base-uncased-finetuned-sst-2-english", REVIEW),
@@ -23,4 +24,4 @@ INPUTS = {
 
 found = [triptych.attend(triptych.load(model), item).attention for model, item in INPUTS.values()]
 titles = [f"{name}: {each.prediction}" if each.attributions else name for name, each in zip(INPUTS, found, strict=True)]
-save_figure(side_by_side(found, titles, most_words=200), Path(sys.argv[1]))
+save_figure(side_by_side(found, titles, CAPTION, most_words=200), Path(sys.argv[1]))

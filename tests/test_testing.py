@@ -69,3 +69,10 @@ def test_it_names_exactly_the_invariants_that_break(attention, broken):
 
 def test_an_encoder_need_not_be_causal():
     assert check_attention(forgetting(causal=False), kinds=["encoder"]) is None
+
+
+def test_a_mistyped_kind_never_passes_for_want_of_checks():
+    with pytest.raises(AssertionError, match="padding"):
+        check_attention(forgetting(key_mask=None), kinds="encoder")
+    with pytest.raises(ValueError, match="encodr"):
+        check_attention(SoftmaxAttention, kinds=["encodr"])

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from triptych.errors import InputError
+from triptych.version import __version__
 
 if TYPE_CHECKING:
     from collections.abc import Collection
@@ -13,7 +14,6 @@ if TYPE_CHECKING:
     from triptych.runs.predictor import Predictor
     from triptych.views.view import AttentionView
 
-__version__ = "0.1.0"
 __all__ = ["InputError", "__version__", "attend", "load"]
 
 
@@ -38,4 +38,4 @@ def attend(model: Predictor, item: Any, *, layers: Collection[int] | None = None
     from triptych.inspection.attention import inspect_attention
     from triptych.views.view import AttentionView
 
-    return AttentionView(inspect_attention(model, item, layers=layers, **options))
+    return AttentionView(inspect_attention(model, item, layers=layers, with_relevance=True, **options))

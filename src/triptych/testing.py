@@ -1,6 +1,6 @@
 """Checks for an attention class of your own. A leak trains well, and the loss even looks good, so run them first."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from triptych.core.config import CustomAttention, Kind
 from triptych.core.custom import find_class
 from triptych.core.multihead import step_output
 from triptych.core.relative_positions import Alibi
+from triptych.errors import InputError, listing, require
 
 _BATCH, _TOKENS, _CUT = 3, 12, 7
 
@@ -32,21 +33,34 @@ def check_attention(
     `kinds` leaves out the checks for places where it is not used. The window and the position bias are checked if
     `core` has them.
     """
-    core = core or CoreConfig(width=32, heads=4)
+    kinds = [kinds] if isinstance(kinds, str) else kinds  # type: ignore[list-item]
+    require(kinds and set(kinds) <= set(_EVERYWHERE), f"kinds takes some of {listing(_EVERYWHERE)}, not {kinds}.")
     kind = find_class(CustomAttention(source=attention)) if isinstance(attention, str) else attention
+    try:
+        failures = broken_invariants(kind, args or {}, core or CoreConfig(width=32, heads=4), kinds, tolerance)
+    except InputError as error:
+        raise AssertionError(str(error)) from error
+    if failures:
+        raise AssertionError(f"{kind.__name__} breaks:\n" + "\n".join(f"- {failure}" for failure in failures))
+
+
+def broken_invariants(
+    kind: type[nn.Module], args: dict[str, Any], core: CoreConfig, kinds: Collection[str], tolerance: float = 1e-4
+) -> list[str]:
+    """An output of the wrong shape leaves nothing to check, and is an InputError."""
     checks = {name: check for name, (used_in, check) in _CHECKS.items() if set(used_in) & set(kinds)}
     if core.window is not None and set(kinds) != {"cross"}:
         checks["window: a key outside the window changes the output"] = _window
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.default_generator.manual_seed(0)
-        module = kind(core, **(args or {})).eval()
+        module = kind(core, **args).eval()
         for parameter in module.parameters():  # A part that starts at zero would hide its faults.
             parameter.add_(0.3 * torch.randn_like(parameter))
 
         def step(*inputs: Any) -> Tensor:
             output = step_output(module(*inputs))
-            if output.shape != inputs[0].shape:
-                raise ValueError(f"the output is {tuple(output.shape)}, and the queries are {tuple(inputs[0].shape)}")
+            found, wanted = tuple(output.shape), tuple(inputs[0].shape)
+            require(found == wanted, f"{kind.__name__}'s output has the shape {found}, and not the queries', {wanted}.")
             return output
 
         inputs = torch.randn(3, _BATCH, core.heads, _TOKENS, core.head_width).unbind()
@@ -57,13 +71,14 @@ def check_attention(
             biased = Visibility(position_bias=Alibi(core))
             if torch.equal(step(*inputs, biased), step(*inputs, Visibility())):
                 failures.append("position bias: it is ignored")
-    if failures:
-        raise AssertionError(f"{kind.__name__} breaks:\n" + "\n".join(f"- {failure}" for failure in failures))
+    return failures
 
 
 def _fault(check: Check, step: Step, inputs: Sequence[Tensor], tolerance: float) -> str | None:
     try:
         gap = torch.stack([(found - expected).abs().max() for found, expected in check(step, *inputs)]).max()
+    except InputError:
+        raise
     except Exception as error:
         return f"it raised {error!r}"
     return "the output is NaN" if gap.isnan() else f"by up to {gap:.2g}" if gap > tolerance else None

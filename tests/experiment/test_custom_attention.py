@@ -92,3 +92,21 @@ def test_loading_needs_permission_and_uses_the_code_of_training(configs, tmp_pat
 )
 def test_mistakes_get_one_line(configs, source, flags, message):
     assert message in refusal("train", "-c", configs["images"], *(f"{KEY}.{flag.format(source)}" for flag in flags))
+
+
+@pytest.mark.parametrize(
+    ("output", "said"),
+    [
+        ("F.scaled_dot_product_attention(query, key, value)", "warning: Mine breaks causality"),
+        ("query[..., :1]", "error: Mine's output has the shape"),
+    ],
+)
+def test_training_checks_the_class_first(configs, tmp_path, output, said):
+    lines = [
+        "import torch, torch.nn.functional as F",
+        "class Mine(torch.nn.Identity):",
+        "    def forward(self, query, key, value, visibility):",
+    ]
+    (tmp_path / "mine.py").write_text("\n".join([*lines, f"        return {output}"]))
+    flags = (f"{KEY}.source", f"{tmp_path}/mine.py:Mine", "--trainer.max_steps", 1, "--run_dir", tmp_path / "run")
+    assert said in triptych("train", "-c", configs["language_model"], *flags, check=False).err

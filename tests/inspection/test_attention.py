@@ -121,3 +121,8 @@ def test_too_many_weights_are_refused_before_they_are_made(published, monkeypatc
     assert triptych.attend(model, TEXT, layers=[1]).weights().shape == (1, 3, 8, 8)
     with pytest.raises(triptych.InputError, match="keep fewer layers"):
         triptych.attend(model, TEXT)
+
+
+def test_marks_that_a_tokenizer_drops_stay_with_their_word(published):
+    found = triptych.attend(triptych.load(published("bert")), "re\u0301sume\u0301 नमस्ते दुनिया").by_word().attention
+    assert found.map().keys.texts[1:-1] == ["re\u0301sume\u0301", "नमस्ते", "दुनिया"]

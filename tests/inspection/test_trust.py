@@ -41,7 +41,7 @@ def test_relevance_beats_chance_where_two_words_decide(trained, tmp_path):
     flags = ("--data.path", table, "--examples", 30, "--picture", tmp_path / "curves.png")
     (report,) = triptych("deletion", trained("documents"), *flags, "--json").objects
     assert (report["data"]["examples"], report["orders"]["relevance"]["verdict"]) == (30, "beats random")
-    assert "beats random" in triptych("deletion", trained("documents"), *flags).out
+    assert "too few examples" in triptych("deletion", trained("documents"), *flags, "--examples", 5).out
     assert Image.open(tmp_path / "curves.png").width > 300
     assert "for document and image classifiers" in refusal("deletion", trained("translation"))
 

@@ -36,6 +36,8 @@ def test_a_fine_tuned_run_learns_resumes_and_predicts_without_its_origin(
     with monkeypatch.context() as patch:
         patch.setenv("MISHAP", mishaps.at(2, "sigterm")["MISHAP"])
         assert triptych(*command, *mishaps.FLAGS, "--run_dir", tmp_path / "parts", check=False).code == 143
+    other = ("train", "-c", configs[task], "--model.pretrained", published(ORIGINS[task]))
+    assert "holds a run with another config (model.pretrained" in refusal(*other, "--run_dir", tmp_path / "parts")
     shutil.rmtree(origin)
     monkeypatch.setenv("TRIPTYCH_CACHE", str(tmp_path / "empty"))
     triptych("train", "--resume", tmp_path / "parts", "--trust_code")
@@ -56,6 +58,23 @@ def test_training_starts_from_the_published_function(configs, published, tmp_pat
     assert tuned.classes.labels != original.classes.labels
     order = [original.classes.index[label] for label in tuned.classes.labels]
     assert_close(tuned.logits(tuned.encode(texts)), original.logits(original.encode(texts))[:, order])
+
+
+def test_a_head_is_kept_for_labels_in_another_case(configs, published, tmp_path):
+    table = tiny.write_table(tmp_path / "loud.csv", [(text, label.upper()) for text, label in tiny.documents()])
+    flags = ("--model.pretrained", published("bert"), "--data.path", table, "--run_dir", tmp_path / "run", *UNTRAINED)
+    assert "with its own head" in triptych("train", "-c", configs["documents"], *flags).err
+    tuned, original = (load(model)(["goal"], top_k=3)[0]["top_k"] for model in (tmp_path / "run", published("bert")))
+    assert [entry["label"] for entry in tuned] == [entry["label"].upper() for entry in original]
+
+
+def test_a_script_that_the_vocabulary_lacks_is_reported(configs, published, tmp_path):
+    table = tiny.write_table(tmp_path / "pairs.csv", [(en, f"{de} їжа") for en, de in tiny.pairs()], ("en", "uk"))
+    err = triptych(
+        "data", "-c", configs["translation"], "--model.pretrained", published("t5"), "--data.path", table
+    ).err
+    assert "of the targets' tokens are characters that model.pretrained has no token for" in err
+    assert "sources" not in err
 
 
 def test_positions_are_interpolated_as_transformers_does(configs, published, tmp_path):

@@ -30,10 +30,7 @@ def hub(models, requests):
             requests.append(path := self.path.partition("?")[0])
             name = next((name for name in models if f"/{name}" in path), None)
             files = {file.name: file.read_bytes() for file in models[name].iterdir()} if name else {}
-            if "/tree/" in path:
-                listed = [{"type": "file", "path": n, "size": len(b), "oid": COMMIT} for n, b in files.items()]
-            else:
-                listed = {"id": name, "sha": COMMIT, "siblings": [{"rfilename": file} for file in files]}
+            listed = {"id": name, "sha": COMMIT, "siblings": [{"rfilename": file} for file in files]}
             body = json.dumps(listed).encode() if path.startswith("/api/") else files.get(path.rpartition("/")[2], b"")
             self.send_response(200 if name else 404)
             self.send_header("X-Repo-Commit", COMMIT) if name else self.send_header("X-Error-Code", "RepoNotFound")
@@ -50,7 +47,7 @@ def hub(models, requests):
     return ThreadingHTTPServer(("127.0.0.1", 0), Hub)
 
 
-def test_a_model_is_fetched_once_and_then_needs_no_hub(published, tmp_path):
+def test_a_model_is_fetched_and_then_needs_no_hub(published, tmp_path):
     edit_config(other := shutil.copytree(published("bert"), tmp_path / "other"), model_type="roberta")
     server = hub({"org/bert": published("bert"), "org/other": other}, requests := [])
     threading.Thread(target=server.serve_forever, daemon=True).start()

@@ -70,13 +70,13 @@ def test_a_translations_controls_hover_and_tab(published, show):
     assert len(find(page, "#overview canvas")) == 2 * (3 + 1)
     choose(page, "Layer 0, head 2")
     ActionChains(page).move_to_element(find(page, "#queries .token")[1]).perform()
-    assert find(page, "#query")[0].text == "zwei looks at"
+    assert find(page, "#query")[0].text == "“zwei” looks at"
     assert_shows(page, "#keys .token", cross.select(0, 2)[1], cross.keys)
     choose(page, "Encoder")
     find(page, "#overview :checked")[0].send_keys(Keys.ARROW_LEFT)
     assert find(page, "#chosen")[0].text == "Layer 1, head 2"
     ActionChains(page).send_keys(Keys.TAB * 3).perform()
-    assert find(page, "#query")[0].text == "to looks at"
+    assert find(page, "#query")[0].text == "“to” looks at"
     assert_shows(page, "#queries .token", encoder.select(1, 2)[2], encoder.keys)
     assert not find(page, "#keys")[0].is_displayed()
 
@@ -98,7 +98,7 @@ def test_markup_stays_text(published, show):
     page = show(replace(view, attention=replace(view.attention, prediction=MARKUP)))
     assert find(page, "h1")[0].text == MARKUP
     assert find(page, "#queries")[0].text.replace("␣", "") == MARKUP
-    assert (page.title, find(page, "img")) == ("Attention · Triptych", [])
+    assert (page.title, find(page, "img")) == (f"{MARKUP} · Triptych", [])
 
 
 def test_it_follows_the_systems_theme_until_told_otherwise(published, show):

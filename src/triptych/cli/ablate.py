@@ -67,11 +67,12 @@ def main(arguments: list[str]) -> None:
             logger.info("Stopped. Repeat the command to continue the study.")
             sys.exit(128 + signal_number)
         comparisons = compare([replace(t, is_finished=t.name not in runner.failures) for t in trials], options.split)
-        report.write_reports(folder, comparisons, runner.failures)
+        name = "report" if options.split == "validation" else "test-report"
+        report.write_reports(folder / name, comparisons, runner.failures)
     for title, rows in report.sections(comparisons):
         print_table(report.HEADER, map(report.cells, rows), title)
-    output.print(f"\n{report.METHOD}\nSaved: report.md, report.csv and report.png in {printable(folder)}")
-    for name, why in runner.failures.items():
-        logger.error(f"{name}: {why}")
+    output.print(f"\n{report.METHOD}\nSaved: {name}.md, {name}.csv and {name}.png in {printable(folder)}")
+    for trial, why in runner.failures.items():
+        logger.error(f"{trial}: {why}")
     if runner.failures:
         sys.exit(1)

@@ -36,6 +36,7 @@ def main(arguments: list[str]) -> None:
     from triptych.experiment.evaluation import evaluate_classifier, evaluate_language_model, evaluate_translator
     from triptych.experiment.evaluation_data import EvaluationData
     from triptych.experiment.provenance import provenance
+    from triptych.scoring.bootstrap import FEWEST_EXAMPLES
 
     quieten_libraries()
     predictor: Any = triptych.load(options.run, options.device, task=options.task, trust_code=options.trust_code)
@@ -51,6 +52,8 @@ def main(arguments: list[str]) -> None:
         report = evaluate_classifier(
             predictor, data, options.batch_size, linear_baseline=not options.no_baseline, **chosen
         )
+    if report["data"]["examples"] < FEWEST_EXAMPLES:
+        logger.warning("With so few examples, the intervals are narrower than the real uncertainty.")
     if options.json:
         whole = {"format": FORMAT, "task": task, **report, "seed": folder.read_results().get("seed"), **provenance()}
         print(json.dumps(whole, ensure_ascii=False))

@@ -28,7 +28,7 @@ def split_source(source: str) -> tuple[str, str]:
     place, _, name = source.rpartition(":" if ".py:" in source else ".")
     require(
         place and name.isidentifier() and name != "py",
-        f"model.core.attention.source must be FILE.py:Class or module.Class, not {source!r}.",
+        f"An attention's source must be FILE.py:Class or module.Class, not {source!r}.",
     )
     return place, name
 

@@ -130,7 +130,8 @@ def _carve_missing(
         require(
             number in chosen,
             f"{options.path} has too few distinct {'groups' if options.group_column else 'examples'}"
-            f"{' of each class' if len(keys) > 1 else ''} to carve a {split} split from its {len(rows):,} rows.",
+            f"{' of each class' if len(keys) > 1 else ''} to carve a {split} split from its {len(rows):,} rows. "
+            f"{reader.least_needed}".rstrip(),
         )
         assigned[rows[chosen == number]] = SPLITS.index(split)
     if small := [keys[label] for label in too_small if keys[label]]:

@@ -13,8 +13,8 @@ from triptych.data.loading import Batch
 from triptych.data.options import DocumentOptions
 from triptych.data.plan import ExamplePlan
 from triptych.data.readers.documents import DocumentReader
-from triptych.data.text_module import TextDataModule
-from triptych.data.token_store import TokenStore, encode_texts, percentiles, write_tokens
+from triptych.data.text_module import TextDataModule, encode_column
+from triptych.data.token_store import TokenStore, percentiles, write_tokens
 from triptych.errors import require
 from triptych.preprocessing.description import DocumentDescription
 from triptych.preprocessing.tokens import Tokens, both_ends
@@ -85,7 +85,8 @@ class DocumentData(TextDataModule[DocumentOptions]):
             control=self._control,
         )
         require(description.room >= 1, "data.max_length leaves no room between this model's start and end tokens.")
-        lengths = write_tokens(folder, "input", encode_texts(tokenizer, corpus.stream("input"))).lengths
+        encoded = encode_column(tokenizer, corpus.stream("input"), "texts", reader.report.warn)
+        lengths = write_tokens(folder, "input", encoded).lengths
         excess = (lengths - description.room).clip(0)
         truncated = {"examples": int(np.count_nonzero(excess)), "token_share": float(excess.sum() / lengths.sum())}
         if truncated["examples"] and options.long_documents == "truncate":

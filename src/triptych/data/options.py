@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from triptych.errors import require, require_range
 from triptych.preprocessing.description import LongDocuments
-from triptych.preprocessing.tokenizer import SMALLEST_VOCABULARY
+from triptych.preprocessing.tokenizer import MAX_VOCABULARY, SMALLEST_VOCABULARY
 
 MAX_LENGTH = 1_000_000
 
@@ -76,7 +76,7 @@ class TextOptions(DataOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_range(self, "data.", "vocabulary_size", low=SMALLEST_VOCABULARY, high=1_000_000)
+        require_range(self, "data.", "vocabulary_size", low=SMALLEST_VOCABULARY, high=MAX_VOCABULARY)
         require_range(self, "data.", "max_length", low=2, high=MAX_LENGTH)
 
 

@@ -1,5 +1,5 @@
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -7,13 +7,16 @@ from triptych import atomic
 from triptych.data.corpus import Corpus
 from triptych.data.module import DataModule
 from triptych.data.options import TextOptions
+from triptych.data.token_store import encode_texts
 from triptych.errors import require
+from triptych.preprocessing.text import Warn
 from triptych.preprocessing.tokenizer import TOKENIZER_FILE, Tokenizer
 from triptych.preprocessing.tokens import OWN_CONTROL, ControlTokens
 
 Options = TypeVar("Options", bound=TextOptions)
 
 _DEFAULT_VOCABULARY = 8000
+_TOLERATED_UNKNOWN = 0.002
 _MOST_TRAINING_CHARACTERS = 1 << 30
 
 
@@ -40,3 +43,16 @@ class TextDataModule(DataModule[Options]):
             tokenizer = Tokenizer.train(texts, size, lowercase=options.lowercase, keep_layout=keep_layout)
         atomic.write_text(folder / TOKENIZER_FILE, tokenizer.to_json())
         return tokenizer
+
+
+def encode_column(tokenizer: Tokenizer, texts: Iterable[str], what: str, warn: Warn) -> Iterator[list[int]]:
+    """Warns at the end if a pretrained vocabulary cannot spell them."""
+    unknown = total = 0
+    for ids in encode_texts(tokenizer, texts):
+        unknown, total = unknown + (0 if tokenizer.unknown is None else ids.count(tokenizer.unknown)), total + len(ids)
+        yield ids
+    if unknown > _TOLERATED_UNKNOWN * total:
+        warn(
+            f"{unknown / total:.1%} of the {what}' tokens are characters that model.pretrained has no token for, and "
+            "can neither read nor write. Choose a model that knows this script, or train from scratch."
+        )

@@ -12,8 +12,8 @@ from triptych.data.options import TranslationOptions
 from triptych.data.plan import TokenPlan
 from triptych.data.readers.languages import code, english_name
 from triptych.data.readers.translation import TranslationReader
-from triptych.data.text_module import TextDataModule
-from triptych.data.token_store import TokenStore, encode_texts, percentiles, write_tokens
+from triptych.data.text_module import TextDataModule, encode_column
+from triptych.data.token_store import TokenStore, percentiles, write_tokens
 from triptych.errors import require
 from triptych.preprocessing.description import TranslationDescription
 from triptych.preprocessing.text import with_prefix
@@ -75,19 +75,19 @@ class TranslationData(TextDataModule[TranslationOptions]):
     def _encode(
         self, folder: Path, reader: TranslationReader, corpus: Corpus, facts: CorpusFacts
     ) -> tuple[TranslationDescription, dict[str, Any]]:
-        options, train = self.options, corpus.splits["train"]
+        options, train, warn = self.options, corpus.splits["train"], reader.report.warn
         tokenizer, prefix = self._write_tokenizer(folder, corpus, ["input", "target"]), self._prefix(reader)
         sources = (with_prefix(prefix, source) for source in corpus.stream("input"))
         pairs = SentencePairs(
-            write_tokens(folder, "input", encode_texts(tokenizer, sources)),
-            write_tokens(folder, "target", encode_texts(tokenizer, corpus.stream("target"))),
+            write_tokens(folder, "input", encode_column(tokenizer, sources, "sources", warn)),
+            write_tokens(folder, "target", encode_column(tokenizer, corpus.stream("target"), "targets", warn)),
             self._control,
         )
         too_long = pairs.lengths > options.max_length
         require(not too_long[train].all(), f"Every pair is over {options.max_length} tokens: raise --data.max_length.")
         if too_long.any():
             left_out = int(too_long[train].sum())
-            reader.report.warn(
+            warn(
                 f"{too_long.sum():,} pairs are over {options.max_length} tokens, the first at "
                 f"{corpus.take('place', [int(too_long.argmax())])[0]}: {left_out:,} are left out of training, and "
                 f"{too_long.sum() - left_out:,} held-out ones are cut. To keep them, raise --data.max_length."

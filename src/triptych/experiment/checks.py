@@ -1,5 +1,6 @@
 """Settings that are each valid, but do not fit the data, the model or each other."""
 
+import logging
 import math
 
 from lightning import Trainer
@@ -10,7 +11,10 @@ from triptych.core import MultiHeadAttention
 from triptych.core.custom import find_class
 from triptych.errors import require
 from triptych.tasks import Task
+from triptych.testing import broken_invariants
 from triptych.training.trainer import batches_per_epoch, total_steps
+
+logger = logging.getLogger(__name__)
 
 
 def check_schedule(trainer: Trainer, task: Task) -> None:
@@ -44,12 +48,13 @@ def check_custom_attention(task: Task, network: nn.Module) -> None:
     if attention.source is None:
         return
     kind = find_class(attention)
-    users = [
-        name for name, m in network.named_modules() if isinstance(m, MultiHeadAttention) and isinstance(m.step, kind)
-    ]
+    users = [m for m in network.modules() if isinstance(m, MultiHeadAttention) and isinstance(m.step, kind)]
     require(users, "model.core.attention.kinds and .layers match no layer of this model, so nothing would change.")
     for layer in attention.layers or []:
         require(
-            any(f".blocks.{layer}." in name for name in users),
+            any(user.layer == layer for user in users),
             f"model.core.attention.layers: there is no layer {layer}.",
         )
+    # Only a warning: the class may break one on purpose, or need a GPU, which the check does not use.
+    for failure in broken_invariants(kind, attention.args, task.config.core, {user.kind for user in users}):
+        logger.warning(f"{kind.__name__} breaks {failure}. Its scores may not mean what they seem to.")

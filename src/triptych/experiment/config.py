@@ -30,8 +30,6 @@ from triptych.training.wandb_logger import WandbConfig
 
 jsonargparse.set_parsing_settings(docstring_parse_attribute_docstrings=True)
 
-_PATH_KEY = re.compile(r"data\.(\w+\.)?path|model\.pretrained")
-
 
 @dataclass(frozen=True)
 class Config:
@@ -121,8 +119,10 @@ def parse_config(
                 parsed = _overridden(
                     parser, _overridden(parser, before, inherited_settings(origin, before.data)), layer
                 )
-        for key in [key for key in parsed.keys() if _PATH_KEY.fullmatch(key) and parsed[key]]:  # noqa: SIM118
+        for key in [key for key in parsed.keys() if re.fullmatch(r"data\.(\w+\.)?path", key)]:  # noqa: SIM118
             parsed[key] = _anchored(parsed[key])
+        if (name := parsed.get("model.pretrained")) and Path(name).expanduser().is_dir():
+            parsed.model.pretrained = _anchored(name)
         _pin_source(parsed.model.core.attention)
         parsed.trainer.max_time = _as_clock(parsed.trainer.max_time)
         settings = _as_settings(parser, parsed)
@@ -176,7 +176,7 @@ def _require_known(keys: Sequence[str], known: Sequence[str], task_name: str) ->
             close = same_name or difflib.get_close_matches(
                 key, [*known, "config", "run_dir", "resume"], n=1, cutoff=0.75
             )
-            hint = f" Did you mean {close[0]}?" if close else " Add --help to the command to list them."
+            hint = f" Did you mean {' or '.join(close[:3])}?" if close else " Add --help to the command to list them."
             raise InputError(f"{key} is not a setting of the {task_name} task.{hint}")
 
 

@@ -71,7 +71,8 @@ def check_start(
         changes.pop(_SOURCE, None)
         require(
             "model.core.attention.sha256" not in changes,
-            f"The attention's source has been edited since {folder.path} was started: {elsewhere}.",
+            f"The attention's source, {flatten(settings)[_SOURCE]}, has been edited since {folder.path} was started: "
+            f"restore it, or {elsewhere}.",
         )
     refused = [text for key, text in changes.items() if not f"{key}.".startswith(tuple(f"{k}." for k in _MAY_CHANGE))]
     if "task" in changes:

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from triptych.core import MultiHeadAttention
 from triptych.data.readers.base import Example
 from triptych.data.readers.text import STARTS
 from triptych.errors import require
@@ -48,8 +47,7 @@ def survey(predictor: Any, examples: list[Example]) -> tuple[list[Head], dict[st
     subjects, score = {"translation": _translation, "language_model": _language}.get(task, _classes)(
         predictor, examples
     )
-    layers = sum(isinstance(module, MultiHeadAttention) for module in predictor.network.modules())
-    logger.info(f"Scoring {len(examples):,} examples about {layers * predictor.config.core.heads} times.")
+    logger.info(f"Scoring {len(examples):,} examples once for each head.")
     return survey_heads(predictor, subjects, score)
 
 

@@ -4,8 +4,9 @@ from dataclasses import asdict
 from typing import Any
 
 from triptych.errors import require
-from triptych.experiment.config_files import flatten
+from triptych.experiment.config_files import flatten, read_config
 from triptych.models.stored import StoredModel
+from triptych.pretrained.adaptation import head_rows
 from triptych.runs.folder import RunFolder
 from triptych.runs.loading import open_model
 
@@ -16,8 +17,10 @@ _MAY_CHANGE = ("core.window", "core.attention.", "pooling", "search.")
 
 def open_origin(name: str, task: str, run: RunFolder | None = None) -> StoredModel:
     """A run that has a checkpoint needs no weights, and has its own copy of the rest."""
-    is_resuming = run and run.last_checkpoint.is_file() and run.origin.is_dir()
-    return open_model(run.origin if run and is_resuming else name, task)
+    has_copy = run and run.last_checkpoint.is_file() and run.origin.is_dir() and run.config.is_file()
+    if run and has_copy and flatten(read_config(run.config)).get("model.pretrained") == name:
+        return open_model(run.origin, task)
+    return open_model(name, task)
 
 
 def inherited_settings(origin: StoredModel, data: Any) -> dict[str, Any]:
@@ -50,3 +53,13 @@ def check_origin(name: str, origin: StoredModel, model: Any, data: Any) -> None:
         )
     if origin.tokenizer is None:
         require(data.image_size, f"data.image_size must be set with model.pretrained: {name} has its own.")
+
+
+def describe_start(task: Any) -> str:
+    config, head = task.config, ""
+    if hasattr(task.data.description, "classes"):
+        is_kept = head_rows(task.origin.description.classes, task.data.description.classes)
+        head = ", with its own head, whose classes are yours" if is_kept else ", with a new head"
+    rate = f"learn at a rate of up to {config.optimizer.pretrained_rate:g} (model.optimizer.pretrained_lr)"
+    rate = "are frozen" if config.frozen_layers == "all" else rate
+    return f"Starting from {config.pretrained}{head}. Its weights {rate}."

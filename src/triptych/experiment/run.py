@@ -12,6 +12,7 @@ from triptych.experiment import checks
 from triptych.experiment.config import Config
 from triptych.experiment.config_files import write_run_config
 from triptych.experiment.continuation import BUDGET, Start, check_start
+from triptych.experiment.origin import describe_start
 from triptych.experiment.provenance import provenance
 from triptych.runs.folder import RunFolder
 from triptych.runs.storage import write_model
@@ -108,9 +109,7 @@ class Run:
         task.is_resuming = bool(start.step)
         frozen = f"{self.trained_parameters:,} of " * (self.trained_parameters < self.parameters)
         if task.origin and not start.step:
-            optimizer = task.config.optimizer
-            rate = f"{optimizer.pretrained_rate:g} (model.optimizer.pretrained_lr)"
-            logger.info(f"Starting from {task.config.pretrained}, whose weights learn at a rate of up to {rate}.")
+            logger.info(describe_start(task))
         logger.info(
             f"Training {frozen}{self.parameters:,} parameters on {trainer.world_size} × {device.type} "
             f"in {trainer.precision}, into {folder.path}"

@@ -84,7 +84,7 @@ def inspect_attention(
     calls, gradients = trace(predictor, subject, with_gradients=explains)
     kept = _kept(calls, layers)
     weights: dict[str, list[Tensor]] = {kind: [] for kind in subject.axes}
-    entropies, means, weighted, readout = {}, [], [], subject.readout
+    entropies, means, weighted, readout = {}, list[Tensor](), [], subject.readout
     for call, gradient in zip(calls, gradients, strict=True):
         layer = call.weights()[0]
         if call.name.startswith("pool."):  # Attention pooling reads the patches by weights of its own.

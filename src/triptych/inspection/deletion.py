@@ -14,7 +14,7 @@ from triptych.inspection.attention import inspect_attention
 from triptych.inspection.attribution import METHODS
 from triptych.inspection.subjects import Subject, subject_of
 from triptych.runs.classifier import Classifier
-from triptych.scoring.bootstrap import mean_interval
+from triptych.scoring.bootstrap import FEWEST_EXAMPLES, mean_interval
 from triptych.scoring.classification import probabilities
 
 SHARES = (0.1, 0.2, 0.3, 0.4, 0.5)
@@ -35,6 +35,7 @@ class Deletion:
             if order != "random":
                 low, high = mean_interval(gain := fall - falls["random"])
                 verdict = "beats random" if low > 0 else "worse than random" if high < 0 else "within noise"
+                verdict = verdict if len(gain) >= FEWEST_EXAMPLES else "too few examples to tell"
                 report[order] |= {"beyond_random": float(gain.mean()), "interval": [low, high], "verdict": verdict}
         return report
 

@@ -46,10 +46,14 @@ class Labels:
 
     @classmethod
     def from_spans(cls, text: str, spans: Sequence[Span]) -> Self:
-        labels, done = [], spans[0][0] if spans else 0
+        labels, done = list[Label](), spans[0][0] if spans else 0
+        starts = {start for start, _ in spans}
         for start, end in spans:
             piece = text[start:end]
             start += len(piece) - len(piece.lstrip()) if piece.strip() or piece == " " else 0
+            # An uncased tokenizer drops accents and vowel signs, which belong to the letter before them.
+            while end < len(text) and end not in starts and unicodedata.category(text[end])[0] == "M":
+                end += 1
             between = text[done:start]
             # What lies between two tokens may also be text that was cut out.
             gap = " " if between.strip() or not labels else between

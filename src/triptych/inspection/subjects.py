@@ -1,7 +1,8 @@
 """One input as each task's network reads it: unpadded tensors, a label for every token, and the prediction."""
 
+import logging
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,11 @@ from triptych.inspection.labels import Label, Labels
 from triptych.preprocessing.text import checked_text, one_line, with_prefix
 from triptych.preprocessing.tokens import pad
 from triptych.runs.predictor import Predictor
+
+logger = logging.getLogger(__name__)
+
+_CONTINUATION = 10
+_RESULT_KEYS = (("labels", "label"), ("probabilities", "probability"))
 
 
 @dataclass(frozen=True)
@@ -34,14 +40,19 @@ def subject_of(predictor: Predictor, item: Any, **options: str) -> Subject:
     task = predictor.description.task
     require(not options or task == "translation", f"{', '.join(options)} does not apply to a model of the {task} task.")
     subject = _SUBJECTS[task](predictor, item, **options)
-    return Subject(**{**vars(subject), "inputs": tuple(tensor.to(predictor.device) for tensor in subject.inputs)})
+    return replace(subject, inputs=tuple(tensor.to(predictor.device) for tensor in subject.inputs))
 
 
 def _document(predictor: Any, item: Any) -> Subject:
     data, text = predictor.description, predictor.text_of(item)
     ids, spans = _encoded(predictor, text)
-    # Of a document that is classified by windows, the first is shown.
+    should_warn, predictor.warn_of_truncation = predictor.warn_of_truncation, False
     kept = predictor.windows(np.arange(len(ids)), data.long_documents)[0]
+    if should_warn and len(kept) < len(ids):
+        logger.warning(
+            f"A document has {len(ids):,} tokens, and only {len(kept):,} are shown: as many as the model reads at once."
+        )
+    predictor.warn_of_truncation = should_warn and len(kept) == len(ids)
     ids, labels = [ids[i] for i in kept], Labels.from_spans(text, [spans[i] for i in kept])
     if data.control.frame_documents:
         labels = Labels.control("[CLS]") + labels + Labels.control("[SEP]")
@@ -71,15 +82,16 @@ def _image(predictor: Any, item: Any) -> Subject:
 
 def _translation(predictor: Any, item: Any, target: str | None = None, prefix: str | None = None) -> Subject:
     data, tokenizer = predictor.description, predictor.tokenizer
-    (source,) = predictor.encode([item], prefix=prefix)  # For its checks, and its warning of a cut.
+    room = data.max_length - 1
+    source = predictor.encode([item], prefix=prefix)[0][:room]
     text = with_prefix(data.prefix if prefix is None else prefix, one_line(item))
-    source, spans = (part[: data.max_length - 1] for part in _encoded(predictor, text))
+    spans = _encoded(predictor, text)[1][:room]
     if target is None:
-        written = predictor.hypotheses([source], predictor.config.search)[0][0].tokens[: data.max_length - 1]
+        written = predictor.hypotheses([source], predictor.config.search)[0][0].tokens[:room]
         output = Labels.from_ids(tokenizer, written)
     else:
-        written, places = (part[: data.max_length - 1] for part in tokenizer.encode_with_spans(one_line(target)))
-        output = Labels.from_spans(one_line(target), places)
+        written, places = tokenizer.encode_with_spans(one_line(target))
+        written, output = written[:room], Labels.from_spans(one_line(target), places[:room])
     read, fed = Labels.from_spans(text, spans) + Labels.control("</s>"), Labels.control("<s>") + output
     # A cross-attention row is named for the token that it writes, which is what lines up with the source.
     axes = {"cross": (output + Labels.control("</s>"), read), "encoder": (read, read), "decoder": (fed, fed)}
@@ -94,7 +106,8 @@ def _prompt(predictor: Any, item: Any) -> Subject:
 
     def continuation() -> str:
         written = predictor.generate({1: prompt}, SamplingConfig(max_new_tokens=_CONTINUATION))[1].tokens
-        return "…" + predictor.tokenizer.decode([written])[0]
+        following, rest = predictor.tokenizer.decode([written[:1], written[1:]])
+        return f"… [{following.strip()}]{rest}"
 
     return Subject((pad([prompt]),), {"decoder": (labels, labels)}, continuation, _one_hot(-1, len(labels)))
 
@@ -117,8 +130,6 @@ def _one_hot(place: int, size: int) -> Tensor:
     return (torch.arange(size) == place % size).float()
 
 
-_CONTINUATION = 10
-_RESULT_KEYS = (("labels", "label"), ("probabilities", "probability"))
 _SUBJECTS: dict[str, Callable[..., Subject]] = {
     "documents": _document,
     "images": _image,

@@ -1,4 +1,5 @@
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
@@ -9,6 +10,7 @@ from triptych.preprocessing.tokens import CONTROL_TOKENS, Tokens
 
 TOKENIZER_FILE = "tokenizer.json"
 SMALLEST_VOCABULARY = 256 + len(CONTROL_TOKENS)
+MAX_VOCABULARY = 1_000_000
 
 
 class Tokenizer:
@@ -55,6 +57,11 @@ class Tokenizer:
 
     def to_json(self) -> str:
         return self._backend.to_str()
+
+    @cached_property
+    def unknown(self) -> int | None:
+        """The id that stands for characters outside the vocabulary. Byte-level tokenizers have none."""
+        return next((i for i in self._special if self._backend.id_to_token(i) in ("<unk>", "[UNK]")), None)
 
     def __len__(self) -> int:
         return self._backend.get_vocab_size()

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from triptych.errors import listing, require
 from triptych.models.stored import StoredModel
+from triptych.preprocessing.description import Classes
 
 _POSITIONS = "embedding.positions.table"
 _CLASSIFIER = ("head.output.weight", "head.output.bias")
@@ -19,6 +20,19 @@ def may_be_new(name: str) -> bool:
     return name.startswith(("head.", "pool.")) or ".step." in name
 
 
+def head_rows(old: Classes, new: Classes) -> list[int]:
+    """Each new class's row in the old head, if the two have the same names but for order and case. Else nothing."""
+    for spelling in (str, str.casefold):
+        rows = {spelling(key): row for row, key in enumerate(old.keys)}
+        if (
+            old.multilabel == new.multilabel
+            and len(old) == len(new)
+            and sorted(rows) == sorted(map(spelling, new.keys))
+        ):
+            return [rows[spelling(key)] for key in new.keys]
+    return []
+
+
 def adapt_weights(name: str, origin: StoredModel, fresh: dict[str, Tensor], description: Any) -> dict[str, Tensor]:
     """Takes the state of a new network for `description`, and returns it with all that `origin` has learnt."""
     weights = origin.read_weights()
@@ -26,9 +40,8 @@ def adapt_weights(name: str, origin: StoredModel, fresh: dict[str, Tensor], desc
         table, count = weights[_POSITIONS], len(fresh[_POSITIONS])
         weights[_POSITIONS] = _resampled(table, count) if description.task == "images" else table[:count]
     if hasattr(description, "classes"):
-        old, new = origin.description.classes, description.classes
-        if old.multilabel == new.multilabel and sorted(old.keys) == sorted(new.keys):
-            weights |= {part: weights[part][[old.index[key] for key in new.keys]] for part in _CLASSIFIER}
+        if rows := head_rows(origin.description.classes, description.classes):
+            weights |= {part: weights[part][rows] for part in _CLASSIFIER}
         else:
             # From zero, a new head sends no random gradient into the pretrained layers.
             weights |= {part: torch.zeros(fresh[part].shape) for part in _CLASSIFIER}

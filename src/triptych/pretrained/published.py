@@ -12,6 +12,7 @@ from triptych.preprocessing.description import Classes
 from triptych.preprocessing.tokenizer import Tokenizer
 from triptych.pretrained.weights import Weights
 
+POOLING_FILE = "1_Pooling/config.json"
 _ACTIVATIONS = {
     "relu": "relu",
     "gelu": "gelu",
@@ -69,7 +70,7 @@ class Published:
 
     def pooling(self) -> Literal["mean", "cls"]:
         """A sentence-transformers model says whether it was trained to be read from the mean of its tokens."""
-        is_mean = self.read("1_Pooling/config.json").get("pooling_mode_mean_tokens") and not self.is_classifier
+        is_mean = self.read(POOLING_FILE).get("pooling_mode_mean_tokens") and not self.is_classifier
         return "mean" if is_mean else "cls"
 
 

@@ -4,7 +4,7 @@ import tokenizers
 from tokenizers import implementations, models, normalizers, pre_tokenizers
 
 from triptych.errors import InputError, require
-from triptych.preprocessing.tokenizer import TOKENIZER_FILE, Tokenizer
+from triptych.preprocessing.tokenizer import MAX_VOCABULARY, TOKENIZER_FILE, Tokenizer
 from triptych.pretrained.published import Published
 
 TOKENIZER_FILES = (TOKENIZER_FILE, "vocab.txt", "vocab.json")
@@ -26,6 +26,7 @@ def read_tokenizer(model: Published, vocabulary_size: int) -> tuple[Tokenizer, d
         breaker = pre_tokenizers.Split(tokenizers.Regex("<(?=/s>|pad>|extra_id_)"), "isolated")
         backend.pre_tokenizer = pre_tokenizers.Sequence([*filter(None, [backend.pre_tokenizer]), breaker])
     size = backend.get_vocab_size()
+    require(vocabulary_size <= MAX_VOCABULARY, f"{model.name}: its vocab_size is past the limit of {MAX_VOCABULARY:,}.")
     require(size <= vocabulary_size, f"{model.name} has {size:,} tokens, and embeddings for {vocabulary_size:,}.")
     backend.add_special_tokens([f"<spare {number}>" for number in range(size, vocabulary_size)])
     special = {token.content: number for number, token in backend.get_added_tokens_decoder().items()}

@@ -3,8 +3,8 @@ from dataclasses import asdict
 from pathlib import PurePath
 from typing import Any
 
-from triptych import __version__
 from triptych.runs.predictor import Predictor
+from triptych.version import __version__
 
 _ONNX_INPUTS = {
     "documents": (

@@ -8,13 +8,14 @@ from typing import Any
 import safetensors.torch
 from pydantic import TypeAdapter
 
-from triptych import __version__, atomic
+from triptych import atomic
 from triptych.core.custom import import_source, split_source
 from triptych.errors import require
 from triptych.models.stored import StoredModel
 from triptych.preprocessing.description import Description
 from triptych.preprocessing.tokenizer import TOKENIZER_FILE, Tokenizer
 from triptych.runs.folder import FORMAT
+from triptych.version import __version__
 
 CONFIG_FILE, WEIGHTS_FILE, ATTENTION_FILE = "config.json", "model.safetensors", "attention.py"
 

@@ -22,6 +22,7 @@ class TranslationPredictor(Predictor):
     network_type = Translator
     options = ("n_best", "prefix", *(option.name for option in fields(SearchConfig)))
     answer = "translation"
+    warn_of_unknown = True
     card = ("translation", "A translator", '"A sentence to translate."')
 
     def encode(self, inputs: list[Any], first: int = 1, prefix: str | None = None) -> list[list[int]]:
@@ -42,6 +43,9 @@ class TranslationPredictor(Predictor):
         """Each source's translations with their scores, best first."""
         assert self.tokenizer is not None
         found = self.hypotheses(sources, config, batch_size)
+        if self.warn_of_unknown and any(self.tokenizer.unknown in beam[0].tokens for beam in found):
+            self.warn_of_unknown = False
+            logger.warning("A translation lacks a character that this model has no token for, as T5 has none for Ä.")
         return [[(one_line(self.tokenizer.decode([h.tokens])[0]), h.score) for h in beam] for beam in found]
 
     def hypotheses(

@@ -7,6 +7,8 @@ from torch import Tensor
 from triptych.scoring.classification import TOP_K
 
 RESAMPLES = 1000
+FEWEST_EXAMPLES = 20
+"""Below this, resampling gives intervals that are far too narrow."""
 
 
 def mean_interval(values: np.ndarray) -> list[float]:

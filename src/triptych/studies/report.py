@@ -7,7 +7,7 @@ from pathlib import Path
 from triptych import atomic
 from triptych.data.files.writers import open_writer
 from triptych.studies.statistics import Comparison, Estimate
-from triptych.views.intervals import Interval, intervals_png
+from triptych.views.intervals import Row, intervals_png
 
 HEADER = ["variant", "seeds", "mean ± 95%", "difference ± 95%", "verdict", "parameters", "throughput"]
 METHOD = (
@@ -33,12 +33,12 @@ def cells(row: Comparison) -> list[str]:
     return [row.variant, str(len(row.values)), shown(row.score), shown(row.difference, "+"), row.verdict, *costs]
 
 
-def write_reports(folder: Path, comparisons: list[Comparison], failures: dict[str, str]) -> None:
-    atomic.write_text(folder / "report.md", _markdown(comparisons, failures))
+def write_reports(stem: Path, comparisons: list[Comparison], failures: dict[str, str]) -> None:
+    atomic.write_text(stem.with_suffix(".md"), _markdown(comparisons, failures, f"{stem.name}.png"))
     header = ["config", "metric", "variant", "seeds", "mean", "margin", "difference", "difference_margin", "verdict"]
     header += ["parameters", "throughput", "unit", "values"]
     with (
-        atomic.replacing(folder / "report.csv") as file,
+        atomic.replacing(stem.with_suffix(".csv")) as file,
         open_writer(file, ".csv", header, ",", for_excel=False) as write,
     ):
         for row in comparisons:
@@ -48,14 +48,14 @@ def write_reports(folder: Path, comparisons: list[Comparison], failures: dict[st
                 [row.config_name, row.metric, row.variant, len(row.values), *estimates, row.verdict, *costs, row.values]
             )
     panels = {
-        title: [Interval(row.variant, *row.score, list(row.values.values()), row.verdict) for row in rows if row.score]
+        title: [Row(row.variant, list(row.values.values()), row.difference, row.verdict) for row in rows if row.score]
         for title, rows in sections(comparisons)
     }
-    with atomic.replacing(folder / "report.png") as file:
+    with atomic.replacing(stem.with_suffix(".png")) as file:
         file.write(intervals_png(panels))
 
 
-def _markdown(comparisons: list[Comparison], failures: dict[str, str]) -> str:
+def _markdown(comparisons: list[Comparison], failures: dict[str, str], picture: str) -> str:
     def line(texts: list[str]) -> str:
         return f"| {' | '.join(map(_escaped, texts))} |"
 
@@ -65,7 +65,7 @@ def _markdown(comparisons: list[Comparison], failures: dict[str, str]) -> str:
         parts += [f"## {_escaped(title)}", "\n".join(table)]
     if failures:
         parts += ["## Failed runs", "\n".join(f"- {_escaped(f'{name}: {why}')}" for name, why in failures.items())]
-    return "\n\n".join([*parts, "![Each variant's mean, interval and seeds](report.png)"]) + "\n"
+    return "\n\n".join([*parts, f"![Each variant's seeds, and its difference from the first]({picture})"]) + "\n"
 
 
 def _escaped(text: str) -> str:

@@ -11,12 +11,13 @@ from triptych.data.loading import Batch
 from triptych.decoding.sampling import SamplingConfig
 from triptych.models.language_model import LanguageModelConfig
 from triptych.preprocessing.packing import UNSCORED
+from triptych.preprocessing.tokenizer import Tokenizer
 from triptych.runs.language_predictor import LanguagePredictor
 from triptych.scoring.language import score_losses
 from triptych.tasks.single import SingleTask, TaskConfig, sample_positions
 from triptych.training.evaluation import Evaluation
 
-_PROMPT_TOKENS, _NEW_TOKENS = 8, 16
+_PROMPT_TOKENS, _NEW_TOKENS = 6, 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,21 +50,23 @@ class LanguageTask(SingleTask):
         return predictor.losses(batch["inputs"])
 
     def score(self, predictor: LanguagePredictor, rows: np.ndarray, outputs: list[Any]) -> Evaluation:
-        assert predictor.tokenizer is not None
-        end, windows = predictor.description.control.end, self.data.encoded(rows[sample_positions(len(rows))])["inputs"]
-        texts = [_from_a_start(window.tolist(), end) for window in windows]
-        cuts = [min(_PROMPT_TOKENS, math.ceil(len(text) / 2)) for text in texts]
-        prompts = {number: text[:cut] for number, (text, cut) in enumerate(zip(texts, cuts, strict=True))}
-        found = predictor.generate(dict(prompts), SamplingConfig(max_new_tokens=_NEW_TOKENS))
-        samples = [
-            predictor.tokenizer.decode([prompts[i], texts[i][cut : cut + _NEW_TOKENS], found[i].tokens])
-            for i, cut in enumerate(cuts)
-        ]
-        names = ("input", "expected", "predicted")
-        return Evaluation(score_losses(outputs), [dict(zip(names, sample, strict=True)) for sample in samples])
+        tokenizer, end = predictor.tokenizer, predictor.description.control.end
+        assert tokenizer is not None
+        windows = self.data.encoded(rows[sample_positions(len(rows))])["inputs"]
+        parts = [_prompt_and_rest(window.tolist(), end, tokenizer) for window in windows]
+        found = predictor.generate(dict(enumerate(p for p, _ in parts)), SamplingConfig(max_new_tokens=_NEW_TOKENS))
+        texts = (tokenizer.decode([prompt, rest, found[i].tokens]) for i, (prompt, rest) in enumerate(parts))
+        samples = [dict(zip(("input", "expected", "predicted"), three, strict=True)) for three in texts]
+        return Evaluation(score_losses(outputs), samples)
 
 
-def _from_a_start(window: list[int], separator: int) -> list[int]:
-    """The first document that starts in a window or, if none does, the window."""
-    text = window[window.index(separator) + 1 :] if separator in window[:-1] else window
-    return text[: text.index(separator, 1)] if separator in text[1:] else text
+def _prompt_and_rest(window: list[int], separator: int, tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
+    """Of the first document that starts in a window or, if none does, of the window. Cut between words if it can be."""
+    starts_here = separator in window[:-1]
+    text = window[window.index(separator) + 1 :] if starts_here else window
+    text = text[: text.index(separator, 1)] if separator in text[1:] else text
+    spaces = [i for i, piece in enumerate(tokenizer.decode([[token] for token in text])) if piece[:1].isspace()]
+    first = spaces[0] if spaces and not starts_here else 0
+    least = first + min(_PROMPT_TOKENS, math.ceil((len(text) - first) / 2))
+    cut = next((place for place in spaces if place >= least), least)
+    return text[first:cut], text[cut : cut + _NEW_TOKENS]

@@ -38,6 +38,7 @@ class TranslationTask(SingleTask):
         )
 
     def evaluate_batch(self, predictor: TranslationPredictor, batch: Batch, *, final: bool) -> list[Any]:
+        predictor.warn_of_unknown = False  # The data's summary has given the share.
         # Validation is frequent, and greedy search ranks checkpoints well enough.
         search = self.config.search if final else replace(self.config.search, beam_size=1)
         beams, losses = predictor.search(batch["inputs"], search), predictor.losses(batch["inputs"], batch["targets"])

@@ -51,18 +51,20 @@ class AttentionPanels(Callback):
             for task, part in module.evaluation.by_task.items():
                 predictor = module.predictor[task] if task else module.predictor
                 samples = part.samples[:: max(1, len(part.samples) // self.count)][: self.count]
-                self._report(trainer, task, [_inspected(predictor, sample) for sample in samples])
+                self._report(trainer, task, samples, [_inspected(predictor, sample) for sample in samples])
         except InputError as error:
             self.count = 0
             logger.warning(f"Attention is not drawn in this run. {error}")
         self.seconds += time.perf_counter() - started
 
-    def _report(self, trainer: Trainer, task: str, found: list[Attention]) -> None:
+    def _report(self, trainer: Trainer, task: str, samples: list[dict[str, Any]], found: list[Attention]) -> None:
         from triptych.views.canvas import as_bytes
         from triptych.views.figures import side_by_side
 
         step, section = trainer.global_step, f"attention/{task}".rstrip("/")
-        png = as_bytes(side_by_side(found, most_words=_MOST_WORDS), dpi=_DPI, trim=False)
+        titles = [_title(attention, sample) for attention, sample in zip(found, samples, strict=True)]
+        caption = f"Step {step}: {'rollout' if found[0].attributions else 'cross-attention to the reference'}"
+        png = as_bytes(side_by_side(found, titles, caption, _MOST_WORDS), dpi=_DPI, trim=False)
         self.folder.attention.mkdir(exist_ok=True)
         with atomic.replacing(self.folder.attention / f"{task or 'step'}-{step:07}.png") as file:
             file.write(png)
@@ -74,6 +76,14 @@ class AttentionPanels(Callback):
             run_logger.log_metrics(entropies, step=step)
             if isinstance(run_logger, WandbLogger):
                 run_logger.log_sample_picture(f"{section}/examples", Image.open(io.BytesIO(png)), step)
+
+
+def _title(attention: Attention, sample: dict[str, Any]) -> str:
+    if attention.task not in ("documents", "images"):
+        return sample["predicted"] if attention.task == "translation" else attention.prediction
+    return attention.prediction + (
+        ", right" if sample["predicted"] == sample["expected"] else f", but it is {sample['expected']}"
+    )
 
 
 def _inspected(predictor: Any, sample: dict[str, Any]) -> Attention:

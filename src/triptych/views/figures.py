@@ -1,6 +1,7 @@
 """Figures of one input's attention, and of several side by side."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from matplotlib.axes import Axes
 from torch import Tensor
@@ -16,6 +17,7 @@ _POINTS = 72
 _TEXT_WIDTH, _TITLE_HEIGHT = 520, 26
 _CELL_INCHES, _LARGEST_MATRIX = 0.24, 10.0
 _MOST_HEADS_IN_GRID = 2000
+_KEY: dict[str, Any] = {"fontsize": 8, "color": "0.4", "va": "top"}
 
 
 def heatmap(
@@ -34,8 +36,10 @@ def matrix(weights: Tensor, rows: list[str], columns: list[str], title: str = ""
     height, width = (min(_LARGEST_MATRIX, max(1.6, _CELL_INCHES * side)) for side in weights.shape)
     figure = Picture(figsize=(width, height))
     image = panels.draw_matrix(axes := figure.add_axes((0, 0, 1, 1)), weights.detach().cpu(), rows, columns)
-    _title(axes, title)
-    bar = figure.colorbar(image, cax=figure.add_axes((1 + 0.12 / width, 0, 0.1 / width, 1)))
+    is_thinned = max(weights.shape) > panels.MOST_LABELS
+    _title(axes, title + " (not every token is named)" * is_thinned)
+    beyond = "max" if weights.max() > image.get_clim()[1] else "neither"
+    bar = figure.colorbar(image, cax=figure.add_axes((1 + 0.12 / width, 0, 0.1 / width, 1)), extend=beyond)
     bar.set_label("Share of the row's attention", fontsize=8, color="0.3")
     bar.ax.tick_params(labelsize=8, length=0, colors="0.3")
     bar.outline.set_visible(False)
@@ -85,6 +89,7 @@ def attributions(attention: Attention, methods: Sequence[str] | None = None) -> 
         for axes, method in zip(others, methods, strict=True):
             panels.draw_image(axes, attention.pixels, attention.grid, attention.attributions[method])
             _title(axes, METHODS[method], bold=False)
+        figure.text(1, -0.03, "Brighter patches have the larger share.", ha="right", **_KEY)
         return figure
     words = attention.by_word()
     placed = panels.lay_out(words.map().keys, _TEXT_WIDTH)
@@ -96,34 +101,44 @@ def attributions(attention: Attention, methods: Sequence[str] | None = None) -> 
         panels.draw_text(axes, placed, words.attributions[method], _TEXT_WIDTH, height)
         _title(axes, METHODS[method], bold=False)
     figure.text(0, 1, _one_line(attention.prediction, 80), va="top", fontsize=11, fontweight="bold", **plain_text())
+    whose = "the token in brackets" if attention.task == "language_model" else "the prediction"
+    figure.text(0, -8 / total, f"Darker words have the larger share in {whose}.", **_KEY)
     return figure
 
 
-def side_by_side(attentions: Sequence[Attention], titles: Sequence[str] | None = None, most_words: int = 70) -> Picture:
-    """One square for each input, of any tasks: its alignment, or its best attribution. It needs no trimming."""
-    side, gap, top, labelled = 230, 18, 30, 58
-    width, height = len(attentions) * (side + gap) + gap, side + top + gap / 2
+def side_by_side(attentions: Sequence[Attention], titles: Sequence[str], caption: str, most_words: int = 70) -> Picture:
+    """A panel for each input, of any tasks: its alignment, or its last attribution. It needs no trimming."""
+    side, gap, top, bottom, labelled = 230, 18, 30, 28, 58
+    inputs = [attention.by_word() for attention in attentions]
+    texts = {
+        place: [
+            p for p in panels.lay_out(each.map().keys, side)[:most_words] if (p[3] + 1) * panels.LINE_HEIGHT <= side
+        ]
+        for place, each in enumerate(inputs)
+        if each.attributions and not each.grid
+    }
+    tall = max(map(panels.text_height, texts.values())) if len(texts) == len(inputs) else side
+    width, height = len(inputs) * (side + gap) + gap, tall + top + bottom
     figure = Picture(figsize=(width / _POINTS, height / _POINTS))
-    for place, attention in enumerate(attentions):
-        words, left = attention.by_word(), gap + place * (side + gap)
-        margin = 0 if words.attributions else labelled
-        box = (left + margin) / width, (gap / 2 + margin) / height, (side - margin) / width, (side - margin) / height
-        axes, chosen = figure.add_axes(box), words.map()
-        if not words.attributions:
-            panels.draw_matrix(axes, chosen.select(), chosen.queries.texts, chosen.keys.texts, most_labels=22)
-        elif words.grid and words.pixels is not None:
-            panels.draw_image(axes, words.pixels, words.grid, list(words.attributions.values())[-1])
+    for place, (each, title) in enumerate(zip(inputs, titles, strict=True)):
+        left, margin = gap + place * (side + gap), 0 if each.attributions else labelled
+        box = (left + margin) / width, (bottom + margin) / height, (side - margin) / width, (tall - margin) / height
+        axes, chosen = figure.add_axes(box), each.map()
+        if place in texts:
+            panels.draw_text(axes, texts[place], list(each.attributions.values())[-1], side, tall)
+        elif each.grid and each.pixels is not None:
+            panels.draw_image(axes, each.pixels, each.grid, list(each.attributions.values())[-1])
+            panels.draw_image(axes.inset_axes((0.02, 0.74, 0.24, 0.24)), each.pixels, each.grid)
         else:
-            placed = [p for p in panels.lay_out(chosen.keys, side) if (p[3] + 1) * panels.LINE_HEIGHT <= side]
-            panels.draw_text(axes, placed[:most_words], list(words.attributions.values())[-1], side, side)
-        title = _one_line(titles[place] if titles else attention.prediction, 38)
-        figure.text(left / width, 1 - (top - 9) / height, title, fontsize=9.5, fontweight="bold", **plain_text())
+            panels.draw_matrix(axes, chosen.select(), chosen.queries.texts, chosen.keys.texts, most_labels=22)
+        figure.text(left / width, 1 - (top - 9) / height, _one_line(title, 42), fontsize=9, **plain_text())
+    figure.text(gap / width, 9 / height, caption, fontsize=8, color="0.4")
     return figure
 
 
 def _title(axes: Axes, text: str, *, bold: bool = True) -> None:
     style = {"fontweight": "bold", "fontsize": 10} if bold else {"color": "0.35", "fontsize": 9}
-    axes.set_title(text, loc="left", pad=6, **style, **plain_text())
+    axes.set_title(text, loc="left", pad=6, **(plain_text() | style))
 
 
 def _one_line(text: str, limit: int) -> str:

@@ -1,37 +1,48 @@
 from typing import NamedTuple
 
+from matplotlib.axes import Axes
+
 from triptych.views.canvas import Picture, as_bytes, plain_text
 
 _COLOURS = {"better": "#1b7f5c", "worse": "#c2571a", "baseline": "#222222"}
 _UNDECIDED = "#5b7391"
 
 
-class Interval(NamedTuple):
+class Row(NamedTuple):
     label: str
-    mean: float
-    margin: float | None
     values: list[float]
+    difference: tuple[float, float | None] | None
+    """From the first row, with half of its interval."""
     verdict: str
 
 
-def intervals_png(panels: dict[str, list[Interval]]) -> bytes:
-    """One panel for each title: every row's mean, interval and single values, against the first row's mean."""
+def intervals_png(panels: dict[str, list[Row]]) -> bytes:
+    """For each title: every row's single values, and beside them the difference that its verdict rests on."""
     heights = [len(rows) + 2.2 for rows in panels.values()]
-    figure = Picture(figsize=(7.5, min(200, 0.36 * sum(heights) + 0.3)), layout="constrained")
-    grid = figure.subplots(len(panels), squeeze=False, height_ratios=heights)[:, 0]
-    for axes, (title, rows) in zip(grid, panels.items(), strict=True):
+    figure = Picture(figsize=(8.5, min(200, 0.34 * sum(heights) + 0.3)), layout="constrained")
+    grid = figure.subplots(len(panels), 2, squeeze=False, height_ratios=heights, sharey="row")
+    for (scores, differences), (title, rows) in zip(grid, panels.items(), strict=True):
         for place, row in enumerate(rows):
-            colour = _COLOURS.get(row.verdict, _UNDECIDED)
-            axes.errorbar(row.mean, place, xerr=row.margin, fmt="o", color=colour, capsize=3, linewidth=1.5)
-            axes.plot(row.values, [place] * len(row.values), "|", color=colour, markersize=11, alpha=0.5)
-            axes.text(1.02, place, row.verdict, transform=axes.get_yaxis_transform(), va="center", color=colour)
-        if rows:
-            axes.axvline(rows[0].mean, color="0.8", linewidth=1, zorder=0)
+            _draw_row(scores, differences, place, row)
+        differences.axvline(0, color="0.75", linewidth=1, zorder=0)
         labels = [row.label if len(row.label) <= 48 else f"…{row.label[-47:]}" for row in rows]
-        axes.set_yticks(range(len(rows)), labels, **plain_text())
-        axes.set_ylim(len(rows) - 0.4, -0.6)
-        axes.set_title(title, loc="left", fontweight="bold", fontsize=10, **plain_text())
-        axes.tick_params(axis="y", length=0)
-        axes.spines[["top", "right", "left"]].set_visible(False)
-    figure.supxlabel("Mean and 95% interval over seeds; each tick is one seed", fontsize=9, color="0.35")
+        scores.set_yticks(range(len(rows)), labels, **plain_text())
+        scores.set_ylim(len(rows) - 0.4, -0.6)
+        scores.set_title(title, loc="left", fontweight="bold", fontsize=10, **plain_text())
+        for axes in (scores, differences):
+            axes.tick_params(axis="y", length=0)
+            axes.tick_params(axis="x", labelsize=8.5)
+            axes.locator_params(axis="x", nbins=5)
+            axes.spines[["top", "right", "left"]].set_visible(False)
+    grid[-1, 0].set_xlabel("Mean; each tick is one seed", fontsize=9, color="0.35")
+    grid[-1, 1].set_xlabel("Paired difference from the first, with its 95% interval", fontsize=9, color="0.35")
     return as_bytes(figure)
+
+
+def _draw_row(scores: Axes, differences: Axes, place: int, row: Row) -> None:
+    colour = _COLOURS.get(row.verdict, _UNDECIDED)
+    scores.plot(sum(row.values) / len(row.values), place, "o", color=colour)
+    scores.plot(row.values, [place] * len(row.values), "|", color=colour, markersize=11, alpha=0.6)
+    if row.difference:
+        differences.errorbar(row.difference[0], place, xerr=row.difference[1], fmt="o", color=colour, capsize=3)
+    differences.text(1.03, place, row.verdict, transform=differences.get_yaxis_transform(), va="center", color=colour)

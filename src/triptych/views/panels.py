@@ -19,16 +19,21 @@ from triptych.views.canvas import plain_text, shortened
 COLOURS = "Blues"
 FONT_SIZE, LINE_HEIGHT = 9, 15.5
 """In points."""
-LONGEST_LABEL = 14
+LONGEST_LABEL, MOST_LABELS = 14, 80
 _LONGEST_WORD = 40
 
 Placed = tuple[int, str, float, int, float]
 """A token's number and text, and its left edge, line and width."""
 
 
-def draw_matrix(axes: Axes, weights: Tensor, rows: list[str], columns: list[str], most_labels: int = 64) -> AxesImage:
+def draw_matrix(
+    axes: Axes, weights: Tensor, rows: list[str], columns: list[str], most_labels: int = MOST_LABELS
+) -> AxesImage:
     """Of more than `most_labels` rows or columns, evenly spaced ones are named."""
-    image = axes.imshow(weights.numpy(), cmap=COLOURS, vmin=0, aspect="auto", interpolation="nearest")
+    # Under a causal mask the first row is all in the first column, and most heads rest there, so it sets no scale.
+    is_causal = len(weights) > 1 and weights.shape[0] == weights.shape[1] and not weights.triu(1).any()
+    top = float(weights[:, int(is_causal) :].max()) or 1
+    image = axes.imshow(weights.numpy(), cmap=COLOURS, vmin=0, vmax=top, aspect="auto", interpolation="nearest")
     frame(axes)
     # Plain texts, since ticks take several times as long to draw.
     style = {"fontsize": FONT_SIZE - 1, "va": "center", "rotation_mode": "anchor", "color": "0.15", **plain_text()}
@@ -79,7 +84,7 @@ def draw_text(axes: Axes, placed: list[Placed], shares: Tensor, width: float, he
 
 
 def draw_image(axes: Axes, pixels: np.ndarray, grid: tuple[int, int], shares: Tensor | None = None) -> None:
-    """With `shares`, whose last are the patches', the image is drawn in grey under them."""
+    """With `shares`, whose last are the patches', the image is drawn in grey under them, least to most."""
     frame(axes)
     picture, extent = np.broadcast_to(pixels.transpose(1, 2, 0), (*pixels.shape[1:], 3)), (0, 1, 1, 0)
     if shares is None:
@@ -87,7 +92,7 @@ def draw_image(axes: Axes, pixels: np.ndarray, grid: tuple[int, int], shares: Te
         return
     axes.imshow(picture.mean(-1), cmap="gray", vmin=0, vmax=255, extent=extent, interpolation="nearest")
     heat = shares[-grid[0] * grid[1] :].view(grid).numpy()
-    axes.imshow(heat, cmap="inferno", vmin=0, alpha=0.68, extent=extent, interpolation="nearest")
+    axes.imshow(heat, cmap="inferno", alpha=0.6, extent=extent, interpolation="nearest")
 
 
 def frame(axes: Axes) -> None:

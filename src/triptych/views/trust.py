@@ -38,9 +38,9 @@ def heads_figure(heads: Sequence[Head], metric: str, *, lower_is_better: bool) -
     change = np.array([head.change[metric] for head in heads])
     reach = max(np.abs(change).max(), 1e-9)
     tables: dict[str, tuple[Any, dict[str, Any]]] = {
-        "Entropy (nats)": ([head.entropy for head in heads], {"cmap": "Blues", "vmin": 0}),
-        "Mean distance": ([head.distance for head in heads], {"cmap": "Greens", "vmin": 0}),
-        f"Change in {metric} without it": (
+        "Entropy (nats)": ([head.entropy for head in heads], {"cmap": "Blues"}),
+        "Mean distance": ([head.distance for head in heads], {"cmap": "Greens"}),
+        f"Change in {metric.replace('bleu', 'BLEU')} without it": (
             change,
             {"cmap": "RdBu_r" if lower_is_better else "RdBu", "vmin": -reach, "vmax": reach},
         ),

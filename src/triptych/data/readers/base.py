@@ -3,7 +3,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Generic, NamedTuple, Self, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 from triptych.data.files.formats import open_table
 from triptych.data.files.layout import SPLITS
@@ -30,6 +30,9 @@ class Example(NamedTuple):
 
 class Reader(ABC, Generic[Options]):
     """Streams a task's examples from wherever `options.path` points."""
+
+    least_needed: ClassVar[str] = ""
+    """A sentence for when there are too few examples to split."""
 
     def __init__(self, options: Options) -> None:
         require(options.path, "data.path is not set: give a file, a folder or a hub id with --data.path.")

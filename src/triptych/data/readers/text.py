@@ -37,6 +37,8 @@ def passages(lines: Iterable[str]) -> Iterator[str]:
 
 
 class TextReader(Reader[LanguageOptions]):
+    least_needed = "Running text is cut into passages of 1,000 characters or more, so give at least 6,000."
+
     def read(self, split: str) -> Iterator[Example]:
         return self._drawn(split, type(self)._passages)
 

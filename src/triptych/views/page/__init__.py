@@ -66,7 +66,16 @@ def _map(kind: str, chosen: AttentionMap) -> dict[str, Any]:
 
 
 def _tokens(labels: Labels) -> list[dict[str, Any]]:
-    return [{"text": label.shown, "gap": label.gap[:2], "isControl": label.is_control} for label in labels.items]
+    """`piece` is for running text, where a character that several tokens share stands once."""
+    return [
+        {
+            "text": label.shown,
+            "piece": label.shown[label.shared :] or "·",
+            "gap": label.gap[:2],
+            "isControl": label.is_control,
+        }
+        for label in labels.items
+    ]
 
 
 def _packed(weights: Tensor) -> str:

@@ -89,7 +89,7 @@ function layOut(holder, tokens) {
   const image = data.grid && picture();
   const cells = tokens.map((token, place) => {
     if (image && !token.isControl) return image.appendChild(element("div", "patch"));
-    const cell = element("span", token.isControl ? "token control" : "token", token.text);
+    const cell = element("span", token.isControl ? "token control" : "token", token.piece);
     const gap = token.gap || (tokens[place - 1]?.isControl ? " " : "");
     text.append(place ? gap : "", cell, token.text.includes("↵") ? "\n" : "");
     return cell;
@@ -164,7 +164,8 @@ function showQuery(query) {
   const weights = row(map, layer, head, query);
   shade(state.keyCells, map.keys, weights);
   state.queryCells.forEach((cell, place) => cell.classList.toggle("asking", place === query));
-  byId("query").textContent = `${nameOf(map.queries[query])} looks at`;
+  const name = nameOf(map.queries[query]);
+  byId("query").textContent = `${data.grid ? name : `“${name}”`} looks at`;
   const order = [...weights.keys()].filter((key) => weights[key] > 0).sort((a, b) => weights[b] - weights[a]);
   byId("strongest").replaceChildren(...order.slice(0, STRONGEST).map((key) => {
     const [item, amount] = [element("li"), element("span", "amount")];
@@ -193,6 +194,7 @@ function showAttribution({ method, shares }) {
 
 byId("prediction").textContent = data.prediction || "This model has no head, so it predicts nothing.";
 byId("prediction-name").textContent = { translation: "Translation", language_model: "Continuation" }[data.task] ?? "Prediction";
+document.title = `${data.prediction.slice(0, 60) || "Attention"} · Triptych`;
 byId("theme").addEventListener("click", () => {
   const root = document.documentElement.dataset;
   const isDark = root.theme ? root.theme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
@@ -201,7 +203,7 @@ byId("theme").addEventListener("click", () => {
 
 const best = data.attributions.at(-1);
 byId("whole").hidden = !best;
-if (data.task === "language_model") byId("whole-title").textContent = "What the next token drew on";
+if (data.task === "language_model") byId("whole-title").textContent = "What the token in brackets drew on";
 byId("methods").append(...data.attributions.map((each) => radio("method", each.name, each === best, () => showAttribution(each))));
 if (best) showAttribution(best);
 
