@@ -137,8 +137,9 @@ def side_by_side(attentions: Sequence[Attention], titles: Sequence[str], caption
 
 
 def _title(axes: Axes, text: str, *, bold: bool = True) -> None:
+    style: dict[str, Any]
     style = {"fontweight": "bold", "fontsize": 10} if bold else {"color": "0.35", "fontsize": 9}
-    axes.set_title(text, loc="left", pad=6, **(plain_text() | style))
+    axes.set_title(text, loc="left", pad=6, **style, **plain_text())
 
 
 def _one_line(text: str, limit: int) -> str:
