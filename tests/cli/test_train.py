@@ -138,9 +138,11 @@ def test_lightnings_own_flags_work(configs, tmp_path, monkeypatch, flags):
     assert "test/accuracy" in results(tmp_path / "run")["metrics"]
 
 
-@pytest.mark.parametrize("preset", sorted(path.name for path in PRESETS.glob("*.yaml")))
-def test_every_preset_reads_its_data(preset):
-    (summary,) = triptych("data", "--config", preset, "--json").objects
+@pytest.mark.parametrize("preset", sorted(p.name for p in PRESETS.glob("*.yaml") if "path: sample:" in p.read_text()))
+def test_every_preset_reads_its_sample(preset):
+    """The other presets need the user's data or the hub, and have tests of their own."""
+    offline = ["--model.pretrained=null"] * preset.startswith("finetune")
+    (summary,) = triptych("data", "--config", preset, *offline, "--json").objects
     for part in summary.get("tasks", {"": summary}).values():
         assert min(part["splits"].values()) > 1000
         assert (part["skipped"], part["warnings"]) == (0, [])

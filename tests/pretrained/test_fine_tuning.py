@@ -37,7 +37,7 @@ def test_a_fine_tuned_run_learns_resumes_and_predicts_without_its_origin(
         patch.setenv("MISHAP", mishaps.at(2, "sigterm")["MISHAP"])
         assert triptych(*command, *mishaps.FLAGS, "--run_dir", tmp_path / "parts", check=False).code == 143
     other = ("train", "-c", configs[task], "--model.pretrained", published(ORIGINS[task]))
-    assert "holds a run with another config (model.pretrained" in refusal(*other, "--run_dir", tmp_path / "parts")
+    assert f"model.pretrained {origin} → " in refusal(*other, "--run_dir", tmp_path / "parts")
     shutil.rmtree(origin)
     monkeypatch.setenv("TRIPTYCH_CACHE", str(tmp_path / "empty"))
     triptych("train", "--resume", tmp_path / "parts", "--trust_code")
@@ -74,7 +74,9 @@ def test_a_script_that_the_vocabulary_lacks_is_reported(configs, published, tmp_
         "data", "-c", configs["translation"], "--model.pretrained", published("t5"), "--data.path", table
     ).err
     assert "of the targets' tokens are characters that model.pretrained has no token for" in err
-    assert "sources" not in err
+    assert (
+        "no token for" not in triptych("data", "-c", configs["translation"], "--model.pretrained", published("t5")).err
+    )
 
 
 def test_positions_are_interpolated_as_transformers_does(configs, published, tmp_path):

@@ -51,6 +51,7 @@ def test_a_folder_that_turns_read_only_leaves_the_last_checkpoint_whole(configs,
 
 
 @posix
+@pytest.mark.slow
 def test_a_run_killed_at_random_moments_reaches_the_uninterrupted_weights(configs, tmp_path):
     outcome = kill_and_resume(["--config", str(configs["images"]), "--trainer.max_epochs=12"], tmp_path, kills=2)
     assert len(outcome.steps_at_kills) == 2

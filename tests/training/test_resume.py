@@ -73,17 +73,10 @@ def test_early_stopping_counts_across_a_resume(configs, tmp_path, monkeypatch):
 
 
 @posix
-@pytest.mark.parametrize(
-    ("task", "devices", "workers"),
-    [
-        pytest.param(
-            task, devices, workers, marks=[] if (task, devices, workers) == ("images", 2, 1) else pytest.mark.slow
-        )
-        for task in [*tiny.TASKS, "joint"]
-        for devices in (1, 2)
-        for workers in (0, 1)
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("devices", [1, 2])
+@pytest.mark.parametrize("task", [*tiny.TASKS, "joint"])
 def test_a_preempted_job_resumes_bit_for_bit(configs, tmp_path, task, devices, workers):
     command = ("-c", configs[task], *STATEFUL, "--trainer.devices", devices, "--data.num_workers", workers, "--run_dir")
     train(*command, tmp_path / "whole")

@@ -1,9 +1,12 @@
 """The `triptych` command. Each subcommand is a module with a `main(arguments)`, imported only when it is run."""
 
 import argparse
+import atexit
+import gc
 import importlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from triptych import __version__
 
@@ -35,5 +38,17 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
     from triptych.cli.messages import reporting_errors
 
-    with reporting_errors():
+    with _fewer_full_collections(), reporting_errors():
         importlib.import_module(f"triptych.cli.{command}").main(arguments[1:])
+
+
+@contextmanager
+def _fewer_full_collections() -> Iterator[None]:
+    """Importing torch and Lightning makes millions of lasting objects, and each full collection walks them all."""
+    young, middle, old = gc.get_threshold()
+    gc.set_threshold(young, middle, 1000)
+    atexit.register(gc.freeze)
+    try:
+        yield
+    finally:
+        gc.set_threshold(young, middle, old)
