@@ -20,7 +20,6 @@ data:
   path: uoft-cs/cifar10
   max_train: 1000
   max_test: 1000
-  image_size: 128  # A third of the tokens of 224, and still four times the images' own side.
   batch_size: 16
   augmentation:
     flip: true

@@ -1,4 +1,5 @@
-# Fine-tunes ViT-B/16 on your images: add --data.path FOLDER. On a CPU, add --data.image_size 128 for three times the speed.
+# Fine-tunes ViT-B/16 on your images: add --data.path FOLDER.
+# On a CPU, --data.image_size 128 has a third of the tokens, at some cost in accuracy.
 task: images
 seed_everything: 0
 

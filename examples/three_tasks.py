@@ -17,7 +17,7 @@ REVIEW = (
 )
 CAPTION = "Left: cross-attention, as the mean of all heads. Middle and right: relevance to the predicted class."
 INPUTS = {
-    "T5, English to German": ("google-t5/t5-small", "The children have eaten all the red apples."),
+    "T5, English to German": ("google-t5/t5-small", "The children have eaten all the red cherries."),
     "DistilBERT": ("distilbert/distilbert-base-uncased-finetuned-sst-2-english", REVIEW),
     "ViT-B/16": ("google/vit-base-patch16-224", load_sample_images().filenames[0]),
 }

@@ -23,7 +23,7 @@ _DPI, _MOST_WORDS = 100, 50
 class PanelConfig:
     """Pictures of attention during training."""
 
-    examples: int = 3
+    examples: int = 2
     """Validation examples that are drawn at each validation, and whose entropy is logged. 0 turns both off."""
 
     def __post_init__(self) -> None:

@@ -117,18 +117,22 @@ def side_by_side(attentions: Sequence[Attention], titles: Sequence[str], caption
         for place, each in enumerate(inputs)
         if each.attributions and not each.grid
     }
-    tall = max(map(panels.text_height, texts.values())) if len(texts) == len(inputs) else side
+    matrices = [side for each in inputs if not each.attributions]
+    tall = max(
+        [*map(panels.text_height, texts.values()), *matrices, *(side - labelled for each in inputs if each.grid)]
+    )
     width, height = len(inputs) * (side + gap) + gap, tall + top + bottom
     figure = Picture(figsize=(width / _POINTS, height / _POINTS))
     for place, (each, title) in enumerate(zip(inputs, titles, strict=True)):
-        left, margin = gap + place * (side + gap), 0 if each.attributions else labelled
-        box = (left + margin) / width, (bottom + margin) / height, (side - margin) / width, (tall - margin) / height
+        left, margin = gap + place * (side + gap), 0 if place in texts else labelled
+        own = tall if place in texts else side - labelled
+        box = (left + margin) / width, (bottom + tall - own) / height, (side - margin) / width, own / height
         axes, chosen = figure.add_axes(box), each.map()
         if place in texts:
             panels.draw_text(axes, texts[place], list(each.attributions.values())[-1], side, tall)
         elif each.grid and each.pixels is not None:
             panels.draw_image(axes, each.pixels, each.grid, list(each.attributions.values())[-1])
-            panels.draw_image(axes.inset_axes((0.02, 0.74, 0.24, 0.24)), each.pixels, each.grid)
+            panels.draw_image(axes.inset_axes((-0.335, 0.69, 0.31, 0.31)), each.pixels, each.grid)
         else:
             panels.draw_matrix(axes, chosen.select(), chosen.queries.texts, chosen.keys.texts, most_labels=22)
         figure.text(left / width, 1 - (top - 9) / height, _one_line(title, 42), fontsize=9, **plain_text())

@@ -55,7 +55,12 @@ def lay_out(labels: Labels, width: float) -> list[Placed]:
         size = _width(text := shortened(text, _LONGEST_WORD))
         is_apart = label.gap or labels.items[number - 1].text.isspace()
         left += 0.5 * FONT_SIZE if is_apart and placed else 0
-        if left + size > width and left and (text[0].isalnum() or is_apart or left > width):
+        # An opening bracket goes down with its word, which is taken to be of a usual length.
+        if (
+            left + size + 6 * FONT_SIZE * (text in "([") > width
+            and left
+            and (text[0].isalnum() or is_apart or left > width)
+        ):
             left, line = 0.0, line + 1
         placed.append((number, text, left, line, size))
         left += size
