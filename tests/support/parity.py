@@ -72,7 +72,8 @@ def check_language_model(folder, prompts, new_tokens):
         ours.network(ids)
     _attentions_agree(_weights(captured, ""), expected.attentions, real)
     for tokens, result in zip(encoded, ours(prompts, max_new_tokens=new_tokens), strict=True):
-        generated = theirs.generate(torch.tensor([tokens]), max_new_tokens=new_tokens, do_sample=False, pad_token_id=0)
+        prompt = torch.tensor([tokens])
+        generated = theirs.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=new_tokens)
         assert result["continuation"] == tokenizer.decode(generated[0, len(tokens) :], skip_special_tokens=True)
 
 
