@@ -4,21 +4,16 @@ python -m benchmarks.window_scaling     # Linux or macOS, with the package insta
 """
 
 import multiprocessing
-import resource
 import statistics
-import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
 
 import torch
 
+from benchmarks.speed.machine import peak_megabytes
 from triptych.core import CoreConfig, Stack, Visibility
 
 WINDOW, BATCH, REPEATS = 128, 4, 5
-
-
-def peak_megabytes() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
 
 
 def measure(length: int, window: int | None) -> tuple[float, float]:

@@ -28,7 +28,7 @@ class Stepper:
         return torch.stack([next_log_probs(sentence, prefix[1:]) for sentence, prefix in self.rows])
 
     def select(self, rows):
-        self.rows = [self.rows[row] for row in rows]
+        self.rows = [self.rows[row] for row in rows.flatten()]
 
 
 def search(sentences, limits, **options):

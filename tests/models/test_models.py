@@ -26,11 +26,16 @@ def test_a_padded_batch_translates_as_each_sentence_alone(positions):
 @torch.no_grad()
 def test_stepping_with_reordered_rows_matches_full_forward():
     model = tiny.scrambled(Translator(TranslatorConfig(core=CORE), tiny.TRANSLATION))
-    stepper, rows = TranslatorStepper(model, pad(SOURCES)), torch.tensor([1, 1, 0])
-    stepper.step(torch.tensor([1, 1]))
-    stepper.select(rows)
-    expected = model(pad(SOURCES)[rows], torch.tensor([[1, 5], [1, 6], [1, 7]]))[:, -1].log_softmax(-1)
-    assert_close(stepper.step(torch.tensor([5, 6, 7])), expected)
+    source, target = pad(SOURCES), torch.ones(2, 1, dtype=torch.long)
+    stepper = TranslatorStepper(model, source)
+    # A beam widens, is reordered until the cache has had to grow, and loses the first sentence.
+    for chosen in ([[0, 0], [1, 1]], *[[[1, 0], [3, 3]]] * 7, [[3, 2]], [[1]], [[0]], [[0]]):
+        assert_close(stepper.step(target[:, -1]), model(source, target)[:, -1].log_softmax(-1), atol=1e-4, rtol=1e-4)
+        stepper.select(rows := torch.tensor(chosen))
+        source, target = (
+            source[rows.flatten()],
+            torch.cat([target[rows.flatten()], torch.randint(3, 11, (rows.numel(), 1))], 1),
+        )
 
 
 def test_one_table_serves_source_target_and_output():

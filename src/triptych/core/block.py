@@ -4,6 +4,7 @@ from torch import Tensor, nn
 
 from triptych.core.cache import KeyValueCache
 from triptych.core.config import CoreConfig, Kind
+from triptych.core.dropout import Dropout
 from triptych.core.multihead import MultiHeadAttention
 from triptych.core.parts import FeedForward, LayerScale, StochasticDepth, build_norm
 from triptych.core.visibility import Visibility
@@ -18,7 +19,7 @@ class Residual(nn.Module):
         self.norm = build_norm(config)
         self.sublayer = sublayer
         self.after = nn.Sequential(
-            nn.Dropout(config.dropout),
+            Dropout(config.dropout),
             nn.Identity() if config.layer_scale is None else LayerScale(config.width, config.layer_scale),
             StochasticDepth(config.stochastic_depth * (layer + 1) / config.layers),
         )
@@ -46,8 +47,9 @@ class Block(nn.Module):
         memory: Tensor | None = None,
         memory_visibility: Visibility | None = None,
         cache: KeyValueCache | None = None,
+        outputs: int | None = None,
     ) -> Tensor:
         x = self.self_attention(x, visibility, None, cache)
         if self.cross_attention is not None:
             x = self.cross_attention(x, memory_visibility, memory, cache)
-        return self.feedforward(x)
+        return self.feedforward(x if outputs is None else x[:, :outputs])

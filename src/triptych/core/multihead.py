@@ -60,18 +60,24 @@ class MultiHeadAttention(nn.Module):
         """(batch, tokens, width) → the same. Keys and values come from `memory` if given, else from `x`."""
         visibility = visibility or Visibility()
         visibility = self.positions.describe(replace(visibility, window=self.window or visibility.window))
-        start = cache.length if cache else 0
-        query = self.positions.turn(self.query_norm(self._split(self.query(x))), visibility, start)
-        if cache and memory is not None and self in cache:
-            key, value = cache[self]
+        shape, start = x.shape, cache.length if cache else 0
+        if cache is None:
+            key, value = self._keys_and_values(x if memory is None else memory, visibility, start)
+        elif memory is None:
+            key, value = cache.extend(self, *self._keys_and_values(x, visibility, start))
         else:
-            source = x if memory is None else memory
-            key = self.positions.turn(self.key_norm(self._split(self.key(source))), visibility, start)
-            value = self._split(self.value(source))
-            key, value = cache.extend(self, key, value) if cache else (key, value)
+            if self not in cache.memories:
+                cache.memories[self] = self._keys_and_values(memory, visibility, start)
+            key, value = cache.memories[self]
+            x = x.reshape(len(key), -1, shape[-1])  # Rows that share a memory ask it together.
+        query = self.positions.turn(self.query_norm(self._split(self.query(x))), visibility, start)
         output = step_output(self.step(query, self._share(key), self._share(value), visibility))
         output = output.transpose(1, 2).flatten(2)
-        return self.output(self.gate(output, x) if self.gate else output)
+        return self.output(self.gate(output, x) if self.gate else output).view(shape)
+
+    def _keys_and_values(self, source: Tensor, visibility: Visibility, start: int) -> tuple[Tensor, Tensor]:
+        key = self.positions.turn(self.key_norm(self._split(self.key(source))), visibility, start)
+        return key, self._split(self.value(source))
 
     def _split(self, x: Tensor) -> Tensor:
         """(batch, tokens, width) → (batch, heads, tokens, head width)."""

@@ -89,4 +89,4 @@ class StochasticDepth(nn.Module):
         self.rate = rate
 
     def forward(self, x: Tensor) -> Tensor:
-        return x * F.dropout(x.new_ones(len(x), 1, 1), self.rate) if self.training and self.rate else x
+        return x * F.dropout(x.new_ones(x.shape[0], 1, 1), self.rate) if self.training and self.rate else x

@@ -3,6 +3,7 @@ from torch import Tensor, nn
 from triptych.core.block import Block
 from triptych.core.cache import KeyValueCache
 from triptych.core.config import CoreConfig
+from triptych.core.dropout import Dropout
 from triptych.core.parts import build_norm
 from triptych.core.visibility import Visibility
 
@@ -12,7 +13,7 @@ class Stack(nn.Module):
 
     def __init__(self, config: CoreConfig, *, decoder: bool = False, cross: bool = False) -> None:
         super().__init__()
-        self.dropout = nn.Dropout(config.dropout)
+        self.dropout = Dropout(config.dropout)
         self.blocks = nn.ModuleList(
             Block(config, layer, decoder=decoder, cross=cross) for layer in range(config.layers)
         )
@@ -31,11 +32,16 @@ class Stack(nn.Module):
         memory: Tensor | None = None,
         memory_visibility: Visibility | None = None,
         cache: KeyValueCache | None = None,
+        *,
+        outputs: int | None = None,
     ) -> Tensor:
-        """(batch, tokens, width) → the same. With a cache, `x` holds only the tokens that are new."""
-        x = self.dropout(x)
-        for block in self.blocks:
-            x = block(x, visibility, memory, memory_visibility, cache)
+        """(batch, tokens, width) → the same. With a cache, `x` holds only the tokens that are new.
+
+        With `outputs`, only so many leading tokens are returned, and the last feed-forward layer skips the others.
+        """
+        x, new_tokens = self.dropout(x), x.shape[1]
+        for number, block in enumerate(self.blocks, 1):
+            x = block(x, visibility, memory, memory_visibility, cache, outputs if number == len(self.blocks) else None)
         if cache is not None:
-            cache.length += x.shape[1]
+            cache.length += new_tokens
         return self.norm(x)

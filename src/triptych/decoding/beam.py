@@ -10,6 +10,8 @@ from torch import Tensor
 from triptych.errors import require_range
 from triptych.preprocessing.tokens import OWN_CONTROL, ControlTokens
 
+_BLOCK = 64
+
 
 class Stepper(Protocol):
     """A decoder in the middle of a batch of sequences."""
@@ -18,7 +20,7 @@ class Stepper(Protocol):
         """Takes each row's newest token, (rows,), and gives log-probabilities of the next, (rows, vocabulary)."""
 
     def select(self, rows: Tensor) -> None:
-        """Continues with these rows, which may repeat."""
+        """Continues with these rows, (sentences, width). Sentences may leave, but keep their order and own rows."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,18 +82,26 @@ def beam_search(
         keep = torch.tensor(kept, dtype=torch.long, device=device)
         active, scores = [active[i] for i in kept], scores[keep]
         history = history[keep[:, None], open_[keep]].flatten(0, 1)
-        stepper.select(rows[keep[:, None], open_[keep]].flatten())
+        stepper.select(rows[keep[:, None], open_[keep]])
     return finished
 
 
 def _best_extensions(scores: Tensor, log_probs: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Each sentence's best continuations: their scores, the rows that they extend and their tokens."""
-    sentences, width = scores.shape
-    log_probs, tokens = log_probs.topk(min(count, log_probs.shape[1]))
-    totals = (scores.reshape(-1, 1) + log_probs).view(sentences, -1)
-    best, chosen = totals.topk(min(count, totals.shape[1]))
-    rows = chosen // tokens.shape[1] + width * torch.arange(sentences, device=scores.device)[:, None]
-    return best, rows, tokens.view(sentences, -1).gather(1, chosen)
+    """Each sentence's best continuations: their scores, the rows that they extend and their tokens.
+
+    They lie in the `count` blocks of the vocabulary that have the highest peaks, and a maximum costs less than a top-k.
+    """
+    (sentences, width), vocabulary, device = scores.shape, log_probs.shape[1], scores.device
+    whole = (vocabulary - 1) // _BLOCK
+    blocks, rest = log_probs[:, : whole * _BLOCK].unflatten(1, (whole, _BLOCK)), log_probs[:, whole * _BLOCK :]
+    peaks = torch.cat([blocks.amax(-1), rest.amax(-1, keepdim=True)], dim=1) + scores.reshape(-1, 1)
+    highest = peaks.view(sentences, -1).topk(min(count, width * (whole + 1))).indices
+    rows = (highest // (whole + 1) + width * torch.arange(sentences, device=device)[:, None])[..., None]
+    places = (highest % (whole + 1) * _BLOCK)[..., None] + torch.arange(_BLOCK, device=device)
+    tokens = places.clamp(max=vocabulary - 1)
+    totals = (log_probs[rows, tokens] + scores.flatten()[rows]).masked_fill(places >= vocabulary, -torch.inf)
+    best, chosen = totals.flatten(1).topk(min(count, width * vocabulary))
+    return best, rows[..., 0].gather(1, chosen // _BLOCK), tokens.flatten(1).gather(1, chosen)
 
 
 def _collect(

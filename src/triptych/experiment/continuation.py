@@ -28,7 +28,7 @@ _MAY_CHANGE = (
     "wandb",
     "panels",
     "checkpoint.every_minutes",
-    "model.activation_checkpointing",
+    *(f"model.{name}" for name in ("activation_checkpointing", "compile", "tf32")),
     "data.num_workers",
     # Data may move: its fingerprint says whether it has changed.
     *(f"data.{task}path" for task in ("", "translation.", "documents.", "images.")),

@@ -16,6 +16,7 @@ from triptych.experiment.origin import describe_start
 from triptych.experiment.provenance import provenance
 from triptych.runs.folder import RunFolder
 from triptych.runs.storage import write_model
+from triptych.training.acceleration import TensorFloat32
 from triptych.training.allocator import ReuseMemory
 from triptych.training.attention_panels import AttentionPanels
 from triptych.training.checkpoints import Checkpoints
@@ -97,15 +98,16 @@ class Run:
         shows = trainer.is_global_zero and self.config.trainer["enable_progress_bar"] is not False
         progress = [Progress(monitor, checkpoints)] if shows else []
         panels = AttentionPanels(self.config.panels, folder)
+        device = trainer.strategy.root_device
         allocator = [ReuseMemory()] if ReuseMemory.applies(trainer) else []
-        trainer.callbacks += [Divergence(), panels, monitor, *progress, *allocator, checkpoints]  # type: ignore[attr-defined]
+        tf32 = [TensorFloat32()] if device.type == "cuda" and task.config.tf32 else []
+        trainer.callbacks += [Divergence(), panels, monitor, *progress, *allocator, checkpoints, *tf32]  # type: ignore[attr-defined]
         wandb = WandbLogger(self.config.wandb, folder)
         trainer.loggers = [
             MetricsCsv(folder.metrics, start.step, writes=trainer.is_global_zero),
             wandb,
             *trainer.loggers,
         ]
-        device = trainer.strategy.root_device
         task.is_resuming = bool(start.step)
         frozen = f"{self.trained_parameters:,} of " * (self.trained_parameters < self.parameters)
         if task.origin and not start.step:

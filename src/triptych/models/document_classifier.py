@@ -50,7 +50,8 @@ class DocumentClassifier(nn.Module):
         if self.adds_cls:
             tokens = F.pad(tokens, (1, 0), value=self.control.start)
         real = tokens != self.control.pad
-        x = self.encoder(self.embedding(tokens), Visibility(key_mask=real, global_tokens=int(self.has_cls)))
+        visibility = Visibility(key_mask=real, global_tokens=int(self.has_cls))
+        x = self.encoder(self.embedding(tokens), visibility, outputs=1 if self.has_cls else None)
         if self.has_cls:
             return x[:, 0]
         return (x * real[..., None]).sum(1) / real.sum(1, keepdim=True).clamp(min=1)

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from triptych.core import KeyValueCache, Stack, Visibility
 from triptych.models.text_embedding import TextEmbedding, TextModelConfig
+from triptych.models.token_loss import Head
 from triptych.preprocessing.description import LanguageModelDescription
 
 
@@ -26,16 +27,17 @@ class LanguageModel(nn.Module):
         self.decoder = decoder or Stack(core, decoder=True)
         self.output = None if config.tie_embeddings else nn.Linear(core.width, data.vocabulary_size, bias=False)
 
-    def forward(self, tokens: Tensor) -> Tensor:
-        """(batch, tokens) ids → logits of each one's successor, (batch, tokens, vocabulary)."""
-        return self.logits(self.features(tokens))
+    def forward(self, tokens: Tensor, head: Head = F.linear) -> Tensor:
+        """(batch, tokens) ids → logits of each one's successor, (batch, tokens, vocabulary), or what `head` gives."""
+        return head(self.features(tokens), self.output_table)
 
     def features(self, tokens: Tensor, cache: KeyValueCache | None = None) -> Tensor:
         x = self.embedding(tokens, start=cache.length if cache else 0)
         return self.decoder(x, Visibility(causal=True), cache=cache)
 
-    def logits(self, features: Tensor) -> Tensor:
-        return F.linear(features, (self.output or self.embedding.tokens).weight)
+    @property
+    def output_table(self) -> Tensor:
+        return (self.embedding.tokens if self.output is None else self.output).weight
 
 
 class LanguageModelStepper:
@@ -49,7 +51,7 @@ class LanguageModelStepper:
         if history.shape[1] - self._forgotten > self._max_length:
             self._cache, self._forgotten = KeyValueCache(), history.shape[1] - self._max_length // 2
         unseen = history[:, self._forgotten + self._cache.length :]
-        return self._model.logits(self._model.features(unseen, self._cache)[:, -1]).log_softmax(-1)
+        return F.linear(self._model.features(unseen, self._cache)[:, -1], self._model.output_table).log_softmax(-1)
 
     def select(self, rows: Tensor) -> None:
         self._cache.select(rows)

@@ -8,6 +8,7 @@ from triptych.core.config import MAX_LAYERS
 from triptych.decoding.beam import SearchConfig
 from triptych.errors import require_range
 from triptych.models.text_embedding import TextEmbedding, TextModelConfig
+from triptych.models.token_loss import Head
 from triptych.preprocessing.description import TranslationDescription
 
 
@@ -35,9 +36,12 @@ class Translator(nn.Module):
         self.decoder = Stack(replace(core, layers=config.decoder_layers or core.layers), cross=True)
         self.output = None if config.tie_embeddings else nn.Linear(core.width, data.vocabulary_size, bias=False)
 
-    def forward(self, source: Tensor, target: Tensor) -> Tensor:
-        """Logits of each target token's successor, (batch, target tokens, vocabulary). Ids are padded on the right."""
-        return self.decode(target, *self.encode(source))
+    def forward(self, source: Tensor, target: Tensor, head: Head = F.linear) -> Tensor:
+        """Logits of each target token's successor, (batch, target tokens, vocabulary), or what `head` gives.
+
+        Ids are padded on the right.
+        """
+        return head(self.decode(target, *self.encode(source)), self.output_table)
 
     def encode(self, source: Tensor) -> tuple[Tensor, Visibility]:
         visibility = Visibility(key_mask=source != self.pad)
@@ -48,23 +52,33 @@ class Translator(nn.Module):
     ) -> Tensor:
         x = self.embedding(target, start=cache.length if cache else 0)
         # Padding comes last, so the causal mask already hides it from every real token.
-        x = self.decoder(x, Visibility(causal=True), memory, memory_visibility, cache)
-        return F.linear(x, (self.output or self.embedding.tokens).weight)
+        return self.decoder(x, Visibility(causal=True), memory, memory_visibility, cache)
+
+    @property
+    def output_table(self) -> Tensor:
+        return (self.embedding.tokens if self.output is None else self.output).weight
 
 
 class TranslatorStepper:
-    """Decodes a batch of sources one token at a time, with a cache."""
+    """Decodes a batch of sources one token at a time, with a cache. A beam shares its source's keys and values."""
 
     def __init__(self, model: Translator, source: Tensor) -> None:
         self._model = model
         self._memory, self._visibility = model.encode(source)
-        self._cache = KeyValueCache()
+        self._cache, self._width = KeyValueCache(), 1
 
     def step(self, tokens: Tensor) -> Tensor:
-        return self._model.decode(tokens[:, None], self._memory, self._visibility, self._cache)[:, 0].log_softmax(-1)
+        features = self._model.decode(tokens[:, None], self._memory, self._visibility, self._cache)
+        return F.linear(features[:, 0], self._model.output_table).log_softmax(-1)
 
     def select(self, rows: Tensor) -> None:
-        # The memory itself is not read again: its keys and values are in the cache.
         assert self._visibility.key_mask is not None
-        self._visibility = Visibility(key_mask=self._visibility.key_mask[rows])
-        self._cache.select(rows)
+        has_fewer = len(rows) < len(self._visibility.key_mask)
+        if has_fewer:
+            # The memory itself is not read again: its keys and values are in the cache.
+            sentences = rows[:, 0] // self._width
+            self._visibility = Visibility(key_mask=self._visibility.key_mask[sentences])
+            self._cache.select_memories(sentences)
+        if has_fewer or max(self._width, rows.shape[1]) > 1:
+            self._cache.select(rows.flatten())
+        self._width = rows.shape[1]

@@ -69,7 +69,7 @@ class VisionTransformer(nn.Module):
     def features(self, images: Tensor) -> Tensor:
         """Normalised (batch, channels, size, size) → (batch, width)."""
         visibility = self.embedding.visibility
-        x = self.encoder(self.embedding(images), visibility)
+        x = self.encoder(self.embedding(images), visibility, outputs=1 if self.has_cls else None)
         if self.has_cls:
             return x[:, 0]
         patches = x[:, visibility.global_tokens :]

@@ -2,14 +2,14 @@ import itertools
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import fields
+from functools import partial
 from typing import Any
-
-import torch.nn.functional as F
 
 from triptych.decoding.beam import Hypothesis
 from triptych.decoding.sampling import SamplingConfig, continue_prompts
 from triptych.errors import require
 from triptych.models.language_model import LanguageModel, LanguageModelConfig, LanguageModelStepper
+from triptych.models.token_loss import sequence_losses
 from triptych.preprocessing.packing import UNSCORED, inputs_and_targets
 from triptych.preprocessing.text import checked_text
 from triptych.preprocessing.tokens import Tokens
@@ -17,7 +17,7 @@ from triptych.runs.predictor import BATCH_SIZE, Predictor
 
 logger = logging.getLogger(__name__)
 
-_LOGITS_AT_ONCE = 1 << 25
+_TOKENS_AT_ONCE = 4096
 _SIMILAR_LENGTHS = 32
 
 
@@ -61,11 +61,10 @@ class LanguagePredictor(Predictor):
 
         def run(batch: list[Tokens]) -> Iterator[tuple[float, int]]:
             inputs, targets = (tensor.to(self.device) for tensor in inputs_and_targets(batch))
-            logits = self.network(inputs).flatten(0, 1)
-            losses = F.cross_entropy(logits, targets.flatten(), ignore_index=UNSCORED, reduction="none")
-            return zip(losses.view_as(targets).sum(1).tolist(), (len(window) - 1 for window in batch), strict=True)
+            losses = self.network(inputs, partial(sequence_losses, targets=targets, ignored=UNSCORED))
+            return zip(losses.tolist(), (len(window) - 1 for window in batch), strict=True)
 
-        fitting = _LOGITS_AT_ONCE // (self.description.max_length * self.description.vocabulary_size)
+        fitting = _TOKENS_AT_ONCE // self.description.max_length
         return self._in_batches(windows, max(1, min(batch_size, fitting)), run)
 
     def _predict(self, inputs: list[Any], first: int, batch_size: int, **sampling: Any) -> list[dict[str, Any]]:

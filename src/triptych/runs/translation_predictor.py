@@ -1,12 +1,12 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import fields, replace
+from functools import partial
 from typing import Any
-
-import torch.nn.functional as F
 
 from triptych.decoding.beam import Hypothesis, SearchConfig, beam_search
 from triptych.errors import require
+from triptych.models.token_loss import sequence_losses
 from triptych.models.translator import Translator, TranslatorConfig, TranslatorStepper
 from triptych.preprocessing.text import one_line, with_prefix
 from triptych.preprocessing.tokens import Tokens, pad
@@ -69,13 +69,9 @@ class TranslationPredictor(Predictor):
         def run(batch: list[tuple[Tokens, Tokens]]) -> list[tuple[float, int]]:
             source = pad([self._fitted(source) for source, _ in batch], control, end=True).to(self.device)
             target = pad([self._fitted(target) for _, target in batch], control, start=True, end=True).to(self.device)
-            logits, expected = self.network(source, target[:, :-1]), target[:, 1:]
-            losses = F.cross_entropy(
-                logits.flatten(0, 1), expected.flatten(), ignore_index=control.pad, reduction="none"
-            )
-            return list(
-                zip(losses.view_as(expected).sum(1).tolist(), (expected != control.pad).sum(1).tolist(), strict=True)
-            )
+            fed, expected = target[:, :-1], target[:, 1:]
+            losses = self.network(source, fed, partial(sequence_losses, targets=expected, ignored=control.pad))
+            return list(zip(losses.tolist(), (expected != control.pad).sum(1).tolist(), strict=True))
 
         return self._in_batches(list(zip(sources, targets, strict=True)), batch_size, run)
 

@@ -12,6 +12,7 @@ from triptych.data.loading import Batch
 from triptych.data.serving import BatchServer
 from triptych.models.stored import StoredModel
 from triptych.training import sharding
+from triptych.training.acceleration import compile_training
 from triptych.training.averaging import update_average
 from triptych.training.evaluation import Evaluation
 from triptych.training.optimizer import OptimizerConfig, build_optimizer, learning_rate
@@ -24,6 +25,10 @@ class TrainingConfig:
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     activation_checkpointing: bool = False
     """Recompute each block in the backward pass: less memory, more time."""
+    compile: bool = False
+    """Train through torch.compile. It is meant for GPUs and long runs."""
+    tf32: bool = True
+    """On CUDA, multiply fp32 matrices as TensorFloat-32 in training steps."""
 
 
 class Task(LightningModule, ABC):
@@ -92,6 +97,9 @@ class Task(LightningModule, ABC):
             self.average = self._seeded_network().requires_grad_(False)
         if self.config.activation_checkpointing:
             sharding.checkpoint_activations(self.network)
+        if self.config.compile:
+            for model in self.network.values() if isinstance(self.network, nn.ModuleDict) else [self.network]:
+                compile_training(model)
         if self.device_mesh is not None:
             for network in filter(None, (self.network, self.average)):
                 sharding.shard(network, self.device_mesh["data_parallel"])

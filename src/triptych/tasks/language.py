@@ -1,15 +1,16 @@
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
-import torch.nn.functional as F
 from torch import Tensor
 
 from triptych.data.language import LanguageData
 from triptych.data.loading import Batch
 from triptych.decoding.sampling import SamplingConfig
 from triptych.models.language_model import LanguageModelConfig
+from triptych.models.token_loss import summed_token_loss
 from triptych.preprocessing.packing import UNSCORED
 from triptych.preprocessing.tokenizer import Tokenizer
 from triptych.runs.language_predictor import LanguagePredictor
@@ -38,13 +39,9 @@ class LanguageTask(SingleTask):
         return ["perplexity", "loss"]
 
     def summed_loss(self, batch: Batch) -> Tensor:
-        return F.cross_entropy(
-            self.network(batch["inputs"]).flatten(0, 1).float(),
-            batch["targets"].flatten(),
-            ignore_index=UNSCORED,
-            label_smoothing=self.config.label_smoothing,
-            reduction="sum",
-        )
+        smoothing = self.config.label_smoothing
+        loss = partial(summed_token_loss, targets=batch["targets"], ignored=UNSCORED, smoothing=smoothing)
+        return self.network(batch["inputs"], loss)
 
     def evaluate_batch(self, predictor: LanguagePredictor, batch: Batch, *, final: bool) -> list[Any]:
         return predictor.losses(batch["inputs"])

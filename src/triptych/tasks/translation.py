@@ -1,12 +1,13 @@
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
-import torch.nn.functional as F
 from torch import Tensor
 
 from triptych.data.loading import Batch
 from triptych.data.translation import TranslationData
+from triptych.models.token_loss import summed_token_loss
 from triptych.models.translator import TranslatorConfig
 from triptych.runs.translation_predictor import TranslationPredictor
 from triptych.scoring.translation import score_translations
@@ -29,13 +30,9 @@ class TranslationTask(SingleTask):
         return ["bleu", "chrf", "loss"]
 
     def summed_loss(self, batch: Batch) -> Tensor:
-        return F.cross_entropy(
-            self.network(batch["source"], batch["target"]).flatten(0, 1).float(),
-            batch["expected"].flatten(),
-            ignore_index=self.data.description.control.pad,
-            label_smoothing=self.config.label_smoothing,
-            reduction="sum",
-        )
+        pad, smoothing = self.data.description.control.pad, self.config.label_smoothing
+        loss = partial(summed_token_loss, targets=batch["expected"], ignored=pad, smoothing=smoothing)
+        return self.network(batch["source"], batch["target"], loss)
 
     def evaluate_batch(self, predictor: TranslationPredictor, batch: Batch, *, final: bool) -> list[Any]:
         predictor.warn_of_unknown = False  # The data's summary has given the share.

@@ -8,11 +8,15 @@ _TRIM_THRESHOLD, _MMAP_MAX = -1, -4
 _BATCHES_BETWEEN_TRIMS = 50
 
 
-class ReuseMemory(Callback):
-    """Has glibc reuse large blocks. By default it hands each back, and every step on a CPU faults its pages in again.
+def reuse_memory() -> None:
+    """Has glibc reuse large blocks. By default it hands each back, and each step on a CPU faults its pages in again."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_MMAP_MAX, 0)
+        ctypes.CDLL(None).mallopt(_TRIM_THRESHOLD, 2**31 - 1)
 
-    Batches of ever-changing shapes fragment such a heap, so its free pages are handed back now and then.
-    """
+
+class ReuseMemory(Callback):
+    """Batches of ever-changing shapes fragment such a heap, so its free pages are handed back now and then."""
 
     def __init__(self) -> None:
         self._libc = ctypes.CDLL(None)
@@ -22,8 +26,7 @@ class ReuseMemory(Callback):
         return trainer.strategy.root_device.type == "cpu" and platform.libc_ver()[0] == "glibc"
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
-        self._libc.mallopt(_MMAP_MAX, 0)
-        self._libc.mallopt(_TRIM_THRESHOLD, 2**31 - 1)
+        reuse_memory()
 
     def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         if batch_idx % _BATCHES_BETWEEN_TRIMS == 0:

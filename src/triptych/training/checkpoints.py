@@ -13,7 +13,7 @@ from triptych.errors import require_range
 from triptych.runs.folder import FORMAT, RunFolder
 from triptych.training.evaluation import lower_is_better
 from triptych.training.position import place_loop
-from triptych.training.ranks import largest
+from triptych.training.ranks import largest, may_confer
 from triptych.training.signals import Interrupted, StopRequest
 
 logger = logging.getLogger(__name__)
@@ -110,7 +110,7 @@ class Checkpoints(Callback):
         if batch_idx % trainer.accumulate_grad_batches:
             return
         is_due = time.monotonic() - self._saved_at >= 60 * self.config.every_minutes
-        signal_number, due = largest(trainer, self.stop.signal_number, is_due)
+        signal_number, due = largest(trainer, self.stop.signal_number, is_due) if may_confer(trainer) else (0, 0)
         if signal_number or due or batch_idx == 0 or self._validated_step > self._saved_step:
             self._save_last(trainer)
         if signal_number:
@@ -121,7 +121,7 @@ class Checkpoints(Callback):
             self._step = trainer.global_step
             epochs, batches = divmod(batch_idx + 1, self._batches_per_epoch)
             self._position = trainer.current_epoch + epochs, batches
-            trainer.should_stop |= self._runs_out_of_time(trainer)
+            trainer.should_stop |= may_confer(trainer) and self._runs_out_of_time(trainer)
         # Whatever ends the run, its final weights are validated.
         if trainer.should_stop or trainer.global_step >= module.total_steps:
             trainer.should_stop, trainer.check_val_every_n_epoch = True, 1

@@ -3,9 +3,8 @@ from typing import Any
 import torch
 from lightning import Callback, Trainer
 
-from triptych.training.ranks import AgreedError, largest
+from triptych.training.ranks import STEPS_BETWEEN_WAITS, AgreedError, largest
 
-_CHECK_EVERY = 10
 _TOLERATED_STEPS = 3
 """A 16-bit run may overflow for a step or two, and its loss scaler recovers from that."""
 
@@ -19,7 +18,7 @@ class Divergence(Callback):
 
     def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         self._last_finite_step = torch.where(outputs["loss"].isfinite(), trainer.global_step, self._last_finite_step)
-        if trainer.global_step % _CHECK_EVERY == 0:
+        if trainer.global_step % STEPS_BETWEEN_WAITS == 0:
             self._stop_if(trainer, trainer.global_step - int(self._last_finite_step) > _TOLERATED_STEPS)
 
     def on_validation_start(self, trainer: Trainer, module: Any) -> None:

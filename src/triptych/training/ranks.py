@@ -16,6 +16,8 @@ from triptych.errors import InputError
 from triptych.training.signals import handling_stop_signals
 
 _PARENT = "TRIPTYCH_PARENT_PID"
+STEPS_BETWEEN_WAITS = 10
+"""Reading a number back from a GPU empties its queue of work, so that is not done at each step."""
 
 Result = TypeVar("Result")
 
@@ -59,6 +61,12 @@ def on_rank_zero(trainer: Trainer, action: Callable[[], Result]) -> Result:
     if isinstance(result, AgreedError):
         raise result
     return result
+
+
+def may_confer(trainer: Trainer) -> bool:
+    """Whether the ranks compare notes at this step, such as on a request to stop."""
+    is_free = trainer.world_size == 1 or trainer.strategy.root_device.type == "cpu"
+    return is_free or trainer.global_step % STEPS_BETWEEN_WAITS == 0
 
 
 def largest(trainer: Trainer, *values: int) -> list[int]:

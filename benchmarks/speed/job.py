@@ -1,0 +1,35 @@
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+WARM_UP = 5
+"""Training steps that are not timed."""
+
+
+@dataclass
+class Job:
+    """What a worker is told."""
+
+    name: str
+    work: str
+    data: str | None
+    device: str
+    steps: int
+    best: dict[str, str] = field(default_factory=dict)
+    """The peer's fastest attention and precision."""
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.work)
+
+    @property
+    def config(self) -> Path:
+        return Path(__file__).with_name(f"{self.name}.yaml")
+
+    @property
+    def flags(self) -> list[str]:
+        return ["--trainer.accelerator", self.device, *(["--data.path", self.data] if self.data else [])]
+
+
+def measurement(units: float, flops: float, seconds: float, **more: Any) -> dict[str, Any]:
+    return {"units": units, "flops": flops, "seconds": seconds, **more}

@@ -1,0 +1,59 @@
+from statistics import median
+from typing import Any
+
+from benchmarks.speed.suite import Benchmark
+
+_COLUMNS = ["benchmark", "contender", "speed", "Triptych's lead", "spread", "peak MB", "of matmul rate", "same outputs"]
+
+
+def summarise(benchmark: Benchmark, facts: dict[str, Any], runs: dict[str, list[dict[str, Any]]]) -> dict[str, Any]:
+    """A ratio is Triptych's speed over a contender's in the same round."""
+    ours, contenders = runs["triptych"], {}
+    for name, theirs in runs.items():
+        ratios = [_speed(our) / _speed(their) for our, their in zip(ours, theirs, strict=True)]
+        contenders[name] = {
+            "speed": median(map(_speed, theirs)),
+            "ratio": median(ratios),
+            "spread": [min(ratios), max(ratios)],
+            "megabytes": max(run["megabytes"] for run in theirs),
+            "matmul_share": median(run["flops"] / run["seconds"] for run in theirs) / facts["matmul_rate"],
+        }
+        if "outputs" in ours[0]:
+            pairs = list(zip(ours[0]["outputs"], theirs[0]["outputs"], strict=True))
+            contenders[name]["same_outputs"] = sum(our == their for our, their in pairs) / len(pairs)
+    return {
+        **{key: contenders["peer at its best"][key] for key in ("ratio", "spread")},
+        "peer": benchmark.peer,
+        "unit": benchmark.unit,
+        **{key: value for key, value in facts.items() if key != "megabytes"},
+        "contenders": contenders,
+    }
+
+
+def table(results: dict[str, dict[str, Any]]) -> str:
+    rows, notes = [_COLUMNS, ["---"] * len(_COLUMNS)], []
+    for name, result in results.items():
+        for contender, found in result["contenders"].items():
+            is_ours = contender == "triptych"
+            rows.append(
+                [
+                    f"`{name}`" if is_ours else "",
+                    "Triptych" if is_ours else contender,
+                    f"{found['speed']:,.{0 if found['speed'] >= 100 else 1}f} {result['unit']}/s",
+                    "" if is_ours else f"{found['ratio']:.2f}×",
+                    "" if is_ours else "{:.2f} to {:.2f}".format(*found["spread"]),
+                    f"{found['megabytes']:,.0f}",
+                    f"{found['matmul_share']:.0%}",
+                    f"{found['same_outputs']:.1%}" if "same_outputs" in found and not is_ours else "",
+                ]
+            )
+        notes.append(
+            f"- `{name}`: {result['peer']}, best with {' attention in '.join(result['best'].values())}. "
+            f"{result['device']}, {result['threads']} threads, "
+            f"{result['matmul_rate'] / 1e9:,.0f} GFLOP/s in {result['precision']}."
+        )
+    return "\n".join([*(f"| {' | '.join(row)} |" for row in rows), "", *notes])
+
+
+def _speed(run: dict[str, Any]) -> float:
+    return run["units"] / run["seconds"]

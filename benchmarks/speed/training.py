@@ -1,0 +1,109 @@
+"""Triptych's side of the training benchmarks, and the batches that all sides share."""
+
+import csv
+import itertools
+import json
+import math
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from benchmarks.speed import operations
+from benchmarks.speed.job import WARM_UP, Job, measurement
+from benchmarks.speed.loop import Batch, train
+from benchmarks.speed.machine import precisions
+from triptych import cli
+
+
+def build_task(job: Job) -> Any:
+    from triptych.cli.messages import reporting_errors
+    from triptych.experiment.config import parse_config
+    from triptych.experiment.config_files import read_config
+
+    with reporting_errors():
+        task = parse_config([read_config(job.config)], job.flags).build_task()
+        task.data.prepare_data()
+    task.configure_model()
+    return task
+
+
+def shape_of(config: Any, data: Any) -> dict[str, Any]:
+    shape = {name: getattr(config.core, name) for name in ("width", "heads", "layers", "feedforward", "dropout")}
+    if data.task == "images":
+        shape |= {"patch": config.patch_size, "size": data.image.size, "channels": data.image.channels}
+    else:
+        shape |= {"vocabulary": data.vocabulary_size, "max_length": data.max_length}
+    return shape | {"task": data.task, "classes": len(getattr(data, "classes", []))}
+
+
+def prepare(job: Job) -> dict[str, Any]:
+    """Saves the batches that the command will train on, and as many examples in random order."""
+    from benchmarks.speed import training_peers
+
+    task = build_task(job)
+    data, shape = task.data, shape_of(task.config, task.data.description)
+    steps = min(WARM_UP + math.ceil(job.steps / WARM_UP) * WARM_UP, len(data.plan) // WARM_UP * WARM_UP)
+    planned = list(itertools.islice(data.train_dataloader(), steps))
+    size = round(np.mean([len(batch["rows"]) for batch in planned]))
+    rows = np.random.default_rng(0).permutation(data.plan.rows)[: size * steps]
+    collate = data.collates(training=True)[""]
+    shuffled = [_counted(collate(part), shape) for part in np.array_split(rows, steps)]
+    if shape["task"] == "images":
+        for batch, part in zip(shuffled, np.array_split(rows, steps), strict=True):
+            batch["inputs"] = torch.from_numpy(np.stack(data.encoded(part)["inputs"]))
+    planned = [_counted(batch, shape) for batch in planned]
+    torch.save(planned, job.folder / "planned.pt")
+    torch.save(shuffled, job.folder / "shuffled.pt")
+    counts = [{key: batch[key] for key in ("units", "real", "flops")} for batch in planned]
+    (job.folder / "counts.json").write_text(json.dumps(counts), encoding="utf-8")
+    (job.folder / "shape.json").write_text(json.dumps(shape), encoding="utf-8")
+    return training_peers.find_best(job) | {"parameters": sum(weight.numel() for weight in task.network.parameters())}
+
+
+def _counted(batch: Batch, shape: dict[str, Any]) -> Batch:
+    if shape["task"] == "translation":
+        sources, targets = (batch[side].count_nonzero(1).tolist() for side in ("source", "expected"))
+        real, forward = sum(targets), operations.translator(shape, zip(sources, targets, strict=True))
+    elif shape["task"] == "documents":
+        lengths = (batch["inputs"].count_nonzero(1) + 1).tolist()
+        real, forward = sum(lengths), operations.classifier(shape, lengths)
+    else:
+        real = len(batch["inputs"])
+        forward = operations.classifier(shape, [1 + (shape["size"] // shape["patch"]) ** 2] * real)
+    return batch | {"real": real, "flops": 3 * forward}
+
+
+def command(job: Job) -> dict[str, Any]:
+    """`triptych train`, timed by the throughput that it logs: all that happens from one step's end to the next."""
+    counts = json.loads((job.folder / "counts.json").read_bytes())
+    with tempfile.TemporaryDirectory() as run:
+        cli.main(
+            [
+                *("train", "--config", str(job.config), "--run_dir", run, *job.flags, "--wandb.mode=offline"),
+                *(f"--trainer.max_steps={len(counts)}", f"--trainer.log_every_n_steps={WARM_UP}"),
+                *("--trainer.devices=1", "--trainer.limit_val_batches=0", "--trainer.limit_test_batches=0"),
+            ]
+        )
+        with (Path(run) / "metrics.csv").open(newline="", encoding="utf-8") as file:
+            rates = {int(row["step"]): row[key] for row in csv.DictReader(file) for key in row if "per_second" in key}
+    seconds = sum(
+        sum(count["units"] for count in counts[end - WARM_UP : end]) / float(rates[end])
+        for end in range(2 * WARM_UP, len(counts) + 1, WARM_UP)
+    )
+    return measurement(*(sum(count[key] for count in counts[WARM_UP:]) for key in ("real", "flops")), seconds)
+
+
+def bare_loop(job: Job) -> dict[str, Any]:
+    """The same model, loss and allocator settings, without Lightning, loading or logging."""
+    from triptych.training.allocator import reuse_memory
+
+    task = build_task(job).to(job.device)
+    optimizer = torch.optim.AdamW(task.network.parameters(), 1e-4, fused=True)
+    batches, precision = torch.load(job.folder / "planned.pt"), precisions(job.device)[-1]
+    reuse_memory()
+    return train(
+        task, lambda batch: task.summed_loss(batch) * batch["scale"], optimizer, batches, job.device, precision
+    )
