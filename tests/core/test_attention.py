@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 import torch
 from hypothesis import given
@@ -5,9 +7,17 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from tests.support.tiny import scrambled
-from triptych.core import CoreConfig, MultiHeadAttention, SelfAttention, Visibility, attend, dot_product_attention
+from triptych.core import (
+    CoreConfig,
+    MultiHeadAttention,
+    SelfAttention,
+    Visibility,
+    attend,
+    dot_product_attention,
+    fused,
+)
 
-BACKENDS = ["fused", "explicit"]
+BACKENDS = ["auto", "fused", "explicit"]
 
 
 def one_query_at_a_time(query, key, value, key_mask, causal):
@@ -61,6 +71,34 @@ def test_a_row_that_sees_nothing_gives_zeros_and_finite_gradients(backend):
 def test_huge_scores_do_not_overflow(backend):
     x = torch.eye(3)[None, None] * 1e4
     assert_close(attend(x, x, x, backend=backend)[0], x)
+
+
+@pytest.mark.parametrize("width", [4, 8])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_where_a_flash_kernel_exists_padding_is_hidden_without_a_mask(monkeypatch, width, dtype):
+    monkeypatch.setattr(fused, "_has_flash_kernel", lambda query: True)
+    monkeypatch.setattr(
+        fused.F, "scaled_dot_product_attention", kernel := mock.Mock(wraps=fused.F.scaled_dot_product_attention)
+    )
+    inputs = [(3 * torch.randn(3, 2, tokens, width)).half().float().requires_grad_() for tokens in (4, 6, 6)]
+    key_mask = torch.arange(6) < torch.tensor([[0], [2], [6]])
+    found = attend(*(x.to(dtype) for x in inputs), Visibility(key_mask), backend="fused")[0].float()
+    expected, tolerance = one_query_at_a_time(*inputs, key_mask, False), 1e-4 if dtype == torch.float32 else 5e-2
+    assert_close(found, expected, atol=tolerance, rtol=0)
+    assert_close(*(torch.autograd.grad(y.sum(), inputs) for y in (found, expected)), atol=tolerance, rtol=0)
+    assert [x.shape[-1] % 8 for x in kernel.call_args.args] == [0, 0, 0]
+    assert "attn_mask" not in kernel.call_args.kwargs
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("visibility", ["padded", "causal", "all"])
+def test_on_cuda_the_flash_kernel_alone_serves_training(visibility):
+    x = torch.randn(2, 2, 40, 32, device="cuda").bfloat16()
+    key_mask = (torch.arange(40) < torch.tensor([[9], [40]])).cuda() if visibility == "padded" else None
+    seen = Visibility(key_mask, causal=visibility == "causal")
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.FLASH_ATTENTION):
+        found = attend(x, x, x, seen)[0]
+    assert_close(found.float(), attend(*[x.float()] * 3, seen, backend="explicit")[0], atol=3e-2, rtol=0)
 
 
 def test_bf16_on_a_cpu_stays_close_to_fp32():

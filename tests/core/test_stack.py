@@ -27,7 +27,7 @@ CONFIGS = st.builds(
     attention_width=st.sampled_from([None, 16]),
     layer_scale=st.sampled_from([None, 0.5]),
     stochastic_depth=st.sampled_from([0, 0.5]),
-    backend=st.sampled_from(["fused", "explicit"]),
+    backend=st.sampled_from(["auto", "fused", "explicit"]),
     bias=st.booleans(),
 )
 CAUSAL = Visibility(causal=True)
@@ -92,6 +92,20 @@ def test_cached_decoding_matches_full_forward(config, chunks):
     real = Visibility(torch.arange(4) < torch.tensor([[2], [4]]))
     steps = [stack(chunk, CAUSAL, memory, real, cache) for chunk in x.split(chunks, dim=1)]
     assert_close(torch.cat(steps, dim=1), stack(x, CAUSAL, memory, real), atol=1e-4, rtol=1e-4)
+
+
+@given(CONFIGS)
+def test_leading_outputs_alone_match_those_of_a_whole_pass(config):
+    stack, x = scrambled(Stack(config)), torch.randn(2, 6, 8)
+    assert_close(stack(x, outputs=2), stack(x)[:, :2], atol=1e-4, rtol=1e-4)
+
+
+@given(CONFIGS)
+def test_rows_that_share_a_cached_memory_match_rows_with_a_copy_each(config):
+    stack, x, memory = scrambled(Stack(config, cross=True)), torch.randn(6, 2, 8), torch.randn(2, 4, 8)
+    real = torch.arange(4) < torch.tensor([[2], [4]])
+    expected = stack(x, CAUSAL, memory.repeat_interleave(3, 0), Visibility(real.repeat_interleave(3, 0)))
+    assert_close(stack(x, CAUSAL, memory, Visibility(real), KeyValueCache()), expected, atol=1e-4, rtol=1e-4)
 
 
 def test_capture_gives_weights_and_leaves_the_output_unchanged():

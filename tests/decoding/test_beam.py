@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from triptych.decoding.beam import SearchConfig, beam_search
+from triptych.decoding.beam import SearchConfig, _best_extensions, beam_search
 from triptych.preprocessing.tokens import OWN_CONTROL
 
 END, WORDS = OWN_CONTROL.end, [3, 4, 5]
@@ -65,6 +65,17 @@ def test_the_batch_never_changes_a_result(sentences, beam_size):
     limits = [2 + sentence % 6 for sentence in sentences]
     alone = [search([s], [limit], beam_size=beam_size)[0] for s, limit in zip(sentences, limits, strict=True)]
     assert search(sentences, limits, beam_size=beam_size) == alone
+
+
+@pytest.mark.parametrize("vocabulary", [3, 64, 65, 130, 1000])
+def test_searching_blocks_finds_what_sorting_everything_does(vocabulary):
+    scores, log_probs = torch.randn(4, 3), torch.randn(12, vocabulary)
+    log_probs[0, -1] = 9
+    best, rows, tokens = _best_extensions(scores, log_probs, 10)
+    expected, places = (scores.view(-1, 1) + log_probs).view(4, -1).sort(descending=True)
+    assert torch.equal(best, expected[:, :10])
+    assert torch.equal(rows % 3 * vocabulary + tokens, places[:, :10])
+    assert (rows // 3 == torch.arange(4)[:, None]).all()
 
 
 @pytest.mark.parametrize("size", [1, 2])

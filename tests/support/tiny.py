@@ -93,10 +93,11 @@ def write_configs(folder):
     data["joint"] = dict(data)
     (folder / "counting.txt").write_text(counting(), encoding="utf-8")
     data["language_model"] = {"path": str(folder / "counting.txt"), "max_length": 24, "batch_tokens": 240}
+    core = {"width": 32, "heads": 2, "layers": 1, "feedforward": 48}
     for task in data:
         config = {
             "task": task,
-            "model": {"core": {"width": 32, "heads": 2, "layers": 1, "feedforward": 48}, "optimizer": {"lr": 0.01}},
+            "model": {"core": core, "optimizer": {"lr": 0.01}, "tf32": False},
             "data": data[task],
             "trainer": {"max_epochs": 3, "accelerator": "cpu", "precision": "32-true", "log_every_n_steps": 1},
             "wandb": {"mode": "disabled"},

@@ -5,14 +5,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from tests.support import tiny
-from triptych.experiment.config import parse_config
-from triptych.experiment.config_files import read_config
-
-
-def task_from(config, *flags):
-    task = parse_config([read_config(config)], list(map(str, flags))).build_task()
-    task.configure_model()
-    return task.eval()
+from tests.support.tasks import task_from
 
 
 def test_the_translation_loss_ignores_padding_and_smooths_labels(configs):

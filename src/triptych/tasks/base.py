@@ -16,6 +16,7 @@ from triptych.training.acceleration import compile_training
 from triptych.training.averaging import update_average
 from triptych.training.evaluation import Evaluation
 from triptych.training.optimizer import OptimizerConfig, build_optimizer, learning_rate
+from triptych.training.pieces import loss_over_pieces, split_batch, takes_pieces
 from triptych.training.ranks import gather_lists
 from triptych.training.trainer import total_steps
 
@@ -83,6 +84,10 @@ class Task(LightningModule, ABC):
         """What a new network's state is replaced by, if anything."""
         return None
 
+    def tokens_in(self, batch: Batch) -> int:
+        """How many the core reads for a training batch, padding included."""
+        return max(value.numel() for value in batch.values() if isinstance(value, Tensor) and value.dtype == torch.long)
+
     @property
     def total_steps(self) -> float:
         return total_steps(self.trainer, len(self.data.plan))
@@ -115,10 +120,16 @@ class Task(LightningModule, ABC):
         torch.default_generator.manual_seed(batch["seed"] + 1)
         if self.device.type != "cpu":
             torch.get_device_module(self.device).manual_seed(batch["seed"] + 1)
+        accumulate = self.trainer.accumulate_grad_batches
+        if batch_idx % accumulate == 0:
+            self.trainer.optimizers[0].zero_grad()
+        pieces = split_batch(batch, self.tokens_in(batch)) if takes_pieces(self.trainer) else [batch]
+        loss = loss_over_pieces(lambda piece: self.summed_loss(piece) * batch["scale"], pieces)
         # Lightning averages over ranks and accumulated batches, and `scale` has already done so by their true sizes.
-        return self.summed_loss(batch) * (
-            batch["scale"] * self.trainer.world_size * self.trainer.accumulate_grad_batches
-        )
+        return loss * (self.trainer.world_size * accumulate)
+
+    def optimizer_zero_grad(self, *arguments: Any) -> None:
+        """`training_step` has done it. By now the gradients may hold the batch's first pieces."""
 
     def configure_gradient_clipping(
         self, optimizer: Any, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None

@@ -92,6 +92,9 @@ class JointTask(Task):
     def summed_loss(self, batch: Batch) -> Tensor:
         return getattr(self.config, batch["task"]).loss_weight * self.members[batch["task"]].summed_loss(batch)
 
+    def tokens_in(self, batch: Batch) -> int:
+        return self.members[batch["task"]].tokens_in(batch)
+
     def predictor_for(self, network: Any) -> JointPredictor:
         return JointPredictor({task: member.predictor_for(network[task]) for task, member in self.members.items()})
 

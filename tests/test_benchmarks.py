@@ -1,0 +1,93 @@
+"""That the benchmark compares like with like. No test here asserts a speed."""
+
+import json
+import subprocess
+import sys
+
+import ctranslate2
+import pytest
+import torch
+from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
+
+import triptych
+from benchmarks.speed import beam_peers, marian, operations, report, training, training_peers
+from benchmarks.speed.job import Job
+from benchmarks.speed.suite import SUITE
+from tests.support import tiny
+from tests.support.commands import ROOT
+from tests.support.commands import triptych as command
+from tests.support.tasks import task_from
+
+DATA = {"translation_training": "translation", "document_training": "documents", "vit_training": "images"}
+
+
+def shaped_like(name, configs):
+    """The benchmark's model, on tiny data."""
+    data = task_from(configs[DATA[name]]).data.options.path
+    return task_from(Job(name, "", None, "cpu", 0).config, "--data.path", data, "--model.core.backend=explicit")
+
+
+@pytest.mark.parametrize("name", DATA)
+def test_a_peer_has_the_same_weights_to_train_and_the_count_of_operations_is_torchs(configs, name):
+    task = shaped_like(name, configs)
+    shape = training.shape_of(task.config, task.data.description)
+    peer, loss = training_peers.PEERS[shape["task"]](shape, "eager")
+    ours, theirs = (
+        sum(weight.numel() for key, weight in model.named_parameters() if not key.endswith("embed_positions.weight"))
+        for model in (task.network, peer)
+    )
+    assert theirs - ours == (shape["width"] if name == "document_training" else 0)  # BERT's one segment vector.
+    batch = task.data.collates(training=True)[""](task.data.plan.rows[:1])
+    assert loss(batch).isfinite()
+    with FlopCounterMode(display=False) as counter:
+        task.network(*(batch[key] for key in ("source", "target", "inputs") if key in batch))
+    assert training._counted(batch, shape)["flops"] / 3 == pytest.approx(counter.get_total_flops(), rel=0.02)
+
+
+def test_a_beam_multiplies_the_decoders_operations_alone():
+    shape = {"width": 2, "layers": 1, "feedforward": 3, "vocabulary": 5}
+    one, three = (operations.translator(shape, [(1, 1)], beam) for beam in (1, 3))
+    assert (one, three) == (64 + 16 + (84 + 24), 64 + 16 + 3 * (84 + 24))
+
+
+def test_converted_weights_translate_the_same_in_marian_and_ctranslate2(configs, tmp_path):
+    flags = "--model.core.norm_placement=post", "--trainer.max_epochs=12", "--trainer.check_val_every_n_epoch=12"
+    command("train", "--config", configs["translation"], *flags, "--run_dir", tmp_path / "run")
+    ours, job = triptych.load(tmp_path / "run", "cpu"), Job("beam_search", str(tmp_path), None, "cpu", 0)
+    theirs = marian.to_marian(ours.network.state_dict(), training.shape_of(ours.config, ours.description))
+    source, target = torch.randint(3, 200, (2, 3, 6))
+    assert_close(theirs(source, decoder_input_ids=target).logits, ours.network(source, target), atol=1e-4, rtol=1e-4)
+    theirs.save_pretrained(tmp_path / "marian")
+    marian.write_ctranslate2(theirs, tmp_path / "ctranslate2")
+    sources = ours.encode([source for source, _ in tiny.pairs(20)])
+    expected = [beam[0].tokens for beam in ours.hypotheses(sources, ours.config.search)]
+    ended = [[*source, marian.END] for source in sources]
+    assert beam_peers.marian_search(job)(ended, 30) == expected
+    # CTranslate2's search stops by a rule of its own, so it is held to the same probabilities.
+    found = beam_peers.ctranslate2_search(job)(ended, 30)
+    as_text = ([list(map(str, tokens)) for tokens in side] for side in (ended, found))
+    scores = ctranslate2.Translator(str(tmp_path / "ctranslate2")).score_batch(*as_text)
+    losses = [loss for loss, _ in ours.losses(sources, found)]
+    assert [-sum(score.log_probs) for score in scores] == pytest.approx(losses, abs=1e-3)
+
+
+def test_the_ratio_is_the_median_of_each_rounds_own():
+    def runs(*seconds):
+        return [{"units": 12, "flops": 60, "seconds": s, "megabytes": s, "outputs": ["a", s]} for s in seconds]
+
+    found = {"triptych": runs(1, 2, 4), "peer at its best": runs(3, 3, 8)}
+    result = report.summarise(SUITE["beam_search"], {"matmul_rate": 100}, found)
+    assert (result["ratio"], result["spread"]) == (2, [1.5, 3])
+    expected = {"speed": 4, "megabytes": 8, "matmul_share": 0.2, "same_outputs": 0.5}
+    assert result["contenders"]["peer at its best"].items() >= expected.items()
+
+
+@pytest.mark.slow
+def test_the_command_runs_every_contender(tmp_path):
+    arguments = "vit_training", "--rounds=1", "--steps=1", "--json", "--work", tmp_path
+    done = subprocess.run([sys.executable, "-m", "benchmarks", *arguments], cwd=ROOT, capture_output=True, check=True)
+    result = json.loads(done.stdout)["vit_training"]
+    speeds = {name: contender["speed"] for name, contender in result["contenders"].items()}
+    assert list(speeds) == list(SUITE["vit_training"].contenders)
+    assert result["ratio"] == pytest.approx(speeds["triptych"] / speeds["peer at its best"])
