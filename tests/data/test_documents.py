@@ -1,16 +1,23 @@
 import csv
 import gzip
 import json
+import os
+import pickle
+import zlib
+from pathlib import Path
 
 import datasets
 import openpyxl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from sklearn.utils import Bunch
 
 from tests.support import tiny
 from tests.support.reading import content, documents, warnings
 from triptych import InputError
+from triptych.data.documents import DocumentData
+from triptych.data.options import DocumentOptions
 
 AWKWARD = ['He said "no", then; left', "two\nlines", "NA", "null", "it’s £5 – naïve", "x" * 200_000, "=1+1"]
 ROWS = tiny.documents(30) + [(text, "food") for text in AWKWARD]
@@ -209,3 +216,16 @@ def test_the_cache_is_reused_until_the_file_changes(tmp_path):
     assert documents(path, batch_size=3).folder == first
     path.write_bytes(path.read_bytes().replace(b"food", b"meal"))
     assert "meal" in documents(path).summary["labels"]
+
+
+def test_20_newsgroups_by_name_from_scikit_learns_own_cache():
+    names, rows = list(tiny.TOPICS), tiny.documents(60)
+    splits = {
+        split: Bunch(data=[text for text, _ in part], target=[names.index(y) for _, y in part], target_names=names)
+        for split, part in (("train", rows[:50]), ("test", rows[50:]))
+    }
+    (home := Path(os.environ["TRIPTYCH_CACHE"], "sklearn")).mkdir(parents=True)
+    (home / "20news-bydate_py3.pkz").write_bytes(zlib.compress(pickle.dumps(splits)))
+    data = DocumentData(DocumentOptions(path="sklearn:20newsgroups"))
+    assert data.summary["splits"] == {"train": 44, "validation": 6, "test": 10}
+    assert [(example.input, *example.target) for example in data.examples(data.corpus.splits["test"])] == rows[50:]

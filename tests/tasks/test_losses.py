@@ -34,6 +34,22 @@ def test_class_weights_match_torch(configs, tmp_path, multilabel):
     assert_close(task.summed_loss(batch), expected)
 
 
+@pytest.mark.parametrize("pooling", ["mean", "cls"])
+def test_adversarial_noise_has_its_size_and_hurts_more_than_any_random_noise(configs, pooling):
+    task = task_from(configs["documents"], "--model.adversarial_noise=0.02", "--model.pooling", pooling)
+    batch, network, entered = next(iter(task.data.train_dataloader())), task.network, []
+    noise = task.worst_noise(batch)
+    assert all(weight.grad is None for weight in network.parameters())
+    network.encoder.register_forward_pre_hook(lambda _, inputs: entered.append(inputs))
+    clean, noisy = (task._loss_of(network(batch["inputs"], n), batch) for n in (None, noise))
+    (plain, visibility), (moved, _) = entered
+    sizes = [document[real].norm() for document, real in zip(plain, visibility.key_mask, strict=True)]
+    assert_close((moved - plain).norm(dim=(1, 2)), 0.02 * torch.stack(sizes))
+    random = [0.02 * F.normalize(torch.randn_like(noise), dim=(1, 2)) for _ in range(20)]
+    assert noisy > max(clean, *(task._loss_of(network(batch["inputs"], n), batch) for n in random))
+    assert_close(task.summed_loss(batch), noisy)
+
+
 @pytest.mark.parametrize("name", tiny.TASKS)
 def test_metrics_need_no_trainer(configs, name):
     task = task_from(configs[name])

@@ -41,6 +41,10 @@ def check_sharding(trainer: Trainer, task: Task) -> None:
         require(
             task.trains_every_weight_each_step, "FSDP2 cannot serve task joint, whose models share blocks: use ddp."
         )
+        require(
+            not getattr(task.config, "adversarial_noise", 0),
+            "FSDP2 cannot serve model.adversarial_noise, which takes two backward passes: use ddp.",
+        )
 
 
 def check_custom_attention(task: Task, network: nn.Module) -> None:

@@ -41,17 +41,23 @@ class DocumentClassifier(nn.Module):
             )
         )
 
-    def forward(self, tokens: Tensor) -> Tensor:
+    def forward(self, tokens: Tensor, noise: Tensor | None = None) -> Tensor:
         """Padded (batch, tokens) ids → (batch, classes) logits."""
-        return self.head(self.features(tokens))
+        return self.head(self.features(tokens, noise))
 
-    def features(self, tokens: Tensor) -> Tensor:
-        """Padded (batch, tokens) ids → (batch, width)."""
+    def features(self, tokens: Tensor, noise: Tensor | None = None) -> Tensor:
+        """Padded (batch, tokens) ids → (batch, width).
+
+        `noise` is added to the embeddings, that of CLS included, in units of the norm of all of a document's.
+        """
         if self.adds_cls:
             tokens = F.pad(tokens, (1, 0), value=self.control.start)
         real = tokens != self.control.pad
+        x = self.embedding(tokens)
+        if noise is not None:
+            x = x + noise * (x.detach() * real[..., None]).norm(dim=(1, 2), keepdim=True)
         visibility = Visibility(key_mask=real, global_tokens=int(self.has_cls))
-        x = self.encoder(self.embedding(tokens), visibility, outputs=1 if self.has_cls else None)
+        x = self.encoder(x, visibility, outputs=1 if self.has_cls else None)
         if self.has_cls:
             return x[:, 0]
         return (x * real[..., None]).sum(1) / real.sum(1, keepdim=True).clamp(min=1)

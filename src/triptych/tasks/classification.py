@@ -47,7 +47,10 @@ class ClassificationTask(SingleTask):
         )
 
     def summed_loss(self, batch: Batch) -> Tensor:
-        logits, targets = self.network(batch["inputs"]).float(), batch["targets"].float()
+        return self._loss_of(self.network(batch["inputs"]), batch)
+
+    def _loss_of(self, logits: Tensor, batch: Batch) -> Tensor:
+        logits, targets = logits.float(), batch["targets"].float()
         smoothing, weights = self.config.label_smoothing, self.class_weights
         weights = None if weights is None else weights.to(logits.device, non_blocking=True)
         # Smoothing is spread over the classes, and left out of their weights: weighted, it would favour rare classes.

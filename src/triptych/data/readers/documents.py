@@ -1,3 +1,4 @@
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -6,6 +7,8 @@ from triptych.data.files.table import HeaderHint, Table
 from triptych.data.options import DocumentOptions
 from triptych.data.readers import columns
 from triptych.data.readers.classification import ClassificationReader
+from triptych.data.readers.newsgroups import NEWSGROUPS, newsgroups_source
+from triptych.data.sources import Source
 from triptych.errors import require
 from triptych.preprocessing.columns import plain
 from triptych.preprocessing.images import IMAGE_SUFFIXES
@@ -34,6 +37,10 @@ def is_text_file(file: Path) -> bool:
 
 class DocumentReader(ClassificationReader[DocumentOptions]):
     input_role = "text"
+
+    @cached_property
+    def source(self) -> Source:
+        return newsgroups_source() if self.options.path == NEWSGROUPS else super().source
 
     @property
     def header_hint(self) -> HeaderHint:
