@@ -28,6 +28,8 @@ class ReuseMemory(Callback):
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
         reuse_memory()
 
+    on_test_start = on_train_start  # A resumed run may have nothing left to train.
+
     def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         if batch_idx % _BATCHES_BETWEEN_TRIMS == 0:
             self._libc.malloc_trim(0)
