@@ -11,7 +11,9 @@ from benchmarks.speed.job import Job, measurement
 from benchmarks.speed.machine import DTYPES, precisions, survey, timed
 from benchmarks.speed.marian import END, PAD
 
-BEAM, BATCH, WARM_UP = 5, 64, 16
+BEAM, WARM_UP = 5, 16
+_BATCHES = (32, 64, 128)
+"""Sentences at once. The last is Triptych's default."""
 
 Sentences = list[list[int]]
 Search = Callable[[Sentences, int], Sentences]
@@ -28,22 +30,22 @@ def measured(job: Job, outputs: Sentences, seconds: float) -> dict[str, Any]:
     return measurement(len(pairs), operations.translator(test["shape"], pairs, BEAM), seconds)
 
 
-def _in_batches(search: Search, sources: Sentences, *, by_length: bool) -> Sentences:
+def _in_batches(search: Search, sources: Sentences, size: int, *, by_length: bool = True) -> Sentences:
     order = sorted(range(len(sources)), key=lambda i: -len(sources[i]) * by_length)
     found = {}
-    for start in range(0, len(order), BATCH):
-        batch = [sources[i] for i in order[start : start + BATCH]]
+    for start in range(0, len(order), size):
+        batch = [sources[i] for i in order[start : start + size]]
         limit = 3 * (max(map(len, batch)) - 1) + 20  # Triptych's for the longest.
-        found.update(zip(order[start : start + BATCH], search(batch, limit), strict=True))
+        found.update(zip(order[start : start + size], search(batch, limit), strict=True))
     return [found[i] for i in range(len(sources))]
 
 
-def _run(job: Job, search: Search, *, by_length: bool = True) -> dict[str, Any]:
+def _run(job: Job, search: Search, size: int = _BATCHES[-1], *, by_length: bool = True) -> dict[str, Any]:
     from tokenizers import Tokenizer
 
     sources = read_test(job)["sources"]
-    _in_batches(search, sources[:WARM_UP], by_length=by_length)
-    outputs, seconds = timed(job.device, lambda: _in_batches(search, sources, by_length=by_length))
+    _in_batches(search, sources[:WARM_UP], size, by_length=by_length)
+    outputs, seconds = timed(job.device, lambda: _in_batches(search, sources, size, by_length=by_length))
     texts = Tokenizer.from_file(str(job.folder / "run" / "model" / "tokenizer.json")).decode_batch(outputs)
     return measured(job, outputs, seconds) | {"outputs": [" ".join(text.split()) for text in texts]}
 
@@ -78,21 +80,23 @@ def ctranslate2_search(job: Job) -> Search:
 
 def find_best(job: Job) -> dict[str, Any]:
     by_length = sorted(read_test(job)["sources"], key=len)
-    typical = by_length[len(by_length) // 2 :][:BATCH]
+    typical = by_length[len(by_length) // 2 :][: _BATCHES[-1]]
 
-    def seconds(attention: str, precision: str) -> float:
+    def seconds(attention: str, precision: str, size: int = _BATCHES[1]) -> float:
         search = marian_search(job, attention, precision)
-        return min(timed(job.device, lambda: _in_batches(search, typical, by_length=True))[1] for _ in range(3))
+        return min(timed(job.device, lambda: _in_batches(search, typical, size))[1] for _ in range(2))
 
-    return survey(job.device, seconds, precisions(job.device), "fp32")
+    found = survey(job.device, seconds, precisions(job.device), "fp32")
+    found["best"]["batch"] = min(_BATCHES, key=lambda size: seconds(**found["best"], size=size))
+    return found
 
 
 def best(job: Job) -> dict[str, Any]:
-    return _run(job, marian_search(job, **job.best))
+    return _run(job, marian_search(job, job.best["attention"], job.best["precision"]), job.best["batch"])
 
 
 def documented(job: Job) -> dict[str, Any]:
-    return _run(job, marian_search(job), by_length=False)
+    return _run(job, marian_search(job), _BATCHES[0], by_length=False)
 
 
 def ctranslate2(job: Job) -> dict[str, Any]:

@@ -36,9 +36,8 @@ def prepare_beam_search(job: Job) -> dict[str, Any]:
 
 def beam_search(job: Job) -> dict[str, Any]:
     translator, test = triptych.load(job.folder / "run", job.device), beam_peers.read_test(job)
-    options = {"beam_size": beam_peers.BEAM, "batch_size": beam_peers.BATCH}
-    translator(test["texts"][: beam_peers.WARM_UP], **options)
-    found, seconds = timed(job.device, lambda: translator(test["texts"], **options))
+    translator(test["texts"][: beam_peers.WARM_UP], beam_size=beam_peers.BEAM)
+    found, seconds = timed(job.device, lambda: translator(test["texts"], beam_size=beam_peers.BEAM))
     texts = [result["translation"] for result in found]
     return beam_peers.measured(job, translator.tokenizer.encode(texts), seconds) | {"outputs": texts}
 

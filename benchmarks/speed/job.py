@@ -15,8 +15,8 @@ class Job:
     data: str | None
     device: str
     steps: int
-    best: dict[str, str] = field(default_factory=dict)
-    """The peer's fastest attention and precision."""
+    best: dict[str, Any] = field(default_factory=dict)
+    """The peer's fastest settings."""
 
     @property
     def folder(self) -> Path:

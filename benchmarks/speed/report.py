@@ -47,8 +47,9 @@ def table(results: dict[str, dict[str, Any]]) -> str:
                     f"{found['same_outputs']:.1%}" if "same_outputs" in found and not is_ours else "",
                 ]
             )
+        best = ", ".join(f"{key} {value}" for key, value in result["best"].items())
         notes.append(
-            f"- `{name}`: {result['peer']}, best with {' attention in '.join(result['best'].values())}. "
+            f"- `{name}`: {result['peer']}, best with {best}. "
             f"{result['device']}, {result['threads']} threads, "
             f"{result['matmul_rate'] / 1e9:,.0f} GFLOP/s in {result['precision']}."
         )

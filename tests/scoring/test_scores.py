@@ -6,6 +6,7 @@ from sklearn import metrics
 
 from triptych.scoring import classification as scoring
 from triptych.scoring.bootstrap import classification_intervals
+from triptych.scoring.decisions import decide
 from triptych.scoring.scripts import fitting_bleu_tokenizer
 from triptych.scoring.translation import score_translations
 
@@ -28,9 +29,9 @@ def test_single_label_scores_match_scikit_learn():
         "loss": metrics.log_loss(labels, logits.double().softmax(1), labels=range(8)),
     }
     assert scoring.score_logits(logits, targets, multilabel=False, top_k=True) == pytest.approx(expected, abs=1e-5)
-    counts, _ = scoring.confusion_matrix(scoring.decide(logits, False), targets, list("abcdefgh"))
+    counts, _ = scoring.confusion_matrix(decide(logits, False), targets, list("abcdefgh"))
     assert np.array_equal(counts, metrics.confusion_matrix(labels, guess, labels=range(8)))
-    recall = [row["recall"] for row in scoring.per_class(scoring.decide(logits, False), targets)]
+    recall = [row["recall"] for row in scoring.per_class(decide(logits, False), targets)]
     assert recall == pytest.approx(metrics.recall_score(labels, guess, labels=range(8), average=None, zero_division=0))
 
 
@@ -57,7 +58,7 @@ def test_the_temperature_undoes_overconfidence():
 
 def test_intervals_match_the_binomial_and_a_plain_bootstrap():
     logits, labels, targets = uneven()
-    intervals, guess = classification_intervals(logits, scoring.decide(logits, False), targets), logits.argmax(1)
+    intervals, guess = classification_intervals(logits, decide(logits, False), targets), logits.argmax(1)
     exact = stats.binomtest(int((guess == labels).sum()), len(labels)).proportion_ci()
     assert intervals["accuracy"] == pytest.approx(exact, abs=0.01)
     draws = torch.randint(400, (300, 400))

@@ -42,6 +42,7 @@ def main(arguments: list[str]) -> None:
     predictor: Any = triptych.load(options.run, options.device, task=options.task, trust_code=options.trust_code)
     task, folder = predictor.description.task, RunFolder(options.run)
     chosen = chosen_options(options, predictor)
+    options.batch_size = predictor.batch_size if options.batch_size is None else options.batch_size
     require(options.batch_size >= 1, "--batch_size must be at least 1.")
     data = EvaluationData(folder, predictor, [*overrides, *([f"--data.path={options.path}"] * bool(options.path))])
     if task == "translation":

@@ -27,7 +27,9 @@ def add_model_options(parser: Parser) -> None:
     """The options that `predict` and `evaluate` share."""
     add_run_arguments(parser)
     parser.add_argument("--device", default="auto", help="cpu, cuda, mps or auto")
-    parser.add_argument("--batch_size", type=int, default=64, help="changes speed and memory, never a result")
+    parser.add_argument(
+        "--batch_size", type=int, help="changes speed and memory, never a result; default: 64, or 128 to translate"
+    )
     parser.add_argument(
         "--long_documents", choices=["truncate", "ends", "windows"], help="documents: read the start, both ends, or all"
     )

@@ -6,6 +6,7 @@ from triptych.core.attention import attend
 from triptych.core.cache import KeyValueCache
 from triptych.core.config import CoreConfig, Kind
 from triptych.core.custom import build_custom
+from triptych.core.linear import Linear
 from triptych.core.parts import OutputGate, RMSNorm
 from triptych.core.relative_positions import RELATIVE_SCHEMES, RelativePositions
 from triptych.core.visibility import Visibility
@@ -37,10 +38,10 @@ class MultiHeadAttention(nn.Module):
         self.kind, self.layer = kind, layer
         self.head_width, self.group = config.head_width, config.heads // (config.key_value_heads or config.heads)
         inner = config.heads * config.head_width
-        self.query = nn.Linear(config.width, inner, config.bias)
-        self.key = nn.Linear(config.width, inner // self.group, config.bias)
-        self.value = nn.Linear(config.width, inner // self.group, config.bias)
-        self.output = nn.Linear(inner, config.width, config.bias)
+        self.query = Linear(config.width, inner, config.bias)
+        self.key = Linear(config.width, inner // self.group, config.bias)
+        self.value = Linear(config.width, inner // self.group, config.bias)
+        self.output = Linear(inner, config.width, config.bias)
         self.query_norm, self.key_norm = (
             RMSNorm(self.head_width) if config.qk_norm else nn.Identity() for _ in range(2)
         )

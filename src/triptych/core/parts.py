@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from triptych.core.config import CoreConfig
+from triptych.core.linear import Linear
 
 
 class RMSNorm(nn.RMSNorm):
@@ -51,9 +52,9 @@ class FeedForward(nn.Module):
         super().__init__()
         hidden = config.feedforward or 4 * config.width
         activation = _ACTIVATIONS[config.activation]()
-        self.input = nn.Linear(config.width, 2 * hidden if isinstance(activation, Gated) else hidden, config.bias)
+        self.input = Linear(config.width, 2 * hidden if isinstance(activation, Gated) else hidden, config.bias)
         self.activation = activation
-        self.output = nn.Linear(hidden, config.width, config.bias)
+        self.output = Linear(hidden, config.width, config.bias)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.output(self.activation(self.input(x)))
@@ -64,7 +65,7 @@ class OutputGate(nn.Module):
 
     def __init__(self, config: CoreConfig) -> None:
         super().__init__()
-        self.projection = nn.Linear(config.width, config.heads * config.head_width, config.bias)
+        self.projection = Linear(config.width, config.heads * config.head_width, config.bias)
 
     def forward(self, attended: Tensor, x: Tensor) -> Tensor:
         return attended * self.projection(x).sigmoid()

@@ -60,6 +60,7 @@ def next_token_probabilities(log_probs: Tensor, config: SamplingConfig) -> Tenso
     return scores.softmax(-1)
 
 
+@torch.inference_mode()
 def continue_prompts(
     model: Continuer,
     prompts: Sequence[Tokens],

@@ -21,6 +21,7 @@ from triptych.runs.translation_predictor import TranslationPredictor
 from triptych.scoring import baselines
 from triptych.scoring import classification as scoring
 from triptych.scoring.bootstrap import RESAMPLES, classification_intervals
+from triptych.scoring.decisions import decide, probabilities
 from triptych.scoring.language import perplexity_interval, score_losses
 from triptych.scoring.scripts import fitting_bleu_tokenizer
 from triptych.scoring.translation import score_translations
@@ -44,7 +45,7 @@ def evaluate_translator(
         losses += predictor.losses(sources, predictor.tokenizer.encode(targets), batch_size)
     tokenizer = predictor.description.bleu_tokenizer
     scores = score_translations(translations, references, tokenizer, resamples=RESAMPLES)
-    loss = sum(loss for loss, _ in losses) / sum(tokens for _, tokens in losses)
+    loss = score_losses(losses)["loss"]
     return {
         "metrics": _of_test({**scores.metrics, "loss": loss}),
         "intervals": _of_test(scores.intervals),
@@ -85,7 +86,7 @@ def evaluate_classifier(
     require(
         multilabel or targets.sum(1).eq(1).all(), "This model gives one label an example, and the data has several."
     )
-    predicted = scoring.decide(logits, multilabel)
+    predicted = decide(logits, multilabel)
     metrics = scoring.score_logits(logits, targets, multilabel, top_k=predictor.reports_top_k)
     intervals = classification_intervals(logits, predicted, targets)
     # A published model comes without its training data.
@@ -133,7 +134,7 @@ def _confident_mistakes(
     predictor: Classifier, examples: list[Example], logits: Tensor, predicted: Tensor, targets: Tensor
 ) -> list[dict[str, Any]]:
     classes = predictor.classes
-    chances = scoring.probabilities(logits / predictor.temperature, classes.multilabel)
+    chances = probabilities(logits / predictor.temperature, classes.multilabel)
     # With several labels, the confidence is that of the surest wrong decision.
     wrong = (chances - targets.float()).abs() * (predicted != targets if classes.multilabel else predicted & ~targets)
     confidence = wrong.amax(1)

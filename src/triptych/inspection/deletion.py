@@ -15,7 +15,7 @@ from triptych.inspection.attribution import METHODS
 from triptych.inspection.subjects import Subject, subject_of
 from triptych.runs.classifier import Classifier
 from triptych.scoring.bootstrap import FEWEST_EXAMPLES, mean_interval
-from triptych.scoring.classification import probabilities
+from triptych.scoring.decisions import probabilities
 
 SHARES = (0.1, 0.2, 0.3, 0.4, 0.5)
 ORDERS = (*METHODS, "random")

@@ -4,6 +4,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from triptych.core import KeyValueCache, Stack, Visibility
+from triptych.core.linear import linear
 from triptych.models.text_embedding import TextEmbedding, TextModelConfig
 from triptych.models.token_loss import Head
 from triptych.preprocessing.description import LanguageModelDescription
@@ -51,7 +52,7 @@ class LanguageModelStepper:
         if history.shape[1] - self._forgotten > self._max_length:
             self._cache, self._forgotten = KeyValueCache(), history.shape[1] - self._max_length // 2
         unseen = history[:, self._forgotten + self._cache.length :]
-        return F.linear(self._model.features(unseen, self._cache)[:, -1], self._model.output_table).log_softmax(-1)
+        return linear(self._model.features(unseen, self._cache)[:, -1], self._model.output_table).log_softmax(-1)
 
     def select(self, rows: Tensor) -> None:
         self._cache.select(rows)

@@ -8,7 +8,7 @@ from torch import Tensor
 from triptych.errors import require
 from triptych.preprocessing.description import Classes
 from triptych.runs.predictor import BATCH_SIZE, Predictor
-from triptych.scoring.classification import decide, probabilities
+from triptych.scoring.decisions import decide, probabilities
 
 
 class Classifier(Predictor):

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from triptych.errors import require
 from triptych.runs.classifier import Classifier
 from triptych.runs.predictor import Predictor
-from triptych.scoring.classification import probabilities
+from triptych.scoring.decisions import probabilities
 
 
 class _Graph(nn.Module):

@@ -16,6 +16,7 @@ from triptych.runs.storage import write_model
 
 BATCH_SIZE = 64
 _BATCHES_READ_AHEAD = 16
+_LARGEST_REUSED_BLOCK = 31 << 20
 
 Result = TypeVar("Result")
 
@@ -31,6 +32,8 @@ class Predictor(ABC):
     """What a result's main value is called in a table."""
     card: ClassVar[tuple[str, str, str]]
     """For the model card: the hub's pipeline tag, a title, and an example of an input."""
+    batch_size: ClassVar[int] = BATCH_SIZE
+    """Unless a call gives its own."""
 
     def __init__(self, network: nn.Module, config: Any, description: Any, tokenizer: Tokenizer | None = None) -> None:
         self.network: Any = network
@@ -49,10 +52,11 @@ class Predictor(ABC):
         return list(self.stream(inputs, **options))
 
     def stream(
-        self, inputs: Iterable[Any], *, batch_size: int = BATCH_SIZE, **options: Any
+        self, inputs: Iterable[Any], *, batch_size: int | None = None, **options: Any
     ) -> Iterator[dict[str, Any]]:
         """As calling the predictor, but reads a few batches ahead at most."""
         self._require_known(options)
+        batch_size = self.batch_size if batch_size is None else batch_size
         for first, chunk in self._chunks(inputs, batch_size):
             yield from self._predict(chunk, first, batch_size, **options)
 
@@ -95,6 +99,8 @@ class Predictor(ABC):
         """Runs batches of similar lengths in fp32, and gives the results in the order of `encoded`."""
         order = sorted(range(len(encoded)), key=lambda i: -length(encoded[i]))
         results: dict[int, Result] = {}
+        # Once it has freed a block this large, glibc keeps smaller ones for reuse, and steps stop faulting pages in.
+        torch.empty(_LARGEST_REUSED_BLOCK, dtype=torch.uint8, device="cpu")
         with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
             for start in range(0, len(order), batch_size):
                 batch = order[start : start + batch_size]

@@ -4,15 +4,20 @@ from dataclasses import fields, replace
 from functools import partial
 from typing import Any
 
+import torch
+
 from triptych.decoding.beam import Hypothesis, SearchConfig, beam_search
 from triptych.errors import require
 from triptych.models.token_loss import sequence_losses
 from triptych.models.translator import Translator, TranslatorConfig, TranslatorStepper
 from triptych.preprocessing.text import one_line, with_prefix
 from triptych.preprocessing.tokens import Tokens, pad
-from triptych.runs.predictor import BATCH_SIZE, Predictor
+from triptych.runs.predictor import Predictor
 
 logger = logging.getLogger(__name__)
+
+BATCH_SIZE = 128
+"""More than for the other tasks: a step reads one token of each, and sentences leave as they end."""
 
 
 class TranslationPredictor(Predictor):
@@ -22,6 +27,7 @@ class TranslationPredictor(Predictor):
     network_type = Translator
     options = ("n_best", "prefix", *(option.name for option in fields(SearchConfig)))
     answer = "translation"
+    batch_size = BATCH_SIZE
     warn_of_unknown = True
     card = ("translation", "A translator", '"A sentence to translate."')
 
@@ -53,6 +59,7 @@ class TranslationPredictor(Predictor):
     ) -> list[list[Hypothesis]]:
         longest, control = self.description.max_length, self.description.control
 
+        @torch.inference_mode()
         def run(batch: list[Tokens]) -> list[list[Hypothesis]]:
             limits = [min(longest, config.max_length or 3 * len(source) + 20) for source in batch]
             stepper = TranslatorStepper(self.network, pad(batch, control, end=True).to(self.device))

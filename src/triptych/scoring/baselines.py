@@ -9,7 +9,7 @@ from sklearn.svm import LinearSVC
 from torch import Tensor
 
 from triptych.preprocessing.description import Classes
-from triptych.scoring.classification import decide
+from triptych.scoring.decisions import decide
 
 
 def majority(classes: Classes, examples: int) -> Tensor:

@@ -9,18 +9,9 @@ from scipy.optimize import minimize_scalar
 from torch import Tensor
 from torchmetrics.functional import classification as metrics
 
+from triptych.scoring.decisions import decide
+
 TOP_K = 5
-
-
-def probabilities(logits: Tensor, multilabel: bool) -> Tensor:
-    return logits.sigmoid() if multilabel else logits.softmax(-1)
-
-
-def decide(logits: Tensor, multilabel: bool) -> Tensor:
-    """The likeliest class or, with several labels, every class that is likelier than not."""
-    if multilabel:
-        return logits > 0
-    return torch.zeros_like(logits, dtype=torch.bool).scatter(1, logits.argmax(1, keepdim=True), True)
 
 
 def mean_loss(logits: Tensor, targets: Tensor, multilabel: bool) -> float:

@@ -12,6 +12,7 @@ from triptych.preprocessing.description import Classes
 from triptych.preprocessing.images import to_image
 from triptych.runs.classifier import Classifier
 from triptych.scoring import classification as scoring
+from triptych.scoring.decisions import decide
 from triptych.tasks.single import SingleTask, TaskConfig, sample_positions
 from triptych.training.evaluation import Evaluation
 
@@ -68,7 +69,7 @@ class ClassificationTask(SingleTask):
         classes, multilabel = self.classes, self.classes.multilabel
         logits = torch.from_numpy(np.stack(outputs))
         targets = classes.targets(list(self.data.corpus.stream("target", rows)))
-        names, decided = classes.keys, scoring.decide(logits, multilabel)
+        names, decided = classes.keys, decide(logits, multilabel)
         shown = sample_positions(len(rows))
         samples = [
             {
