@@ -97,13 +97,17 @@ def command(job: Job) -> dict[str, Any]:
 
 
 def bare_loop(job: Job) -> dict[str, Any]:
-    """The same model, loss and allocator settings, without Lightning, loading or logging."""
+    """The same model, arithmetic and allocator settings, without Lightning, loading or logging."""
     from triptych.training.allocator import reuse_memory
+    from triptych.training.pieces import loss_over_pieces, split_batch
 
     task = build_task(job).to(job.device)
     optimizer = torch.optim.AdamW(task.network.parameters(), 1e-4, fused=True)
     batches, precision = torch.load(job.folder / "planned.pt"), precisions(job.device)[-1]
     reuse_memory()
-    return train(
-        task, lambda batch: task.summed_loss(batch) * batch["scale"], optimizer, batches, job.device, precision
-    )
+
+    def loss(batch: Batch) -> torch.Tensor:
+        pieces = split_batch(batch, task.tokens_in(batch)) if job.device == "cpu" else [batch]
+        return loss_over_pieces(lambda piece: task.summed_loss(piece) * batch["scale"], pieces)
+
+    return train(task, loss, optimizer, batches, job.device, precision)

@@ -69,7 +69,7 @@ def test_a_batch_in_pieces_trains_as_a_whole_one_does(configs, tmp_path, monkeyp
     flags = "--config", configs[name], *STEADY, "--trainer.accumulate_grad_batches", accumulate
     triptych("train", *flags, "--run_dir", tmp_path / "whole")
     counts, summed = [], pieces.loss_over_pieces
-    monkeypatch.setattr(pieces, "_FEWEST_TOKENS", 20)
+    monkeypatch.setattr(pieces, "_TOKENS_FOR_A_THREAD", 10)
     monkeypatch.setattr("triptych.tasks.base.loss_over_pieces", lambda f, p: counts.append(len(p)) or summed(f, p))
     triptych("train", *flags, "--run_dir", tmp_path / "pieces")
     assert min(counts) > 1

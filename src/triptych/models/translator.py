@@ -1,6 +1,5 @@
 from dataclasses import dataclass, field, replace
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -68,11 +67,9 @@ class TranslatorStepper:
         self._memory, self._visibility = model.encode(source)
         self._cache, self._width = KeyValueCache(), 1
 
-    @torch.no_grad()
     def step(self, tokens: Tensor) -> Tensor:
         features = self._model.decode(tokens[:, None], self._memory, self._visibility, self._cache)
-        logits = F.linear(features[:, 0], self._model.output_table)
-        return torch.log_softmax(logits, -1, out=logits if logits.is_cpu else None)  # A CPU has them in its cache.
+        return F.linear(features[:, 0], self._model.output_table).log_softmax(-1)
 
     def select(self, rows: Tensor) -> None:
         assert self._visibility.key_mask is not None

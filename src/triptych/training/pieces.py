@@ -9,7 +9,7 @@ from torch import Tensor
 
 from triptych.data.loading import Batch
 
-_FEWEST_TOKENS = 2048
+_TOKENS_FOR_A_THREAD = 1024
 """With fewer in a piece, matrix products lose speed."""
 
 
@@ -20,7 +20,8 @@ def takes_pieces(trainer: Trainer) -> bool:
 
 def split_batch(batch: Batch, tokens: int) -> list[Batch]:
     tensors = {name: value for name, value in batch.items() if isinstance(value, Tensor)}
-    count = max(1, min(len(batch["rows"]), tokens // _FEWEST_TOKENS))
+    fewest = _TOKENS_FOR_A_THREAD * max(2, torch.get_num_threads())
+    count = max(1, min(len(batch["rows"]), tokens // fewest))
     pieces = zip(*(tensor.tensor_split(count) for tensor in tensors.values()), strict=True)
     return [batch | dict(zip(tensors, piece, strict=True)) for piece in pieces]
 
