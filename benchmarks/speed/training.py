@@ -16,6 +16,7 @@ from benchmarks.speed.job import WARM_UP, Job, measurement
 from benchmarks.speed.loop import Batch, train
 from benchmarks.speed.machine import precisions
 from triptych import cli
+from triptych.allocator import keep_all_freed_memory
 
 
 def build_task(job: Job) -> Any:
@@ -98,13 +99,12 @@ def command(job: Job) -> dict[str, Any]:
 
 def bare_loop(job: Job) -> dict[str, Any]:
     """The same model, arithmetic and allocator settings, without Lightning, loading or logging."""
-    from triptych.training.allocator import reuse_memory
     from triptych.training.pieces import loss_over_pieces, split_batch
 
     task = build_task(job).to(job.device)
     optimizer = torch.optim.AdamW(task.network.parameters(), 1e-4, fused=True)
     batches, precision = torch.load(job.folder / "planned.pt"), precisions(job.device)[-1]
-    reuse_memory()
+    keep_all_freed_memory()
 
     def loss(batch: Batch) -> torch.Tensor:
         pieces = split_batch(batch, task.tokens_in(batch)) if job.device == "cpu" else [batch]

@@ -6,6 +6,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from tests.support.tiny import scrambled
 from triptych import InputError
@@ -106,6 +108,34 @@ def test_rows_that_share_a_cached_memory_match_rows_with_a_copy_each(config):
     real = torch.arange(4) < torch.tensor([[2], [4]])
     expected = stack(x, CAUSAL, memory.repeat_interleave(3, 0), Visibility(real.repeat_interleave(3, 0)))
     assert_close(stack(x, CAUSAL, memory, Visibility(real), KeyValueCache()), expected, atol=1e-4, rtol=1e-4)
+
+
+class LargestTensor(TorchDispatchMode):
+    size = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        self.size = max([self.size, *(x.numel() for x in tree_leaves(result) if isinstance(x, torch.Tensor))])
+        return result
+
+
+@pytest.mark.parametrize(
+    ("length", "settings", "is_linear"),
+    [
+        (8192, {"positions": "rotary", "key_value_heads": 1, "qk_norm": True}, True),
+        (8192, {"positions": "alibi", "window": 8}, True),
+        (512, {"positions": "alibi"}, False),
+        (512, {"positions": "relative"}, False),
+        (512, {"attention_dropout": 0.1}, False),
+        (512, {"backend": "explicit"}, False),
+    ],
+)
+def test_only_the_documented_options_hold_every_score(length, settings, is_linear):
+    stack, x = Stack(replace(SMALL, layers=1, **settings)), torch.randn(1, length, 8)
+    for visibility in (CAUSAL, Visibility(torch.arange(length)[None] < length - 9)):
+        with LargestTensor() as largest:
+            stack(x, visibility).sum().backward()
+        assert (largest.size <= 12 * length) == is_linear
 
 
 def test_capture_gives_weights_and_leaves_the_output_unchanged():

@@ -1,6 +1,6 @@
 """The transformer that every task shares. It needs torch alone.
 
-Read it in this order: visibility, attention, multihead, block, stack. The other files are parts that plug into those.
+Read it in this order: visibility, attention, multihead, block, stack. The other files plug into those.
 """
 
 from triptych.core.attention import attend, dot_product_attention

@@ -17,12 +17,12 @@ from triptych.experiment.provenance import provenance
 from triptych.runs.folder import RunFolder
 from triptych.runs.storage import write_model
 from triptych.training.acceleration import TensorFloat32
-from triptych.training.allocator import ReuseMemory
 from triptych.training.attention_panels import AttentionPanels
 from triptych.training.checkpoints import Checkpoints
 from triptych.training.csv_logger import MetricsCsv
 from triptych.training.divergence import Divergence
 from triptych.training.evaluation import Evaluation
+from triptych.training.memory import ReuseMemory
 from triptych.training.monitor import Monitor
 from triptych.training.progress import Progress
 from triptych.training.ranks import join_ranks, on_rank_zero
@@ -99,7 +99,7 @@ class Run:
         progress = [Progress(monitor, checkpoints)] if shows else []
         panels = AttentionPanels(self.config.panels, folder)
         device = trainer.strategy.root_device
-        allocator = [ReuseMemory()] if ReuseMemory.applies(trainer) else []
+        allocator = [ReuseMemory()] if device.type == "cpu" else []
         tf32 = [TensorFloat32()] if device.type == "cuda" and task.config.tf32 else []
         trainer.callbacks += [Divergence(), panels, monitor, *progress, *allocator, checkpoints, *tf32]  # type: ignore[attr-defined]
         wandb = WandbLogger(self.config.wandb, folder)

@@ -53,17 +53,24 @@ def loss_and_gradients(
     by_features, by_table = features.new_zeros(features.shape), table.new_zeros(table.shape if trains_table else 0)
     for chunk in rows.split(_chunk_size(features)):
         x, y = inputs[chunk], targets[chunk, None]
-        logits = (x @ weights.T).float()
-        errors = logits.softmax(-1)
-        log_total = logits.amax(-1) - errors.amax(-1).log()  # From the largest, which cannot underflow.
-        losses[chunk] = log_total - (1 - smoothing) * logits.gather(1, y)[:, 0] - smoothing * logits.mean(-1)
-        errors = errors.scatter_(1, y, errors.gather(1, y) - (1 - smoothing)).sub_(smoothing / len(table)).to(precision)
+        losses[chunk], errors = _losses_and_errors((x @ weights.T).float(), y, smoothing)
+        errors = errors.to(precision)
         by_features[chunk] = (errors @ weights).to(features.dtype)
         if trains_table and precision == table.dtype:
             by_table.addmm_(errors.T, x)
         elif trains_table:
             by_table += errors.T @ x
+        del errors  # Before the next chunk's are made.
     return (losses * is_counted).sum(), by_features.mul_(is_counted[:, None]), by_table
+
+
+def _losses_and_errors(logits: Tensor, targets: Tensor, smoothing: float) -> tuple[Tensor, Tensor]:
+    """The errors are the losses' gradient by the logits, whose memory they may take over."""
+    lead = logits.amax(-1) - (1 - smoothing) * logits.gather(1, targets)[:, 0] - smoothing * logits.mean(-1)
+    chances = torch.softmax(logits, -1, out=logits if logits.is_cpu else None)
+    losses = lead - chances.amax(-1).log()  # By way of the likeliest token, whose chance cannot underflow.
+    chances.scatter_(1, targets, chances.gather(1, targets) - (1 - smoothing))
+    return losses, chances.sub_(smoothing / logits.shape[1])
 
 
 def _shapes(features: Tensor, table: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:

@@ -9,6 +9,7 @@ import torch
 from PIL import Image
 from torch import nn
 
+from triptych.allocator import keep_some_freed_memory
 from triptych.errors import listing, require
 from triptych.models.stored import StoredModel
 from triptych.preprocessing.tokenizer import Tokenizer
@@ -16,7 +17,6 @@ from triptych.runs.storage import write_model
 
 BATCH_SIZE = 64
 _BATCHES_READ_AHEAD = 16
-_LARGEST_REUSED_BLOCK = 31 << 20
 
 Result = TypeVar("Result")
 
@@ -99,8 +99,8 @@ class Predictor(ABC):
         """Runs batches of similar lengths in fp32, and gives the results in the order of `encoded`."""
         order = sorted(range(len(encoded)), key=lambda i: -length(encoded[i]))
         results: dict[int, Result] = {}
-        # Once it has freed a block this large, glibc keeps smaller ones for reuse, and steps stop faulting pages in.
-        torch.empty(_LARGEST_REUSED_BLOCK, dtype=torch.uint8, device="cpu")
+        if self.device.type == "cpu":
+            keep_some_freed_memory()
         with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
             for start in range(0, len(order), batch_size):
                 batch = order[start : start + batch_size]
