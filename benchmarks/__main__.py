@@ -32,8 +32,8 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")
     parser.add_argument("--threads", type=positive, help="for every contender; default: torch's choice")
     parser.add_argument("--rounds", type=positive, default=3, help="times that each contender runs; default: 3")
-    parser.add_argument("--steps", type=positive, help="timed training steps, up to an epoch; default: 15 to 40")
-    parser.add_argument("--work", type=Path, default=Path("runs/benchmarks"), help="keeps batches and trained weights")
+    parser.add_argument("--steps", type=positive, help="timed training steps, in fives; default: 15 to 40")
+    parser.add_argument("--work", type=Path, default=Path("runs/benchmarks"), help="keeps weights and each NAME.json")
     parser.add_argument("--json", action="store_true", help="print {name: {ratio, ...}} in place of the table")
     options = parser.parse_args()
     if unknown := [name for name in options.names if name not in SUITE]:
@@ -44,6 +44,10 @@ def parse() -> argparse.Namespace:
     for name in options.names:
         if options.data and (data := SUITE[name].data) and not (options.data / data).is_dir():
             parser.exit(2, f"error: {options.data} has no folder {data}/, which {name} needs.\n")
+    try:
+        options.work.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        parser.exit(2, f"error: --work takes a folder that can be written: {options.work} ({error.strerror}).\n")
     return options
 
 
@@ -78,9 +82,14 @@ def measure(name: str, options: argparse.Namespace) -> dict[str, Any]:
 
 def main() -> None:
     options = parse()
-    results = {name: measure(name, options) for name in options.names}
-    (options.work / "results.json").write_text(json.dumps(results, indent=2) + "\n", encoding="utf-8")
-    print(json.dumps(results) if options.json else table(results))
+    results = {}
+    try:
+        for name in options.names:
+            results[name] = measure(name, options)
+            (options.work / f"{name}.json").write_text(json.dumps(results[name], indent=2) + "\n", encoding="utf-8")
+    finally:  # A benchmark that fails leaves the results of those before it.
+        if results:
+            print(json.dumps(results) if options.json else table(results))
 
 
 if __name__ == "__main__":

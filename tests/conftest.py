@@ -1,8 +1,9 @@
+import json
 import os
 import tempfile
 
-OUTER_ENVIRONMENT = dict(os.environ)
-"""For the tests that are marked as downloading from the hub."""
+OUTER_ENVIRONMENT = json.loads(os.environ.setdefault("TRIPTYCH_OUTER_ENVIRONMENT", json.dumps(dict(os.environ))))
+"""For the tests that are marked as downloading from the hub. An xdist worker starts from the changed one."""
 # Before any library reads them: no test may use the developer's accounts, caches or network.
 _HOME = tempfile.TemporaryDirectory(prefix="triptych-tests-")
 for _name in [name for name in os.environ if name.startswith(("WANDB_", "SLURM_"))]:

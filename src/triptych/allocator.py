@@ -10,7 +10,7 @@ _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
 
 @cache
 def keep_some_freed_memory() -> None:
-    """Up to 256 MB, since the process may be someone else's program."""
+    """Blocks under 32 MB, until 256 MB lie free at the top of the heap: the process may be another's."""
     if _LIBC:
         _LIBC.mallopt(_MMAP_THRESHOLD, 32 << 20)
         _LIBC.mallopt(_TRIM_THRESHOLD, 256 << 20)

@@ -76,3 +76,12 @@ def test_a_mistyped_run_is_not_looked_for_on_the_hub(tmp_path, monkeypatch):
     (tmp_path / "runs").mkdir()
     assert "runs/tikets is not a folder: give" in refusal("predict", "runs/tikets")
     assert "no cached copy" in refusal("predict", "google/vit-base-patch16-224")
+
+
+def test_a_model_from_a_folder_keeps_its_weights_when_the_file_is_overwritten(published, tmp_path):
+    folder = shutil.copytree(published("gpt2"), tmp_path / "model")
+    model = triptych.load(folder, "cpu")
+    before = model(["one two"])
+    with (folder / "model.safetensors").open("r+b") as file:
+        file.write(bytes((folder / "model.safetensors").stat().st_size))
+    assert model(["one two"]) == before

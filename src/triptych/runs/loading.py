@@ -51,9 +51,9 @@ def load_predictor(
             )
         with torch.random.fork_rng(devices=[]):
             network = kind.network_type(model.config, model.description)
-    # Not copied: published weights stay mapped from their file, and in the layout that they have there.
-    network.load_state_dict(weights, strict=has_head, assign=True)
-    predictor = kind(network.to(place, torch.float32).eval(), model.config, model.description, model.tokenizer)
+    # The hub's cached files never change, so their weights stay mapped. A folder's may be overwritten, and are copied.
+    network.load_state_dict(weights, strict=has_head, assign=not Path(path).expanduser().exists())
+    predictor = kind(network.to(place).eval(), model.config, model.description, model.tokenizer)
     predictor.temperature = model.temperature
     return predictor
 

@@ -61,8 +61,7 @@ def read_model(folder: Path, stored: dict[str, Any], config_type: type) -> Store
 
     def read_weights() -> dict[str, Any]:
         require((folder / WEIGHTS_FILE).is_file(), f"{folder} is damaged: {WEIGHTS_FILE} is missing.")
-        # Not mapped, since a run that trains on replaces the file.
-        return safetensors.torch.load((folder / WEIGHTS_FILE).read_bytes())
+        return safetensors.torch.load_file(folder / WEIGHTS_FILE)
 
     return StoredModel(config, description, tokenizer, read_weights, temperature)
 

@@ -18,7 +18,7 @@ class DocumentTaskConfig(ClassificationConfig, DocumentClassifierConfig):
     """A document classifier and its training."""
 
     adversarial_noise: float = 0.0
-    """Train on embeddings that are moved by this share of their norm, such as 0.05, to where the loss rises fastest."""
+    """Train on embeddings that are moved by this share of their norm, such as 0.04, to where the loss rises fastest."""
 
     def __post_init__(self) -> None:
         require_range(self, "model.", "adversarial_noise", low=0, high=1)
