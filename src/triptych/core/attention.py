@@ -57,7 +57,7 @@ def _explicit(
 ) -> tuple[Tensor, Tensor]:
     where = places(query, key)
     mask, bias = visibility.mask(*where), visibility.bias(*where)
-    scores = (query @ key.transpose(-2, -1)).mul_(scale)
+    scores = (query * scale) @ key.transpose(-2, -1)  # Scaled afterwards, fp16 would overflow sooner.
     scores = scores if bias is None else scores + bias.to(scores.dtype)
     if mask is None:
         weights = scores.softmax(-1)
