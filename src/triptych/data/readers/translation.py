@@ -11,6 +11,7 @@ from triptych.data.files.table import HeaderHint, Table
 from triptych.data.options import TranslationOptions
 from triptych.data.readers.base import Example, Reader
 from triptych.data.readers.languages import CODES, choose_sides, code
+from triptych.data.readers.multi30k import MULTI30K, multi30k_source
 from triptych.data.sources import Source, locate
 from triptych.errors import InputError, listing, require
 from triptych.preprocessing.columns import plain
@@ -26,6 +27,8 @@ class TranslationReader(Reader[TranslationOptions]):
     @cached_property
     def source(self) -> Source:
         """Beside the usual sources, one side of a corpus or the stem of both: `corpus/train.en`, `corpus/train`."""
+        if self.options.path == MULTI30K:
+            return multi30k_source()
         path = Path(self.options.path).expanduser()
         if path.parent.is_dir() and not path.is_dir() and not is_table(path):
             stem = _stem_and_side(path)[0] if path.exists() else path.name
