@@ -93,8 +93,10 @@ def test_test_metrics_are_the_same_for_a_split_of_several_uneven_batches(configs
     assert sum(map(sum, together["confusion_matrix"]["counts"])) == 401
 
 
-def test_fsdp2_matches_one_process_and_shares_checkpoints_with_it(configs, tmp_path, monkeypatch):
+@pytest.mark.parametrize("optimizer", ["adamw", pytest.param("muon", marks=slow)])
+def test_fsdp2_matches_one_process_and_shares_checkpoints_with_it(configs, tmp_path, monkeypatch, optimizer):
     command = (*exact(configs, "translation"), *mishaps.FLAGS, "--model.optimizer.average_decay", 0.9)
+    command += ("--model.optimizer.name", optimizer)
     sharded = (*on_devices(2), "--trainer.strategy", "fsdp2", "--model.activation_checkpointing", "true")
     triptych("train", *command, *on_devices(1), "--run_dir", tmp_path / "one")
     with monkeypatch.context() as patch:
@@ -112,9 +114,9 @@ def test_what_fsdp2_cannot_serve_is_refused_by_name(configs):
 
 
 @pytest.mark.parametrize(
-    ("task", "flags", "name"), [("images", ["--model.optimizer.name=muon"], "muon"), ("joint", [], "joint")]
+    ("task", "flags", "name"), [("documents", ["--model.adversarial_noise=0.1"], "noise"), ("joint", [], "joint")]
 )
-def test_fsdp2_refuses_muon_and_joint_training(configs, task, flags, name):
+def test_fsdp2_refuses_adversarial_noise_and_joint_training(configs, task, flags, name):
     error = refusal("train", "-c", configs[task], "--trainer.strategy", "fsdp2", *flags)
     assert "FSDP2 cannot serve" in error
     assert name in error

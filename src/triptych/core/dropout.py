@@ -1,4 +1,4 @@
-"""Dropout whose CPU masks are cut from bulk random bits. torch draws a number for each unit, at five times the cost."""
+"""Dropout whose CPU masks are cut from bulk random bits. torch draws a number for each unit, which is far slower."""
 
 import torch
 import torch.nn.functional as F

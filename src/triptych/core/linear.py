@@ -13,7 +13,8 @@ _WORTH_SHARING = 2**18
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if torch.compiler.is_compiling() or x.numel() != x.shape[-1] or not x.is_cpu or weight.numel() < _WORTH_SHARING:
         return F.linear(x, weight, bias)
-    parts = math.gcd(torch.get_num_threads(), x.numel())
+    if (parts := math.gcd(torch.get_num_threads(), x.numel())) == 1:
+        return F.linear(x, weight, bias)
     y = torch.bmm(x.reshape(parts, 1, -1), weight.T.unflatten(0, (parts, -1))).sum(0).view(*x.shape[:-1], -1)
     return y if bias is None else y + bias.to(y.dtype)
 

@@ -35,10 +35,6 @@ def check_schedule(trainer: Trainer, task: Task) -> None:
 def check_sharding(trainer: Trainer, task: Task) -> None:
     if isinstance(trainer.strategy, ModelParallelStrategy):
         require(
-            task.config.optimizer.name != "muon",
-            "FSDP2 cannot serve model.optimizer.name muon, which needs each matrix whole: use adamw, or ddp.",
-        )
-        require(
             task.trains_every_weight_each_step, "FSDP2 cannot serve task joint, whose models share blocks: use ddp."
         )
         require(

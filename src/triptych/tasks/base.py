@@ -137,7 +137,7 @@ class Task(LightningModule, ABC):
         # Lightning's own clipping refuses a fused optimiser under mixed precision, and does not return the norm.
         parameters = [parameter for parameter in self.network.parameters() if parameter.grad is not None]
         norm = nn.utils.get_total_norm([parameter.grad for parameter in parameters])
-        self.gradient_norm = norm = norm.full_tensor() if hasattr(norm, "full_tensor") else norm
+        self.gradient_norm = norm = sharding.whole(norm)
         if gradient_clip_val and gradient_clip_algorithm == "value":
             for parameter in parameters:
                 parameter.grad.clamp_(-gradient_clip_val, gradient_clip_val)

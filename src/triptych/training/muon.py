@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from triptych.training.sharding import share_of, whole
+
 _MOMENTUM = 0.95
 
 
@@ -36,10 +38,11 @@ class MuonWithAdamW(torch.optim.Optimizer):
             if weight.grad is not None:
                 by_shape[weight.shape].append(weight)
         for shape, weights in by_shape.items():
-            updates = orthogonalise(torch.stack([self._nesterov(weight) for weight in weights]))
+            # A convolution counts as a matrix with a row for each filter. Under FSDP2, every rank does this in full.
+            updates = orthogonalise(torch.stack([whole(self._nesterov(weight)).flatten(1) for weight in weights]))
             for weight, update in zip(weights, updates, strict=True):
                 weight.mul_(1 - group["lr"] * group["weight_decay"]).add_(
-                    update, alpha=-group["lr"] * 0.2 * max(shape) ** 0.5
+                    share_of(update.reshape(shape), weight), alpha=-group["lr"] * 0.2 * max(update.shape) ** 0.5
                 )
 
     def _nesterov(self, weight: Any) -> Tensor:

@@ -24,10 +24,20 @@ def shard(network: nn.Module, mesh: Any) -> None:
 
 def whole_weights(network: nn.Module) -> dict[str, Tensor]:
     """Every rank must call this: it gathers the shards."""
-    return {
-        name: tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
-        for name, tensor in network.state_dict().items()
-    }
+    return {name: whole(tensor) for name, tensor in network.state_dict().items()}
+
+
+def whole(tensor: Tensor) -> Tensor:
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+
+def share_of(tensor: Tensor, like: Any) -> Tensor:
+    """Of a tensor that every rank has whole, the part that this rank holds of `like`."""
+    if not hasattr(like, "full_tensor"):
+        return tensor
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(tensor, like.device_mesh, like.placements, src_data_rank=None)
 
 
 def number_parameters_as_module_does(state: dict[str, Any], groups: list[dict[str, Any]], module: nn.Module) -> None:
