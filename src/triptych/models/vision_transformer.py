@@ -18,6 +18,8 @@ class VisionTransformerConfig:
     """Side of a patch in pixels. Default: the one that cuts the image into about 8 by 8."""
     stem: Literal["patch", "convolutional"] = "patch"
     """How pixels become tokens."""
+    stem_depth: int = 1
+    """Residual convolutions that follow each pooling of the convolutional stem."""
     registers: int = 0
     """Learned tokens that attention can use as scratch space, and that the head never reads."""
     pooling: Literal["cls", "mean", "attention"] = "cls"
@@ -25,7 +27,7 @@ class VisionTransformerConfig:
 
     def __post_init__(self) -> None:
         require_range(self, "model.", "patch_size", low=1)
-        require_range(self, "model.", "registers", low=0, high=1000)
+        require_range(self, "model.", "stem_depth", "registers", low=0, high=1000)
 
 
 class AttentionPool(nn.Module):
@@ -55,8 +57,8 @@ class VisionTransformer(nn.Module):
             f"choose among {', '.join(map(str, divisors))}, or set --data.image_size.",
         )
         self.has_cls = config.pooling == "cls"
-        leading, convolutional = self.has_cls + config.registers, config.stem == "convolutional"
-        self.embedding = ImageEmbedding(core, data.image.channels, size, patch, leading, convolutional=convolutional)
+        leading, depth = self.has_cls + config.registers, config.stem_depth if config.stem == "convolutional" else None
+        self.embedding = ImageEmbedding(core, data.image.channels, size, patch, leading, stem_depth=depth)
         self.encoder = encoder or Stack(core)
         self.pool = AttentionPool(core) if config.pooling == "attention" else None
         output = nn.Linear(core.width, len(data.classes)) if data.classes else nn.Identity()

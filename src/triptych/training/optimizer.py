@@ -8,6 +8,7 @@ from torch import nn
 
 from triptych.core import Block
 from triptych.errors import require, require_range
+from triptych.models.convolutional_stem import ConvolutionalStem
 from triptych.pretrained.adaptation import may_be_new
 from triptych.training.fine_tuning import depths
 from triptych.training.muon import MuonWithAdamW
@@ -20,7 +21,7 @@ class OptimizerConfig:
     """The optimiser and its schedule."""
 
     name: Literal["adamw", "muon"] = "adamw"
-    """muon trains the blocks' matrices with Muon, and the rest with AdamW."""
+    """muon trains the blocks' matrices and a stem's inner convolutions with Muon, and the rest with AdamW."""
     muon_lr: float | None = None
     """Peak learning rate of Muon. Default: lr."""
     lr: float = 1e-3
@@ -64,8 +65,7 @@ def build_optimizer(
     network: nn.Module, config: OptimizerConfig, *, fused: bool = False, is_pretrained: bool = False
 ) -> torch.optim.Optimizer:
     """Each group's `lr_scale` is what the schedule's rate is multiplied by. The first group has the highest."""
-    blocks = [module for module in network.modules() if isinstance(module, Block) and config.name == "muon"]
-    for_muon = {layer.weight for block in blocks for layer in block.modules() if isinstance(layer, nn.Linear)}
+    for_muon = _hidden_matrices(network) if config.name == "muon" else set()
     scales = _rate_scales(network, config, is_pretrained)
     members: dict[tuple[float, bool, bool], list[nn.Parameter]] = defaultdict(list)
     for name, parameter in network.named_parameters():
@@ -80,6 +80,17 @@ def build_optimizer(
         (muon_groups if is_muon else adamw_groups).append(group | {"lr": scale * config.lr, "lr_scale": scale})
     adamw = torch.optim.AdamW(adamw_groups, lr=config.lr, betas=config.betas, eps=config.epsilon, fused=fused or None)
     return MuonWithAdamW(muon_groups, adamw) if muon_groups else adamw
+
+
+def _hidden_matrices(network: nn.Module) -> set[torch.Tensor]:
+    """Those that neither read the input nor write the output."""
+    matrices: set[torch.Tensor] = set()
+    for module in network.modules():
+        if isinstance(module, Block):
+            matrices |= {layer.weight for layer in module.modules() if isinstance(layer, nn.Linear)}
+        elif isinstance(module, ConvolutionalStem):
+            matrices |= set([layer.weight for layer in module.modules() if isinstance(layer, nn.Conv2d)][1:])
+    return matrices
 
 
 def _rate_scales(network: nn.Module, config: OptimizerConfig, is_pretrained: bool) -> dict[str, float]:
