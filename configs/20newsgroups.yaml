@@ -1,0 +1,37 @@
+# 20 Newsgroups, split by date, from scratch. docs/results.md has its score and time.
+task: documents
+seed_everything: 0
+
+model:
+  core:
+    width: 64
+    heads: 2
+    layers: 1
+    feedforward: 128
+    positions: rotary
+    dropout: 0.1
+  adversarial_noise: 0.05
+  label_smoothing: 0.1
+  optimizer:
+    name: muon
+    lr: 3.0e-3
+    muon_lr: 4.0e-4
+    weight_decay: 0.0
+    schedule: wsd
+    warmup: 0.05
+    decay: 0.7
+
+data:
+  path: sklearn:20newsgroups
+  max_held_out: 500
+  vocabulary_size: 30000
+  lowercase: true
+  max_length: 1000
+  train_crop: 128
+  token_dropout: 0.5
+  batch_size: 64
+
+trainer:
+  max_epochs: 16
+  check_val_every_n_epoch: 4
+  gradient_clip_val: 1.0
