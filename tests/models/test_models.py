@@ -2,10 +2,13 @@ from dataclasses import replace
 
 import pytest
 import torch
+import torch.nn.functional as F
+from torch import nn
 from torch.testing import assert_close
 
 from tests.support import tiny
 from triptych.core import CoreConfig, Stack
+from triptych.models.convolutional_stem import ConvolutionalStem
 from triptych.models.document_classifier import DocumentClassifier, DocumentClassifierConfig
 from triptych.models.translator import Translator, TranslatorConfig, TranslatorStepper
 from triptych.models.vision_transformer import VisionTransformer, VisionTransformerConfig
@@ -90,6 +93,24 @@ def test_a_convolutional_stem_gives_one_token_a_patch_whatever_the_batch(size, p
     embedding, images = VisionTransformer(config, description).embedding, torch.randn(3, 3, size, size)
     assert embedding(images).shape == (3, (size // patch) ** 2, 8)
     assert_close(embedding(images)[:1], embedding(images[:1]))
+
+
+def test_a_convolutional_stem_follows_its_formula():
+    stem, images = tiny.scrambled(ConvolutionalStem(3, 32, patch=6, depth=2)), torch.randn(2, 3, 12, 12)
+    convolutions = [layer for layer in stem.modules() if isinstance(layer, nn.Conv2d)]
+    assert [layer.out_channels for layer in convolutions] == [16, 16, 16, 32, 32, 32, 32]
+    norms = [layer for layer in stem.modules() if isinstance(layer, nn.GroupNorm)]
+
+    def activate(x):
+        norm = norms.pop(0)
+        return F.gelu(F.layer_norm(x, x.shape[1:]) * norm.weight[:, None, None] + norm.bias[:, None, None])
+
+    x = images
+    for factor in (2, 3):
+        x = activate(F.max_pool2d(convolutions.pop(0)(x), factor))
+        for _ in range(2):
+            x = x + activate(convolutions.pop(0)(x))
+    assert_close(stem(images), convolutions.pop()(x), atol=1e-4, rtol=1e-4)
 
 
 def test_models_can_share_one_encoder():

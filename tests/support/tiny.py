@@ -103,5 +103,7 @@ def write_configs(folder):
             "wandb": {"mode": "disabled"},
             "panels": {"examples": 0},
         }
+        if task == "images":  # The joint model has the other stem.
+            config["model"] |= {"stem": "convolutional", "patch_size": 2}
         (folder / f"{task}.yaml").write_text(yaml.safe_dump(config))
     return {task: folder / f"{task}.yaml" for task in data}

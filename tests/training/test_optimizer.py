@@ -7,6 +7,7 @@ from tests.support import tiny
 from tests.support.commands import checkpoint, logged, results, triptych
 from triptych import load
 from triptych.core import CoreConfig
+from triptych.models.convolutional_stem import ConvolutionalStem
 from triptych.models.vision_transformer import VisionTransformer, VisionTransformerConfig
 from triptych.training.averaging import update_average
 from triptych.training.optimizer import OptimizerConfig, build_optimizer, learning_rate
@@ -67,6 +68,22 @@ def test_muon_beside_adamw_matches_torchs_two_optimisers():
     for first, mine, other in zip(start.parameters(), ours.parameters(), theirs.parameters(), strict=True):
         # torch orthogonalises in bf16.
         assert (mine - other).norm() <= (0.05 if other in set(matrices) else 1e-5) * (other - first).norm()
+
+
+def test_muon_takes_a_stems_inner_convolutions_as_matrices():
+    stem = ConvolutionalStem(3, 16, patch=2, depth=1)
+    first, *inner = (layer.weight for layer in stem.modules() if isinstance(layer, torch.nn.Conv2d))
+    starts = [weight.detach().clone() for weight in (first, *inner)]
+    matrices = [torch.nn.Parameter(weight.detach().flatten(1).clone()) for weight in inner]
+    for weight in stem.parameters():
+        weight.grad = torch.randn_like(weight)
+    for matrix, weight in zip(matrices, inner, strict=True):
+        matrix.grad = weight.grad.flatten(1).clone()
+    build_optimizer(stem, OptimizerConfig(name="muon", lr=0.01, weight_decay=0)).step()
+    torch.optim.Muon(matrices, lr=0.01, weight_decay=0, adjust_lr_fn="match_rms_adamw").step()
+    torch.testing.assert_close(first, starts[0] - 0.01 * first.grad.sign())  # AdamW's first step.
+    for start, mine, other in zip(starts[1:], inner, matrices, strict=True):
+        assert (mine.flatten(1) - other).norm() <= 0.05 * (other - start.flatten(1)).norm()
 
 
 def test_the_average_forgets_its_start_and_then_decays():
