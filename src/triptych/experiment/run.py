@@ -49,6 +49,9 @@ class Run:
     def check(self) -> None:
         """Prepares the data and finds whatever is wrong with the settings. It makes no run folder."""
         self.task.data.prepare_data()
+        if self.trainer.max_epochs is None and self.trainer.max_steps == -1:
+            # Into the settings too, so that the run keeps this length whatever a later version would choose.
+            self.trainer.fit_loop.max_epochs = self.config.settings["trainer"]["max_epochs"] = self.task.default_epochs
         with torch.device("meta"):
             network = self.task.build_network()
         if not (self.run_dir and RunFolder(self.run_dir).last_checkpoint.is_file()):

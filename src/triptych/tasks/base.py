@@ -57,6 +57,11 @@ class Task(LightningModule, ABC):
     def metric_names(self) -> list[str]:
         """Those that `score` gives. The first picks the best checkpoint by default."""
 
+    @property
+    @abstractmethod
+    def default_epochs(self) -> int:
+        """How long a run trains when its config sets neither epochs nor steps."""
+
     @abstractmethod
     def summed_loss(self, batch: Batch) -> Tensor:
         """Summed, not averaged: only the batch plan knows how many terms the whole optimiser step has."""

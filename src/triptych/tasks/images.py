@@ -17,6 +17,7 @@ class ImageTask(ClassificationTask):
     config_type = ImageTaskConfig
     data_type = ImageData
     predictor_type = ImagePredictor
+    epochs_on_plenty = 8
 
     def tokens_in(self, batch: Batch) -> int:
         visibility = self.network.embedding.visibility

@@ -80,6 +80,10 @@ class JointTask(Task):
             *(f"{task}/{name}" for task, member in self.members.items() for name in member.metric_names),
         ]
 
+    @property
+    def default_epochs(self) -> int:
+        return min(member.default_epochs for member in self.members.values())
+
     def build_network(self) -> nn.Module:
         encoder = Stack(self.config.core)
         return nn.ModuleDict({task: member.build_network(encoder) for task, member in self.members.items()})

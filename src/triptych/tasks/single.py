@@ -18,6 +18,7 @@ from triptych.training.evaluation import Evaluation
 from triptych.training.fine_tuning import freeze
 
 _SAMPLES = 8
+_PLENTY_OF_EXAMPLES, _LONGEST_STRETCH = 9000, 10
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +37,7 @@ class SingleTask(Task):
     predictor_type: ClassVar[type[Predictor]]
     data_type: ClassVar[type[DataModule[Any]]]
     data: DataModule[Any]
+    epochs_on_plenty: ClassVar[int] = 6
 
     def __init__(self, config: Any, data: DataModule[Any], origin: StoredModel | None = None) -> None:
         """`origin` is the model that `config.pretrained` names."""
@@ -43,6 +45,12 @@ class SingleTask(Task):
         self.origin = origin
         require_range(config, "model.", "label_smoothing", low=0, high=1)
         require(origin or config.frozen_layers is None, "model.frozen_layers needs model.pretrained.")
+
+    @property
+    def default_epochs(self) -> int:
+        """A small data set has few steps in an epoch, so it gets more of them."""
+        stretch = (_PLENTY_OF_EXAMPLES / len(self.data.plan.rows)) ** 0.5
+        return round(self.epochs_on_plenty * min(max(1, stretch), _LONGEST_STRETCH))
 
     def build_network(self, encoder: Stack | None = None) -> nn.Module:
         network = self.predictor_type.network_type(self.config, self.data.description, encoder)

@@ -32,10 +32,6 @@ def build_trainer(settings: dict[str, Any], *, has_unused_weights: bool = False)
         not settings["use_distributed_sampler"],
         "trainer.use_distributed_sampler cannot be on: the batch plan already gives each device its share.",
     )
-    require(
-        settings["max_epochs"] is not None or settings["max_steps"] != -1 or settings["max_time"],
-        "Nothing would end the run: set --trainer.max_epochs, --trainer.max_steps or --trainer.max_time.",
-    )
     for name in ("accumulate_grad_batches", "log_every_n_steps"):
         require(settings[name] is None or settings[name] >= 1, f"trainer.{name} must be at least 1.")
     for name in ("max_epochs", "max_steps", "limit_train_batches"):
@@ -61,9 +57,7 @@ def build_trainer(settings: dict[str, Any], *, has_unused_weights: bool = False)
         enable_checkpointing=any(hasattr(callback, "best_model_path") for callback in _as_list(settings["callbacks"])),
         enable_progress_bar=any(hasattr(callback, "get_metrics") for callback in _as_list(settings["callbacks"])),
     )
-    # The run keeps its own clock, which also counts earlier attempts that had no budget.
-    if settings.pop("max_time") and settings["max_epochs"] is None:
-        settings["max_epochs"] = -1
+    del settings["max_time"]  # The run keeps its own clock, which also counts earlier attempts that had no budget.
     if batches := settings.pop("overfit_batches"):  # Lightning's own way would replace the batch plan.
         settings.update(limit_train_batches=batches, limit_val_batches=batches)
     if is_sharded:
