@@ -35,4 +35,4 @@ def test_a_stored_run_resumes_with_the_losses_that_it_would_have_had(stored):
     assert "already finished" in triptych("train", "--resume", run).err
     assert resume(run) == pytest.approx(expected["resumed_losses"], abs=2e-3)
     assert results(run)["training"]["steps"] == expected["steps"] + len(expected["resumed_losses"]) > expected["steps"]
-    assert [row for row in logged(run) if "train/loss" in row][0] == earlier[0]
+    assert next(row for row in logged(run) if "train/loss" in row) == earlier[0]
