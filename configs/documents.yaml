@@ -29,5 +29,5 @@ data:
   batch_size: 32
 
 trainer:
-  max_epochs: 6
+  max_epochs: null  # 6, or more for a small data set
   gradient_clip_val: 1.0

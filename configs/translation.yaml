@@ -9,17 +9,19 @@ model:
     heads: 4
     layers: 2
     feedforward: 256
-    positions: sinusoidal
+    positions: rotary
     dropout: 0.1
   search:
     beam_size: 5
     length_penalty: 1.0
   label_smoothing: 0.1
   optimizer:
-    lr: 3.0e-3
-    weight_decay: 0.01
-    schedule: cosine
-    warmup: 0.1
+    name: muon
+    lr: 4.0e-3
+    weight_decay: 0.1
+    schedule: wsd
+    warmup: 0.05
+    decay: 0.7
 
 data:
   path: sample:numbers-en-de
@@ -28,5 +30,5 @@ data:
   batch_tokens: 1024
 
 trainer:
-  max_epochs: 6
+  max_epochs: null  # 6, or more for a small data set
   gradient_clip_val: 1.0

@@ -5,19 +5,23 @@ seed_everything: 0
 
 model:
   core:
-    width: 96
-    heads: 3
-    layers: 3
-    feedforward: 192
+    width: 64
+    heads: 4
+    layers: 2
+    feedforward: 128
     positions: learned
     dropout: 0.0
+  stem: convolutional  # patch, for the plain ViT
   patch_size: null  # about 8 by 8 patches, whatever the image size
+  pooling: mean
   label_smoothing: 0.1
   optimizer:
-    lr: 2.0e-3
-    weight_decay: 0.05
-    schedule: cosine
-    warmup: 0.1
+    name: muon
+    lr: 4.0e-3
+    weight_decay: 0.1
+    schedule: wsd
+    warmup: 0.05
+    decay: 0.7
 
 data:
   path: sample:fashion-mnist
@@ -31,5 +35,5 @@ data:
     erasing: 0.0
 
 trainer:
-  max_epochs: 8
+  max_epochs: null  # 8, or more for a small data set
   gradient_clip_val: 1.0
