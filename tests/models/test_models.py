@@ -1,4 +1,5 @@
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 import torch
@@ -46,9 +47,23 @@ def test_one_table_serves_source_target_and_output():
     assert [name for name, weight in model.named_parameters() if 11 in weight.shape] == ["embedding.tokens.weight"]
 
 
+def test_a_token_gets_the_vector_of_the_pair_that_it_ends():
+    config = DocumentClassifierConfig(core=replace(CORE, positions="rotary"), bigram_buckets=97)
+    embedding, tokens = DocumentClassifier(config, tiny.DOCUMENTS).embedding, [3, 4, 3, 4, 5, 4]
+    assert_close(embedding(pad([tokens]))[0], 8**0.5 * embedding.tokens.weight[tokens])  # Until it has trained.
+    embedding = tiny.scrambled(embedding)
+    expected = [
+        embedding.tokens.weight[token] + embedding.widen.weight @ embedding.pairs.weight[(last * 1000003 + token) % 97]
+        for last, token in pairwise([0, *tokens])
+    ]
+    assert_close(embedding(pad([tokens]))[0], 8**0.5 * torch.stack(expected))
+
+
+@pytest.mark.parametrize("buckets", [0, 97])
 @pytest.mark.parametrize("pooling", ["mean", "cls"])
-def test_padding_does_not_enter_a_documents_pool(pooling):
-    model = tiny.scrambled(DocumentClassifier(DocumentClassifierConfig(core=CORE, pooling=pooling), tiny.DOCUMENTS))
+def test_padding_does_not_enter_a_documents_pool(pooling, buckets):
+    config = DocumentClassifierConfig(core=CORE, pooling=pooling, bigram_buckets=buckets)
+    model = tiny.scrambled(DocumentClassifier(config, tiny.DOCUMENTS))
     documents = [*SOURCES, [5] * tiny.DOCUMENTS.max_length]
     assert_close(model(pad(documents)), torch.cat([model(pad([tokens])) for tokens in documents]))
 

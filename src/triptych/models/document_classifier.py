@@ -6,6 +6,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from triptych.core import Stack, Visibility
+from triptych.errors import require_range
+from triptych.models.bigram_embedding import MAX_BUCKETS, BigramEmbedding
 from triptych.models.text_embedding import TextEmbedding, TextModelConfig
 from triptych.preprocessing.description import DocumentDescription
 
@@ -18,6 +20,11 @@ class DocumentClassifierConfig(TextModelConfig):
     """Normalise that vector before the head's hidden layer."""
     head_activation: Literal["tanh", "relu"] = "tanh"
     """Of the head's hidden layer."""
+    bigram_buckets: int = 0
+    """Rows in a hashed table of token pairs, such as 262144, whose vectors are added to the tokens'."""
+
+    def __post_init__(self) -> None:
+        require_range(self, "model.", "bigram_buckets", low=0, high=MAX_BUCKETS)
 
 
 class DocumentClassifier(nn.Module):
@@ -28,8 +35,11 @@ class DocumentClassifier(nn.Module):
         core = config.core
         self.control, self.has_cls = data.control, config.pooling == "cls"
         self.adds_cls = self.has_cls and not data.control.frame_documents
-        # Small, so that a word which training hardly meets adds little noise.
-        self.embedding = TextEmbedding(config, data.vocabulary_size, data.max_length + self.adds_cls, deviation=0.01)
+        sizes, buckets = (data.vocabulary_size, data.max_length + self.adds_cls), config.bigram_buckets
+        deviation = 0.01  # Small, so that a word which training hardly meets adds little noise.
+        self.embedding = (
+            BigramEmbedding(config, *sizes, deviation, buckets) if buckets else TextEmbedding(config, *sizes, deviation)
+        )
         self.encoder = encoder or Stack(core)
         self.head = nn.Sequential(
             OrderedDict(

@@ -30,4 +30,7 @@ class TextEmbedding(nn.Module):
 
     def forward(self, tokens: Tensor, start: int = 0) -> Tensor:
         """(batch, tokens) ids, the first at position `start` → (batch, tokens, width)."""
-        return self.norm(self.positions(self.tokens(tokens) * self.scale, start))
+        return self.norm(self.positions(self.look_up(tokens) * self.scale, start))
+
+    def look_up(self, tokens: Tensor) -> Tensor:
+        return self.tokens(tokens)

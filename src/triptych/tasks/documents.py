@@ -21,6 +21,7 @@ class DocumentTaskConfig(ClassificationConfig, DocumentClassifierConfig):
     """Train on embeddings that are moved by this share of their norm, such as 0.04, to where the loss rises fastest."""
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         require_range(self, "model.", "adversarial_noise", low=0, high=1)
 
 
