@@ -105,5 +105,7 @@ def write_configs(folder):
         }
         if task == "images":  # The joint model has the other stem.
             config["model"] |= {"stem": "convolutional", "patch_size": 2}
+        if task == "documents":  # The joint model has none.
+            config["model"] |= {"bigram_buckets": 61}
         (folder / f"{task}.yaml").write_text(yaml.safe_dump(config))
     return {task: folder / f"{task}.yaml" for task in data}
