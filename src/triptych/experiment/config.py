@@ -30,6 +30,12 @@ from triptych.training.wandb_logger import WandbConfig
 
 jsonargparse.set_parsing_settings(docstring_parse_attribute_docstrings=True)
 
+_COUNTS_OR_SHARES = {
+    **{f"limit_{stage}_batches": int | float | None for stage in ("train", "val", "test", "predict")},
+    "val_check_interval": int | float | str | timedelta | dict[str, int] | None,
+}
+"""Lightning's own hints can list float first, depending on what was imported before it, and 1 then becomes 1.0."""
+
 
 @dataclass(frozen=True)
 class Config:
@@ -73,7 +79,9 @@ def build_parser(task_name: str) -> jsonargparse.ArgumentParser:
     parser.add_class_arguments(CheckpointConfig, "checkpoint")
     parser.add_class_arguments(WandbConfig, "wandb")
     parser.add_class_arguments(PanelConfig, "panels")
-    parser.add_class_arguments(Trainer, "trainer", instantiate=False)
+    parser.add_class_arguments(Trainer, "trainer", instantiate=False, skip=set(_COUNTS_OR_SHARES))
+    for name, kind in _COUNTS_OR_SHARES.items():
+        parser.add_argument(f"--trainer.{name}", type=kind, help="An integer counts batches; a float is their share.")
     parser.set_defaults({f"trainer.{name}": value for name, value in DEFAULTS.items()})
     return parser
 
