@@ -4,19 +4,20 @@ seed_everything: 0
 
 model:
   core:
-    width: 64
+    width: 32
     heads: 2
     layers: 1
-    feedforward: 128
-    positions: rotary
+    feedforward: 64
+    positions: alibi
+    window: 4
     dropout: 0.0
   bigram_buckets: 262144
-  adversarial_noise: 0.04
+  embedding_offset: 1.0
   label_smoothing: 0.0
   optimizer:
     name: muon
     lr: 3.0e-3
-    muon_lr: 4.0e-4
+    muon_lr: 2.0e-3
     weight_decay: 0.0
     schedule: wsd
     warmup: 0.05
@@ -24,13 +25,12 @@ model:
 
 data:
   path: stanfordnlp/imdb
-  max_held_out: 2000
+  max_held_out: 1000
   vocabulary_size: 30000
   lowercase: true
   max_length: 1000
-  train_crop: 512
-  batch_size: 64
+  batch_size: 32
 
 trainer:
-  max_epochs: 3
+  max_epochs: 1
   gradient_clip_val: 1.0

@@ -14,6 +14,7 @@ from triptych.models.document_classifier import DocumentClassifier, DocumentClas
 from triptych.models.translator import Translator, TranslatorConfig, TranslatorStepper
 from triptych.models.vision_transformer import VisionTransformer, VisionTransformerConfig
 from triptych.preprocessing.tokens import pad
+from triptych.training.fine_tuning import freeze
 
 CORE = CoreConfig(width=8, heads=2, layers=2)
 SOURCES, TARGETS = [[3, 4, 5, 6, 7], [8, 9]], [[4, 5], [6, 7, 8, 9]]
@@ -57,6 +58,19 @@ def test_a_token_gets_the_vector_of_the_pair_that_it_ends():
         for last, token in pairwise([0, *tokens])
     ]
     assert_close(embedding(pad([tokens]))[0], 8**0.5 * torch.stack(expected))
+
+
+def test_an_offset_is_the_same_as_adding_one_vector_to_every_row_of_the_table():
+    model = DocumentClassifier(DocumentClassifierConfig(core=CORE, embedding_offset=2.0), tiny.DOCUMENTS).eval()
+    plain = DocumentClassifier(DocumentClassifierConfig(core=CORE), tiny.DOCUMENTS).eval()
+    weights = model.state_dict()
+    offset = weights.pop("embedding_offset")
+    assert 1 < offset.std() < 4
+    plain.load_state_dict(weights)
+    plain.embedding.tokens.weight.data += offset / CORE.width**0.5
+    assert_close(model(pad(SOURCES)), plain(pad(SOURCES)))
+    freeze(model, 0)
+    assert not model.embedding_offset.requires_grad
 
 
 @pytest.mark.parametrize("buckets", [0, 97])

@@ -23,7 +23,8 @@ def print_summary(folder: RunFolder, results: dict[str, Any], test: "Evaluation 
         (name, format_score(name, value)) for name, value in results["metrics"].items() if name.startswith("test/")
     ]
     title = f"The best checkpoint (step {results['training']['best_step']}) on the test split"
-    print_table(["metric", "value"], scores, title)
+    if scores:
+        print_table(["metric", "value"], scores, title)
     for name, signature in results.get("signatures", {}).items():
         output.print(f"{name}: {signature}")
     for task, part in (test.by_task if test else {}).items():

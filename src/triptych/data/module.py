@@ -16,7 +16,7 @@ from triptych.data.cache import cache_key, cached_folder
 from triptych.data.corpus import Corpus, CorpusFacts, write_corpus
 from triptych.data.inherited import Inherited
 from triptych.data.loading import Batch, Collate
-from triptych.data.plan import Share, evaluation_shares
+from triptych.data.plan import BatchPlan, Share, evaluation_shares
 from triptych.data.readers.base import Example, Options, Reader
 from triptych.data.serving import BatchServer
 from triptych.preprocessing.description import Description
@@ -38,6 +38,10 @@ class DataModule(BatchServer, Generic[Options]):
     def __init__(self, options: Options, seed: int = 0, inherited: Inherited | None = None) -> None:
         super().__init__(options, seed)
         self.inherited = inherited
+
+    @property
+    @abstractmethod
+    def plan(self) -> BatchPlan: ...
 
     @abstractmethod
     def reader(self, description: Any = None) -> Reader[Options]:

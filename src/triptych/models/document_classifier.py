@@ -2,6 +2,7 @@ from collections import OrderedDict
 from dataclasses import dataclass
 from typing import Literal
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -22,9 +23,12 @@ class DocumentClassifierConfig(TextModelConfig):
     """Of the head's hidden layer."""
     bigram_buckets: int = 0
     """Rows in a hashed table of token pairs, such as 262144, whose vectors are added to the tokens'."""
+    embedding_offset: float = 0.0
+    """Add to every token one learned vector that starts with this deviation, such as 1."""
 
     def __post_init__(self) -> None:
         require_range(self, "model.", "bigram_buckets", low=0, high=MAX_BUCKETS)
+        require_range(self, "model.", "embedding_offset", low=0, high=100)
 
 
 class DocumentClassifier(nn.Module):
@@ -40,6 +44,9 @@ class DocumentClassifier(nn.Module):
         self.embedding = (
             BigramEmbedding(config, *sizes, deviation, buckets) if buckets else TextEmbedding(config, *sizes, deviation)
         )
+        # A norm makes every token as loud as any other. Next to a large shared vector, a rare word stays quiet.
+        offset = config.embedding_offset
+        self.embedding_offset = nn.Parameter(offset * torch.randn(core.width)) if offset else None
         self.encoder = encoder or Stack(core)
         self.head = nn.Sequential(
             OrderedDict(
@@ -66,6 +73,8 @@ class DocumentClassifier(nn.Module):
         x = self.embedding(tokens)
         if noise is not None:
             x = x + noise * (x.detach() * real[..., None]).norm(dim=(1, 2), keepdim=True)
+        if self.embedding_offset is not None:
+            x = x + self.embedding_offset
         visibility = Visibility(key_mask=real, global_tokens=int(self.has_cls))
         x = self.encoder(x, visibility, outputs=1 if self.has_cls else None)
         if self.has_cls:

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from triptych.core import Stack
 from triptych.data.module import DataModule
-from triptych.data.plan import BatchPlan
 from triptych.errors import require, require_range
 from triptych.models.stored import StoredModel
 from triptych.pretrained.adaptation import adapt_weights
@@ -50,9 +49,7 @@ class SingleTask(Task):
     @property
     def default_epochs(self) -> int:
         """A small data set has few steps in an epoch, so it gets more of them."""
-        plan = self.data.plan
-        assert isinstance(plan, BatchPlan)
-        stretch = (_PLENTY_OF_EXAMPLES / len(plan.rows)) ** 0.5
+        stretch = (_PLENTY_OF_EXAMPLES / len(self.data.plan.rows)) ** 0.5
         return round(self.epochs_on_plenty * min(max(1, stretch), _LONGEST_STRETCH))
 
     def build_network(self, encoder: Stack | None = None) -> nn.Module:

@@ -14,7 +14,7 @@ def depths(network: nn.Module) -> dict[str, int]:
     blocks = {name: re.search(r"\bblocks\.(\d+)\.", name) for name, _ in network.named_parameters()}
     top = max((int(block[1]) for block in blocks.values() if block), default=0) + 2
     return {
-        name: int(block[1]) + 1 if block else 0 if re.search(r"\bembedding\.", name) else top
+        name: int(block[1]) + 1 if block else 0 if re.search(r"\bembedding[._]", name) else top
         for name, block in blocks.items()
     }
 
