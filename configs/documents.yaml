@@ -9,15 +9,19 @@ model:
     heads: 4
     layers: 2
     feedforward: 256
-    positions: learned
+    positions: rotary
     dropout: 0.1
+  embedding_offset: 1.0
   pooling: mean
   label_smoothing: 0.1
   optimizer:
-    lr: 1.0e-3
+    name: muon
+    lr: 3.0e-3
+    muon_lr: 4.0e-4
     weight_decay: 0.05
-    schedule: cosine
+    schedule: wsd
     warmup: 0.05
+    decay: 0.7
 
 data:
   path: sample:wordnet-definitions
