@@ -12,6 +12,7 @@ from sklearn.svm import LinearSVC
 from tests.support import tiny
 from tests.support.commands import refusal, results, triptych
 from tests.support.reading import content, documents
+from triptych import load
 
 
 @pytest.mark.parametrize("task", tiny.TASKS)
@@ -22,6 +23,16 @@ def test_evaluating_a_run_repeats_its_test_scores(trained, task):
     for name, (low, high) in report["intervals"].items():
         assert low - 1e-6 <= report["metrics"][name] <= high + 1e-6
     assert "95% interval" in triptych("evaluate", trained(task)).out
+
+
+def test_a_perfect_score_is_not_passed_off_as_certain(trained, tmp_path):
+    texts = [f"text number {number}" for number in range(40)]
+    labels = [answer["label"] for answer in load(trained("documents"))(texts)]
+    rows = "".join(json.dumps({"text": t, "label": label}) + "\n" for t, label in zip(texts, labels, strict=True))
+    (tmp_path / "easy.jsonl").write_text(rows, encoding="utf-8")
+    outcome = triptych("evaluate", trained("documents"), "--data.path", tmp_path / "easy.jsonl", "--json")
+    assert outcome.objects[0]["intervals"]["test/accuracy"] == [1, 1]
+    assert "no certainty" in outcome.err
 
 
 def test_bleu_and_chrf_match_the_sacrebleu_command_on_the_written_output(trained, tmp_path):

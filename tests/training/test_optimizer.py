@@ -47,6 +47,15 @@ def test_warm_up_stable_decay():
     assert [learning_rate(config, step, 10) for step in range(10)] == [0.5, 1, 1, 1, 1, 1, 1, 0.75, 0.5, 0.25]
 
 
+def test_pretrained_weights_learn_at_their_own_rate_whatever_muons_is():
+    network = VisionTransformer(VisionTransformerConfig(core=CoreConfig(width=16, layers=1)), tiny.IMAGES)
+    config = OptimizerConfig(name="muon", lr=3e-3, muon_lr=4e-4, pretrained_lr=5e-5)
+    groups = build_optimizer(network, config, is_pretrained=True).param_groups
+    rates = {weight: group["lr"] for group in groups for weight in group["params"]}
+    for name, weight in network.named_parameters():
+        assert rates[weight] == pytest.approx(3e-3 if name.startswith("head.") else 5e-5)
+
+
 def test_muon_beside_adamw_matches_torchs_two_optimisers():
     config = OptimizerConfig(name="muon", lr=0.01, muon_lr=0.02)
     ours = tiny.scrambled(VisionTransformer(VisionTransformerConfig(core=CoreConfig(width=16, layers=2)), tiny.IMAGES))

@@ -55,6 +55,8 @@ def main(arguments: list[str]) -> None:
         )
     if report["data"]["examples"] < FEWEST_EXAMPLES:
         logger.warning("With so few examples, the intervals are narrower than the real uncertainty.")
+    elif any(low == high for low, high in report["intervals"].values()):
+        logger.warning("An interval without width is no certainty: resampling cannot show what the examples lack.")
     if options.json:
         whole = {"format": FORMAT, "task": task, **report, "seed": folder.read_results().get("seed"), **provenance()}
         print(json.dumps(whole, ensure_ascii=False))

@@ -23,7 +23,7 @@ class OptimizerConfig:
     name: Literal["adamw", "muon"] = "adamw"
     """muon trains the blocks' matrices and a stem's inner convolutions with Muon, and the rest with AdamW."""
     muon_lr: float | None = None
-    """Peak learning rate of Muon. Default: lr."""
+    """Peak learning rate of Muon. Default: lr. Pretrained weights follow pretrained_lr instead."""
     lr: float = 1e-3
     """Peak learning rate."""
     pretrained_lr: float | None = None
@@ -71,12 +71,14 @@ def build_optimizer(
     for name, parameter in network.named_parameters():
         if parameter.requires_grad:
             is_matrix = name.endswith("weight") and parameter.ndim > 1
-            members[scales[name], is_matrix, parameter in for_muon].append(parameter)
+            scale, is_muon = scales[name], parameter in for_muon
+            if is_muon and config.muon_lr is not None and (may_be_new(name) or not is_pretrained):
+                scale *= config.muon_lr / config.lr
+            members[scale, is_matrix, is_muon].append(parameter)
     adamw_groups: list[dict[str, Any]] = []
     muon_groups: list[dict[str, Any]] = []
     for scale, is_matrix, is_muon in sorted(members, reverse=True):
         group = {"params": members[scale, is_matrix, is_muon], "weight_decay": config.weight_decay * is_matrix}
-        scale *= config.muon_lr / config.lr if is_muon and config.muon_lr is not None else 1.0
         (muon_groups if is_muon else adamw_groups).append(group | {"lr": scale * config.lr, "lr_scale": scale})
     adamw = torch.optim.AdamW(adamw_groups, lr=config.lr, betas=config.betas, eps=config.epsilon, fused=fused or None)
     return MuonWithAdamW(muon_groups, adamw) if muon_groups else adamw
