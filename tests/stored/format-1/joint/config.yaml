@@ -65,6 +65,8 @@ model:
     pooling: mean
     head_norm: true
     head_activation: tanh
+    bigram_buckets: 0
+    embedding_offset: 0.0
     label_smoothing: 0.1
     class_weights: none
     adversarial_noise: 0.0
@@ -193,12 +195,7 @@ trainer:
   max_steps: -1
   min_steps: null
   max_time: null
-  limit_train_batches: null
-  limit_val_batches: null
-  limit_test_batches: null
-  limit_predict_batches: null
   overfit_batches: 0.0
-  val_check_interval: null
   check_val_every_n_epoch: 1
   num_sanity_val_steps: 0
   log_every_n_steps: 1
@@ -221,3 +218,8 @@ trainer:
   default_root_dir: null
   enable_autolog_hparams: true
   model_registry: null
+  limit_train_batches: null
+  limit_val_batches: null
+  limit_test_batches: null
+  limit_predict_batches: null
+  val_check_interval: null

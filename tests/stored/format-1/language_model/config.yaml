@@ -101,12 +101,7 @@ trainer:
   max_steps: -1
   min_steps: null
   max_time: null
-  limit_train_batches: null
-  limit_val_batches: null
-  limit_test_batches: null
-  limit_predict_batches: null
   overfit_batches: 0.0
-  val_check_interval: null
   check_val_every_n_epoch: 1
   num_sanity_val_steps: 0
   log_every_n_steps: 1
@@ -129,3 +124,8 @@ trainer:
   default_root_dir: null
   enable_autolog_hparams: true
   model_registry: null
+  limit_train_batches: null
+  limit_val_batches: null
+  limit_test_batches: null
+  limit_predict_batches: null
+  val_check_interval: null
