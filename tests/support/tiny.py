@@ -106,6 +106,6 @@ def write_configs(folder):
         if task == "images":  # The joint model has the other stem.
             config["model"] |= {"stem": "convolutional", "patch_size": 2}
         if task == "documents":  # The joint model has none.
-            config["model"] |= {"bigram_buckets": 61, "embedding_offset": 0.1}
+            config["model"] |= {"bigram_buckets": 61}
         (folder / f"{task}.yaml").write_text(yaml.safe_dump(config))
     return {task: folder / f"{task}.yaml" for task in data}
