@@ -15,9 +15,13 @@ class ResidualConvolution(nn.Sequential):
 class ConvolutionalStem(nn.Sequential):
     """One stage for each prime factor of the patch size. The channels double from stage to stage, up to the width."""
 
-    def __init__(self, channels: int, width: int, patch: int, depth: int) -> None:
+    def __init__(self, channels: int, width: int, patch: int, depth: int, *, full_resolution: bool = False) -> None:
         super().__init__()
         factors = _prime_factors(patch) or [1]
+        if full_resolution:
+            features = max(8, width // 2 ** len(factors))
+            self.extend([nn.Conv2d(channels, features, 3, padding=1), *_activation(features)])
+            channels = features
         for stage, factor in enumerate(factors, 1):
             features = max(8, width // 2 ** (len(factors) - stage))
             self.extend([nn.Conv2d(channels, features, 3, padding=1), nn.MaxPool2d(factor), *_activation(features)])

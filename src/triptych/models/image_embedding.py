@@ -5,25 +5,17 @@ from torch import Tensor, nn
 
 from triptych.core import CoreConfig, Visibility
 from triptych.core.positions import absolute_positions
-from triptych.models.convolutional_stem import ConvolutionalStem
 
 
 class ImageEmbedding(nn.Module):
     """Patches with their positions, behind `leading` learned tokens: CLS and registers."""
 
-    def __init__(
-        self, core: CoreConfig, channels: int, size: int, patch: int, leading: int, *, stem_depth: int | None
-    ) -> None:
-        """Without a `stem_depth`, each patch is projected at once."""
+    def __init__(self, core: CoreConfig, patches: nn.Module, grid: tuple[int, int], leading: int) -> None:
+        """`patches` turns images into (batch, width, *grid)."""
         super().__init__()
         core.require_rotatable(axes=2)
-        grid = size // patch, size // patch
         self.visibility = Visibility(grid=grid, global_tokens=leading)
-        self.patches = (
-            nn.Conv2d(channels, core.width, kernel_size=patch, stride=patch)
-            if stem_depth is None
-            else ConvolutionalStem(channels, core.width, patch, stem_depth)
-        )
+        self.patches = patches
         self.positions = absolute_positions(core, grid)
         self.leading = nn.Parameter(torch.randn(1, leading, core.width) * 0.02) if leading else None
 

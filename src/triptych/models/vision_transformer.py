@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from triptych.core import CoreConfig, MultiHeadAttention, Stack
 from triptych.errors import require, require_range
+from triptych.models.convolutional_stem import ConvolutionalStem
 from triptych.models.image_embedding import ImageEmbedding
 from triptych.preprocessing.description import ImageDescription
 
@@ -20,6 +21,8 @@ class VisionTransformerConfig:
     """How pixels become tokens."""
     stem_depth: int = 1
     """Residual convolutions that follow each pooling of the convolutional stem."""
+    stem_full_resolution: bool = False
+    """One more convolution before that stem's first pooling, which keeps fine texture."""
     registers: int = 0
     """Learned tokens that attention can use as scratch space, and that the head never reads."""
     pooling: Literal["cls", "mean", "attention"] = "cls"
@@ -43,6 +46,13 @@ class AttentionPool(nn.Module):
         return self.attention(self.probe.expand(patches.shape[0], -1, -1), memory=patches)[:, 0]
 
 
+def _stem(config: VisionTransformerConfig, channels: int, patch: int) -> nn.Module:
+    width = config.core.width
+    if config.stem == "patch":
+        return nn.Conv2d(channels, width, kernel_size=patch, stride=patch)
+    return ConvolutionalStem(channels, width, patch, config.stem_depth, full_resolution=config.stem_full_resolution)
+
+
 class VisionTransformer(nn.Module):
     """An image as a sequence of patches (Dosovitskiy et al., 2021), with optional registers (Darcet et al., 2024)."""
 
@@ -57,8 +67,8 @@ class VisionTransformer(nn.Module):
             f"choose among {', '.join(map(str, divisors))}, or set --data.image_size.",
         )
         self.has_cls = config.pooling == "cls"
-        leading, depth = self.has_cls + config.registers, config.stem_depth if config.stem == "convolutional" else None
-        self.embedding = ImageEmbedding(core, data.image.channels, size, patch, leading, stem_depth=depth)
+        stem, grid = _stem(config, data.image.channels, patch), (size // patch, size // patch)
+        self.embedding = ImageEmbedding(core, stem, grid, leading=self.has_cls + config.registers)
         self.encoder = encoder or Stack(core)
         self.pool = AttentionPool(core) if config.pooling == "attention" else None
         output = nn.Linear(core.width, len(data.classes)) if data.classes else nn.Identity()
