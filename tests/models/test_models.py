@@ -9,7 +9,6 @@ from torch.testing import assert_close
 
 from tests.support import tiny
 from triptych.core import CoreConfig, Stack
-from triptych.models.convolutional_stem import ConvolutionalStem
 from triptych.models.document_classifier import DocumentClassifier, DocumentClassifierConfig
 from triptych.models.translator import Translator, TranslatorConfig, TranslatorStepper
 from triptych.models.vision_transformer import VisionTransformer, VisionTransformerConfig
@@ -124,17 +123,26 @@ def test_a_convolutional_stem_gives_one_token_a_patch_whatever_the_batch(size, p
     assert_close(embedding(images)[:1], embedding(images[:1]))
 
 
-def test_a_convolutional_stem_follows_its_formula():
-    stem, images = tiny.scrambled(ConvolutionalStem(3, 32, patch=6, depth=2)), torch.randn(2, 3, 12, 12)
+@pytest.mark.parametrize("full_resolution", [False, True])
+def test_a_convolutional_stem_follows_its_formula(full_resolution):
+    description = replace(tiny.IMAGES, image=replace(tiny.IMAGES.image, size=12))
+    config = VisionTransformerConfig(
+        core=replace(CORE, width=32),
+        patch_size=6,
+        stem="convolutional",
+        stem_depth=2,
+        stem_full_resolution=full_resolution,
+    )
+    stem, images = tiny.scrambled(VisionTransformer(config, description).embedding.patches), torch.randn(2, 3, 12, 12)
     convolutions = [layer for layer in stem.modules() if isinstance(layer, nn.Conv2d)]
-    assert [layer.out_channels for layer in convolutions] == [16, 16, 16, 32, 32, 32, 32]
+    assert [layer.out_channels for layer in convolutions] == [8] * full_resolution + [16, 16, 16, 32, 32, 32, 32]
     norms = [layer for layer in stem.modules() if isinstance(layer, nn.GroupNorm)]
 
     def activate(x):
         norm = norms.pop(0)
         return F.gelu(F.layer_norm(x, x.shape[1:]) * norm.weight[:, None, None] + norm.bias[:, None, None])
 
-    x = images
+    x = activate(convolutions.pop(0)(images)) if full_resolution else images
     for factor in (2, 3):
         x = activate(F.max_pool2d(convolutions.pop(0)(x), factor))
         for _ in range(2):
