@@ -66,6 +66,15 @@ def test_new_data_gets_baselines_mistakes_and_a_picture(trained, configs, tmp_pa
     assert "new.csv, line 2: the label 'sky'" in refusal(*command)
 
 
+def test_labels_in_another_case_score_the_same(trained, tmp_path):
+    def scores(spelling):
+        path = tiny.write_table(tmp_path / "new.csv", [(text, spelling(label)) for text, label in tiny.documents(40)])
+        command = ("evaluate", trained("documents"), "--data.path", path, "--json", "--picture", tmp_path / "m.png")
+        return triptych(*command, "--no_baseline").objects
+
+    assert scores(str.upper) == scores(str)
+
+
 def test_new_images_of_one_class(trained, tmp_path):
     tiny.write_images(tmp_path / "new", 3, 100, ["red"])
     command = (

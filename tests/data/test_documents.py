@@ -163,6 +163,15 @@ def test_labels_that_differ_in_case_are_pointed_out(tmp_path):
     assert "only in train: the class 'Food'" in warnings(data)
 
 
+def test_a_held_out_label_is_the_one_training_class_that_it_resembles(tmp_path):
+    tiny.write_table(tmp_path / "train.csv", PLAIN)
+    tiny.write_table(tmp_path / "test.csv", [("a bun", "FOOD")])
+    assert content(documents(tmp_path), "test") == [("a bun", "food")]
+    tiny.write_table(tmp_path / "train.csv", [*PLAIN, ("a roll", "Food")])
+    with pytest.raises(InputError, match="the label 'FOOD' is not among training's"):
+        documents(tmp_path).prepare_data()
+
+
 @pytest.mark.parametrize(
     ("line", "cause"),
     [("bread, soup,food", "more cells"), ("no label,", "no label"), (",food", "no text")],

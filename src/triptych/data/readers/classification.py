@@ -53,12 +53,14 @@ class ClassificationReader(Reader[Options]):
         """From what `_row_input` gave, or a class folder's file. Raises InputError with the cause if it is unusable."""
 
     def read(self, split: str) -> Iterator[Example]:
-        for place, raw, labels, group in self._drawn(split, type(self).raw_examples):
+        adds_no_class = self.is_closed or split != "train"
+        for place, raw, written, group in self._drawn(split, type(self).raw_examples):
+            labels = list(map(self.labels.as_known, written)) if written and adds_no_class else written
             keys = list(dict.fromkeys(map(label_key, labels or [])))
             unseen = [key for key in keys if key not in self.labels.written]
             if labels is None:
                 self.report.bad(place, "it has no label")
-            elif unseen and (self.is_closed or split != "train"):
+            elif unseen and adds_no_class:
                 self.report.bad(
                     place, f"the label {unseen[0]!r} is not among training's {listing(self.labels.written, 6)}"
                 )

@@ -13,6 +13,11 @@ from triptych.preprocessing.text import Warn, cell_text
 MAX_CLASSES = 30_000
 
 
+def _form(key: str) -> str:
+    folded = " ".join(unicodedata.normalize("NFKC", key).casefold().split())
+    return re.sub(r"(?<=\d)[.,]0+$|\.$", "", folded)
+
+
 class LabelSet:
     """The labels met so far."""
 
@@ -20,6 +25,7 @@ class LabelSet:
         self.separator = separator
         self.multilabel = separator is not None
         self.written: dict[str, Label] = {}
+        self._keys_by_form: dict[str, list[str]] = defaultdict(list)
 
     def parse(self, cell: Any, class_names: Sequence[str] | None = None) -> list[Label] | None:
         """A cell's labels, or None if it lacks one that it should have."""
@@ -40,11 +46,19 @@ class LabelSet:
 
     def add(self, labels: list[Label], place: str) -> None:
         for label in labels:
-            self.written.setdefault(label_key(label), label)
+            if (key := label_key(label)) not in self.written:
+                self.written[key] = label
+                self._keys_by_form[_form(key)].append(key)
         if len(self.written) > MAX_CLASSES:
             raise InputError(
                 f"{place}: this is past the limit of {MAX_CLASSES:,} classes. Is --data.label_column right?"
             )
+
+    def as_known(self, label: Label) -> Label:
+        """The known label that this one differs from only in case or form, if there is just one."""
+        key = label_key(label)
+        alike = [] if key in self.written else self._keys_by_form.get(_form(key), [])
+        return self.written[alike[0]] if len(alike) == 1 else label
 
     def in_order(self) -> list[Label]:
         """Numbers by value, then the rest by name, so that the order of the rows does not matter."""
@@ -56,11 +70,7 @@ class LabelSet:
         return [self.written[key] for key in sorted(self.written, key=order)]
 
     def warn_of_lookalikes(self, warn: Warn) -> None:
-        spellings = defaultdict(list)
-        for key in self.written:
-            form = " ".join(unicodedata.normalize("NFKC", key).casefold().split())
-            spellings[re.sub(r"(?<=\d)[.,]0+$|\.$", "", form)].append(key)
-        for keys in [keys for keys in spellings.values() if len(keys) > 1][:5]:
+        for keys in [keys for keys in self._keys_by_form.values() if len(keys) > 1][:5]:
             warn(f"The labels {listing(keys)} differ only in case or form, and are kept as separate classes.")
         if self.multilabel:
             return
