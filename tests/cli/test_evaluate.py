@@ -89,6 +89,13 @@ def test_new_images_of_one_class(trained, tmp_path):
     assert triptych(*command).objects[0]["confusion_matrix"]["counts"] == [[0, 0, 0], [0, 0, 0], [0, 0, 3]]
 
 
+def test_a_mistaken_image_is_named_with_its_folder(trained, tmp_path):
+    tiny.write_images(tmp_path / "new", 1, 100, ["red"])
+    (image,) = (tmp_path / "new" / "red").rename(tmp_path / "new" / "blue").iterdir()
+    outcome = triptych("evaluate", trained("images"), "--data.path", tmp_path / "new", "--picture", tmp_path / "m.png")
+    assert str(image.relative_to(tmp_path / "new")) in outcome.out
+
+
 def test_changed_or_missing_training_data_is_noticed(configs, tmp_path):
     path, run = tiny.write_table(tmp_path / "a.csv", tiny.documents()), tmp_path / "run"
     triptych("train", "-c", configs["documents"], "--data.path", path, "--run_dir", run, "--trainer.max_steps", 1)

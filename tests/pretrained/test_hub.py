@@ -9,16 +9,20 @@ import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import pytest
+
 import triptych
 from tests.support.commands import HUNG, ROOT, refusal
 from tests.support.published import edit_config
 
 COMMIT = "a" * 40
 SCRIPT = """
-import sys, triptych
+import hashlib, json, sys, safetensors.torch, triptych
 for name in sys.argv[1:]:
     try:
-        print(triptych.load(name)(["rain"])[0])
+        model = triptych.load(name, "cpu")
+        weights = {key: weight.contiguous() for key, weight in model.network.state_dict().items()}
+        print(json.dumps(model(["rain"])[0] | {"weights": hashlib.sha256(safetensors.torch.save(weights)).hexdigest()}))
     except triptych.InputError as error:
         print(error)
 """
@@ -58,16 +62,16 @@ def test_a_model_is_fetched_and_then_needs_no_hub(published, tmp_path):
         command = [sys.executable, "-c", SCRIPT, *names]
         return subprocess.check_output(command, env=environment, cwd=tmp_path, text=True, timeout=HUNG).splitlines()
 
-    expected = str(triptych.load(published("bert"))(["rain"])[0])
-    fetched, refused, absent = load("org/bert", "org/other", "org/absent")
-    assert fetched == expected
+    local, fetched, refused, absent = load(published("bert"), "org/bert", "org/other", "org/absent")
+    # The weights are the same to the bit. Mapped ones are aligned otherwise, which some processors round differently.
+    assert json.loads(fetched) == pytest.approx(json.loads(local), abs=2e-7)
     assert "'roberta'" in refused
     assert not [path for path in requests if "other" in path and "safetensors" in path]
     assert "has no such model" in absent
     server.shutdown()
     server.server_close()
     cached, unreachable = load("org/bert", "org/absent")
-    assert cached == expected
+    assert cached == fetched
     assert "no cached copy" in unreachable
 
 

@@ -60,7 +60,8 @@ def test_several_processes_match_one(configs, tmp_path, task, devices, strategy)
     """The test splits are one batch, and with these flags two examples: fewer than some runs have processes."""
     command = (*exact(configs, task), *(("--data.max_held_out", 2) if (task, devices) == ("translation", 3) else ()))
     triptych("train", *command, *on_devices(1), "--run_dir", tmp_path / "one")
-    train(*command, *on_devices(devices), "--trainer.strategy", strategy, "--run_dir", tmp_path / "many")
+    outcome = train(*command, *on_devices(devices), "--trainer.strategy", strategy, "--run_dir", tmp_path / "many")
+    assert "UserWarning" not in outcome.err
     assert results(tmp_path / "many")["training"]["devices"] == devices
     assert_same_to_rounding(tmp_path / "many", tmp_path / "one")
 

@@ -81,5 +81,7 @@ def quieten_libraries() -> None:
         "The `srun` command is available",
         "callbacks used to create the checkpoint",
         "LeafSpec",
+        # DDP says it of a stem's convolutions, whose strides differ only along sizes of 1.
+        "Grad strides do not match",
     ):
         warnings.filterwarnings("ignore", f"(?s).*{advice}")

@@ -105,13 +105,18 @@ def _print(report: dict[str, Any]) -> None:
     if mistakes := report.get("mistakes"):
         rows = [
             [
-                Path(mistake["place"]).name + (f": {printable(mistake['text'], 70)}" if mistake["text"] else ""),
+                _example_name(Path(mistake["place"]), mistake["text"]),
                 *(", ".join(map(str, mistake[side])) for side in ("expected", "predicted")),
                 f"{mistake['probability']:.3f}",
             ]
             for mistake in mistakes
         ]
         print_table(["example", "expected", "predicted", "probability"], rows, "The most confident mistakes")
+
+
+def _example_name(place: Path, text: str | None) -> str:
+    # The folders of different classes often number their images alike.
+    return f"{place.name}: {printable(text, 70)}" if text else str(Path(*place.parts[-2:]))
 
 
 def _draw(report: dict[str, Any], path: Path) -> None:

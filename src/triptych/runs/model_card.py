@@ -11,7 +11,10 @@ _ONNX_INPUTS = {
         "`tokens`: int64 (batch, length), the ids that `tokenizer.json` gives with `encode_special_tokens` on, cut to "
         "`max_length` and padded on the right with `control.pad`"
     ),
-    "images": "`pixels`: uint8 (batch, channels, size, size), the whole image resized by `resize` (quick is bicubic)",
+    "images": (
+        "`pixels`: uint8 (batch, channels, size, size), RGB or grey and not normalised. Turn the image upright, put "
+        "any transparency on white, and resize it whole: bicubically, unless `resize` below is bilinear"
+    ),
 }
 
 
