@@ -4,10 +4,10 @@ seed_everything: 0
 
 model:
   core:
-    width: 128
+    width: 96
     heads: 4
     layers: 1
-    feedforward: 256
+    feedforward: 192
     positions: learned
     dropout: 0.0
   stem: convolutional
