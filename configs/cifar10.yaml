@@ -4,13 +4,14 @@ seed_everything: 0
 
 model:
   core:
-    width: 128
+    width: 192
     heads: 4
     layers: 2
-    feedforward: 256
+    feedforward: 384
     positions: learned
     dropout: 0.0
   stem: convolutional
+  stem_full_resolution: true
   patch_size: 8
   pooling: mean
   label_smoothing: 0.1
@@ -29,8 +30,11 @@ data:
   augmentation:
     flip: true
     crop_padding: 3
-    erasing: 0.25
+    erasing: 0.5
+
+checkpoint:
+  monitor: loss  # steadier than accuracy on 2,000 images
 
 trainer:
-  max_epochs: 32
+  max_epochs: 40
   gradient_clip_val: 1.0

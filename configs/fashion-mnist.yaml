@@ -4,10 +4,10 @@ seed_everything: 0
 
 model:
   core:
-    width: 96
+    width: 128
     heads: 4
     layers: 1
-    feedforward: 192
+    feedforward: 256
     positions: learned
     dropout: 0.0
   stem: convolutional
@@ -36,5 +36,5 @@ checkpoint:
   monitor: loss  # steadier than accuracy on 2,000 images
 
 trainer:
-  max_epochs: 30
+  max_epochs: 40
   gradient_clip_val: 1.0
