@@ -4,14 +4,13 @@ seed_everything: 0
 
 model:
   core:
-    width: 192
+    width: 128
     heads: 4
     layers: 2
-    feedforward: 384
+    feedforward: 256
     positions: learned
     dropout: 0.0
   stem: convolutional
-  stem_full_resolution: true
   patch_size: 8
   pooling: mean
   label_smoothing: 0.1
@@ -30,11 +29,8 @@ data:
   augmentation:
     flip: true
     crop_padding: 3
-    erasing: 0.5
-
-checkpoint:
-  monitor: loss  # steadier than accuracy on 2,000 images
+    erasing: 0.25
 
 trainer:
-  max_epochs: 40
+  max_epochs: 32
   gradient_clip_val: 1.0

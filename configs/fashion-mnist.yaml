@@ -4,14 +4,13 @@ seed_everything: 0
 
 model:
   core:
-    width: 128
-    heads: 4
+    width: 96
+    heads: 3
     layers: 1
-    feedforward: 256
+    feedforward: 192
     positions: learned
     dropout: 0.0
   stem: convolutional
-  stem_full_resolution: true
   patch_size: 4
   pooling: mean
   label_smoothing: 0.1
@@ -30,11 +29,8 @@ data:
   augmentation:
     flip: true
     crop_padding: 1
-    erasing: 0.5
-
-checkpoint:
-  monitor: loss  # steadier than accuracy on 2,000 images
+    erasing: 0.25
 
 trainer:
-  max_epochs: 40
+  max_epochs: 22
   gradient_clip_val: 1.0
