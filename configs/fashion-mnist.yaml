@@ -5,12 +5,13 @@ seed_everything: 0
 model:
   core:
     width: 96
-    heads: 3
+    heads: 4
     layers: 1
     feedforward: 192
     positions: learned
     dropout: 0.0
   stem: convolutional
+  stem_full_resolution: true
   patch_size: 4
   pooling: mean
   label_smoothing: 0.1
@@ -29,8 +30,11 @@ data:
   augmentation:
     flip: true
     crop_padding: 1
-    erasing: 0.25
+    erasing: 0.5
+
+checkpoint:
+  monitor: loss  # steadier than accuracy on 2,000 images
 
 trainer:
-  max_epochs: 22
+  max_epochs: 30
   gradient_clip_val: 1.0
