@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from triptych.api import ablate, attend, build, evaluate, load, train
+from triptych.api import ablate, attend, bench, build, evaluate, load, train
 from triptych.errors import InputError
 from triptych.version import __version__
 
@@ -18,6 +18,7 @@ __all__ = [
     "ablate",
     "add_loss",
     "attend",
+    "bench",
     "build",
     "evaluate",
     "load",

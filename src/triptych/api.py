@@ -17,6 +17,8 @@ from triptych.errors import InputError, require
 if TYPE_CHECKING:
     from triptych.data.loader import PlannedData
     from triptych.inference.predictor import Predictor
+    from triptych.studies.executors import Executor
+    from triptych.studies.variants import Variant
     from triptych.training.config import Config
     from triptych.training.module import TaskModule
     from triptych.views.view import AttentionView
@@ -95,11 +97,15 @@ def evaluate(
 
 def ablate(
     configs: Place | Sequence[Place],
-    vary: Mapping[str, Sequence[Any]],
+    vary: Mapping[str, Sequence[Any]] | None = None,
     overrides: Settings | None = None,
     run_dir: Place | None = None,
     *,
+    variants: Place | Mapping[str, Settings] | None = None,
     seeds: int = 3,
+    tune: bool | Sequence[float] = False,
+    match: bool = False,
+    control: bool = False,
     split: str = "validation",
     metric: str | None = None,
     jobs: int | None = None,
@@ -109,36 +115,74 @@ def ablate(
 ) -> list[dict[str, Any]]:
     """Runs or continues a study, and returns the rows of its report.csv. The first values are the baseline's.
 
-    With `executor="slurm"`, `slurm` holds options of sbatch, such as {"time": "02:00:00", "exclusive": True}.
+    `variants` is a file, or each variant's settings by its name. With `executor="slurm"`, `slurm` holds options of
+    sbatch, such as {"time": "02:00:00", "exclusive": True}.
     """
-    from triptych.studies.executors import choose_executor
-    from triptych.studies.report import records
-    from triptych.studies.study import run_study
+    from triptych.studies.plan import Design
+    from triptych.studies.study import run_ablation
+    from triptych.studies.tuning import factors_of
+    from triptych.studies.variants import combine, read_variants
     from triptych.training.config_files import find_config, named_configs
 
     with _as_a_command():
-        names = [configs] if isinstance(configs, str | PathLike) else configs
+        names, vary = [configs] if isinstance(configs, str | PathLike) else configs, vary or {}
         if not all(isinstance(values, list | tuple | range) for values in vary.values()):
             raise InputError("vary takes lists of values.")
         variations = [(_key(key, *values), [_text(key, value) for value in values]) for key, values in vary.items()]
-        given = dict(slurm or {})
-        if given.get("requeue") is False:  # The one switch that is on unless it is turned off.
-            given["no-requeue"] = True
-        options = [key if value is True else f"{key}={value}" for key, value in given.items() if value is not False]
-        outcome = run_study(
+        named = read_variants(Path(variants)) if isinstance(variants, str | PathLike) else _variants(variants or {})
+        report, stem = run_ablation(
             named_configs([find_config(fspath(name)) for name in names], trust_code),
-            variations,
+            combine(named, variations),
             _flags(overrides or {}),
-            choose_executor(executor, jobs, options),
-            seeds=seeds,
+            _executor(executor, jobs, slurm),
+            Design(seeds=seeds, split=split, metric=metric, tune=factors_of(tune), match=match, control=control),
             run_dir=Path(run_dir).expanduser() if run_dir else None,
-            split=split,
-            metric=metric,
             trust_code=trust_code,
         )
-        if failures := [f"{trial}: {why}" for trial, why in outcome.failures.items()]:
-            raise InputError(f"{len(failures)} runs failed, and {outcome.report}.md reports the rest. {failures[0]}")
-        return records(outcome.comparisons)
+        _require_no_failures(report.failures, stem)
+        return report.rows
+
+
+def bench(
+    mechanisms: Any,
+    overrides: Settings | None = None,
+    run_dir: Place | None = None,
+    *,
+    suite: Place = "quick",
+    tasks: Sequence[str] | None = None,
+    seeds: int | None = None,
+    tune: Sequence[float] | None = None,
+    cost: bool = True,
+    jobs: int | None = None,
+    executor: str = "local",
+    slurm: Mapping[str, str | int | bool] | None = None,
+    trust_code: bool = False,
+) -> dict[str, Any]:
+    """Runs or continues `triptych bench`, and returns the content of its report.json.
+
+    A mechanism is what the command takes, a class or function, or a dict of settings by name. Give one, or a list.
+    """
+    from triptych.studies.bench import run_bench
+    from triptych.studies.suite import Suite
+
+    with _as_a_command():
+        given: list[str | Variant] = []
+        for entry in mechanisms if isinstance(mechanisms, list | tuple) else [mechanisms]:
+            given += _variants(entry) if isinstance(entry, Mapping) else [_text("mechanisms", entry)]
+        chosen = Suite.read(fspath(suite))
+        report, stem = run_bench(
+            given,
+            chosen if tasks is None else chosen.only([tasks] if isinstance(tasks, str) else list(tasks)),
+            _flags(overrides or {}),
+            _executor(executor, jobs, slurm),
+            seeds=seeds,
+            tune=tune,
+            run_dir=Path(run_dir).expanduser() if run_dir else None,
+            cost=cost,
+            trust_code=trust_code,
+        )
+        _require_no_failures(report.failures, stem)
+        return json.loads(stem.with_suffix(".json").read_bytes())
 
 
 def load(
@@ -189,6 +233,29 @@ def _as_a_command() -> Iterator[None]:
         finally:
             restore()
             torch.use_deterministic_algorithms(is_deterministic, warn_only=only_warns)
+
+
+def _variants(named: Mapping[str, Settings]) -> list[Variant]:
+    from triptych.studies.variants import named_variant
+
+    require(all(isinstance(own, Mapping) for own in named.values()), "Give each variant's settings by its name.")
+    flags = {name: (flag.removeprefix("--").split("=", 1) for flag in _flags(own)) for name, own in named.items()}
+    return [named_variant(str(name), dict(pairs)) for name, pairs in flags.items()]
+
+
+def _executor(name: str, jobs: int | None, slurm: Mapping[str, str | int | bool] | None) -> Executor:
+    from triptych.studies.executors import choose_executor
+
+    given = dict(slurm or {})
+    if given.get("requeue") is False:  # The one switch that is on unless it is turned off.
+        given["no-requeue"] = True
+    options = [key if value is True else f"{key}={value}" for key, value in given.items() if value is not False]
+    return choose_executor(name, jobs, options)
+
+
+def _require_no_failures(failures: Mapping[str, str], report: Path) -> None:
+    for trial, why in failures.items():
+        raise InputError(f"{len(failures)} runs failed, and {report}.md reports the rest. {trial}: {why}")
 
 
 def _parse(config: Any, overrides: Settings | None, trust_code: bool) -> Config:

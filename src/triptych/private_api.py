@@ -7,6 +7,9 @@ from lightning import Callback, Trainer
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from torch import Tensor
 
+CPU_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+"""The operator behind fused attention on a CPU."""
+
 
 def next_batch(trainer: Trainer) -> tuple[int, int]:
     """The epoch and number of the batch to train on next. `current_epoch` lags while a checkpoint is being loaded."""

@@ -25,6 +25,7 @@ TASKS = {
     "images": "triptych.tasks.images.SPEC",
     "language_model": "triptych.tasks.language_model.SPEC",
     "joint": "triptych.tasks.joint.SPEC",
+    "probes": "triptych.tasks.probes.SPEC",
 }
 """The built-in tasks. Each name is short for a source such as a user would give."""
 

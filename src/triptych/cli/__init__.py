@@ -19,6 +19,7 @@ COMMANDS = {
     "deletion": "test whether what attention points at matters to a classifier",
     "heads": "measure each head, and what is lost without it",
     "ablate": "compare variants across tasks and seeds",
+    "bench": "give a verdict on an attention mechanism: probes, real tasks and cost",
     "export": "write a run's model to a folder of its own, or as ONNX",
 }
 

@@ -38,6 +38,9 @@ class Metric:
     decimals: int = 4
     scale: float = 1.0
     """The top of its range, such as 100 for a percentage."""
+    length: tuple[int, str] | None = None
+    """For one score that is taken at several lengths, such as (32, "pairs"). A study draws those as a curve."""
+    test_only: bool = False
 
 
 LOSS = Metric("loss", higher_is_better=False)

@@ -1,1 +1,1 @@
-"""Ablations: planning their runs, running them, and saying what is more than seed noise."""
+"""Comparing variants: planning their runs, running them, and saying what is more than seed noise."""

@@ -1,6 +1,6 @@
 """Whether finished runs were what the study planned. A run reads its data and finds its device only when it starts."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from triptych.registry import code_in
 from triptych.studies.plan import Trial
@@ -27,9 +27,10 @@ def departures(trials: Sequence[Trial]) -> dict[str, str]:
     return found
 
 
-def device_notes(trials: Sequence[Trial]) -> dict[str, list[str]]:
+def device_notes(finished: Mapping[str, Sequence[Trial]]) -> dict[str, list[str]]:
     """By variant, what a reader must know of the devices of one config's finished runs."""
-    runs = [(trial, results["training"]) for trial in trials if (results := trial.folder.read_results())]
+    variants = {trial.name: variant for variant, trials in finished.items() for trial in trials}
+    runs = [(trial, trial.folder.read_results()["training"]) for trials in finished.values() for trial in trials]
     # Unless it is set, the precision follows the device's generation.
     precisions = {facts.get("precision") for trial, facts in runs if not trial.settings["trainer"]["precision"]}
     is_mixed = len({facts.get("accelerator") for _, facts in runs}) > 1 or len(precisions) > 1
@@ -42,7 +43,7 @@ def device_notes(trials: Sequence[Trial]) -> dict[str, list[str]]:
             kind = f"{facts.get('accelerator')} in {facts.get('precision')}"
             notes.append(f"trained on {kind}, and other runs on another kind of device, which may move the scores.")
         for note in notes:
-            seeds.setdefault((trial.variant, note), []).append(str(trial.seed))
+            seeds.setdefault((variants[trial.name], note), []).append(str(trial.seed))
     found: dict[str, list[str]] = {}
     for (variant, note), numbers in seeds.items():
         found.setdefault(variant, []).append(f"seed{'s' * (len(numbers) > 1)} {', '.join(numbers)} {note}")

@@ -4,13 +4,15 @@ import logging
 import os
 import time
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from triptych.errors import require
 from triptych.inference.folder import RunFolder
+from triptych.studies.launcher import CAN_FORK, Launcher
 from triptych.studies.process import SECONDS_BETWEEN_POLLS, RunProcess, explain_exit, write_plan
 from triptych.training.ranks import Interrupted, handling_stop_signals
 
@@ -54,6 +56,15 @@ def choose_executor(name: str = "local", jobs: int | None = None, slurm: Sequenc
     return LocalExecutor(jobs)
 
 
+class _Slot(NamedTuple):
+    variables: dict[str, str]
+    launcher: Launcher | None
+
+    def close(self) -> None:
+        if self.launcher:
+            self.launcher.close()
+
+
 class LocalExecutor:
     trains_here = True
 
@@ -62,18 +73,23 @@ class LocalExecutor:
 
     def run(self, runs: Sequence[PlannedRun], folder: Path) -> dict[str, str]:
         waiting = [run for run in runs if not run.is_finished]
-        free, total = find_slots(self.jobs, [run.settings["trainer"] for run in runs]), len(waiting)
+        trainers, total = [run.settings["trainer"] for run in runs], len(waiting)
+        # Lightning starts further ranks by repeating the command, which a fork does not have.
+        forks = CAN_FORK and not _takes_several_devices(trainers)
+        free = [_Slot(variables, Launcher() if forks else None) for variables in find_slots(self.jobs, trainers)]
         logger.info(f"{len(runs)} runs in {folder}: {total} to train, {len(free)} at a time.")
-        live: dict[RunProcess, tuple[PlannedRun, dict[str, str]]] = {}
+        live: dict[RunProcess, tuple[PlannedRun, _Slot]] = {}
         signals: list[int] = []
         failures = {}
-        with handling_stop_signals(lambda number, _: signals.append(number)):
+        with handling_stop_signals(lambda number, _: signals.append(number)), ExitStack() as launchers:
+            for slot in free:
+                launchers.callback(slot.close)
             while live or (waiting and not signals):
                 while waiting and free and not signals:
                     run = waiting.pop(0)
                     try:
                         write_plan(run.folder.path, run.settings)
-                        process = RunProcess(run.folder.path, free[0])
+                        process = RunProcess(run.folder.path, *free[0])
                     except OSError as error:
                         failures[run.name] = f"It could not start: {error}"
                     else:
@@ -96,8 +112,8 @@ class LocalExecutor:
 
 def find_slots(jobs: int | None, trainers: list[dict[str, Any]]) -> list[dict[str, str]]:
     """The environment of each run that can go at once: one GPU each, and OMP_NUM_THREADS or a share of the cores."""
-    if any(trainer["devices"] not in ("auto", 1, "1") for trainer in trainers):
-        return [{}] * (jobs or 1)  # Each run takes several devices itself.
+    if _takes_several_devices(trainers):
+        return [{}] * (jobs or 1)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     uses_gpus = any(trainer["accelerator"] != "cpu" for trainer in trainers)
     count = torch.cuda.device_count() if uses_gpus else 0
@@ -107,3 +123,7 @@ def find_slots(jobs: int | None, trainers: list[dict[str, Any]]) -> list[dict[st
     jobs = jobs or len(gpus) or (1 if uses_gpus and torch.backends.mps.is_available() else fitting)
     threads = {"OMP_NUM_THREADS": chosen or str(max(1, cores // jobs))}
     return [threads | ({"CUDA_VISIBLE_DEVICES": gpus[job % len(gpus)]} if gpus else {}) for job in range(jobs)]
+
+
+def _takes_several_devices(trainers: list[dict[str, Any]]) -> bool:
+    return any(trainer["devices"] not in ("auto", 1, "1") for trainer in trainers)

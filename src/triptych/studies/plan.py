@@ -1,7 +1,6 @@
-"""A study's runs: every config, with every combination of the varied values, with every seed."""
+"""A study's arms, each a config with a variant, and their runs."""
 
 import hashlib
-import itertools
 import json
 import logging
 import math
@@ -17,6 +16,8 @@ from triptych.core.mixers import args_for, find_mixer
 from triptych.errors import InputError, require
 from triptych.inference.folder import RunFolder
 from triptych.inference.scoring import Metric
+from triptych.studies.matching import count_parameters, matched
+from triptych.studies.variants import MAX_RUNS, Variant, applicable, overlaps
 from triptych.training.config import Config, parse_config
 from triptych.training.config_files import flatten, read_config
 from triptych.training.continuation import check_start
@@ -26,186 +27,245 @@ from triptych.training.unused import Rule, unused_settings
 
 logger = logging.getLogger(__name__)
 
-MAX_RUNS = 10_000
+CONTROL = Variant("control", own_label="control: no mixing", is_control=True)
 _MIXER_ARGS = "model.core.mixer_args"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Design:
+    """How the variants are compared."""
+
+    seeds: int = 3
+    split: str = "validation"
+    metric: str | None = None
+    tune: Sequence[float] = ()
+    """The learning rates to search, as multiples of each config's own."""
+    match: bool = False
+    control: bool = False
+
+    def __post_init__(self) -> None:
+        require(self.seeds >= 1, "--seeds must be at least 1.")
+        require(self.split in ("validation", "test"), f"split must be validation or test, not {self.split!r}.")
+        is_grid = len(set(self.tune)) == len(self.tune) != 1 and all(0 < factor < math.inf for factor in self.tune)
+        require(is_grid, "--tune takes two or more different multiples of the learning rate, as in --tune 0.3,1,3.")
+
+    def require_few_runs(self, arms: int) -> None:
+        count = arms * (self.seeds + len(self.tune))
+        require(count <= MAX_RUNS, f"This study has {count:,} runs, past the limit of {MAX_RUNS:,}.")
 
 
 @dataclass(frozen=True)
 class Trial:
-    config_name: str
-    variant: str
+    name: str
     seed: int
     folder: RunFolder
     settings: dict[str, Any]
-    metrics: list[Metric]
-    """Those to compare, without their split."""
     is_finished: bool
     fingerprint: dict[str, str]
     """Of the data, when the study was planned."""
 
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Arm:
+    config_name: str
+    variant: Variant
+    config: Config
+    folder: Path
+    group: str
+    """In wandb, unless the config names one."""
+    compared: list[Metric]
+    metrics: list[Metric]
+    """All that its runs have."""
+    tuned_by: Metric
+    fingerprint: dict[str, str]
+    parameters: int
+    start_like: list[str] | None
+    layers: frozenset[type]
+    """The classes that its network is made of."""
+
     @property
     def name(self) -> str:
-        return f"{self.config_name}, {self.variant}, seed {self.seed}"
+        return f"{self.config_name}, {self.variant.name}"
 
+    def trial(self, number: int, rate: float | None = None, *, is_tested: bool = True) -> Trial:
+        """The run of the config's seed plus `number`. It refuses a folder that holds another run."""
+        settings = self.config.settings
+        seed, wandb, model = settings["seed_everything"] + number, settings["wandb"], settings["model"]
+        at = "" if rate is None else f"lr={rate:g}"
+        folder = RunFolder(self.folder / at / f"seed-{seed}")
+        prefix = wandb["name"] or os.environ.get("WANDB_NAME") or self.config_name
+        group = wandb["group"] or os.environ.get("WANDB_RUN_GROUP") or self.group
+        # A run that has begun keeps its start, whichever variants are now listed before it.
+        has_begun = folder.config.is_file() and (folder.last_checkpoint.exists() or folder.model.exists())
+        start_like = flatten(read_config(folder.config)).get("model.start_like") if has_begun else self.start_like
+        settings = settings | {
+            "seed_everything": seed,
+            "model": model | {"start_like": start_like, "optimizer": model["optimizer"] | self._rates(rate)},
+            "trainer": settings["trainer"] | ({} if is_tested else {"limit_test_batches": 0}),
+            "wandb": wandb | {"name": " ".join(filter(None, [prefix, self.variant.name, at, f"seed {seed}"]))},
+        }
+        settings["wandb"]["group"] = group
+        with _blaming(self.config_name, self.variant):
+            is_finished = check_start(folder, settings, self.fingerprint, processes=None).is_finished
+        name = ", ".join(filter(None, [self.name, at, f"seed {seed}"]))
+        return Trial(name, seed, folder, settings, is_finished, self.fingerprint)
 
-def parse_variation(text: str) -> tuple[str, list[str]]:
-    """KEY=a,b,c. A comma inside brackets belongs to its value."""
-    key, _, listed = text.removeprefix("--").partition("=")
-    values, depth = [""], 0
-    for character in listed:
-        depth += (character in "[{") - (character in "]}")
-        if character == "," and depth == 0:
-            values.append("")
-        else:
-            values[-1] += character
-    key, values = key.strip(), [value.strip() for value in values]
-    require(key and all(values), f"--vary takes KEY=a,b,c, not {text!r}.")
-    return key, values
+    def _rates(self, rate: float | None) -> dict[str, float]:
+        """Muon's and those of pretrained weights keep their proportion to `lr`."""
+        optimizer = self.config.model.optimizer
+        if rate is None:
+            return {}
+        pretrained = optimizer.pretrained_rate if self.config.settings["model"].get("pretrained") else None
+        others = {"muon_lr": optimizer.muon_lr, "pretrained_lr": pretrained}
+        return {"lr": rate} | {name: own * rate / optimizer.lr for name, own in others.items() if own}
 
 
 def plan_study(
     configs: dict[str, dict[str, Any]],
-    variations: Sequence[tuple[str, list[str]]],
-    seeds: int,
+    variants: Sequence[Variant],
     overrides: Sequence[str],
     folder: Path,
-    metric: str | None = None,
+    design: Design,
     *,
-    split: str = "validation",
     trust_code: bool = False,
     trains_here: bool = True,
-) -> list[Trial]:
-    """Checks every combination, and every run already in `folder`, before anything trains. Seeds vary slowest.
-
-    Unless it `trains_here`, it is checked on one CPU: a cluster's login node lacks the devices that the runs ask for.
-    """
-    require(variations, "A study needs a setting to vary.")
-    for key, values in variations:
-        require(len(set(values)) == len(values), f"--vary {key}={','.join(values)} repeats a value.")
-        require(key not in ("seed_everything", "task"), f"--vary cannot take {key}: use --seeds, or several --config.")
-    keys, choices = zip(*variations, strict=True)
-    require(len(set(keys)) == len(keys), "--vary names a key twice: list all its values in one --vary.")
-    require(seeds >= 1, "--seeds must be at least 1.")
-    count = len(configs) * seeds * math.prod(map(len, choices))
-    require(count <= MAX_RUNS, f"This study has {count:,} runs, past the limit of {MAX_RUNS:,}.")
-    for key in [match[1] for flag in overrides if (match := re.match(r"--([^=+]+)", flag))]:
-        if any(f"{key}.".startswith(f"{varied}.") for varied in keys):
-            raise InputError(f"--{key} would be overridden in every run, since --vary sets it: drop one of the two.")
-        require(key != "trainer.default_root_dir", f"--{key} does not place a study: use --run_dir.")
-    combinations = (_applicable(dict(zip(keys, values, strict=True))) for values in itertools.product(*choices))
-    variants = {_variant_name(chosen, keys): chosen for chosen in combinations}
-    trials = []
+) -> list[Arm]:
+    """Checks every config with every variant, before anything trains."""
+    design.require_few_runs(len(configs) * (len(variants) + design.control))
+    require_not_overridden(overrides, variants, design)
+    arms = []
     for name, content in configs.items():
-        planner = _Planner(name, folder, seeds, metric, split)
-        parsed: dict[str, Config] = {}
-        taken: dict[str, set[str]] = {}
-        for variant, chosen in variants.items():
-            with _blaming(name, variant):
-                flags = [*overrides, *(f"--{key}={value}" for key, value in chosen.items())]
-                config = parse_config([content], flags, trust_code=trust_code)
-                if not trains_here:
-                    config = replace(config, trainer=config.trainer | {"accelerator": "cpu", "devices": 1})
-                parsed[variant], taken[variant] = config, _taken_mixer_args(config)
-        # An argument that no variant takes stays, so that building the model refuses it.
-        anywhere = {argument for arguments in taken.values() for argument in arguments}
-        for variant, config in parsed.items():
-            others = (anywhere - taken[variant]) & set(config.settings["model"]["core"]["mixer_args"])
-            own, chosen = _without_mixer_args(config, variants[variant], others)
-            if not (others and planner.has(own)):
-                with _blaming(name, variant):
-                    trials += planner.add(_variant_name(chosen, keys) or variant, own)
-        for key, rule in (planner.unused or {}).items():
-            logger.warning(f"{name}: {key} has no effect: {rule.reason}.")
-    return [trial for place in range(seeds) for trial in trials[place::seeds]]
+        planner = Planner(name, [content], overrides, folder, design, trust_code=trust_code, trains_here=trains_here)
+        parsed = share_mixer_args([(variant, planner.parse(variant)) for variant in variants])
+        # Dropping arguments may have made one variant of several.
+        planned = [planner.add(*pair) for pair in {pair[0].name: pair for pair in parsed}.values()]
+        if design.control:
+            planned.append(planner.add_control())
+        planner.warn_of_unused_settings()
+        arms += planned
+    return arms
 
 
-@contextmanager
-def _blaming(config_name: str, variant: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{config_name} with {variant}: {error}") from error
+def require_not_overridden(overrides: Sequence[str], variants: Sequence[Variant], design: Design) -> None:
+    for key in [match[1] for flag in overrides if (match := re.match(r"--([^=+]+)", flag))]:
+        require(key != "trainer.default_root_dir", f"--{key} does not place a study: use --run_dir.")
+        for variant in variants:
+            if any(f"{key}.".startswith(f"{varied}.") for varied in variant.varied):
+                raise InputError(f"--{key} would be overridden in every run, since --vary sets it: drop one of the two.")
+            if any(f"{key}.".startswith(f"{own}.") for own in variant.own):
+                raise InputError(f"--{key} would be overridden, since {variant.name} sets it: drop one of the two.")
+    for variant in variants:
+        settings = variant.own | variant.varied
+        require(
+            not (design.tune and "model.optimizer.lr" in settings),
+            f"{variant.name} sets model.optimizer.lr, and every variant must get the same search for that: drop it.",
+        )
+        require(
+            not (design.match and overlaps("model.core.feedforward", settings)),
+            f"{variant.name} sets model.core.feedforward, which is how parameters are matched: drop it.",
+        )
 
 
-def _taken_mixer_args(config: Config) -> set[str]:
-    model: Any = config.model
-    return {name for entry in model.core.mixers for name in args_for(find_mixer(entry), model.core)}
+def share_mixer_args(parsed: Sequence[tuple[Variant, Config]]) -> list[tuple[Variant, Config]]:
+    """Each without the arguments that are for other variants' mixers. One that none takes stays, to be refused."""
+    taken = [{name for entry in c.core.mixers for name in args_for(find_mixer(entry), c.core)} for _, c in parsed]
+    shared = []
+    for (variant, config), own in zip(parsed, taken, strict=True):
+        others = set().union(*taken) - own
+        others = {name for name in others if not overlaps(f"{_MIXER_ARGS}.{name}", variant.own)}
+        kept = {name: value for name, value in config.core.mixer_args.items() if name not in others}
+        if kept != config.core.mixer_args:
+            gone = [f"{_MIXER_ARGS}.{name}" for name in others] + [_MIXER_ARGS] * (not kept)
+            variant, config = variant.without(gone), config.with_core(mixer_args=kept)
+        shared.append((variant, config))
+    return shared
 
 
-def _without_mixer_args(config: Config, chosen: dict[str, str], names: set[str]) -> tuple[Config, dict[str, str]]:
-    """A variant's config and its varied values, without the arguments that are for other variants' mixers."""
-    if not names:
-        return config, chosen
-    model: Any = config.model
-    kept = {name: value for name, value in model.core.mixer_args.items() if name not in names}
-    stored = config.settings["model"]
-    settings = config.settings | {"model": stored | {"core": stored["core"] | {"mixer_args": kept}}}
-    model = replace(model, core=replace(model.core, mixer_args=kept))
-    gone = [f"{_MIXER_ARGS}.{name}" for name in names] + [_MIXER_ARGS] * (not kept)
-    return replace(config, settings=settings, model=model), {key: chosen[key] for key in chosen if key not in gone}
-
-
-def _applicable(settings: dict[str, Any]) -> dict[str, Any]:
-    """A built-in part has none of a class's settings, so all their values make one variant of it."""
-    built_in = [
-        key.removesuffix("source")
-        for key, value in settings.items()
-        if key.endswith(".source") and value in (None, "null", "None")
-    ]
-    unused = tuple(section + name for section in built_in for name in ("args", "layers", "kinds", "allow_leak"))
-    return {key: value for key, value in settings.items() if not key.startswith(unused)}
-
-
-class _Planner:
+@dataclass
+class Planner:
     """Plans the variants of one config, of which the first is the baseline."""
 
-    def __init__(self, name: str, study: Path, seeds: int, metric: str | None, split: str) -> None:
-        self.name, self.study, self.seeds, self.metric, self.split = name, study, seeds, metric, split
-        self._metrics: list[Metric] = []
-        self._variants: dict[str, str] = {}
-        self.unused: dict[str, Rule] | None = None
+    name: str
+    layers: Sequence[dict[str, Any]]
+    overrides: Sequence[str]
+    study: Path
+    design: Design
+    trust_code: bool = False
+    trains_here: bool = True
+    """If not, runs are checked on one CPU: a cluster's login node lacks the devices that they ask for."""
+
+    def __post_init__(self) -> None:
+        self.arms: list[Arm] = []
+        self._unused: dict[str, Rule] | None = None
         """The settings that have no effect in any variant so far."""
         self._layouts: dict[str, dict[str, Any]] = {}
         """For each list of weights' names and shapes, the settings of the first variant that has it."""
 
-    def has(self, config: Config) -> bool:
-        return _identity(config.settings) in self._variants
+    def parse(self, variant: Variant) -> Config:
+        with _blaming(self.name, variant):
+            config = parse_config(self.layers, [*self.overrides, *variant.flags], trust_code=self.trust_code)
+        on_cpu = {} if self.trains_here else {"accelerator": "cpu", "devices": 1}
+        return replace(config, trainer=config.trainer | on_cpu)
 
-    def add(self, variant: str, config: Config) -> list[Trial]:
-        asked = _identity(config.settings)  # Checking may fill in the run's length.
-        run = Run(config)
-        run.check()
-        self._require_new(variant, config.settings)
-        self._variants.setdefault(asked, variant)
-        names = {metric.name: metric for metric in run.module.metrics}
-        require(self.metric is None or self.metric in names, f"--metric must be one of {', '.join(names)}.")
-        limit = "limit_test_batches" if self.split == "test" else "limit_val_batches"
-        require(config.trainer[limit] != 0, f"trainer.{limit} is 0, so --split {self.split} has nothing to compare.")
-        compared = [self.metric] if self.metric else run.module.main_metrics or [run.monitored.name]
-        self._metrics = self._metrics or [names[name] for name in compared]
+    def add(self, variant: Variant, config: Config) -> Arm:
+        design = self.design
+        with _blaming(self.name, variant):
+            (run := Run(config)).check()
+            if design.match and self.arms and (other := matched(config, run.data, self.arms[0].parameters)):
+                (run := Run(config := other)).check()
+            for arm in self.arms:
+                is_twin = identity(arm.config.settings) == identity(config.settings)
+                require(not is_twin, f"it is the same run as {arm.variant.name}: drop one of them.")
+                require(_folder_name(arm.variant.name) != _folder_name(variant.name), "another variant has its name.")
+            compared, tuned_by = self._metrics(run)
         unused = unused_settings(config, run.data)
-        self.unused = unused if self.unused is None else {key: unused[key] for key in self.unused.keys() & unused}
-        start_like, fingerprint, trials = self._start_like(run), run.data.summary["fingerprint"], []
-        for seed in range(first := config.settings["seed_everything"], first + self.seeds):
-            folder = RunFolder(self.study / self.name / _folder_name(variant) / f"seed-{seed}")
-            wandb = config.settings["wandb"]
-            name = f"{wandb['name'] or os.environ.get('WANDB_NAME') or self.name} {variant} seed {seed}"
-            group = wandb["group"] or os.environ.get("WANDB_RUN_GROUP") or self.study.resolve().name
-            # A run that has begun keeps its start, whichever variants are now listed before it.
-            has_begun = folder.config.is_file() and (folder.last_checkpoint.exists() or folder.model.exists())
-            own = flatten(read_config(folder.config)).get("model.start_like") if has_begun else start_like
-            settings = config.settings | {
-                "seed_everything": seed,
-                "model": config.settings["model"] | {"start_like": own},
-                "wandb": wandb | {"name": name, "group": group},
-            }
-            is_finished = check_start(folder, settings, fingerprint, processes=None).is_finished
-            trials.append(Trial(self.name, variant, seed, folder, settings, self._metrics, is_finished, fingerprint))
-        return trials
+        self._unused = unused if self._unused is None else {key: unused[key] for key in self._unused.keys() & unused}
+        arm = Arm(
+            config_name=self.name,
+            variant=variant,
+            config=config,
+            folder=self.study / self.name / _folder_name(variant.name),
+            group=self.study.resolve().name,
+            compared=self.arms[0].compared if self.arms else compared,
+            metrics=run.module.metrics,
+            tuned_by=tuned_by,
+            fingerprint=run.data.summary["fingerprint"],
+            parameters=count_parameters(run.module),
+            start_like=self._start_like(run),
+            layers=frozenset(map(type, run.module.network.modules())),
+        )
+        self.arms.append(arm)
+        return arm
 
-    def _require_new(self, variant: str, settings: dict[str, Any]) -> None:
-        twin = self._variants.setdefault(_identity(settings), variant)
-        require(twin == variant, f"it is the same run as {twin}: drop one of them from --vary.")
+    def add_control(self, variant: Variant = CONTROL) -> Arm:
+        """The baseline, with each token keeping its own value in place of self-attention."""
+        first = self.arms[0]
+        require(
+            getattr(first.config.model, "pooling", None) != "cls",
+            f"In {self.name}, the control's class token would see no input: set --model.pooling mean.",
+        )
+        config = self.parse(replace(first.variant, own=first.variant.own | {"model.core.attention.source": "null"}))
+        config = config.with_core(mixer="none", mixer_args={}, mixer_sha256=None, window=None)
+        return self.add(variant, config)
+
+    def warn_of_unused_settings(self) -> None:
+        for key, rule in (self._unused or {}).items():
+            logger.warning(f"{self.name}: {key} has no effect: {rule.reason}.")
+
+    def _metrics(self, run: Run) -> tuple[list[Metric], Metric]:
+        """Those to compare, and the one that chooses a learning rate."""
+        design, trainer, names = self.design, run.config.trainer, {metric.name: metric for metric in run.module.metrics}
+        require(design.metric is None or design.metric in names, f"--metric must be one of {', '.join(names)}.")
+        limit = "limit_test_batches" if design.split == "test" else "limit_val_batches"
+        require(trainer[limit] != 0, f"trainer.{limit} is 0, so --split {design.split} has nothing to compare.")
+        if design.tune:
+            require(trainer["limit_val_batches"] != 0, "trainer.limit_val_batches is 0, so no rate can be chosen.")
+            require(run.config.model.optimizer.lr, "model.optimizer.lr is 0, and so is every multiple of it.")
+        if design.metric is None:
+            return [names[name] for name in run.module.main_metrics or [run.monitored.name]], run.monitored
+        chosen = names[design.metric]
+        require(design.split == "test" or not chosen.test_only, f"Only the test has {chosen.name}: add --split test.")
+        return [chosen], run.monitored
 
     def _start_like(self, run: Run) -> list[str] | None:
         weights = run.module.network.state_dict()
@@ -216,22 +276,21 @@ class _Planner:
         return run.config.settings["model"]["start_like"] if layout == next(iter(self._layouts)) else earlier
 
 
-def _identity(settings: dict[str, Any]) -> str:
-    return json.dumps(_applicable(flatten(settings)), sort_keys=True)
+@contextmanager
+def _blaming(config_name: str, variant: Variant) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{config_name} with {variant.name}: {error}") from error
 
 
-def _variant_name(chosen: dict[str, str], keys: Sequence[str]) -> str:
-    return ", ".join(f"{_short(key, keys)}={value}" for key, value in chosen.items())
-
-
-def _short(key: str, keys: Sequence[str]) -> str:
-    last = key.rpartition(".")[2]
-    return last if [other.rpartition(".")[2] for other in keys].count(last) == 1 else key
+def identity(settings: dict[str, Any]) -> str:
+    return json.dumps(applicable(flatten(settings)), sort_keys=True)
 
 
 def _folder_name(variant: str) -> str:
     """The variant itself if every file system takes it, and otherwise a readable part of it with a hash."""
     name = variant.replace(", ", ",")
-    if re.fullmatch(r"[a-z0-9_=,.+-]{1,100}", name):
+    if re.fullmatch(r"[a-z0-9_=,.+-]{1,100}", name) and name.strip("."):
         return name
     return f"{re.sub(r'[^A-Za-z0-9_=,.+-]+', '-', name)[-60:]}-{hashlib.sha256(name.encode()).hexdigest()[:6]}"

@@ -15,6 +15,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from triptych.studies.launcher import Launcher
 from triptych.training.config_files import write_run_config
 
 LOG_FILE = "train.log"
@@ -37,15 +38,18 @@ def python_path() -> str:
 class RunProcess:
     """Trains or resumes the run whose plan is in `folder`."""
 
-    def __init__(self, folder: Path, variables: Mapping[str, str]) -> None:
+    def __init__(self, folder: Path, variables: Mapping[str, str], launcher: Launcher | None = None) -> None:
         self._stop_file = folder / f".stop-{secrets.token_hex(4)}"
         # With these, the runs of one study would be taken for ranks of one run, or for one run in wandb.
         inherited = {name: text for name, text in os.environ.items() if not name.startswith(("SLURM_", "WANDB_RUN_ID"))}
         environment = {**inherited, **variables, "PYTHONPATH": python_path(), _STOP_VARIABLE: str(self._stop_file)}
-        flags = [f"--config={folder / _PLAN_FILE}", f"--run_dir={folder}", "--trust_code"]
-        command = [sys.executable, "-m", "triptych", "train", *flags]
+        arguments = ["train", f"--config={folder / _PLAN_FILE}", f"--run_dir={folder}", "--trust_code"]
+        self._process: Launcher | subprocess.Popen[bytes]
         with (folder / LOG_FILE).open("ab") as log:
-            self._process = subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+            if launcher:
+                launcher.start(arguments, environment, folder / LOG_FILE)
+            command, no_input = [sys.executable, "-m", "triptych", *arguments], subprocess.DEVNULL
+            self._process = launcher or subprocess.Popen(command, env=environment, stdin=no_input, stdout=log, stderr=log)
 
     def stop(self) -> None:
         try:

@@ -1,209 +1,269 @@
-"""Means over seeds and paired differences, with Student's 95% intervals, as a table, Markdown, CSV and a plot."""
+"""What a report says, as tables of text and panels of lines. `formats.py` writes those out."""
 
 import itertools
 import math
-import re
 import statistics
 import textwrap
-from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
-from scipy import stats
+from triptych.studies.cost import Cost
+from triptych.studies.matching import TOLERANCE, is_matched
+from triptych.studies.records import Record
+from triptych.studies.statistics import Estimate
+from triptych.studies.verdicts import CONTROL_MARGINS, WITHIN_NOISE, Comparison, compare
+from triptych.views.canvas import Picture
+from triptych.views.curves import Line, Panel, curves_figure
+from triptych.views.reports import Row, intervals_figure
 
-from triptych import atomic
-from triptych.data.files.writers import open_writer
-from triptych.inference.scoring import Metric
-from triptych.studies.audit import device_notes
-from triptych.studies.plan import Trial
-from triptych.views.reports import Row, intervals_png
-
-HEADER = ["variant", "seeds", "mean ± 95%", "difference ± 95%", "verdict", "parameters", "throughput"]
-METHOD = (
-    "Intervals are Student's t over seeds. A difference is paired by seed with the first variant, and is within noise "
-    "if its interval holds zero. That does not show that there is none, and among many comparisons about one in "
-    "twenty passes by chance."
-)
+HEADER = ["variant", "seeds", "mean ± 95%", "difference ± 95%", "verdict", "parameters", "throughput", "corrected"]
+MARKS = {"better": "▲", "worse": "▼"}
+EDGE_MARK = "†"
 
 
-class Estimate(NamedTuple):
-    mean: float
-    margin: float | None
-    """Half of the interval. None for a single value or equal ones, which say nothing of the noise."""
-
-
-def estimate(values: Sequence[float]) -> Estimate | None:
-    if len(values) < 2:
-        return Estimate(values[0], None) if values else None
-    error = statistics.stdev(values) / math.sqrt(len(values))
-    mean, margin = statistics.fmean(values), float(stats.t.ppf(0.975, len(values) - 1)) * error
-    return Estimate(mean, margin if margin > 1e-12 * max(1, abs(mean)) else None)
+class Table(NamedTuple):
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+    notes: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
-class Comparison:
-    config_name: str
-    metric: str
-    variant: str
-    values: dict[int, float]
-    """By seed."""
-    baseline: "Comparison | None"
-    parameters: int | None
-    throughput: float | None
-    unit: str
-    examples: str
-    """The fingerprint of what it was scored on."""
-    leaks: Sequence[str] = ()
-    broken_invariants: Sequence[str] = ()
-    measure: Metric = Metric("score", higher_is_better=True)
-    devices: Sequence[str] = ()
-    """Notes on runs that fell back to the CPU, or whose kind of device is not that of the config's other runs."""
+class Report:
+    title: str
+    records: list[Record]
+    failures: dict[str, str] = field(default_factory=dict)
+    """By run, why it failed and where its log is."""
+    costs: dict[str, Cost] = field(default_factory=dict)
+    """By the variant's label."""
+    notes: Sequence[str] = ()
+
+    @cached_property
+    def comparisons(self) -> list[Comparison]:
+        return compare(self.records)
 
     @property
-    def findings(self) -> list[str]:
-        return [*(f"leaks the future: {leak}" for leak in self.leaks), *self.broken_invariants, *self.devices]
+    def labels(self) -> list[str]:
+        return list(dict.fromkeys(record.label for record in self.records))
 
     @property
-    def score(self) -> Estimate | None:
-        return estimate(list(self.values.values()))
+    def method(self) -> str:
+        tested = sum(row.test is not None for row in self.comparisons)
+        sentences = [
+            "Intervals are Student's t over seeds, and a difference is paired by seed with the first variant.",
+            "`verdict` takes each comparison alone, so about one in twenty passes by chance.",
+            f"`corrected` allows for all {tested} of them (Holm).",
+            "Within noise does not show that there is no difference: the size beside it would have been found four "
+            "times in five.",
+        ]
+        if any(record.search for record in self.records):
+            sentences.append("Each variant's learning rate was chosen on validation data, with a seed of its own.")
+        else:
+            sentences.append("No learning rate was tuned, and one rate may suit the variants unequally: see --tune.")
+        if any(record.should_match for record in self.records):
+            sentences.append(f"Parameters are matched to within {TOLERANCE:.0%}, through the feed-forward size.")
+        elif not all(map(_has_equal_size, self.comparisons)):
+            sentences.append(f"The variants' parameters differ by more than {TOLERANCE:.0%}: see --match.")
+        return " ".join(sentences)
 
     @property
-    def difference(self) -> Estimate | None:
-        """Paired: runs of one seed share their batches and augmentation, so some of their noise cancels."""
-        first = self.baseline.values if self.baseline and not self.leaks and not self.baseline.leaks else {}
-        return estimate([value - first[seed] for seed, value in self.values.items() if seed in first])
+    def warnings(self) -> list[str]:
+        found = []
+        if any(record.devices for record in self.records):
+            found.append("Some runs fell back to the CPU, or differ in their kind of device. The report says which.")
+        if edges := [f"{own.label} on {own.config}" for own in self.records if own.search and own.search.edge]:
+            found.append(
+                f"The best learning rate is at the edge of the grid for {'; '.join(edges[:8])}"
+                f"{f'; and {len(edges) - 8} more' * (len(edges) > 8)}. A wider --tune may raise those scores."
+            )
+        if blind := [row.record.config for row in self.comparisons if row.is_blind]:
+            found.append(
+                f"On {', '.join(blind)}, the control is not worse by {CONTROL_MARGINS} times its margin, so verdicts "
+                "there may say little of attention."
+            )
+        return found
 
     @property
-    def verdict(self) -> str:
-        difference = self.difference
-        if self.leaks:
-            return "no verdict: it leaks"
-        if not self.values:
-            return "no finished run"
-        if self.baseline is None:
-            return "baseline"
-        if self.baseline.leaks:
-            return "no verdict: the baseline leaks"
-        if difference is None or len(self.values.keys() & self.baseline.values.keys()) < 2:
-            return "too few seeds to tell"
-        if self.examples != self.baseline.examples:
-            return "scored on other examples"
-        if difference.margin is None:
-            return "too few seeds to tell" if difference.mean else "within noise"
-        if abs(difference.mean) <= difference.margin:
-            return "within noise"
-        return "better" if (difference.mean > 0) == self.measure.higher_is_better else "worse"
+    def rows(self) -> list[dict[str, Any]]:
+        """Those of report.csv."""
+        return [
+            {"config": own.config, "metric": row.metric, "variant": own.variant, "seeds": len(row.values)}
+            | dict(zip(("mean", "margin"), row.score or (None, None), strict=True))
+            | dict(zip(("difference", "difference_margin"), row.difference or (None, None), strict=True))
+            | {"verdict": row.verdict, "parameters": own.parameters, "throughput": own.throughput, "unit": own.unit}
+            | {"values": row.values, "findings": "; ".join(row.findings), "name": own.label}
+            | dict(zip(("p", "corrected_p", "detectable"), row.test or (None, None, None), strict=True))
+            | {"corrected_verdict": row.corrected_verdict, "learning_rate": own.search and own.search.best}
+            for row in self.comparisons
+            for own in [row.record]
+        ]
 
+    # Tables.
 
-def compare(trials: Sequence[Trial], split: str) -> list[Comparison]:
-    """One comparison for each config, metric and variant, from the trials that are given as finished."""
-    cells: dict[tuple[str, Metric], dict[str, list[Trial]]] = {}
-    for trial in trials:
-        for measure in trial.metrics:
-            cells.setdefault((trial.config_name, measure), {}).setdefault(trial.variant, []).append(trial)
-    comparisons: list[Comparison] = []
-    for (name, measure), variants in cells.items():
-        metric, baseline = f"{split}/{measure.name}", None
-        devices = device_notes([run for runs in variants.values() for run in runs if run.is_finished])
-        for variant, runs in variants.items():
-            results = {run.seed: run.folder.read_results() for run in runs if run.is_finished}
-            results = {seed: result for seed, result in results.items() if metric in result["metrics"]}
-            values = {seed: result["metrics"][metric] for seed, result in results.items()}
-            facts, findings = _facts(list(results.values()), split), [run.folder.read_findings() for run in runs]
-            leaks, broken = (_distinct(findings, key) for key in ("leaks", "broken_invariants"))
-            notes = devices.get(variant, [])
-            row = Comparison(name, metric, variant, values, baseline, *facts, leaks, broken, measure, notes)
-            comparisons.append(row)
-            baseline = baseline or row
-    return comparisons
+    @property
+    def sections(self) -> dict[str, list[Comparison]]:
+        grouped = itertools.groupby(self.comparisons, lambda row: f"{row.record.config}: {row.metric}")
+        return {title: list(rows) for title, rows in grouped}
 
+    @property
+    def details(self) -> list[Table]:
+        """One for each config and metric."""
+        header = HEADER + ["learning rate"] * any(record.search for record in self.records)
+        return [
+            Table(title, header, [cells(row)[: len(header)] for row in rows], _findings(rows))
+            for title, rows in self.sections.items()
+        ]
 
-def _distinct(findings: list[dict[str, Any]], key: str) -> list[str]:
-    """Each finding once. The measurements in its brackets differ from seed to seed."""
-    return list({text.partition(" (")[0]: text for found in findings for text in found.get(key, [])}.values())
+    @property
+    def overviews(self) -> list[Table]:
+        """Each with a row for each variant, and a column for each config and metric."""
+        key = f"Mean ± 95% over seeds. {MARKS['better']} better and {MARKS['worse']} worse than {self.labels[0]}, "
+        key += "after Holm's correction."
+        if any(record.search and record.search.edge for record in self.records):
+            key += f" {EDGE_MARK} The best learning rate was at the edge of the grid."
+        tables = []
+        for name in dict.fromkeys(record.table for record in self.records):
+            columns = [rows for rows in self.sections.values() if rows[0].record.table == name]
+            header = [f"{rows[0].record.title}: {rows[0].measure.name.replace('_', ' ')}" for rows in columns]
+            found = [{row.record.label: _overview_cell(row) for row in rows} for rows in columns]
+            body = [[label, *(column.get(label, "") for column in found)] for label in self.labels]
+            tables.append(Table(name or "Verdicts", ["", *header], [row for row in body if any(row[1:])], [key]))
+        return tables
 
+    @property
+    def cost_tables(self) -> list[Table]:
+        if not self.costs:
+            return []
+        first = next(iter(self.costs.values()))
+        short, long = f"{first.lengths[0]:,}", f"{first.lengths[-1]:,}"
+        header = ["", "parameters", "in mixers", f"MFLOP a token at {short}", f"at {long}"]
+        header += [f"state in bytes at {short}", f"at {long}", f"ms at {long}", f"peak MB at {long}"]
+        rows = [
+            [label, f"{cost.parameters:,}", f"{cost.mixer_parameters:,}"]
+            + [_number(cost.operations[end], 1e-6, 2) for end in (0, -1)]
+            + [_number(cost.state_bytes[end]) for end in (0, -1)]
+            + [_number(cost.seconds[-1], 1e3), _number(cost.peak_bytes[-1], 1e-6)]
+            for label, cost in self.costs.items()
+        ]
+        notes = [first.method, *(f"{label}: {note}" for label, cost in self.costs.items() for note in cost.notes)]
+        return [Table("Cost", header, rows, notes)]
 
-def _facts(results: list[dict[str, Any]], split: str) -> tuple[int | None, float | None, str, str]:
-    if not results:
-        return None, None, "", ""
-    training, fingerprint = results[0]["training"], results[0]["data"]["fingerprint"]
-    rate = next(key for key in training if key.endswith("_per_second"))
-    throughput = statistics.median(result["training"][rate] for result in results)
-    examples = "".join(value for part, value in fingerprint.items() if part.endswith(split))
-    return training["parameters"], throughput, rate.removesuffix("_per_second"), examples
+    # Figures.
 
+    @cached_property
+    def figures(self) -> dict[str, tuple[str, Picture]]:
+        """By the end of its file's name, each one's caption and figure."""
+        band = "A line is the mean over seeds, and its band their range."
+        panels = {
+            "-learning": (f"Learning curves. {band}", self._panels(_learning_curve)),
+            "-lengths": (f"Scores by length. Training ends at the dotted line. {band}", self._panels(_by_length)),
+            "-cost": ("Cost by length.", _cost_panels(self.costs)),
+        }
+        curves = {name: (text, curves_figure(found, self.labels)) for name, (text, found) in panels.items() if found}
+        # The scores at other lengths have their curves.
+        sections = {
+            title: [_plotted(row) for row in rows if row.score or row.findings]
+            for title, rows in self.sections.items()
+            if not (rows[0].measure.length and rows[0].measure != rows[0].record.compared[0])
+        }
+        caption = "Each variant's seeds, and its difference from the first, with the corrected verdict."
+        return curves | {"": (caption, intervals_figure(sections))}
 
-def sections(comparisons: list[Comparison]) -> list[tuple[str, list[Comparison]]]:
-    grouped = itertools.groupby(comparisons, lambda row: f"{row.config_name}: {row.metric}")
-    return [(title, list(rows)) for title, rows in grouped]
+    def _panels(self, make: Callable[[list[Record]], Panel]) -> list[Panel]:
+        configs = dict.fromkeys(record.config for record in self.records)
+        panels = (make([own for own in self.records if own.config == config and not own.leaks]) for config in configs)
+        return [panel for panel in panels if panel.lines]
 
 
 def cells(row: Comparison) -> list[str]:
-    digits = row.measure.decimals
-
-    def shown(value: Estimate | None, sign: str = "") -> str:
-        if value is None or value.margin is None:
-            return "" if value is None else f"{value.mean:{sign}.{digits}f}"
-        places = max(digits, -math.floor(math.log10(value.margin)))  # A narrow interval must not read as zero.
-        return f"{value.mean:{sign}.{places}f} ± {value.margin:.{places}f}"
-
-    costs = [f"{row.parameters:,}", f"{row.throughput:,.0f} {row.unit}/s"] if row.values else ["", ""]
-    return [row.variant, str(len(row.values)), shown(row.score), shown(row.difference, "+"), row.verdict, *costs]
+    record, digits, corrected = row.record, row.measure.decimals, row.corrected_verdict
+    if row.test and corrected == WITHIN_NOISE:
+        corrected += f" (could see {row.test.detectable:.2g})"
+    costs = [f"{record.parameters:,}", f"{record.throughput:,.0f} {record.unit}/s"] if row.values else ["", ""]
+    rate = f"{record.search.best:g}" if record.search and record.search.best else ""
+    estimates = shown(row.score, digits), shown(row.difference, digits, "+")
+    return [record.label, str(len(row.values)), *estimates, row.verdict, *costs, corrected, rate]
 
 
-def findings(rows: list[Comparison]) -> list[str]:
-    """What is wrong with the variants' attention or devices."""
-    return [f"{row.variant}: {finding}" for row in rows for finding in row.findings]
+def shown(value: Estimate | None, digits: int, sign: str = "") -> str:
+    if value is None or value.margin is None:
+        return "" if value is None else f"{value.mean:{sign}.{digits}f}"
+    places = max(digits, -math.floor(math.log10(value.margin)))  # A narrow interval must not read as zero.
+    return f"{value.mean:{sign}.{places}f} ± {value.margin:.{places}f}"
 
 
-def records(comparisons: list[Comparison]) -> list[dict[str, Any]]:
-    """The rows of report.csv."""
-    return [
-        {"config": row.config_name, "metric": row.metric, "variant": row.variant, "seeds": len(row.values)}
-        | dict(zip(("mean", "margin"), row.score or (None, None), strict=True))
-        | dict(zip(("difference", "difference_margin"), row.difference or (None, None), strict=True))
-        | {name: getattr(row, name) for name in ("verdict", "parameters", "throughput", "unit", "values")}
-        | {"findings": "; ".join(row.findings)}
-        for row in comparisons
-    ]
+def _overview_cell(row: Comparison) -> str:
+    if row.record.leaks or not row.values:
+        return row.verdict
+    search = row.record.search
+    marks = MARKS.get(row.corrected_verdict, "") + EDGE_MARK * bool(search and search.edge)
+    doubt = f"({row.verdict})" * (row.untested not in (None, "baseline", WITHIN_NOISE))
+    return " ".join(filter(None, [shown(row.score, min(3, row.measure.decimals)), marks, doubt]))
 
 
-def write_reports(stem: Path, comparisons: list[Comparison], failures: dict[str, str]) -> None:
-    atomic.write_text(stem.with_suffix(".md"), _markdown(comparisons, failures, f"{stem.name}.png"))
-    table = records(comparisons)
-    with (
-        atomic.replacing(stem.with_suffix(".csv")) as file,
-        open_writer(file, ".csv", list(table[0]), ",", for_excel=False) as write,
-    ):
-        for record in table:
-            write(list(record.values()))
-    panels = {
-        title: [_plotted(row) for row in rows if row.score or row.findings] for title, rows in sections(comparisons)
-    }
-    with atomic.replacing(stem.with_suffix(".png")) as file:
-        file.write(intervals_png(panels))
+def _findings(rows: list[Comparison]) -> list[str]:
+    return [f"{row.record.label}: {finding}" for row in rows for finding in row.findings]
+
+
+def _has_equal_size(row: Comparison) -> bool:
+    own, target = row.record.parameters, row.baseline and row.baseline.parameters
+    return not (own and target) or is_matched(own, target)
+
+
+def _number(value: float | None, scale: float = 1, digits: int = 0) -> str:
+    return "" if value is None else f"{value * scale:,.{digits}f}"
 
 
 def _plotted(row: Comparison) -> Row:
-    names = [text.partition(":")[0].rpartition(" breaks ")[2] for text in row.broken_invariants]
+    names = [text.partition(":")[0].rpartition(" breaks ")[2] for text in row.record.broken_invariants]
     note = textwrap.fill(f"breaks {', '.join(names)}", 50) if names else ""
-    return Row(row.variant, list(row.values.values()), row.difference, row.verdict, note)
+    return Row(row.record.label, list(row.values.values()), row.difference, row.corrected_verdict, note)
 
 
-def _markdown(comparisons: list[Comparison], failures: dict[str, str], picture: str) -> str:
-    def line(texts: list[str]) -> str:
-        return f"| {' | '.join(map(_escaped, texts))} |"
-
-    parts = ["# Ablation", METHOD]
-    for title, rows in sections(comparisons):
-        table = [line(HEADER), "|" + " --- |" * len(HEADER), *(line(cells(row)) for row in rows)]
-        parts += [f"## {_escaped(title)}", "\n".join(table)]
-        parts += filter(None, ["\n".join(f"- {_escaped(finding)}" for finding in findings(rows))])
-    if failures:
-        parts += ["## Failed runs", "\n".join(f"- {_escaped(f'{name}: {why}')}" for name, why in failures.items())]
-    return "\n\n".join([*parts, f"![Each variant's seeds, and its difference from the first]({picture})"]) + "\n"
+def _line(values: Mapping[int, Iterable[float]]) -> Line:
+    """From the seeds' values at each place."""
+    found = {x: listed for x in sorted(values) if (listed := list(values[x]))}
+    return Line(list(found), *([summary(ys) for ys in found.values()] for summary in (statistics.fmean, min, max)))
 
 
-def _escaped(text: str) -> str:
-    return re.sub(r"([\\`*\[\]<>|&]|\b_|_\b)", r"\\\1", " ".join(text.split()))
+def _learning_curve(records: list[Record]) -> Panel:
+    lines = {}
+    for record in records:
+        curves = record.curves.values()
+        if steps := {step for curve in curves for step in curve}:
+            lines[record.label] = _line({step: [curve[step] for curve in curves if step in curve] for step in steps})
+    title, metric = (records[0].title, records[0].curve_metric.replace("/", " ")) if records else ("", "")
+    return Panel(title, "step", metric.replace("_", " "), lines)
+
+
+def _by_length(records: list[Record]) -> Panel:
+    records = [record for record in records if record.series]
+    lines = {
+        record.label: _line({own.length[0]: record.scores[own.name].values() for own in record.series if own.length})
+        for record in records
+    }
+    if not records or not any(len(line.x) > 1 for line in lines.values()):
+        return Panel("", "", "", {})
+    first = records[0]
+    trained = min(first.series, key=lambda metric: len(metric.name))  # The others add their length to its name.
+    length, unit = trained.length or (0, "")
+    return Panel(first.title, unit, f"{first.split} {trained.name}", lines, log_x=True, mark=length)
+
+
+def _cost_panels(costs: dict[str, Cost]) -> list[Panel]:
+    panels = []
+    for name, title, unit in [
+        ("operations", "Operations", "FLOP a token"),
+        ("state_bytes", "Decoding state", "bytes"),
+        ("seconds", "Forward and backward pass", "seconds"),
+        ("peak_bytes", "Its peak memory", "bytes"),
+    ]:
+        lines = {
+            label: _line({n: [value] for n, value in zip(cost.lengths, getattr(cost, name), strict=True) if value})
+            for label, cost in costs.items()
+        }
+        if lines := {label: line for label, line in lines.items() if line.x}:
+            panels.append(Panel(title, "tokens", unit, lines, log_x=True, log_y=True))
+    return panels

@@ -1,57 +1,108 @@
 """A study from its plan to its report."""
 
+import itertools
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from triptych.errors import InputError, require
+from triptych.errors import InputError
 from triptych.inference.folder import RunFolder
-from triptych.studies.audit import departures
+from triptych.studies.audit import departures, device_notes
 from triptych.studies.executors import Executor
-from triptych.studies.plan import plan_study
-from triptych.studies.report import Comparison, compare, records, write_reports
+from triptych.studies.formats import write_report
+from triptych.studies.plan import Arm, Design, Trial, plan_study
+from triptych.studies.records import Record, record_arm
+from triptych.studies.report import Report
+from triptych.studies.tuning import Search, choose_rate, has_diverged, search_trials
+from triptych.studies.variants import Variant
 from triptych.training.loggers import log_report
 
 logger = logging.getLogger(__name__)
 
 
-class Outcome(NamedTuple):
-    comparisons: list[Comparison]
-    failures: dict[str, str]
-    """By run, why it failed and where its log is."""
-    report: Path
-    """Without its suffix."""
-
-
-def run_study(
+def run_ablation(
     configs: dict[str, dict[str, Any]],
-    variations: Sequence[tuple[str, list[str]]],
+    variants: Sequence[Variant],
     overrides: Sequence[str],
     executor: Executor,
+    design: Design,
     *,
-    seeds: int,
     run_dir: Path | None,
-    split: str,
-    metric: str | None,
     trust_code: bool,
-) -> Outcome:
-    """Trains what is left to train, and writes the reports. A signal stops it with `Interrupted`."""
-    require(split in ("validation", "test"), f"split must be validation or test, not {split!r}.")
-    folder = run_dir or Path("runs", f"ablate-{'-'.join(key.rpartition('.')[2] for key, _ in variations)}")
-    if RunFolder(folder).config.exists():
-        raise InputError(f"{folder} holds a single run: choose another --run_dir for a study.")
+) -> tuple[Report, Path]:
+    """Trains what is left to train, and returns the report with its path, which has no suffix."""
+    names = ["variants"] * bool(variants[0].own_name) + [key.rpartition(".")[2] for key in variants[0].keys]
+    folder = study_folder(run_dir or Path("runs", f"ablate-{'-'.join(names)}"))
     logger.info("Checking every combination")
     checks = {"trust_code": trust_code, "trains_here": executor.trains_here}
-    trials = plan_study(configs, variations, seeds, overrides, folder, metric, split=split, **checks)
+    arms = plan_study(configs, variants, overrides, folder, design, **checks)
+    study = Study(arms, design, executor, folder)
     with RunFolder(folder).lock():
-        failures = executor.run(trials, folder)
-        failures |= departures([trial for trial in trials if trial.name not in failures])
-        comparisons = compare([replace(trial, is_finished=trial.name not in failures) for trial in trials], split)
-        if any(row.devices for row in comparisons):
-            logger.warning("Some runs fell back to the CPU, or differ in their kind of device. The report says which.")
-        stem = folder / ("report" if split == "validation" else "test-report")
-        write_reports(stem, comparisons, failures)
-        log_report(stem, records(comparisons), [trial.settings for trial in trials])
-    return Outcome(comparisons, failures, stem)
+        report = Report("Ablation", study.run(), study.failures)
+        study.publish(report, stem := folder / ("report" if design.split == "validation" else "test-report"))
+    return report, stem
+
+
+def study_folder(folder: Path) -> Path:
+    if RunFolder(folder).config.exists():
+        raise InputError(f"{folder} holds a single run: choose another --run_dir for a study.")
+    return folder
+
+
+class Study:
+    """Making one checks the runs that are already in the folder. A signal stops it with `Interrupted`."""
+
+    def __init__(self, arms: Sequence[Arm], design: Design, executor: Executor, folder: Path) -> None:
+        self.arms, self.design, self.executor, self.folder = arms, design, executor, folder
+        self.failures: dict[str, str] = {}
+        """By run, why it failed and where its log is."""
+        self._searched = {arm: search_trials(arm, design.tune) for arm in arms}
+        self._trials = {arm: [] if design.tune else list(map(arm.trial, range(design.seeds))) for arm in arms}
+        self._searches: dict[Arm, Search] = {}
+
+    def run(self) -> list[Record]:
+        """The caller holds the folder's lock."""
+        if self.design.tune:
+            self._search()
+        # Seeds vary slowest, so that a study which is cut short has a little of everything.
+        by_seed = itertools.chain.from_iterable(itertools.zip_longest(*self._trials.values()))
+        self.failures |= self._train([trial for trial in by_seed if trial])
+        groups = itertools.groupby(self.arms, lambda arm: arm.config_name)
+        return [record for _, arms in groups for record in self._records(list(arms))]
+
+    def publish(self, report: Report, stem: Path) -> None:
+        for warning in report.warnings:
+            logger.warning(warning)
+        write_report(report, stem)
+        log_report(stem, report.rows, [trial.settings for trials in self._trials.values() for trial in trials])
+
+    def _train(self, trials: Sequence[Trial]) -> dict[str, str]:
+        failures = self.executor.run(trials, self.folder) if trials else {}
+        return failures | departures([trial for trial in trials if trial.name not in failures])
+
+    def _search(self) -> None:
+        logger.info("Searching for each variant's learning rate")
+        failures = self._train([trial for trials in self._searched.values() for trial in trials.values()])
+        self.failures |= {name: why for name, why in failures.items() if not has_diverged(why)}
+        for arm, trials in self._searched.items():
+            if any(trial.name in self.failures for trial in trials.values()):
+                continue
+            search = self._searches[arm] = choose_rate(arm, trials)
+            if search.best is None:
+                self.failures[arm.name] = f"It diverged at every learning rate: lower --tune. See {arm.folder}."
+            else:
+                self._trials[arm] = [arm.trial(1 + number, search.best) for number in range(self.design.seeds)]
+        logger.info("Training each variant at its best rate, with new seeds")
+
+    def _records(self, arms: list[Arm]) -> list[Record]:
+        finished = {arm: [trial for trial in self._trials[arm] if trial.name not in self.failures] for arm in arms}
+        notes = device_notes({arm.variant.name: trials for arm, trials in finished.items()})
+        records = []
+        for arm in arms:
+            every = [*self._searched[arm].values(), *self._trials[arm]]
+            record = record_arm(arm, arms[0], every, finished[arm], self.design.split)
+            more: dict[str, Any] = {"search": self._searches.get(arm), "devices": notes.get(arm.variant.name, [])}
+            records.append(replace(record, should_match=self.design.match, **more))
+        return records

@@ -5,15 +5,16 @@ import difflib
 import json
 import re
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass, fields, is_dataclass, replace
 from datetime import timedelta
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import jsonargparse
 from lightning import Trainer
 
+from triptych.core import CoreConfig
 from triptych.data.loader import PlannedData
 from triptych.errors import InputError, listing, require
 from triptych.inference.folder import RunFolder
@@ -59,6 +60,17 @@ class Config:
     @property
     def defaults(self) -> dict[str, Any]:
         return default_settings(self.spec)
+
+    def with_core(self, **changes: Any) -> Self:
+        """With other plain values under `model.core`."""
+        model: Any = self.model
+        stored = self.settings["model"]
+        settings = self.settings | {"model": stored | {"core": stored["core"] | changes}}
+        return replace(self, settings=settings, model=replace(model, core=replace(model.core, **changes)))
+
+    @property
+    def core(self) -> CoreConfig:
+        return self.model.core  # type: ignore[attr-defined]
 
     def build_data(self, run: RunFolder | None = None) -> PlannedData:
         """`run` is the folder that it is to train in, if that is known."""

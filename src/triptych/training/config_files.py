@@ -59,13 +59,17 @@ def find_config(name: str) -> Path:
     raise InputError(f"{name} is neither a file nor a preset. The presets are {listing(presets, 30)}.")
 
 
-def read_config(path: Path) -> dict[str, Any]:
+def read_yaml(path: Path) -> Any:
     try:
-        settings = yaml.load(path.read_bytes(), _Loader)
+        return yaml.load(path.read_bytes(), _Loader)
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         place = f"{path}, line {mark.line + 1}" if mark else path
         raise InputError(f"{place} is not valid YAML: {getattr(error, 'problem', error)}.") from error
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    settings = read_yaml(path)
     require(isinstance(settings, dict), f"{path} is not a config: it should hold keys such as task, model and data.")
     find_moved_code(settings, path.parent)
     if is_stored_run(path):

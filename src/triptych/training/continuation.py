@@ -35,6 +35,7 @@ _MAY_CHANGE = (
     *(f"model.{name}" for name in ("activation_checkpointing", "compile", "tf32", "fsdp_reduce_once")),
     "model.core.attention.allow_leak",
 )
+_DATA_PLACES = re.compile(r"data\.(\w+\.)?(path|num_workers)")
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,13 @@ class Start:
     step: int = 0
     """That of the checkpoint to resume from; 0 for a new run."""
     is_finished: bool = False
+
+
+def leaves_results_alone(key: str) -> bool:
+    """Whether a setting only says where a run's data is, what it runs on, or how it is followed."""
+    if key.removeprefix("trainer.") in BUDGET:
+        return False
+    return bool(_DATA_PLACES.fullmatch(key)) or f"{key}.".startswith(tuple(f"{name}." for name in _MAY_CHANGE))
 
 
 def begin_in(folder: RunFolder, config: Config, data: PlannedData, trainer: Trainer) -> Start:
@@ -93,7 +101,7 @@ def check_start(
     changes = _changes(stored, settings, spec)
     # The fingerprint says whether the data has changed, when it has moved or is read under a later option.
     former = dict(former_defaults(spec.data_type.options_type, "data."))
-    changed_data = [key for key in changes if re.fullmatch(r"data\.(\w+\.)?(path|num_workers)", key)]
+    changed_data = [key for key in changes if _DATA_PLACES.fullmatch(key)]
     allowed = tuple(f"{key}." for key in (*_MAY_CHANGE, *former, *changed_data))
     refused = [text for key, text in changes.items() if not f"{key}.".startswith(allowed)]
     if "task" in changes:

@@ -21,6 +21,7 @@ from triptych.data.reader import Example
 from triptych.errors import InputError, require
 from triptych.inference.folder import RunFolder
 from triptych.inference.predictor import Predictor
+from triptych.inference.scoring import Model
 from triptych.registry import code_in
 from triptych.testing import network_leaks
 from triptych.training.checkpoints import read_checkpoint
@@ -60,7 +61,7 @@ class EvaluationData:
             )
             require(self.is_new, f"--data.{name} is for new data: give --data.path too.")
         changes = {name: getattr(self._options, name) for name in self.given & self._role("model")}
-        self.predictor = _adjusted(predictor, {name: new for name, new in changes.items() if new is not None})
+        self.predictor = with_description(predictor, {name: new for name, new in changes.items() if new is not None})
         """The model, with the options that change how it reads."""
         self.facts: dict[str, Any] = {}
         if predictor.tokenizer:
@@ -165,7 +166,7 @@ class EvaluationData:
         return cast(DataModule[Any, Any], self.spec.build_data(options, inherited=self._inherited))
 
 
-def _adjusted(predictor: Predictor, changes: dict[str, Any]) -> Predictor:
+def with_description(predictor: Model, changes: dict[str, Any]) -> Model:
     """The same weights, under a description with these changes."""
     if not changes:
         return predictor

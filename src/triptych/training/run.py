@@ -91,7 +91,7 @@ class Run:
             return on_rank_zero(self.trainer, start.folder.read_results)
 
     def _monitored_metric(self) -> Metric:
-        metrics = {metric.name: metric for metric in self.module.metrics}
+        metrics = {metric.name: metric for metric in self.module.metrics if not metric.test_only}
         name = (self.config.checkpoint.monitor or next(iter(metrics))).removeprefix("validation/").removeprefix("val/")
         task, _, own = name.rpartition("/")
         member = self.module.members.get(task)

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -40,6 +40,11 @@ class Facts:
     @property
     def carved(self) -> list[str]:
         return self.data.summary["carved"]
+
+    @property
+    def parts(self) -> Iterable[Sequence[object]]:
+        """The files or tables of each split. Generated data has none."""
+        return self.data.reader().source.parts.values()
 
     @property
     def suffixes(self) -> set[str]:
@@ -127,7 +132,7 @@ RULES = [
     Rule(r"data\.(max_held_out|group_column)", lambda f: not f.carved, "the data has all three splits"),
     Rule(
         r"data\.split_seed",
-        lambda f: not (f.carved or f["data.max_train"] or f["data.max_test"]),
+        lambda f: not (f.carved or f["data.max_train"] or f["data.max_test"]) and any(f.parts),
         "the data has all three splits",
     ),
     Rule(

@@ -53,7 +53,8 @@ def plain_text() -> dict[str, Any]:
 def as_bytes(figure: Figure, file_type: str = "png", *, dpi: int = DPI, trim: bool = True) -> bytes:
     """Trimming the margins draws the figure a second time."""
     file = io.BytesIO()
-    with warnings.catch_warnings(record=True) as caught:
+    # Publishers refuse the Type 3 fonts that matplotlib would put in a PDF.
+    with warnings.catch_warnings(record=True) as caught, matplotlib.rc_context({"pdf.fonttype": 42}):
         warnings.simplefilter("always", UserWarning)
         figure.savefig(file, format=file_type, dpi=dpi, bbox_inches="tight" if trim else None)
     if any("missing from" in str(warning.message) for warning in caught):

@@ -44,7 +44,7 @@ class Row(NamedTuple):
     """A warning, shown under the verdict."""
 
 
-def intervals_png(panels: dict[str, list[Row]]) -> bytes:
+def intervals_figure(panels: dict[str, list[Row]]) -> Picture:
     """For each title: every row's single values, and beside them the difference that its verdict rests on."""
     heights = [len(rows) + 2.2 for rows in panels.values()]
     figure = Picture(figsize=(8.5, min(200, 0.34 * sum(heights) + 0.3)), layout="constrained")
@@ -64,7 +64,7 @@ def intervals_png(panels: dict[str, list[Row]]) -> bytes:
             axes.spines[["top", "right", "left"]].set_visible(False)
     grid[-1, 0].set_xlabel("Mean; each tick is one seed", fontsize=9, color="0.35")
     grid[-1, 1].set_xlabel("Paired difference from the first, with its 95% interval", fontsize=9, color="0.35")
-    return as_bytes(figure)
+    return figure
 
 
 def _draw_row(scores: Axes, differences: Axes, place: int, row: Row) -> None:

@@ -4,15 +4,16 @@ import itertools
 import logging
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from triptych.data.corpus import encode_texts
+from triptych.data.loader import PlannedData
 from triptych.data.reader import Example
 from triptych.data.tokenizer import Tokenizer
-from triptych.errors import InputError
+from triptych.errors import InputError, require
 from triptych.inference.scoring import LOSS, Metric, Sample, Scorer, resampled_intervals
 from triptych.inspection.subjects import Subject
 from triptych.nn.sampling import SamplingConfig
@@ -27,12 +28,14 @@ from triptych.tasks.language_model.model import (
 )
 from triptych.tasks.language_model.predictor import LanguagePredictor, WindowRecord
 from triptych.tasks.text import TokenModule
-from triptych.training.evaluation_data import EvaluationData
+from triptych.training.evaluation_data import EvaluationData, with_description
 from triptych.training.module import SmoothedConfig
+from triptych.training.unused import Rule
 
 logger = logging.getLogger(__name__)
 
 _LARGEST_EXPONENT = 700
+_MOST_LONGER = 64
 
 _PROMPT_TOKENS, _NEW_TOKENS = 6, 16
 
@@ -43,12 +46,55 @@ class LanguageTaskConfig(SmoothedConfig, LanguageModelConfig):
 
     label_smoothing: float = 0.0
     """Share of the target's probability that is spread over all tokens. It raises the perplexity."""
+    test_longer: list[int] | None = None
+    """Also take the test's loss in windows of so many times data.max_length: [2, 4] adds loss_2x and loss_4x."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        is_valid = all(2 <= factor <= _MOST_LONGER for factor in self.test_longer or [])
+        require(is_valid, f"model.test_longer takes factors from 2 to {_MOST_LONGER}, not {self.test_longer}.")
 
 
 class LanguageModule(TokenModule[LanguageTaskConfig, LanguageModelDescription]):
     config_type = LanguageTaskConfig
     causal_key = "inputs"
     ignored = UNSCORED
+    unused_rules = (
+        Rule(
+            r"model\.test_longer",
+            lambda f: f["model.core.positions"] == "learned",
+            "learned positions end at data.max_length",
+            refuses=True,
+        ),
+    )
+
+    @property
+    def longer_lengths(self) -> dict[str, int]:
+        """By the name of their metric."""
+        factors = [] if self.config.core.positions == "learned" else self.config.test_longer or []
+        return {f"loss_{factor}x": factor * self.description.max_length for factor in factors}
+
+    @property
+    def metrics(self) -> list[Metric]:
+        if not self.longer_lengths:
+            return super().metrics
+        perplexity, loss = super().metrics
+        longer = [replace(loss, name=name, length=(n, "tokens")) for name, n in self.longer_lengths.items()]
+        loss = replace(loss, length=(self.description.max_length, "tokens"))
+        return [perplexity, loss, *(replace(metric, test_only=True) for metric in longer)]
+
+    def end_scoring(self, data: PlannedData | None, *, calibrate: bool) -> None:
+        rows = np.sort([row for _, row, *_ in self._records])
+        super().end_scoring(data, calibrate=calibrate)
+        if calibrate or not (data and len(rows) and self.longer_lengths):
+            return
+        # The same tokens are cut into longer windows, so that the losses can be compared.
+        passages = [(example.input[1:], False) for example in data.members[""].evaluation_examples(rows)]
+        for name, length in self.longer_lengths.items():
+            predictor = with_description(self.scorers[""].predictor, {"max_length": length})
+            windows = list(pack(passages, length, self.description.control.end))
+            total, tokens = _sums(predictor.record_windows(windows)).sum(0).tolist()
+            self.evaluation.metrics[name] = total / tokens
 
 
 class LanguageScorer(Scorer[LanguagePredictor, WindowRecord]):

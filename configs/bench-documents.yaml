@@ -1,0 +1,31 @@
+# x
+task: documents
+seed_everything: 0
+
+model:
+  core:
+    width: 32
+    heads: 4
+    layers: 2
+    feedforward: 96
+    positions: rotary
+    dropout: 0.0
+  pooling: mean
+  optimizer:
+    name: muon
+    lr: 1.0e-2
+    weight_decay: 0.1
+    schedule: wsd
+    warmup: 0.05
+    decay: 0.7
+
+data:
+  path: sample:listops
+  vocabulary_size: 300
+  batch_size: 48
+  max_held_out: 1000
+
+trainer:
+  max_steps: 450
+  val_check_interval: 150
+  check_val_every_n_epoch: null

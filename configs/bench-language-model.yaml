@@ -1,0 +1,33 @@
+# x
+task: language_model
+seed_everything: 0
+
+model:
+  core:
+    width: 64
+    heads: 4
+    layers: 2
+    feedforward: 160
+    positions: rotary
+    dropout: 0.0
+  test_longer: [2, 4]
+  optimizer:
+    name: muon
+    lr: 1.0e-2
+    weight_decay: 0.1
+    schedule: wsd
+    warmup: 0.05
+    decay: 0.7
+
+data:
+  path: sample:wordnet-definitions
+  vocabulary_size: 512
+  max_length: 32
+  batch_tokens: 768
+  validation_fraction: 0.03
+  test_fraction: 0.06
+
+trainer:
+  max_steps: 360
+  val_check_interval: 120
+  check_val_every_n_epoch: null

@@ -1,0 +1,144 @@
+"""`triptych bench`: mechanisms beside softmax and the control, on a suite of tasks."""
+
+import hashlib
+import inspect
+import json
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from triptych.errors import InputError, require
+from triptych.inference.folder import RunFolder
+from triptych.registry import code_in, set_code
+from triptych.studies.cost import Cost, measure_costs
+from triptych.studies.executors import Executor
+from triptych.studies.mechanisms import BASELINE, CONTROL, check_mechanism, find_mechanisms, fitted, known_mechanisms
+from triptych.studies.plan import Arm, Design, Planner, require_not_overridden, share_mixer_args
+from triptych.studies.records import Record
+from triptych.studies.report import Report
+from triptych.studies.study import Study, study_folder
+from triptych.studies.suite import Suite
+from triptych.studies.variants import Variant, applicable
+from triptych.training.config_files import flatten
+from triptych.training.continuation import leaves_results_alone
+
+logger = logging.getLogger(__name__)
+
+DEFAULT_FOLDER = Path("runs", "bench")
+
+
+def run_bench(
+    given: Sequence[str | Variant],
+    suite: Suite,
+    overrides: Sequence[str],
+    executor: Executor,
+    *,
+    seeds: int | None = None,
+    tune: Sequence[float] | None = None,
+    run_dir: Path | None = None,
+    cost: bool = True,
+    trust_code: bool = False,
+) -> tuple[Report, Path]:
+    """Trains what is left to train, and returns the report with its path, which has no suffix."""
+    require(given, "Give at least one mechanism.")
+    known, mechanisms, folder = known_mechanisms(), find_mechanisms(given), study_folder(run_dir or DEFAULT_FOLDER)
+    seeds, tune = suite.seeds if seeds is None else seeds, suite.tune if tune is None else tune
+    design = Design(seeds=seeds, split="test", tune=tune, match=True)
+    design.require_few_runs(len(suite.tasks) * (2 + len(mechanisms)))
+    require_not_overridden(overrides, [known[BASELINE], *mechanisms], design)
+    logger.info("Checking every mechanism on every task")
+    arms, refusals = list[Arm](), dict[str, list[str]]()
+    for name in suite.tasks:
+        layers = suite.layers(name, trust_code)
+        planner = Planner(name, layers, overrides, folder, design, trust_code, executor.trains_here)
+        _plan_task(planner, suite, known[BASELINE], mechanisms, refusals)
+        planner.add_control(replace(known[CONTROL], is_control=True))
+        planner.warn_of_unused_settings()
+        arms += [_in_suite(arm, suite, planner.arms[0]) for arm in planner.arms]
+    for variant in mechanisms:
+        if not (own := [arm for arm in arms if arm.variant.name == variant.name]):
+            raise InputError(refusals[variant.name][0])
+        check_mechanism(variant, own[0].config)
+    notes = [f"Not run: {why}" for reasons in refusals.values() for why in reasons]
+    notes += [note for arm in arms for note in _adaptations(arm, arms)]
+    for note in notes:
+        logger.warning(note)
+    study = Study(arms, design, executor, folder)
+    with RunFolder(folder).lock():
+        records = [_titled(record, suite) for record in study.run()]
+        costs = _costs(arms, suite) if cost else {}
+        report = Report("Verdicts", records, study.failures, costs, list(filter(None, [suite.note, *notes])))
+        study.publish(report, folder / "report")
+    return report, folder / "report"
+
+
+def _plan_task(
+    planner: Planner, suite: Suite, baseline: Variant, mechanisms: Sequence[Variant], refusals: dict[str, list[str]]
+) -> None:
+    """A mechanism that this task refuses, as an encoder does one for decoders, is left to the other tasks."""
+    parsed = [(baseline, planner.parse(baseline))]
+    for variant in mechanisms:
+        try:
+            parsed.append((variant, planner.parse(variant)))
+        except InputError as error:
+            refusals.setdefault(variant.name, []).append(str(error))
+    for variant, config in share_mixer_args(parsed):
+        try:
+            planner.add(variant, fitted(variant, config, suite.tasks[planner.name].without_rotary))
+        except InputError as error:
+            if variant is baseline:
+                raise
+            refusals.setdefault(variant.name, []).append(str(error))
+
+
+def _in_suite(arm: Arm, suite: Suite, baseline: Arm) -> Arm:
+    """Its runs depend on no other mechanism, and lie in a folder that is named after all that decides their results.
+
+    So they serve any later command, and an edit to a class or a setting starts new runs beside the old ones.
+    """
+    metrics, wanted = {metric.name: metric for metric in baseline.metrics}, suite.tasks[arm.config_name].metrics
+    for name in wanted:
+        require(name in metrics, f"The suite's task {arm.config_name} has no metric {name}, only {', '.join(metrics)}.")
+    settings = json.loads(json.dumps(arm.config.settings))
+    for key, plugin in code_in(settings).items():
+        set_code(settings, key, plugin.symbol, plugin.sha256)  # Its file may move.
+    decisive = {key: value for key, value in applicable(flatten(settings)).items() if not leaves_results_alone(key)}
+    built_in = {inspect.getfile(kind) for layer in arm.layers for kind in layer.__mro__ if _is_built_in(kind)}
+    code = sorted(Path(file).read_text(encoding="utf-8") for file in built_in)
+    start_like = arm.start_like and arm.start_like[:1]
+    digest = hashlib.sha256(json.dumps([decisive, start_like, arm.fingerprint, code], sort_keys=True).encode())
+    folder = arm.folder.with_name(f"{arm.folder.name}-{digest.hexdigest()[:8]}")
+    return replace(arm, folder=folder, start_like=start_like, compared=[metrics[n] for n in wanted] or arm.compared)
+
+
+def _is_built_in(kind: type) -> bool:
+    return kind.__module__.startswith("triptych.")
+
+
+def _adaptations(arm: Arm, arms: Sequence[Arm]) -> list[str]:
+    baseline, positions = next(other for other in arms if other.config_name == arm.config_name), arm.config.core.positions
+    if positions == baseline.config.core.positions or "model.core.positions" in arm.variant.own:
+        return []
+    return [f"{arm.variant.label} does not take rotary positions, so on {arm.config_name} it has {positions}."]
+
+
+def _titled(record: Record, suite: Suite) -> Record:
+    task = suite.tasks[record.config]
+    return replace(record, title=task.title or record.config, table=task.table, must_see_attention=task.must_see_attention)
+
+
+def _costs(arms: Sequence[Arm], suite: Suite) -> dict[str, Cost]:
+    """Of the blocks of one task that has the most mechanisms. No run is training by now."""
+    logger.info("Measuring costs. Keep the machine idle.")
+    by_task = {name: [arm for arm in arms if arm.config_name == name] for name in suite.tasks}
+    chosen = by_task[max(by_task, key=lambda name: (len(by_task[name]), name == suite.cost_task))]
+    is_on_gpu = torch.cuda.is_available() and chosen[0].config.settings["trainer"]["accelerator"] != "cpu"
+    cores = {arm.variant.label: arm.config.core for arm in chosen}
+    costs = measure_costs(cores, sorted(suite.cost_lengths), torch.device("cuda" if is_on_gpu else "cpu"))
+    for label, found in costs.items():
+        for note in found.notes:
+            logger.warning(f"{label}: {note}")
+    return costs

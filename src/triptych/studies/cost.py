@@ -1,0 +1,159 @@
+"""What a mechanism costs against length: operations, decoding state, and the time and memory of a training pass."""
+
+import json
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, profiler
+from torch.utils import flop_counter
+
+from triptych.core import CoreConfig, KeyValueCache, Mixer, Stack, Visibility
+from triptych.core.mixers import find_mixer
+from triptych.private_api import CPU_ATTENTION
+from triptych.studies.matching import count_parameters
+
+_ROUNDS = 5
+_SECONDS_FOR_A_LENGTH = 1.5
+"""A pass that takes longer is repeated fewer times."""
+_DISTURBED = 1.15
+"""The ratio of the clock's time to this process's own, above which something else was using its core."""
+
+
+@dataclass(frozen=True)
+class Cost:
+    """Each list has a value for each length, or None where it could not be measured."""
+
+    method: str
+    parameters: int
+    mixer_parameters: int
+    lengths: list[int]
+    operations: list[float | None] = field(default_factory=list)
+    """For each token, in the matrix products and convolutions of a forward pass."""
+    state_bytes: list[float | None] = field(default_factory=list)
+    seconds: list[float | None] = field(default_factory=list)
+    peak_bytes: list[float | None] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def measure_costs(cores: Mapping[str, CoreConfig], lengths: Sequence[int], device: torch.device) -> dict[str, Cost]:
+    """Of each one's blocks on a single sequence, in fp32. They are decoders, unless one of the mixers cannot be."""
+    is_causal = all("decoder" in find_mixer(entry).kinds for core in cores.values() for entry in core.mixers)
+    first = next(iter(cores.values()))
+    place = torch.cuda.get_device_name(device) if device.type == "cuda" else "one CPU thread"
+    method = (
+        f"{first.layers} {'causal' if is_causal else 'encoder'} blocks of width {first.width}, on one sequence of so "
+        f"many tokens, in fp32 on {place}. Operations are those of the forward pass's matrix products and "
+        "convolutions, masked scores included. Time, the least of several, and memory are of a forward and backward "
+        "pass."
+    )
+    with _one_thread(), torch.random.fork_rng(devices=[]):
+        return {label: _measure(core, list(lengths), device, is_causal, method) for label, core in cores.items()}
+
+
+def _measure(core: CoreConfig, lengths: list[int], device: torch.device, is_causal: bool, method: str) -> Cost:
+    stack = Stack(replace(core, dropout=0.0), decoder=is_causal).to(device)
+    mixers = torch.nn.ModuleList(part for part in stack.modules() if isinstance(part, Mixer))
+    cost = Cost(method, count_parameters(stack), count_parameters(mixers), lengths)
+    visibility, notes = Visibility(causal=is_causal), dict[str, str]()
+
+    def train(x: Tensor) -> None:
+        stack.train().zero_grad()
+        stack(x, visibility).square().sum().backward()
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+
+    def seconds(x: Tensor) -> float:
+        elapsed, own = _fastest(partial(train, x))
+        if device.type == "cpu" and elapsed > _DISTURBED * own > 0:
+            notes["busy"] = "other programs were using the processor, so its times may be too long."
+        return elapsed
+
+    measures: dict[str, Callable[[Tensor], float | None]] = {
+        "operations": lambda x: count_operations(partial(stack.eval(), x, visibility)) / x.shape[1],
+        "state_bytes": lambda x: state_bytes(stack.eval(), x) if is_causal else None,
+        "seconds": seconds,
+        "peak_bytes": lambda x: peak_bytes(partial(train, x), device),
+    }
+    for length in lengths:
+        x = torch.randn(1, length, core.width, device=device)
+        for name, measure in measures.items():
+            try:
+                value = None if name in notes else measure(x)
+            except Exception as error:  # A class of the user's may have a longest input, or need too much memory.
+                cause = " ".join(str(error).split())[:200]
+                value, notes[name] = None, f"{name} could not be measured at {length:,} tokens ({cause})."
+            getattr(cost, name).append(value)
+    return replace(cost, notes=list(notes.values()))
+
+
+def count_operations(work: Callable[[], object]) -> int:
+    def attention(query: Any, key: Any, value: Any, *_: Any, **__: Any) -> int:
+        return flop_counter.sdpa_flop_count(query, key, value)
+
+    # torch's counter knows the fused attention of GPUs only.
+    counter = flop_counter.FlopCounterMode(display=False, custom_mapping={CPU_ATTENTION: attention})
+    with torch.no_grad(), counter:
+        work()
+    return counter.get_total_flops()
+
+
+def state_bytes(stack: Stack, x: Tensor) -> int:
+    """What the layers hold once they have read `x`, with the room that a growing buffer keeps ahead."""
+
+    def tensors(held: object) -> Iterator[Tensor]:
+        if isinstance(held, Tensor):
+            yield held
+        elif isinstance(held, dict | list | tuple):
+            for part in held.values() if isinstance(held, dict) else held:
+                yield from tensors(part)
+
+    with torch.no_grad():
+        stack(x, Visibility(causal=True), cache=(cache := KeyValueCache()))
+    storages = (tensor.untyped_storage() for tensor in tensors(cache.states))
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+
+def peak_bytes(work: Callable[[], object], device: torch.device) -> int:
+    """The most that torch has allocated at once during `work`, beyond what it held before."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        work()
+        return torch.cuda.max_memory_allocated(device) - before
+    with profiler.profile(activities=[profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        work()
+    with tempfile.TemporaryDirectory() as folder:
+        profile.export_chrome_trace(str(trace := Path(folder, "trace.json")))
+        events = [event for event in json.loads(trace.read_bytes())["traceEvents"] if event.get("name") == "[memory]"]
+    held = peak = 0
+    for event in sorted(events, key=lambda event: event["ts"]):
+        peak = max(peak, held := held + event["args"]["Bytes"])
+    return peak
+
+
+def _fastest(work: Callable[[], object]) -> tuple[float, float]:
+    """The seconds of its fastest pass, by the clock and by this process's own use of the processor."""
+    passes: list[tuple[float, float]] = []
+    while len(passes) < 2 or (len(passes) < _ROUNDS and sum(own for own, _ in passes) < _SECONDS_FOR_A_LENGTH):
+        clock, own = time.perf_counter(), time.process_time()
+        work()
+        passes.append((time.perf_counter() - clock, time.process_time() - own))
+    return min(passes)
+
+
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """Times on one core can be compared between machines with different numbers of them."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)

@@ -1,0 +1,97 @@
+"""A process that imports Triptych once, and then forks for each run. Importing takes longer than a small run does."""
+
+import contextlib
+import gc
+import importlib
+import json
+import os
+import select
+import signal
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+CAN_FORK = sys.platform == "linux"
+"""On macOS, a fork of a process that has loaded torch may crash."""
+_LAZILY_IMPORTED = ("torch._dynamo", "triptych.cli.train", "triptych.training.run", "triptych.views.reports")
+_SIGNALS = ("SIGINT", "SIGTERM", "SIGUSR1")
+
+
+class Launcher:
+    """Serves one run at a time. It ends once it is closed, or the study is gone, and its run has ended."""
+
+    def __init__(self) -> None:
+        self._process: subprocess.Popen[bytes] | None = None
+        self._pid = 0
+
+    def start(self, arguments: Sequence[str], environment: Mapping[str, str], log: Path) -> None:
+        """Libraries read their variables when they are imported, so those of the first run count for all."""
+        if self._process is None or self._process.poll() is not None:
+            self.close()
+            command = [sys.executable, "-c", f"from {__name__} import serve; serve()"]
+            # Asking the driver whether there is a GPU would leave CUDA unusable in the forks.
+            variables = {**environment, "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+            with log.open("ab") as errors:
+                pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+                self._process = subprocess.Popen(command, env=variables, stderr=errors, bufsize=0, **pipes)  # type: ignore[call-overload]
+        assert self._process and self._process.stdin
+        self._pid = 0
+        self._process.stdin.write(json.dumps([arguments, dict(environment), str(log)]).encode() + b"\n")
+
+    def poll(self) -> int | None:
+        """The run's exit code, once it has ended."""
+        assert self._process and self._process.stdout
+        while select.select([self._process.stdout], [], [], 0)[0]:
+            match self._process.stdout.readline().split():
+                case [b"started", pid]:
+                    self._pid = int(pid)
+                case [b"ended", code]:
+                    return int(code)
+                case []:
+                    return self._process.wait() or 1
+        return None
+
+    def terminate(self) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            if self._pid:
+                os.kill(self._pid, signal.SIGTERM)
+
+    def close(self) -> None:
+        if self._process:
+            self._process.communicate()
+            self._process = None
+
+
+def serve() -> None:
+    """Returns only in a fork, once its run is over, so that the fork then ends as any command does."""
+    # Ctrl-C reaches every process of the study, and this one has yet to report how its run has ended.
+    handlers = {name: signal.signal(getattr(signal, name), signal.SIG_IGN) for name in _SIGNALS}
+    replies = os.dup(1)
+    os.dup2(2, 1)
+    gc.disable()
+    from triptych import cli
+    from triptych.registry import built_in_tasks
+
+    for name in _LAZILY_IMPORTED:
+        importlib.import_module(name)
+    for spec in built_in_tasks():
+        _ = spec.data_type, spec.module_type
+    gc.freeze()
+    gc.enable()
+    for line in sys.stdin.buffer:
+        arguments, environment, log = json.loads(line)
+        if not (pid := os.fork()):
+            os.close(replies)
+            os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+            os.dup2(output := os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666), 1)
+            os.dup2(output, 2)
+            os.environ.update(environment)
+            for name, handler in handlers.items():
+                signal.signal(getattr(signal, name), handler)
+            sys.argv = ["triptych", *arguments]
+            return cli.main(arguments)
+        with contextlib.suppress(BrokenPipeError):
+            os.write(replies, b"started %d\n" % pid)
+            os.write(replies, b"ended %d\n" % os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+    os._exit(0)

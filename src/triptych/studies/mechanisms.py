@@ -1,0 +1,86 @@
+"""What `triptych bench` is given: finding a mechanism, checking it, and fitting it to a task."""
+
+import inspect
+import logging
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any
+
+from triptych.core import Mixer
+from triptych.core.mixers import MIXERS, NoMixing, args_for, find_mixer
+from triptych.errors import InputError, listing, require
+from triptych.places import PRESETS
+from triptych.plugins import Plugin
+from triptych.studies.variants import Variant, read_variants
+from triptych.testing.invariants import EVERYWHERE, LENGTHS, broken_invariants
+from triptych.training.config import Config
+
+logger = logging.getLogger(__name__)
+
+BASELINE, CONTROL = "softmax", "none"
+_MIXER, _STEP = "model.core.mixer", "model.core.attention.source"
+
+
+def known_mechanisms() -> dict[str, Variant]:
+    mixers = {name: Variant(name, {_MIXER: name}) for name in MIXERS}
+    return mixers | {variant.name: variant for variant in read_variants(PRESETS / "bench" / "mechanisms.yaml")}
+
+
+def find_mechanisms(given: Sequence[str | Variant]) -> list[Variant]:
+    """Those beside the baseline and the control, each once."""
+    known, found = known_mechanisms(), dict[str, Variant]()
+    for entry in given:
+        for variant in [entry] if isinstance(entry, Variant) else _find(entry, known):
+            if variant.name in (BASELINE, CONTROL):
+                is_plain = variant.own in ({}, {_MIXER: variant.name})
+                require(is_plain, f"The name {variant.name} is taken: give your variant another.")
+            else:
+                earlier = found.setdefault(variant.name, variant)
+                require(earlier == variant, f"Two mechanisms are named {variant.name}: name them in a YAML file.")
+    labels = [variant.label for variant in (known[BASELINE], known[CONTROL], *found.values())]
+    for label in labels:
+        require(labels.count(label) == 1, f"Two mechanisms would be shown as {label}: give one another `name`.")
+    return list(found.values())
+
+
+def _find(name: str, known: dict[str, Variant]) -> list[Variant]:
+    if name in known:
+        return [known[name]]
+    if name.lower().endswith((".yaml", ".yml")):
+        return read_variants(Path(name).expanduser())
+    if name.startswith("["):
+        return [Variant(name.replace(" ", ""), {_MIXER: name})]
+    require(
+        "." in name,
+        f"{name} is no mechanism. Give one of {listing(known, 30)}, your own as FILE.py:Class, or a YAML file of "
+        "named settings.",
+    )
+    found = (plugin := Plugin(source=name)).find()
+    return [Variant(plugin.symbol, {_MIXER if inspect.isclass(found) and issubclass(found, Mixer) else _STEP: name})]
+
+
+def check_mechanism(variant: Variant, config: Config) -> None:
+    """The user's classes, at lengths beyond those that a run checks. One that leaks the future is refused."""
+    core = config.core
+    mixers = dict.fromkeys(find_mixer(entry) for entry in core.mixers if entry.source not in MIXERS)
+    checked: list[tuple[Any, dict[str, Any], Collection[str]]] = [(m, args_for(m, core), m.kinds) for m in mixers]
+    if (step := core.attention).source:
+        checked.append((step.find(), step.args, step.kinds or EVERYWHERE))
+    for found, args, kinds in checked:
+        for failure in broken_invariants(found, args, core, kinds, length=LENGTHS[-1]):
+            if failure.startswith("causality:"):
+                raise InputError(f"{variant.name} leaks the future, so it would get no verdict. It breaks {failure}.")
+            logger.warning(f"{variant.name} breaks {failure}. Its scores may not mean what they seem to.")
+
+
+def fitted(variant: Variant, config: Config, without_rotary: str) -> Config:
+    """With what the task's own settings would otherwise refuse it, or give it in excess."""
+    core, mixers = config.core, {find_mixer(entry) for entry in config.core.mixers} - {NoMixing}
+    cannot_rotate = mixers and not any("rotary" in mixer.honours for mixer in mixers)
+    if cannot_rotate and core.positions == "rotary" and "model.core.positions" not in variant.own:
+        config = config.with_core(positions=without_rotary)
+    # Where the task gives every mixer a convolution, a second one would be measured in place of the mixer.
+    convolving = [mixer for mixer in mixers if "convolution" in inspect.signature(mixer).parameters]
+    if core.short_convolution and convolving and set(convolving) <= set(MIXERS.values()):
+        config = config.with_core(mixer_args={"convolution": 0} | core.mixer_args)
+    return config

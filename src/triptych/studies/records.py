@@ -1,0 +1,104 @@
+"""What a study has measured of each arm, as plain values. A report needs nothing else."""
+
+import csv
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from triptych.inference.scoring import Metric
+from triptych.studies.plan import Arm, Trial
+from triptych.studies.tuning import Search
+from triptych.training.config_files import flatten
+
+
+@dataclass(frozen=True, kw_only=True)
+class Record:
+    config: str
+    variant: str
+    label: str
+    """The variant's name in reports."""
+    title: str = ""
+    """The config's."""
+    table: str = ""
+    """The overview that it is in, where there are several."""
+    is_control: bool = False
+    must_see_attention: bool = True
+    """Whether to warn if the control is not clearly worse. On a probe, the baseline may fail too."""
+    split: str = "validation"
+    compared: list[Metric]
+    series: list[Metric] = field(default_factory=list)
+    """One score at several lengths."""
+    scores: dict[str, dict[int, float]]
+    """By metric and seed."""
+    examples: str = ""
+    """The fingerprint of what it was scored on."""
+    curve_metric: str = ""
+    curves: dict[int, dict[int, float]] = field(default_factory=dict)
+    """That metric on validation data, by seed and step."""
+    search: Search | None = None
+    changes: dict[str, Any] = field(default_factory=dict)
+    """Its settings that differ from the baseline's."""
+    parameters: int | None = None
+    should_match: bool = False
+    throughput: float | None = None
+    unit: str = ""
+    leaks: list[str] = field(default_factory=list)
+    broken_invariants: list[str] = field(default_factory=list)
+    devices: list[str] = field(default_factory=list)
+    """Notes on runs that fell back to the CPU, or whose kind of device is not that of the config's other runs."""
+
+
+def record_arm(arm: Arm, baseline: Arm, trials: Sequence[Trial], finished: Sequence[Trial], split: str) -> Record:
+    """The scores are of the `finished` trials. What is wrong with the attention is taken from all `trials`."""
+    results = {trial.seed: trial.folder.read_results() for trial in finished}
+    series = sorted((metric for metric in arm.metrics if metric.length), key=lambda metric: metric.length or ())
+    scores = {
+        metric.name: {seed: found["metrics"][key] for seed, found in results.items() if key in found["metrics"]}
+        for metric in [*arm.compared, *series]
+        for key in [f"{split}/{metric.name}"]
+    }
+    findings, curve_metric = [trial.folder.read_findings() for trial in trials], f"validation/{arm.tuned_by.name}"
+    own, first = flatten(arm.config.settings), flatten(baseline.config.settings)
+    return Record(
+        config=arm.config_name,
+        title=arm.config_name,
+        variant=arm.variant.name,
+        label=arm.variant.label,
+        is_control=arm.variant.is_control,
+        split=split,
+        compared=arm.compared,
+        series=series,
+        scores=scores,
+        curve_metric=curve_metric,
+        curves={trial.seed: _curve(trial, curve_metric) for trial in finished},
+        changes={key: value for key, value in own.items() if value != first.get(key)},
+        leaks=_distinct(findings, "leaks"),
+        broken_invariants=_distinct(findings, "broken_invariants"),
+        **_facts(list(results.values()), split),
+    )
+
+
+def _curve(trial: Trial, metric: str) -> dict[int, float]:
+    if not trial.folder.metrics.is_file():
+        return {}
+    with trial.folder.metrics.open(newline="", encoding="utf-8") as file:
+        return {int(row["step"]): float(row[metric]) for row in csv.DictReader(file) if row.get(metric)}
+
+
+def _distinct(findings: list[dict[str, Any]], key: str) -> list[str]:
+    """Each finding once. The measurements in its brackets differ from seed to seed."""
+    return list({text.partition(" (")[0]: text for found in findings for text in found.get(key, [])}.values())
+
+
+def _facts(results: list[dict[str, Any]], split: str) -> dict[str, Any]:
+    if not results:
+        return {}
+    training, fingerprint = results[0]["training"], results[0]["data"]["fingerprint"]
+    rate = next(key for key in training if key.endswith("_per_second"))
+    return {
+        "parameters": training["parameters"],
+        "throughput": statistics.median(result["training"][rate] for result in results),
+        "unit": rate.removesuffix("_per_second"),
+        "examples": "".join(value for part, value in fingerprint.items() if part.endswith(split)),
+    }

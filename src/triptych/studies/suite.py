@@ -1,0 +1,73 @@
+"""The tasks of `triptych bench`, as a YAML file lists them."""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
+
+from triptych.errors import InputError, listing, require
+from triptych.places import PRESETS
+from triptych.studies.tuning import DEFAULT_FACTORS
+from triptych.training.config_files import Preset, find_config, read_layer, read_yaml
+
+SUITES = ("quick", "full")
+
+
+@with_config(ConfigDict(extra="forbid"))
+@dataclass(frozen=True, kw_only=True)
+class SuiteTask:
+    config: str
+    """A preset or a file."""
+    settings: dict[str, Any] = field(default_factory=dict)
+    title: str = ""
+    table: str = ""
+    """The overview that it is in."""
+    metrics: list[str] = field(default_factory=list)
+    """Those that get verdicts. Default: the one that picks a run's best checkpoint."""
+    must_see_attention: bool = True
+    without_rotary: Literal["none", "sinusoidal", "learned"] = "sinusoidal"
+    """The positions for a mixer that cannot take the config's rotary ones."""
+
+
+@with_config(ConfigDict(extra="forbid"))
+@dataclass(frozen=True, kw_only=True)
+class Suite:
+    tasks: dict[str, SuiteTask]
+    note: str = ""
+    """For the top of the report."""
+    seeds: int = 5
+    tune: tuple[float, ...] = DEFAULT_FACTORS
+    settings: dict[str, Any] = field(default_factory=dict)
+    """For every task."""
+    cost_task: str = ""
+    """The task whose blocks are measured, if it is run. Default: the first."""
+    cost_lengths: tuple[int, ...] = (128, 256, 512, 1024, 2048, 4096)
+
+    @classmethod
+    def read(cls, name: str) -> Self:
+        path = PRESETS / "bench" / f"{name}.yaml" if name in SUITES else Path(name).expanduser()
+        require(path.is_file(), f"--suite takes {', '.join(SUITES)} or a YAML file, and {name} is none of those.")
+        try:
+            suite = TypeAdapter(cls).validate_python(read_yaml(path))
+        except ValidationError as error:
+            first = error.errors()[0]
+            raise InputError(f"{path}: {'.'.join(map(str, first['loc'])) or 'suite'}: {first['msg']}.") from error
+        require(suite.tasks, f"{path} lists no tasks.")
+        require(suite.cost_task in ("", *suite.tasks), f"{path}: cost_task must be one of its tasks.")
+        require(min(suite.cost_lengths, default=0) > 0, f"{path}: cost_lengths takes lengths of at least 1.")
+        for name, task in suite.tasks.items():
+            require(name.replace("-", "_").isidentifier(), f"{path}: {name!r} names a folder, so keep it to one word.")
+            if (beside := path.parent / task.config).is_file():
+                suite.tasks[name] = replace(task, config=str(beside))
+        return suite
+
+    def only(self, names: list[str]) -> Self:
+        for name in names:
+            require(name in self.tasks, f"--tasks takes some of {listing(self.tasks, 30)}, not {name!r}.")
+        return replace(self, tasks={name: task for name, task in self.tasks.items() if name in names})
+
+    def layers(self, name: str, trust_code: bool) -> list[dict[str, Any]]:
+        """A task's config, and what the suite changes in it."""
+        task = self.tasks[name]
+        return [read_layer(find_config(task.config), trust_code), Preset(self.settings), dict(task.settings)]

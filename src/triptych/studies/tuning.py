@@ -1,0 +1,54 @@
+"""The same search over learning rates for every variant, on validation data, with a seed that is not used again."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from triptych.inference.scoring import LOSS
+from triptych.studies.plan import Arm, Trial
+
+DEFAULT_FACTORS = (0.3, 1.0, 3.0)
+
+
+def factors_of(tune: bool | Sequence[float] | None) -> Sequence[float]:
+    return DEFAULT_FACTORS if tune is True else tuple(tune or ())
+
+
+@dataclass(frozen=True)
+class Search:
+    metric: str
+    scores: dict[float, float | None]
+    """By rate, from the lowest. None where training diverged."""
+    best: float | None
+
+    @property
+    def edge(self) -> str | None:
+        """`lowest` or `highest`, if that rate is the best and scores better than its neighbour."""
+        rates = list(self.scores)
+        for side, (rate, neighbour) in {"lowest": rates[:2], "highest": rates[:-3:-1]}.items():
+            if rate == self.best and self.scores[rate] != self.scores[neighbour]:
+                return side
+        return None
+
+
+def search_trials(arm: Arm, factors: Sequence[float]) -> dict[float, Trial]:
+    rates = sorted(float(f"{factor * arm.config.model.optimizer.lr:.6g}") for factor in factors)
+    return {rate: arm.trial(0, rate, is_tested=False) for rate in rates}
+
+
+def has_diverged(failure: str) -> bool:
+    """That is a result of the search. After any other failure, the search is incomplete."""
+    return failure.startswith("Training diverged")
+
+
+def choose_rate(arm: Arm, trials: Mapping[float, Trial]) -> Search:
+    """By the metric that picks a run's best checkpoint. The loss breaks ties."""
+    name, sign = f"validation/{arm.tuned_by.name}", 1 if arm.tuned_by.higher_is_better else -1
+    found = {rate: trial.folder.read_results().get("metrics", {}) for rate, trial in trials.items()}
+    ranks = {
+        rate: (sign * metrics[name], -metrics.get(f"validation/{LOSS.name}", 0))
+        for rate, metrics in found.items()
+        if math.isfinite(metrics.get(name, math.nan))
+    }
+    scores = {rate: found[rate][name] if rate in ranks else None for rate in trials}
+    return Search(name, scores, max(ranks, key=ranks.__getitem__, default=None))

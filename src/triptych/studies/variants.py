@@ -1,0 +1,145 @@
+"""What a study compares: the combinations of varied values, and named sets of settings from a file."""
+
+import itertools
+import json
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from triptych.errors import InputError, require
+from triptych.plugins import Plugin
+from triptych.training.config_files import flatten, read_yaml
+
+MAX_RUNS = 10_000
+Variation = tuple[str, list[str]]
+
+
+@dataclass(frozen=True)
+class Variant:
+    """Its settings are by dotted key, and written as a flag's value is."""
+
+    own_name: str = ""
+    own: dict[str, str] = field(default_factory=dict)
+    varied: dict[str, str] = field(default_factory=dict)
+    """From --vary. Those that cannot apply to this variant are dropped, which never happens to its `own`."""
+    own_label: str = ""
+    is_control: bool = False
+    keys: Sequence[str] = ()
+    """All that the study varies."""
+
+    @property
+    def name(self) -> str:
+        return self._named(self.own_name)
+
+    @property
+    def label(self) -> str:
+        """What reports call it."""
+        return self._named(self.own_label or self.own_name)
+
+    @property
+    def flags(self) -> list[str]:
+        return [f"--{key}={value}" for key, value in (self.own | self.varied).items()]
+
+    def without(self, keys: Sequence[str]) -> "Variant":
+        fewer = replace(self, varied={key: value for key, value in self.varied.items() if key not in keys})
+        return fewer if fewer.name else self
+
+    def _named(self, start: str) -> str:
+        ends = [key.rpartition(".")[2] for key in self.keys]
+        short = {key: end if ends.count(end) == 1 else key for key, end in zip(self.keys, ends, strict=True)}
+        return ", ".join(filter(None, [start, *(f"{short[key]}={value}" for key, value in self.varied.items())]))
+
+
+def parse_variation(text: str) -> Variation:
+    """KEY=a,b,c. A comma inside brackets belongs to its value."""
+    key, _, listed = text.removeprefix("--").partition("=")
+    values, depth = [""], 0
+    for character in listed:
+        depth += (character in "[{") - (character in "]}")
+        if character == "," and depth == 0:
+            values.append("")
+        else:
+            values[-1] += character
+    key, values = key.strip(), [value.strip() for value in values]
+    require(key and all(values), f"--vary takes KEY=a,b,c, not {text!r}.")
+    return key, values
+
+
+def combine(named: Sequence[Variant], variations: Sequence[Variation]) -> list[Variant]:
+    """Each named variant with every combination of the varied values."""
+    require(named or variations, "A study needs a setting to --vary, or a file of --variants.")
+    keys = [key for key, _ in variations]
+    require(len(set(keys)) == len(keys), "--vary names a key twice: list all its values in one --vary.")
+    for key, values in variations:
+        require(len(set(values)) == len(values), f"--vary {key}={','.join(values)} repeats a value.")
+        require(key not in ("seed_everything", "task"), f"--vary cannot take {key}: use --seeds, or several --config.")
+        for variant in named:
+            require(not overlaps(key, variant.own), f"{variant.name} sets {key}, so --vary cannot take it.")
+    count = max(1, len(named)) * math.prod(len(values) for _, values in variations)
+    require(count <= MAX_RUNS, f"This study has {count:,} variants, past the limit of {MAX_RUNS:,} runs.")
+    variants = (
+        replace(variant, varied=applicable(dict(zip(keys, values, strict=True))), keys=keys)
+        for variant in named or [Variant()]
+        for values in itertools.product(*(values for _, values in variations))
+    )
+    return list({variant.name: variant for variant in variants}.values())
+
+
+def overlaps(key: str, others: Mapping[str, str]) -> bool:
+    return any(f"{key}.".startswith(f"{other}.") or other.startswith(f"{key}.") for other in others)
+
+
+def applicable(settings: dict[str, Any]) -> dict[str, Any]:
+    """A built-in part has none of a class's settings, so all their values make one variant of it."""
+    built_in = [
+        key.removesuffix("source")
+        for key, value in settings.items()
+        if key.endswith(".source") and value in (None, "null", "None")
+    ]
+    unused = tuple(section + name for section in built_in for name in ("args", "layers", "kinds", "allow_leak"))
+    return {key: value for key, value in settings.items() if not key.startswith(unused)}
+
+
+def read_variants(path: Path) -> list[Variant]:
+    """A YAML file with each variant's settings under its name. Among them, `name` is what reports call it."""
+    require(path.is_file(), f"{path} is not a file of variants: it does not exist.")
+    content = read_yaml(path)
+    shape = f"{path} should hold names, each with its settings, as in `alibi: {{model.core.positions: alibi}}`"
+    require(content and isinstance(content, dict), f"{shape}.")
+    names = [key.value for key, _ in yaml.compose(path.read_bytes(), yaml.SafeLoader).value]
+    variants = []
+    for name, (_, settings) in zip(names, content.items(), strict=False):
+        require(names.count(name) == 1, f"{path} has two variants named {name}.")
+        require(settings is None or isinstance(settings, dict), f"{shape}, and {name} has {settings!r}.")
+        own = {key: _flag_value(_found_beside(path, value)) for key, value in flatten(settings or {}).items()}
+        variants.append(named_variant(name, own))
+    return variants
+
+
+def named_variant(name: str, settings: dict[str, str]) -> Variant:
+    own = dict(settings)
+    label = own.pop("name", "")
+    require(name.strip(), "A variant needs a name.")
+    for key in own.keys() & {"seed_everything", "task"}:
+        raise InputError(f"The variant {name} cannot set {key}, which all variants share.")
+    return Variant(name, own, own_label=label)
+
+
+def _found_beside(path: Path, value: Any) -> Any:
+    """As in a config, a class's file that is not in the working directory is looked for beside this one."""
+    if isinstance(value, list):
+        return [_found_beside(path, entry) for entry in value]
+    if isinstance(value, str) and re.search(r"\.py:\w+$", value):
+        file = Plugin(source=value).file
+        if file and not file.exists() and (path.parent / file).is_file():
+            return str(path.parent / value)
+    return value
+
+
+def _flag_value(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value)

@@ -1,0 +1,11 @@
+"""Generated problems that each test one ability of a causal model."""
+
+from triptych.registry import TaskSpec
+
+SPEC = TaskSpec(
+    name="probes",
+    data=f"{__name__}.data.ProbeData",
+    module=f"{__name__}.module.ProbeModule",
+    predictor=f"{__name__}.predictor.ProbePredictor",
+    scorer=f"{__name__}.module.ProbeScorer",
+)

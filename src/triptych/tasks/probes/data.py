@@ -1,0 +1,139 @@
+"""A probe's data: new batches at every step, and fixed held-out examples."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from triptych.data.corpus import Corpus, CorpusFacts
+from triptych.data.files.layout import SPLITS
+from triptych.data.loader import Batch
+from triptych.data.module import DataModule
+from triptych.data.options import DataOptions, option
+from triptych.data.plan import BatchPlan, Shard
+from triptych.data.reader import Example, Reader
+from triptych.data.sources import Source
+from triptych.errors import listing, require, require_range
+from triptych.tasks.probes.predictor import ProbeDescription
+from triptych.tasks.probes.problems import NO_ANSWER, PROBES, Probe
+
+_MOST_EXAMPLES_IN_EPOCH = 2**26
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProbeOptions(DataOptions):
+    path: str = option("", "source")
+    """probe:recall, probe:selective-copy, probe:parity or probe:permutation."""
+    length: int = option(16, "preparation")
+    """The longest training example: in pairs for recall, and otherwise in tokens."""
+    symbols: int | None = option(None, "preparation")
+    """How many different answers there are. Default: 128 for recall, 16 for copying, 2 for parity, 6 permutations."""
+    held_out: int = option(256, "kept")
+    """Examples of each trained length, in validation and again in the test. At twice the length, half as many."""
+    batch_size: int = option(32, "batches")
+    """Examples in a batch, over all devices together."""
+    epoch_batches: int = option(100, "batches")
+    """Batches that count as an epoch. No example is repeated on purpose."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_range(self, "data.", "length", low=2, high=16_384)
+        require_range(self, "data.", "symbols", low=2, high=65_536)
+        require_range(self, "data.", "held_out", low=1, high=100_000)
+        require_range(self, "data.", "batch_size", "epoch_batches", low=1)
+        require(
+            self.batch_size * self.epoch_batches <= _MOST_EXAMPLES_IN_EPOCH,
+            f"An epoch may have {_MOST_EXAMPLES_IN_EPOCH:,} examples: lower data.epoch_batches, and train more epochs.",
+        )
+
+
+class ProbeReader(Reader[ProbeOptions]):
+    """Its training split is only a sample, whose fingerprint tells when the generator has changed."""
+
+    @cached_property
+    def probe(self) -> Probe:
+        path = self.options.path
+        require(path in PROBES, f"data.path must be one of {listing(PROBES)}, not {path!r}.")
+        return PROBES[path](self.options.length, self.options.symbols)
+
+    @cached_property
+    def source(self) -> Source:
+        return Source({split: [] for split in SPLITS}, [self.options.path])
+
+    def examples(self, split: str) -> Iterator[Example]:
+        probe = self.probe
+        for length in probe.trained_lengths if split == "train" else probe.accuracies:
+            random = np.random.default_rng([1 + SPLITS.index(split), self.options.split_seed, length])
+            for number in range(1, math.ceil(self.options.held_out * min(1, probe.length / length)) + 1):
+                tokens, place = probe.draw(random, length), f"example {number} of {length} {probe.unit}"
+                yield Example(place, probe.spell(tokens), probe.spell(probe.answers(tokens)))
+
+
+class FreshPlan(BatchPlan):
+    """A row is the seed of one example, so a batch is the same on any number of devices. A batch has one length."""
+
+    def __init__(self, probe: Probe, batch_size: int, batches: int) -> None:
+        self.batch_size, self.lengths = batch_size, np.resize(probe.trained_lengths[::-1], batches)
+        drawn = {length: probe.draw(np.random.default_rng(0), length) for length in probe.trained_lengths}
+        answers = {length: (probe.answers(tokens) != NO_ANSWER).sum() for length, tokens in drawn.items()}
+        super().__init__(np.arange(batches * batch_size), np.repeat([answers[n] for n in self.lengths], batch_size))
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def length_at(self, row: int) -> int:
+        return int(self.lengths[row % _MOST_EXAMPLES_IN_EPOCH // self.batch_size])
+
+    def _draw(self, random: np.random.Generator) -> list[np.ndarray]:
+        return list(random.permutation(self.rows.reshape(-1, self.batch_size)))
+
+    def shards(self, seed: int, epoch: int, **place: int) -> Iterator[Shard]:
+        first = np.random.default_rng([seed, epoch, 1]).integers(2**36) * _MOST_EXAMPLES_IN_EPOCH
+        return (shard._replace(rows=first + shard.rows) for shard in super().shards(seed, epoch, **place))
+
+
+class ProbeData(DataModule[ProbeOptions, ProbeDescription]):
+    task = "probes"
+    options_type, reader_type = ProbeOptions, ProbeReader
+    unit = "answers"
+
+    def reader(self, description: ProbeDescription | None = None) -> ProbeReader:
+        if description is None:
+            return ProbeReader(self.options)
+        require(self.options.path == description.path, f"This model is scored only on {description.path}.")
+        return ProbeReader(replace(self.options, length=description.length, symbols=description.symbols))
+
+    def describe(
+        self, folder: Path, reader: ProbeReader, corpus: Corpus, facts: CorpusFacts
+    ) -> tuple[ProbeDescription, dict[str, Any]]:
+        probe = reader.probe
+        longest = len(probe.draw(np.random.default_rng(0), max(probe.accuracies)))
+        sizes = {"length": probe.length, "symbols": probe.symbols, "max_length": longest}
+        description = ProbeDescription(path=self.options.path, **sizes)
+        if self.inherited:
+            origin = self.inherited.description
+            require(
+                (origin.path, origin.symbols) == (description.path, description.symbols),
+                f"model.pretrained is a model of {origin.path} with {origin.symbols} symbols: train it on those.",
+            )
+        return description, sizes
+
+    @cached_property
+    def summary(self) -> dict[str, Any]:
+        summary = super().summary
+        return summary | {"splits": summary["splits"] | {"train": self.options.batch_size * self.options.epoch_batches}}
+
+    @cached_property
+    def plan(self) -> FreshPlan:
+        return FreshPlan(self.description.probe, self.options.batch_size, self.options.epoch_batches)
+
+    def collate(self, rows: np.ndarray) -> Batch:
+        probe, length = self.description.probe, self.plan.length_at(rows[0])
+        inputs = np.stack([probe.draw(np.random.default_rng([0, row]), length) for row in rows.tolist()])
+        targets = np.stack(list(map(probe.answers, inputs)))
+        return {"inputs": torch.from_numpy(inputs), "targets": torch.from_numpy(targets)}

@@ -1,0 +1,89 @@
+"""A causal model of a probe, and its answers."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from triptych.core import Stack, Visibility
+from triptych.data.description import Description
+from triptych.errors import require
+from triptych.inference.predictor import Card, Predictor
+from triptych.inspection.subjects import Label, Labels, Subject, Wording, leading_logit, one_hot
+from triptych.nn.config import TextModelConfig
+from triptych.nn.embedding import TextEmbedding
+from triptych.nn.token_loss import Head
+from triptych.nn.tokens import pad
+from triptych.tasks.probes.problems import NO_ANSWER, PROBES, Probe
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProbeDescription(Description):
+    path: str
+    length: int
+    symbols: int
+    max_length: int
+    """Tokens in the longest held-out example."""
+
+    @cached_property
+    def probe(self) -> Probe:
+        return PROBES[self.path](self.length, self.symbols)
+
+
+class ProbeModel(nn.Module):
+    def __init__(self, config: TextModelConfig, data: ProbeDescription) -> None:
+        super().__init__()
+        self.symbols = data.symbols
+        self.embedding = TextEmbedding(config, len(data.probe.vocabulary), data.max_length, deviation=0.02)
+        self.decoder = Stack(config.core, decoder=True)
+
+    def forward(self, tokens: Tensor, head: Head = F.linear) -> Tensor:
+        """(batch, tokens) ids → logits of the answer at each, (batch, tokens, symbols), or what `head` gives."""
+        features = self.decoder(self.embedding(tokens), Visibility(causal=True))
+        return head(features, self.embedding.tokens.weight[: self.symbols])
+
+
+class ProbePredictor(Predictor[TextModelConfig, ProbeDescription, ProbeModel]):
+    """Takes symbols with spaces between them."""
+
+    config_type, description_type, network_type = TextModelConfig, ProbeDescription, ProbeModel
+    columns = ("answers",)
+    card = Card("other", "A model of a generated probe", '"Symbols, with spaces between them"')
+
+    def encode(self, item: Any) -> np.ndarray:
+        require(item is None or isinstance(item, str), "Inputs must be strings.")
+        tokens, most = self.description.probe.read(item or ""), self.description.max_length
+        require(len(tokens) <= most, f"An input has {len(tokens):,} symbols, and this model takes {most:,}.")
+        return tokens
+
+    def logits(self, sequences: list[np.ndarray], batch_size: int) -> list[Tensor]:
+        """For each, (tokens, symbols). Padding comes last, where the causal mask hides it."""
+
+        def run(batch: list[np.ndarray]) -> list[Tensor]:
+            rows = self.network(pad(batch).to(self.device)).cpu()
+            return [row[: len(tokens)] for row, tokens in zip(rows, batch, strict=True)]
+
+        return self.in_batches(sequences, batch_size, run)
+
+    def predict_chunk(self, inputs: list[Any], first: int, batch_size: int) -> list[dict[str, Any]]:
+        probe, sequences = self.description.probe, list(map(self.encode, inputs))
+        return [
+            {"answers": probe.spell(logits.argmax(-1).numpy()[probe.answers(tokens) != NO_ANSWER])}
+            for tokens, logits in zip(sequences, self.logits(sequences, batch_size), strict=True)
+        ]
+
+    def subject(self, item: Any) -> Subject:
+        tokens = self.encode(item)
+        require(len(tokens), "The input is empty, so there is no attention to look at.")
+        labels = Labels([Label(word, " ") for word in item.split()])
+        return Subject(
+            (pad([tokens]),),
+            {"decoder": (labels, labels)},
+            lambda: self([item])[0]["answers"],
+            one_hot(-1, len(tokens)),
+            wording=Wording("Answers", "the last answer"),
+            explained=leading_logit,
+        )
