@@ -1,11 +1,11 @@
-# x
+# A classifier that trains in seconds, for comparing attention. Its documents are generated, so that word order matters.
 task: documents
 seed_everything: 0
 
 model:
   core:
     width: 32
-    heads: 4
+    heads: 2
     layers: 2
     feedforward: 96
     positions: rotary
@@ -13,8 +13,8 @@ model:
   pooling: mean
   optimizer:
     name: muon
-    lr: 1.0e-2
-    weight_decay: 0.1
+    lr: 2.0e-2
+    weight_decay: 0.01
     schedule: wsd
     warmup: 0.05
     decay: 0.7
@@ -26,6 +26,6 @@ data:
   max_held_out: 1000
 
 trainer:
-  max_steps: 450
-  val_check_interval: 150
+  max_steps: 400
+  val_check_interval: 100
   check_val_every_n_epoch: null

@@ -1,31 +1,33 @@
-# x
+# A plain ViT that trains in seconds, for comparing attention. Its 25 patches learn their places through attention alone.
 task: images
 seed_everything: 0
 
 model:
   core:
     width: 32
-    heads: 4
+    heads: 2
     layers: 2
     feedforward: 96
-    positions: learned
+    positions: rotary
     dropout: 0.0
   stem: patch
-  patch_size: 7
+  patch_size: 4
   pooling: mean
   optimizer:
     name: muon
-    lr: 1.0e-2
-    weight_decay: 0.1
+    lr: 2.0e-2
+    weight_decay: 0.01
     schedule: wsd
     warmup: 0.05
     decay: 0.7
 
 data:
   path: sample:fashion-mnist
-  batch_size: 64
+  image_size: 20
+  batch_size: 48
+  max_held_out: 800
 
 trainer:
-  max_steps: 450
-  val_check_interval: 150
+  max_steps: 360
+  val_check_interval: 90
   check_val_every_n_epoch: null

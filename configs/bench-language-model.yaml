@@ -1,4 +1,4 @@
-# x
+# A language model that trains in seconds, for comparing attention: WordNet's definitions, in short subwords.
 task: language_model
 seed_everything: 0
 
@@ -13,8 +13,8 @@ model:
   test_longer: [2, 4]
   optimizer:
     name: muon
-    lr: 1.0e-2
-    weight_decay: 0.1
+    lr: 4.0e-2
+    weight_decay: 0.01
     schedule: wsd
     warmup: 0.05
     decay: 0.7
@@ -29,5 +29,5 @@ data:
 
 trainer:
   max_steps: 360
-  val_check_interval: 120
+  val_check_interval: 90
   check_val_every_n_epoch: null

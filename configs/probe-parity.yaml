@@ -1,4 +1,4 @@
-# Probe: whether the ones so far are odd in number. Trained on 16 bits, and scored on up to 64.
+# Probe: whether the ones so far are odd in number. It trains on 16 bits, and is scored on up to 64.
 task: probes
 seed_everything: 0
 
@@ -13,18 +13,18 @@ model:
     norm: rms
     dropout: 0.0
   optimizer:
-    name: adamw
-    lr: 1.0e-2
-    weight_decay: 0.1
+    name: muon
+    lr: 3.0e-2
+    weight_decay: 0.01
     schedule: wsd
     warmup: 0.05
-    decay: 0.3
+    decay: 0.5
 
 data:
   path: probe:parity
   length: 16
+  epoch_batches: 60
   batch_size: 32
-  epoch_batches: 75
 
 trainer:
   max_epochs: 4

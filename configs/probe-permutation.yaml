@@ -1,4 +1,4 @@
-# Probe: the order of three letters after each rearrangement. Trained on 16 of those, and scored on up to 64.
+# Probe: the order of three letters after each rearrangement. It trains on 12 of those, and is scored on up to 48.
 task: probes
 seed_everything: 0
 
@@ -13,18 +13,18 @@ model:
     norm: rms
     dropout: 0.0
   optimizer:
-    name: adamw
-    lr: 1.0e-2
-    weight_decay: 0.1
+    name: muon
+    lr: 3.0e-2
+    weight_decay: 0.01
     schedule: wsd
     warmup: 0.05
-    decay: 0.3
+    decay: 0.5
 
 data:
   path: probe:permutation
   length: 12
+  epoch_batches: 100
   batch_size: 32
-  epoch_batches: 125
 
 trainer:
   max_epochs: 4

@@ -1,11 +1,11 @@
-# Probe: recalling the value of each key (MQAR). Trained on 4 to 32 pairs, and scored on up to 128.
+# Probe: recalling the value of each key (MQAR). It trains on 2 to 16 pairs, and is scored on up to 64.
 task: probes
 seed_everything: 0
 
 model:
   core:
     width: 32
-    heads: 4
+    heads: 2
     layers: 2
     feedforward: 96
     positions: none
@@ -13,19 +13,19 @@ model:
     norm: rms
     dropout: 0.0
   optimizer:
-    name: adamw
-    lr: 1.0e-2
-    weight_decay: 0.1
+    name: muon
+    lr: 3.0e-2
+    weight_decay: 0.01
     schedule: wsd
     warmup: 0.05
-    decay: 0.3
+    decay: 0.5
 
 data:
   path: probe:recall
-  length: 32
-  held_out: 64
+  length: 16
+  held_out: 128
+  epoch_batches: 140
   batch_size: 32
-  epoch_batches: 125
 
 trainer:
   max_epochs: 4

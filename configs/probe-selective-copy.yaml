@@ -1,11 +1,11 @@
-# Probe: repeating 8 symbols that lie scattered among blanks. Trained on 24 tokens, and scored on up to 96.
+# Probe: repeating 8 symbols that lie scattered among blanks. It trains on 16 tokens, and is scored on up to 64.
 task: probes
 seed_everything: 0
 
 model:
   core:
     width: 32
-    heads: 4
+    heads: 2
     layers: 2
     feedforward: 96
     positions: none
@@ -13,18 +13,18 @@ model:
     norm: rms
     dropout: 0.0
   optimizer:
-    name: adamw
-    lr: 1.0e-2
-    weight_decay: 0.1
+    name: muon
+    lr: 3.0e-2
+    weight_decay: 0.01
     schedule: wsd
     warmup: 0.05
-    decay: 0.3
+    decay: 0.5
 
 data:
   path: probe:selective-copy
-  length: 24
+  length: 16
+  epoch_batches: 80
   batch_size: 32
-  epoch_batches: 125
 
 trainer:
   max_epochs: 4

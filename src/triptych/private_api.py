@@ -1,11 +1,14 @@
 """Every use of what Lightning and torch do not promise to keep. tests/test_private_api.py fails when one changes."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from lightning import Callback, Trainer
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 CPU_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 """The operator behind fused attention on a CPU."""
@@ -81,3 +84,22 @@ def cpu_has_bf16() -> bool:
 def lerp_all(tensors: list[Tensor], ends: list[Tensor], weight: float) -> None:
     """`lerp_` of each tensor, in a few kernels."""
     torch._foreach_lerp_(tensors, ends, weight)
+
+
+class OnAllocation(TorchDispatchMode):
+    """Tells of the storage of each tensor that an operator makes, in backward passes too. A view makes none."""
+
+    def __init__(self, tell: Callable[[torch.UntypedStorage], None]) -> None:
+        super().__init__()
+        self.tell = tell
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def storages(values: Any) -> dict[int, torch.UntypedStorage]:
+            found = (value.untyped_storage() for value in tree_leaves(values) if isinstance(value, Tensor))
+            return {storage.data_ptr(): storage for storage in found}
+
+        given, result = storages([args, kwargs]), func(*args, **(kwargs or {}))
+        for address, storage in storages(result).items():
+            if address not in given:
+                self.tell(storage)
+        return result

@@ -44,4 +44,6 @@ def main(arguments: list[str]) -> None:
     chosen = {name: getattr(options, name) for name in ("seeds", "split", "metric", "match", "control")}
     place = {"run_dir": options.run_dir, "trust_code": options.trust_code}
     design = Design(tune=factors_of(options.tune), **chosen)
-    run_and_print(options, partial(run_ablation, configs, variants, overrides, design=design, **place), lambda r: r.details)
+    run_and_print(
+        options, partial(run_ablation, configs, variants, overrides, design=design, **place), lambda r: r.details
+    )

@@ -24,7 +24,9 @@ def factors(text: str) -> list[float]:
     try:
         return [float(part) for part in text.split(",")]
     except ValueError:
-        raise argparse.ArgumentTypeError(f"it takes multiples of the learning rate, as in 0.3,1,3, not {text}") from None
+        raise argparse.ArgumentTypeError(
+            f"it takes multiples of the learning rate, as in 0.3,1,3, not {text}"
+        ) from None
 
 
 def parse_study(parser: Parser, arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:

@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import json
+import multiprocessing
 import os
 import signal
 import stat
@@ -132,7 +133,7 @@ def _in_processes(folder: Path, jobs: Iterator[tuple[Job, Note]]) -> Iterator[tu
     first = list(itertools.islice(jobs, min(loky.cpu_count(), _MOST_PROCESSES)))
     count, jobs = len(first), itertools.chain(first, jobs)
     del first
-    if count < 2:
+    if count < 2 or multiprocessing.current_process().daemon:  # A pool's worker may start no processes.
         yield from ((_make(folder, job), note) for job, note in jobs)
         return
     # Unlike the standard library's, these processes are neither forked nor made to run the user's script again.

@@ -119,7 +119,10 @@ def _is_built_in(kind: type) -> bool:
 
 
 def _adaptations(arm: Arm, arms: Sequence[Arm]) -> list[str]:
-    baseline, positions = next(other for other in arms if other.config_name == arm.config_name), arm.config.core.positions
+    baseline, positions = (
+        next(other for other in arms if other.config_name == arm.config_name),
+        arm.config.core.positions,
+    )
     if positions == baseline.config.core.positions or "model.core.positions" in arm.variant.own:
         return []
     return [f"{arm.variant.label} does not take rotary positions, so on {arm.config_name} it has {positions}."]
@@ -127,7 +130,9 @@ def _adaptations(arm: Arm, arms: Sequence[Arm]) -> list[str]:
 
 def _titled(record: Record, suite: Suite) -> Record:
     task = suite.tasks[record.config]
-    return replace(record, title=task.title or record.config, table=task.table, must_see_attention=task.must_see_attention)
+    return replace(
+        record, title=task.title or record.config, table=task.table, must_see_attention=task.must_see_attention
+    )
 
 
 def _costs(arms: Sequence[Arm], suite: Suite) -> dict[str, Cost]:

@@ -1,22 +1,20 @@
 """What a mechanism costs against length: operations, decoding state, and the time and memory of a training pass."""
 
-import json
-import tempfile
 import time
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, profiler
+from torch import Tensor
 from torch.utils import flop_counter
 
 from triptych.core import CoreConfig, KeyValueCache, Mixer, Stack, Visibility
 from triptych.core.mixers import find_mixer
-from triptych.private_api import CPU_ATTENTION
+from triptych.private_api import CPU_ATTENTION, OnAllocation
 from triptych.studies.matching import count_parameters
 
 _ROUNDS = 5
@@ -48,9 +46,9 @@ def measure_costs(cores: Mapping[str, CoreConfig], lengths: Sequence[int], devic
     first = next(iter(cores.values()))
     place = torch.cuda.get_device_name(device) if device.type == "cuda" else "one CPU thread"
     method = (
-        f"{first.layers} {'causal' if is_causal else 'encoder'} blocks of width {first.width}, on one sequence of so "
-        f"many tokens, in fp32 on {place}. Operations are those of the forward pass's matrix products and "
-        "convolutions, masked scores included. Time, the least of several, and memory are of a forward and backward "
+        f"{'A causal stack' if is_causal else 'An encoder'} of depth {first.layers} and width {first.width}, on one "
+        f"sequence, in fp32 on {place}. Operations are those of the forward pass's matrix products and "
+        "convolutions, masked scores included. Time, the least of several, and tensors' memory are of a forward and backward "
         "pass."
     )
     with _one_thread(), torch.random.fork_rng(devices=[]):
@@ -121,21 +119,25 @@ def state_bytes(stack: Stack, x: Tensor) -> int:
 
 
 def peak_bytes(work: Callable[[], object], device: torch.device) -> int:
-    """The most that torch has allocated at once during `work`, beyond what it held before."""
+    """The most that the tensors which `work` makes take at once."""
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)
         work()
         return torch.cuda.max_memory_allocated(device) - before
-    with profiler.profile(activities=[profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+    held, sizes = 0, [0]
+
+    def count(change: int) -> None:
+        nonlocal held
+        sizes.append(held := held + change)
+
+    def follow(storage: torch.UntypedStorage) -> None:
+        count(storage.nbytes())
+        weakref.finalize(storage, count, -storage.nbytes())
+
+    with OnAllocation(follow):
         work()
-    with tempfile.TemporaryDirectory() as folder:
-        profile.export_chrome_trace(str(trace := Path(folder, "trace.json")))
-        events = [event for event in json.loads(trace.read_bytes())["traceEvents"] if event.get("name") == "[memory]"]
-    held = peak = 0
-    for event in sorted(events, key=lambda event: event["ts"]):
-        peak = max(peak, held := held + event["args"]["Bytes"])
-    return peak
+    return max(sizes)
 
 
 def _fastest(work: Callable[[], object]) -> tuple[float, float]:

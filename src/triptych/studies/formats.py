@@ -4,6 +4,7 @@ import base64
 import html
 import json
 import re
+import unicodedata
 from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
@@ -39,11 +40,8 @@ _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", '"': "''"},
     **{"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}", "*": "{*}"},
     **{MARKS["better"]: r"$\blacktriangle$", MARKS["worse"]: r"$\blacktriangledown$", EDGE_MARK: r"$\dagger$"},
-    **{"±": r"$\pm$", "×": r"$\times$", "≤": r"$\le$", "≥": r"$\ge$"},
-    **{
-        letter: f"$\\{name}$"
-        for letter, name in zip("αβγδελμστ", "alpha beta gamma delta epsilon lambda mu sigma tau".split(), strict=True)
-    },
+    **{"±": r"$\pm$", "×": r"$\times$", "≤": r"$\le$", "≥": r"$\ge$", "λ": r"$\lambda$"},
+    **{letter: f"$\\{unicodedata.name(letter).split()[-1].lower()}$" for letter in "αβγδεζηθκμπρστφχψω"},
 }
 
 

@@ -72,11 +72,12 @@ def serve() -> None:
     gc.disable()
     from triptych import cli
     from triptych.registry import built_in_tasks
+    from triptych.training.config import default_settings
 
     for name in _LAZILY_IMPORTED:
         importlib.import_module(name)
     for spec in built_in_tasks():
-        _ = spec.data_type, spec.module_type
+        default_settings(spec)  # It imports the task, and builds its parser.
     gc.freeze()
     gc.enable()
     for line in sys.stdin.buffer:

@@ -151,7 +151,9 @@ def require_not_overridden(overrides: Sequence[str], variants: Sequence[Variant]
         require(key != "trainer.default_root_dir", f"--{key} does not place a study: use --run_dir.")
         for variant in variants:
             if any(f"{key}.".startswith(f"{varied}.") for varied in variant.varied):
-                raise InputError(f"--{key} would be overridden in every run, since --vary sets it: drop one of the two.")
+                raise InputError(
+                    f"--{key} would be overridden in every run, since --vary sets it: drop one of the two."
+                )
             if any(f"{key}.".startswith(f"{own}.") for own in variant.own):
                 raise InputError(f"--{key} would be overridden, since {variant.name} sets it: drop one of the two.")
     for variant in variants:

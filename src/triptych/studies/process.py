@@ -49,7 +49,9 @@ class RunProcess:
             if launcher:
                 launcher.start(arguments, environment, folder / LOG_FILE)
             command, no_input = [sys.executable, "-m", "triptych", *arguments], subprocess.DEVNULL
-            self._process = launcher or subprocess.Popen(command, env=environment, stdin=no_input, stdout=log, stderr=log)
+            self._process = launcher or subprocess.Popen(
+                command, env=environment, stdin=no_input, stdout=log, stderr=log
+            )
 
     def stop(self) -> None:
         try:

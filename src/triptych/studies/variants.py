@@ -111,7 +111,7 @@ def read_variants(path: Path) -> list[Variant]:
     content = read_yaml(path)
     shape = f"{path} should hold names, each with its settings, as in `alibi: {{model.core.positions: alibi}}`"
     require(content and isinstance(content, dict), f"{shape}.")
-    names = [key.value for key, _ in yaml.compose(path.read_bytes(), yaml.SafeLoader).value]
+    names = [key.value for key, _ in yaml.compose(path.read_bytes(), yaml.SafeLoader).value]  # type: ignore[union-attr]
     variants = []
     for name, (_, settings) in zip(names, content.items(), strict=False):
         require(names.count(name) == 1, f"{path} has two variants named {name}.")

@@ -83,6 +83,7 @@ class Config:
         return self.spec.module_type(self.model, data)
 
 
+@cache
 def build_parser(spec: TaskSpec) -> jsonargparse.ArgumentParser:
     parser = jsonargparse.ArgumentParser(
         usage=argparse.SUPPRESS, exit_on_error=False, add_help=False, allow_abbrev=False

@@ -125,7 +125,8 @@ class Run:
         progress = [Progress(monitor, checkpoints)] if shows else []
         panels, allocator = AttentionPanels(self.config.panels, folder), [ReuseMemory()] if device.type == "cpu" else []
         add_callbacks(trainer, [Divergence(), panels, monitor, *progress, *allocator, checkpoints])
-        module.logs_itself = False
+        has_code = bool(code_in(self.config.settings))
+        module.logs_itself, module.has_listeners = False, has_code or bool(settings["callbacks"])
         if not start.step:
             module.network.load_state_dict(shared_start(self.config, module), strict=False)
         findings = on_rank_zero(trainer, lambda: checks.check_before_training(trainer, module, self.data, folder))
@@ -150,7 +151,6 @@ class Run:
             training = self._training_facts(monitor, checkpoints) | {"panel_seconds": round(panels.seconds, 2)}
             trainer.strategy.barrier()
             # The saved model is what is tested: the best checkpoint's weights, as a user will load them.
-            has_code = bool(code_in(self.config.settings))
             module.saved_predictors = saved_predictors(folder, module.members, device, trust_code=has_code)
             last = {task: part.network for task, part in module.predictors().items()} if has_code else {}
             check = partial(checks.check_after_training, trainer, module, self.data, folder, findings, last)

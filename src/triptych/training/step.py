@@ -62,6 +62,8 @@ class TrainingStep(LightningModule):
         self.is_pretrained = False
         self.logs_itself = True
         """False in `triptych train`, whose Monitor sends the same numbers to the loggers under exact step numbers."""
+        self.has_listeners = True
+        """Whether a user's code may read each step's numbers from Lightning. Handing them over takes a millisecond."""
         self.scalars: dict[str, Tensor] = {}
         """The means of a recent optimiser step: its loss, and whatever modules have logged."""
         self._sums: dict[str, Tensor] = {}
@@ -240,7 +242,7 @@ class TrainingStep(LightningModule):
         self.scalars = {f"train/{name}": pair[0] / pair[1] for name, pair in sums.items()}
         self.scalars["train/learning_rate"] = torch.as_tensor(rate, dtype=torch.float64)
         self.scalars["train/gradient_norm"] = self._gradient_norm
-        for name, value in self.scalars.items():
+        for name, value in self.scalars.items() if self.logs_itself or self.has_listeners else []:
             self.log(name, value.float(), prog_bar=name == "train/loss", logger=self.logs_itself and None)
 
     def configure_optimizers(self) -> Any:

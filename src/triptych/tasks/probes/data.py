@@ -1,5 +1,6 @@
 """A probe's data: new batches at every step, and fixed held-out examples."""
 
+import inspect
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -19,6 +20,7 @@ from triptych.data.plan import BatchPlan, Shard
 from triptych.data.reader import Example, Reader
 from triptych.data.sources import Source
 from triptych.errors import listing, require, require_range
+from triptych.tasks.probes import problems
 from triptych.tasks.probes.predictor import ProbeDescription
 from triptych.tasks.probes.problems import NO_ANSWER, PROBES, Probe
 
@@ -32,7 +34,7 @@ class ProbeOptions(DataOptions):
     length: int = option(16, "preparation")
     """The longest training example: in pairs for recall, and otherwise in tokens."""
     symbols: int | None = option(None, "preparation")
-    """How many different answers there are. Default: 128 for recall, 16 for copying, 2 for parity, 6 permutations."""
+    """How many different answers there are. Default: 64 for recall, 16 for copying, 2 for parity, 6 permutations."""
     held_out: int = option(256, "kept")
     """Examples of each trained length, in validation and again in the test. At twice the length, half as many."""
     batch_size: int = option(32, "batches")
@@ -63,7 +65,8 @@ class ProbeReader(Reader[ProbeOptions]):
 
     @cached_property
     def source(self) -> Source:
-        return Source({split: [] for split in SPLITS}, [self.options.path])
+        # The generator's code stands in for files, so that an edit to it renews the cache.
+        return Source({split: [] for split in SPLITS}, [self.options.path, inspect.getsource(problems)])
 
     def examples(self, split: str) -> Iterator[Example]:
         probe = self.probe

@@ -64,7 +64,7 @@ class ProbeScorer(Scorer[ProbePredictor, ProbeRecord]):
         return records
 
     def score(self, records: Sequence[ProbeRecord]) -> dict[str, float]:
-        probe, table, scores = self.predictor.description.probe, np.array(records), {}
+        probe, table, scores = self.predictor.description.probe, np.array(records), dict[str, float]()
         for length, name in probe.accuracies.items():
             _, answers, right, loss = table[table[:, 0] == length].sum(0).tolist()
             if answers:

@@ -72,9 +72,10 @@ class Probe(ABC):
 class Recall(Probe):
     """Multi-query associative recall (Arora et al., 2024): pairs of a key and its value, and then each key once."""
 
-    default_symbols, unit = 128, "pairs"
+    default_symbols, unit = 64, "pairs"
     _GAP = 6
-    """Blanks before the questions, which put every pair out of the reach of two convolutions over four tokens."""
+    """Blanks before the questions put every pair out of the reach of two convolutions over four tokens. Short examples
+    have fewer, so that a mixer which starts out forgetful can find the rule on those."""
 
     def __init__(self, length: int, symbols: int | None = None) -> None:
         super().__init__(length, symbols)
@@ -91,7 +92,8 @@ class Recall(Probe):
     def draw(self, random: np.random.Generator, length: int) -> np.ndarray:
         keys = self.symbols + random.choice(self.symbols, length, replace=False)
         pairs = np.stack([keys, random.integers(self.symbols, size=length)], axis=1).ravel()
-        return np.concatenate([pairs, np.full(self._GAP, 2 * self.symbols), random.permutation(keys)])
+        gap = min(self._GAP, self._GAP * length // self.length)
+        return np.concatenate([pairs, np.full(gap, 2 * self.symbols), random.permutation(keys)])
 
     def answers(self, tokens: np.ndarray) -> np.ndarray:
         values, answers, previous = dict[int, int](), [], 0
