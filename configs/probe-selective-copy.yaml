@@ -14,7 +14,7 @@ model:
     dropout: 0.0
   optimizer:
     name: muon
-    lr: 3.0e-2
+    lr: 4.0e-2
     weight_decay: 0.01
     schedule: wsd
     warmup: 0.05
@@ -23,7 +23,7 @@ model:
 data:
   path: probe:selective-copy
   length: 16
-  epoch_batches: 80
+  epoch_batches: 125
   batch_size: 32
 
 trainer:

@@ -47,6 +47,7 @@ data.bleu_tokenizer char; data.long_documents ends --data.max_length=4; data.tra
 data.image_size 4; data.augmentation.crop_padding 3; data.augmentation.crop_scale 0.3; data.augmentation.flip false
 data.center_crop 0.5; data.crop_originals false --data.augmentation.crop_scale=0.3
 data.augmentation.randaugment 9; data.augmentation.mixup 5; data.augmentation.cutmix 1; data.augmentation.erasing 0.9
+data.length 2; data.symbols 20; data.held_out 3; data.epoch_batches 2; model.test_longer [2]
 data.sampling.translation 3; data.sampling.documents 3; data.sampling.images 3; data.tasks [images]
 trainer.max_steps 2; trainer.accumulate_grad_batches 2; trainer.gradient_clip_val 0.000001
 trainer.gradient_clip_algorithm value --trainer.gradient_clip_val=0.001; trainer.val_check_interval 1
@@ -65,6 +66,8 @@ trainer.limit_val_batches 2 --trainer.overfit_batches=1; trainer.limit_predict_b
 trainer.gradient_clip_algorithm value --trainer.gradient_clip_val=0; trainer.enable_autolog_hparams false
 model.fsdp_reduce_once false
 """)
+FOR_FILES = {"data.validation_fraction", "data.test_fraction", "data.max_held_out", "data.max_train"}
+"""A probe refuses them."""
 PARTS = ["core.feedforward_layer", "network", "loss", "optimizer"]
 TESTED_IN = {
     "cli/test_train.py": "task data.path checkpoint.monitor data.lowercase data.source_lang trainer.logger "
@@ -154,7 +157,7 @@ def test_changing_a_setting_changes_the_run(configs, tmp_path, task):
 
     ignored = []
     for key in flatten(default_settings(find_task(task))):
-        if plain(key) in CHANGES_THE_RUN:
+        if plain(key) in CHANGES_THE_RUN and not (task == "probes" and key in FOR_FILES):
             value, *needs = CHANGES_THE_RUN[plain(key)]
             if key != plain(key):
                 needs = [re.sub(r"^--(model|data)", rf"--\1.{key.split('.')[1]}", flag) for flag in needs]

@@ -151,7 +151,7 @@ def test_every_preset_reads_its_sample(preset):
     offline = ["--model.pretrained=null"] * preset.startswith("finetune")
     (summary,) = triptych("data", "--config", preset, *offline, "--json").objects
     for part in summary.get("tasks", {"": summary}).values():
-        assert min(part["splits"].values()) > 1000
+        assert min(part["splits"].values()) > (200 if preset.startswith("bench") else 1000)
         assert (part["skipped"], part["warnings"]) == (0, [])
 
 

@@ -11,16 +11,14 @@ import pytest
 import torch
 import yaml
 from PIL import Image
-from scipy import stats
 from wandb.sdk.launch.sweeps.utils import create_sweep_command_args
 
 from tests.support import mishaps
 from tests.support.commands import ROOT, checkpoint, finish, refusal, results, triptych, wait_until
-from triptych.inference.scoring import LOSS
+from tests.support.studies import arms
 from triptych.studies.executors import find_slots
-from triptych.studies.plan import parse_variation, plan_study
 from triptych.studies.process import RunProcess, write_plan
-from triptych.studies.report import Comparison, cells
+from triptych.studies.variants import parse_variation
 from triptych.training.config import parse_config
 from triptych.training.config_files import read_config, write_run_config
 from triptych.training.shared_start import shared_start
@@ -29,37 +27,6 @@ from triptych.training.shared_start import shared_start
 def report(folder):
     with (folder / "report.csv").open(encoding="utf-8", newline="") as file:
         return list(csv.DictReader(file))
-
-
-def comparison(values, baseline=None, examples="same", **options):
-    return Comparison("a", "validation/score", "b", values, baseline, 1, 1.0, "examples", examples, **options)
-
-
-def test_intervals_match_scipy_and_pair_by_seed():
-    first, second = np.random.default_rng(0).normal(size=(2, 5))
-    row = comparison(dict(reversed(list(enumerate(second)))), comparison(dict(enumerate(first[:4]))))
-    for (mean, margin), test in (
-        (row.score, stats.ttest_1samp(second, 0)),
-        (row.difference, stats.ttest_rel(second[:4], first[:4])),
-    ):
-        assert [mean - margin, mean + margin] == pytest.approx(test.confidence_interval())
-
-
-@pytest.mark.parametrize(
-    ("values", "options", "verdict"),
-    [
-        ([0.61, 0.72, 0.815], {}, "better"),
-        ([0.61, 0.72, 0.815], {"measure": LOSS}, "worse"),
-        ([0.61, 0.72, 0.815], {"examples": "other"}, "scored on other examples"),
-        ([0.65, 0.68, 0.85], {}, "within noise"),
-        ([0.6, 0.7, 0.8], {}, "within noise"),
-        ([0.9], {}, "too few seeds to tell"),
-        ([], {}, "no finished run"),
-    ],
-)
-def test_verdicts(values, options, verdict):
-    values = [value + 0.1 * (verdict in ("better", "worse")) for value in values]
-    assert comparison(dict(enumerate(values)), comparison({0: 0.6, 1: 0.7, 2: 0.8}), **options).verdict == verdict
 
 
 def test_values_may_be_lists():
@@ -186,7 +153,7 @@ def test_the_arguments_of_a_sweeps_agent_are_accepted(configs, tmp_path, monkeyp
 
 
 def plan(config, folder, *variations, overrides=()):
-    return plan_study({"a": read_config(config)}, list(map(parse_variation, variations)), 1, overrides, folder)
+    return [arm.trial(0) for arm in arms(config, folder, *variations, overrides=overrides)]
 
 
 def start_of(trial, folder):
@@ -239,7 +206,7 @@ def test_the_baseline_is_planned_once_for_arguments_that_it_lacks(configs, tmp_p
 def test_a_mixers_argument_goes_to_the_variants_that_take_it(configs, tmp_path, varied, overrides, betas):
     overrides = [*overrides, "--model.core.positions=none", "--trainer.max_epochs=null"]
     trials = plan(configs["documents"], tmp_path, *varied, "model.core.mixer=softmax,delta", overrides=overrides)
-    assert trials[0].variant == "mixer=softmax"
+    assert trials[0].name == "a, mixer=softmax, seed 0"
     arguments = [trial.settings["model"]["core"]["mixer_args"] for trial in trials]
     assert arguments == [{}, *({"max_beta": beta} for beta in betas)]
 
@@ -257,13 +224,6 @@ def test_an_override_of_the_varied_key_is_refused(configs, tmp_path):
 def test_the_users_thread_count_is_kept(monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "999")
     assert find_slots(None, [{"devices": 1, "accelerator": "cpu"}]) == [{"OMP_NUM_THREADS": "999"}]
-
-
-def test_no_interval_has_zero_width():
-    baseline = comparison({0: 0.6, 1: 0.7})
-    assert cells(comparison({0: 0.7, 1: 0.8}, baseline))[3:5] == ["+0.1000", "too few seeds to tell"]
-    assert cells(comparison({0: 0.5, 1: 0.5}))[2] == "0.5000"
-    assert cells(comparison({0: 0.5, 1: 0.500002}))[2] == "0.50000 ± 0.00001"
 
 
 @pytest.mark.slow

@@ -7,9 +7,9 @@ import pytest
 
 from tests.support import tiny
 from tests.support.commands import ROOT, results, triptych
+from tests.support.studies import arms
 from triptych.studies.audit import departures, device_notes
-from triptych.studies.plan import plan_study
-from triptych.training.config_files import read_config, write_run_config
+from triptych.training.config_files import write_run_config
 
 
 def train(run):
@@ -60,7 +60,8 @@ def test_a_fallback_to_the_cpu_is_reported(study, monkeypatch):
 
 
 def planned(configs, folder, *flags):
-    return plan_study({"a": read_config(configs["documents"])}, [("model.core.heads", ["1"])], 3, flags, folder)
+    (arm,) = arms(configs["documents"], folder, "model.core.heads=1", overrides=flags)
+    return list(map(arm.trial, range(3)))
 
 
 @pytest.mark.parametrize("other", [{"accelerator": "cuda"}, {"precision": "16-mixed"}])
@@ -70,8 +71,8 @@ def test_different_kinds_of_device_are_named_by_seed(configs, trained, tmp_path,
         trial.folder.path.mkdir(parents=True)
         facts = stored["training"] | {"accelerator": "cpu", "precision": "32-true"} | (other if trial.seed == 1 else {})
         trial.folder.results.write_text(json.dumps(stored | {"training": facts}))
-    assert device_notes(trials[::2]) == {}
-    usual, odd = device_notes(trials)["heads=1"]
+    assert device_notes({"heads=1": trials[::2]}) == {}
+    usual, odd = device_notes({"heads=1": trials})["heads=1"]
     assert usual.startswith("seeds 0, 2 trained on cpu in 32-true")
     assert odd.startswith("seed 1 trained on")
     assert all(value in odd for value in other.values())

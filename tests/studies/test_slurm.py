@@ -12,8 +12,7 @@ import triptych as api
 from tests.support import mishaps
 from tests.support.commands import ROOT, finish, refusal, results, triptych, wait_until
 from tests.support.slurm import ask, describe, queue, running_slurm, wait_for_requeue
-from triptych.studies.plan import plan_study
-from triptych.training.config_files import read_config
+from tests.support.studies import arms
 
 
 @pytest.fixture(scope="module")
@@ -63,8 +62,8 @@ def test_what_cannot_be_submitted_is_refused_before_planning(configs, tmp_path, 
 
 def test_a_login_node_plans_runs_for_gpus_that_it_lacks(configs, tmp_path):
     flags = ["--trainer.accelerator=cuda", "--trainer.devices=64"]
-    arguments = {"a": read_config(configs["documents"])}, [("model.core.heads", ["1"])], 1, flags, tmp_path
-    (trial,) = plan_study(*arguments, trains_here=False)
+    (arm,) = arms(configs["documents"], tmp_path, "model.core.heads=1", overrides=flags, trains_here=False)
+    trial = arm.trial(0)
     assert (trial.settings["trainer"]["accelerator"], trial.settings["trainer"]["devices"]) == ("cuda", "64")
 
 

@@ -96,6 +96,7 @@ def write_configs(folder):
     data["joint"] = dict(data)
     (folder / "counting.txt").write_text(counting(), encoding="utf-8")
     data["language_model"] = {"path": str(folder / "counting.txt"), "max_length": 24, "batch_tokens": 240}
+    data["probes"] = {"path": "probe:recall", "length": 4, "held_out": 8, "batch_size": 7, "epoch_batches": 6}
     core = {"width": 32, "heads": 2, "layers": 1, "feedforward": 48}
     for task in data:
         config = {

@@ -97,3 +97,12 @@ def test_predict_continues_each_line(trained, tmp_path):
     assert "--beam_size does not apply" in refusal("predict", run, "--beam_size", 2)
     assert "top_p must be above 0" in refusal("predict", run, "--top_p", 0, stdin="one")
     assert "reads its last 24" in triptych("predict", run, stdin="one " * 99).err
+
+
+def test_longer_test_windows_give_the_loss_that_evaluate_does_at_that_length(configs, tmp_path):
+    flags = "--config", configs["language_model"], "--model.test_longer=[2,4]", "--trainer.max_steps=9"
+    triptych("train", *flags, "--run_dir", tmp_path)
+    for factor in (2, 4):
+        (found,) = triptych("evaluate", tmp_path, f"--data.max_length={24 * factor}", "--json").objects
+        assert results(tmp_path)["metrics"][f"test/loss_{factor}x"] == pytest.approx(found["metrics"]["test/loss"])
+    assert "learned positions end" in refusal("data", *flags, "--model.core.positions=learned")

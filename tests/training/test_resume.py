@@ -58,7 +58,7 @@ def test_early_stopping_counts_across_a_resume(configs, tmp_path, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("devices", [1, 2])
-@pytest.mark.parametrize("task", [*tiny.TASKS, "joint"])
+@pytest.mark.parametrize("task", [*tiny.TASKS, "joint", "probes"])
 def test_a_preempted_job_resumes_bit_for_bit(configs, tmp_path, task, devices, workers):
     command = ("-c", configs[task], *STATEFUL, "--trainer.devices", devices, "--data.num_workers", workers, "--run_dir")
     train(*command, tmp_path / "whole")

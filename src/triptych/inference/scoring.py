@@ -162,7 +162,9 @@ def resampled_intervals(count: int, measure: Callable[[np.ndarray], dict[str, fl
     """Of each value that `measure` gives for a resample, which it takes as row numbers."""
     random = np.random.default_rng(0)
     samples = [measure(random.integers(count, size=count)) for _ in range(RESAMPLES)]
-    return {name: np.percentile([sample[name] for sample in samples], [2.5, 97.5]).tolist() for name in samples[0]}
+    # A value that only a few examples have is missing from some resamples.
+    names = dict.fromkeys(name for sample in samples for name in sample)
+    return {name: np.percentile([own[name] for own in samples if name in own], [2.5, 97.5]).tolist() for name in names}
 
 
 def mean_interval(values: np.ndarray) -> list[float]:

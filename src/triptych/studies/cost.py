@@ -47,9 +47,8 @@ def measure_costs(cores: Mapping[str, CoreConfig], lengths: Sequence[int], devic
     place = torch.cuda.get_device_name(device) if device.type == "cuda" else "one CPU thread"
     method = (
         f"{'A causal stack' if is_causal else 'An encoder'} of depth {first.layers} and width {first.width}, on one "
-        f"sequence, in fp32 on {place}. Operations are those of the forward pass's matrix products and "
-        "convolutions, masked scores included. Time, the least of several, and tensors' memory are of a forward and backward "
-        "pass."
+        f"sequence, in fp32 on {place}. Operations are those of the forward pass's matrix products and convolutions, "
+        "masked scores included. Time, the least of several, and tensors' memory are of a forward and backward pass."
     )
     with _one_thread(), torch.random.fork_rng(devices=[]):
         return {label: _measure(core, list(lengths), device, is_causal, method) for label, core in cores.items()}

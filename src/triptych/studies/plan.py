@@ -218,7 +218,10 @@ class Planner:
             for arm in self.arms:
                 is_twin = identity(arm.config.settings) == identity(config.settings)
                 require(not is_twin, f"it is the same run as {arm.variant.name}: drop one of them.")
-                require(_folder_name(arm.variant.name) != _folder_name(variant.name), "another variant has its name.")
+                require(arm.variant.name != variant.name, "another variant has its name.")
+                require(
+                    arm.variant.label != variant.label, f"{arm.variant.name} too would be shown as {variant.label}."
+                )
             compared, tuned_by = self._metrics(run)
         unused = unused_settings(config, run.data)
         self._unused = unused if self._unused is None else {key: unused[key] for key in self._unused.keys() & unused}

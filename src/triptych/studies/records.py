@@ -11,6 +11,9 @@ from triptych.studies.plan import Arm, Trial
 from triptych.studies.tuning import Search
 from triptych.training.config_files import flatten
 
+Scores = dict[str, dict[int, float]]
+"""By metric and seed."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Record:
@@ -29,8 +32,9 @@ class Record:
     compared: list[Metric]
     series: list[Metric] = field(default_factory=list)
     """One score at several lengths."""
-    scores: dict[str, dict[int, float]]
-    """By metric and seed."""
+    scores: Scores
+    rematches: dict[float, Scores] = field(default_factory=dict)
+    """Its scores at the learning rates of variants that it lost to."""
     examples: str = ""
     """The fingerprint of what it was scored on."""
     curve_metric: str = ""
@@ -52,12 +56,6 @@ class Record:
 def record_arm(arm: Arm, baseline: Arm, trials: Sequence[Trial], finished: Sequence[Trial], split: str) -> Record:
     """The scores are of the `finished` trials. What is wrong with the attention is taken from all `trials`."""
     results = {trial.seed: trial.folder.read_results() for trial in finished}
-    series = sorted((metric for metric in arm.metrics if metric.length), key=lambda metric: metric.length or ())
-    scores = {
-        metric.name: {seed: found["metrics"][key] for seed, found in results.items() if key in found["metrics"]}
-        for metric in [*arm.compared, *series]
-        for key in [f"{split}/{metric.name}"]
-    }
     findings, curve_metric = [trial.folder.read_findings() for trial in trials], f"validation/{arm.tuned_by.name}"
     own, first = flatten(arm.config.settings), flatten(baseline.config.settings)
     return Record(
@@ -68,8 +66,8 @@ def record_arm(arm: Arm, baseline: Arm, trials: Sequence[Trial], finished: Seque
         is_control=arm.variant.is_control,
         split=split,
         compared=arm.compared,
-        series=series,
-        scores=scores,
+        series=_series(arm),
+        scores=read_scores(arm, finished, split),
         curve_metric=curve_metric,
         curves={trial.seed: _curve(trial, curve_metric) for trial in finished},
         changes={key: value for key, value in own.items() if value != first.get(key)},
@@ -77,6 +75,16 @@ def record_arm(arm: Arm, baseline: Arm, trials: Sequence[Trial], finished: Seque
         broken_invariants=_distinct(findings, "broken_invariants"),
         **_facts(list(results.values()), split),
     )
+
+
+def read_scores(arm: Arm, finished: Sequence[Trial], split: str) -> Scores:
+    found = {trial.seed: trial.folder.read_results()["metrics"] for trial in finished}
+    keys = {metric.name: f"{split}/{metric.name}" for metric in [*arm.compared, *_series(arm)]}
+    return {name: {seed: own[key] for seed, own in found.items() if key in own} for name, key in keys.items()}
+
+
+def _series(arm: Arm) -> list[Metric]:
+    return sorted((metric for metric in arm.metrics if metric.length), key=lambda metric: metric.length or ())
 
 
 def _curve(trial: Trial, metric: str) -> dict[int, float]:

@@ -59,7 +59,10 @@ class Report:
             "times in five.",
         ]
         if any(record.search for record in self.records):
-            sentences.append("Each variant's learning rate was chosen on validation data, with a seed of its own.")
+            sentences.append(
+                "Each variant's learning rate was chosen on validation data, with a seed that is not counted. Where "
+                "two rates differ, a corrected verdict must also hold with the loser at the winner's rate."
+            )
         else:
             sentences.append("No learning rate was tuned, and one rate may suit the variants unequally: see --tune.")
         if any(record.should_match for record in self.records):

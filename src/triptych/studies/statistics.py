@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
 
-from scipy import integrate, optimize, stats
+from scipy import integrate, optimize, special, stats
 
 LEVEL, POWER = 0.05, 0.8
 
@@ -17,13 +17,6 @@ class Estimate(NamedTuple):
     """Half of the 95% interval. None for a single value or equal ones, which say nothing of the noise."""
 
 
-class Corrected(NamedTuple):
-    p: float
-    corrected_p: float
-    detectable: float
-    """A true difference of this size would be found in four of five studies with the same noise."""
-
-
 def estimate(values: Sequence[float]) -> Estimate | None:
     if len(values) < 2:
         return Estimate(values[0], None) if values else None
@@ -31,20 +24,23 @@ def estimate(values: Sequence[float]) -> Estimate | None:
     return Estimate(mean, margin if margin > 1e-12 * max(1, abs(mean)) else None)
 
 
-def correct(differences: Sequence[Sequence[float]]) -> list[Corrected]:
-    """Tests each comparison's paired differences, which must vary (Holm, 1979).
+def p_value(differences: Sequence[float]) -> float:
+    """Of two or more paired differences, on both sides."""
+    mean, error = statistics.fmean(differences), _standard_error(differences)
+    return float(2 * special.stdtr(len(differences) - 1, -abs(mean) / error) if error else not mean)
 
-    Of those with no true difference, the chance that any gets a corrected p below LEVEL is at most LEVEL.
-    """
-    errors, counts = list(map(_standard_error, differences)), list(map(len, differences))
-    t = [abs(statistics.fmean(values)) / error for values, error in zip(differences, errors, strict=True)]
-    p = (2 * stats.t.sf(t, [count - 1 for count in counts])).tolist()
-    corrected, largest = {}, 0.0
+
+def holm(p: Sequence[float]) -> list[float]:
+    """Of the comparisons with no true difference, the chance that any falls below LEVEL is at most LEVEL."""
+    corrected, largest = [1.0] * len(p), 0.0
     for rank, number in enumerate(sorted(range(len(p)), key=p.__getitem__)):
         corrected[number] = largest = max(largest, min(1.0, (len(p) - rank) * p[number]))
-    # One more comparison would have been found, had it reached the level at which the procedure stopped.
-    level = LEVEL / max(1, sum(value >= LEVEL for value in corrected.values()))
-    return [Corrected(p[i], corrected[i], errors[i] * _detectable(level, counts[i])) for i in range(len(p))]
+    return corrected
+
+
+def detectable(differences: Sequence[float], level: float) -> float:
+    """The true difference that four of five studies with this noise would find, at this level of p."""
+    return _standard_error(differences) * _detectable(level, len(differences))
 
 
 def _standard_error(values: Sequence[float]) -> float:

@@ -13,10 +13,11 @@ from triptych.studies.audit import departures, device_notes
 from triptych.studies.executors import Executor
 from triptych.studies.formats import write_report
 from triptych.studies.plan import Arm, Design, Trial, plan_study
-from triptych.studies.records import Record, record_arm
+from triptych.studies.records import Record, read_scores, record_arm
 from triptych.studies.report import Report
 from triptych.studies.tuning import Search, choose_rate, has_diverged, search_trials
 from triptych.studies.variants import Variant
+from triptych.studies.verdicts import rematches_due
 from triptych.training.loggers import log_report
 
 logger = logging.getLogger(__name__)
@@ -70,7 +71,7 @@ class Study:
         by_seed = itertools.chain.from_iterable(itertools.zip_longest(*self._trials.values()))
         self.failures |= self._train([trial for trial in by_seed if trial])
         groups = itertools.groupby(self.arms, lambda arm: arm.config_name)
-        return [record for _, arms in groups for record in self._records(list(arms))]
+        return self._with_rematches([record for _, arms in groups for record in self._records(list(arms))])
 
     def publish(self, report: Report, stem: Path) -> None:
         for warning in report.warnings:
@@ -93,8 +94,24 @@ class Study:
             if search.best is None:
                 self.failures[arm.name] = f"It diverged at every learning rate: lower --tune. See {arm.folder}."
             else:
-                self._trials[arm] = [arm.trial(1 + number, search.best) for number in range(self.design.seeds)]
+                self._trials[arm] = self._new_seeds(arm, search.best)
         logger.info("Training each variant at its best rate, with new seeds")
+
+    def _new_seeds(self, arm: Arm, rate: float) -> list[Trial]:
+        return [arm.trial(1 + number, rate) for number in range(self.design.seeds)]
+
+    def _with_rematches(self, records: list[Record]) -> list[Record]:
+        arms = {(arm.config_name, arm.variant.name): arm for arm in self.arms}
+        due = {(arms[loser.config, loser.variant], rate): loser for loser, rate in rematches_due(records)}
+        trials = {key: self._new_seeds(*key) for key in due}
+        if due:
+            logger.info("Training the losers of clear comparisons again, at the winners' rates")
+        failures = self._train(list(itertools.chain.from_iterable(trials.values())))
+        self.failures |= {name: why for name, why in failures.items() if not has_diverged(why)}
+        for (arm, rate), loser in due.items():
+            finished = [trial for trial in trials[arm, rate] if trial.name not in failures]
+            loser.rematches[rate] = read_scores(arm, finished, self.design.split)
+        return records
 
     def _records(self, arms: list[Arm]) -> list[Record]:
         finished = {arm: [trial for trial in self._trials[arm] if trial.name not in self.failures] for arm in arms}

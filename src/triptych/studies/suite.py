@@ -9,7 +9,7 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
 from triptych.errors import InputError, listing, require
 from triptych.places import PRESETS
 from triptych.studies.tuning import DEFAULT_FACTORS
-from triptych.training.config_files import Preset, find_config, read_layer, read_yaml
+from triptych.training.config_files import Preset, find_config, flatten, read_layer, read_yaml
 
 SUITES = ("quick", "full")
 
@@ -70,4 +70,8 @@ class Suite:
     def layers(self, name: str, trust_code: bool) -> list[dict[str, Any]]:
         """A task's config, and what the suite changes in it."""
         task = self.tasks[name]
-        return [read_layer(find_config(task.config), trust_code), Preset(self.settings), dict(task.settings)]
+        return [
+            read_layer(find_config(task.config), trust_code),
+            Preset(flatten(self.settings)),
+            flatten(task.settings),
+        ]

@@ -3,15 +3,34 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
 
 from triptych.inference.scoring import Metric
 from triptych.studies.matching import TOLERANCE, is_matched
-from triptych.studies.records import Record
-from triptych.studies.statistics import LEVEL, Corrected, Estimate, correct, estimate
+from triptych.studies.records import Record, Scores
+from triptych.studies.statistics import LEVEL, Estimate, detectable, estimate, holm, p_value
 
 WITHIN_NOISE = "within noise"
 CONTROL_MARGINS = 3
 """A task sees attention if its control is worse by so many times the margin of that difference."""
+
+
+class Test(NamedTuple):
+    p: float
+    corrected_p: float
+    detectable: float
+
+
+class Rematch(NamedTuple):
+    """The loser of a comparison, to be run again at the winner's learning rate.
+
+    A noisy search may give equal variants different rates, and their scores then truly differ. So a difference
+    between variants at different rates counts only if it also holds at one rate.
+    """
+
+    loser: Record
+    rate: float
 
 
 @dataclass(frozen=True)
@@ -19,7 +38,7 @@ class Comparison:
     record: Record
     measure: Metric
     baseline: Record | None = None
-    test: Corrected | None = None
+    test: Test | None = None
 
     @property
     def metric(self) -> str:
@@ -28,19 +47,20 @@ class Comparison:
     @property
     def values(self) -> dict[int, float]:
         """By seed."""
-        return self._values(self.record)
+        return self._values(self.record.scores)
 
     @property
     def score(self) -> Estimate | None:
         return estimate(list(self.values.values()))
 
-    @property
+    @cached_property
     def differences(self) -> list[float]:
         """Paired: runs of one seed share their batches and augmentation, so some of their noise cancels."""
-        first = self._values(self.baseline) if self.baseline and not self.record.leaks + self.baseline.leaks else {}
-        return [value - first[seed] for seed, value in self.values.items() if seed in first]
+        if self.baseline is None or self.record.leaks or self.baseline.leaks:
+            return []
+        return _paired(self.values, self._values(self.baseline.scores))
 
-    @property
+    @cached_property
     def difference(self) -> Estimate | None:
         return estimate(self.differences)
 
@@ -63,6 +83,30 @@ class Comparison:
         if difference.margin is None:
             return "too few seeds to tell" if difference.mean else WITHIN_NOISE
         return None
+
+    @cached_property
+    def rematch(self) -> Rematch | None:
+        """None if they share a rate, or the loser diverged at the winner's."""
+        if self.untested or not self.baseline:
+            return None
+        winner, loser = (self.baseline, self.record) if self._is_worse else (self.record, self.baseline)
+        rate = winner.search and winner.search.best
+        if not (rate and loser.search) or rate == loser.search.best or loser.search.scores.get(rate, 0) is None:
+            return None
+        return Rematch(loser, rate)
+
+    @cached_property
+    def rematch_p(self) -> float | None:
+        """None if a rematch is due, and has not been run."""
+        if not (self.rematch and self.baseline):
+            return 0.0
+        loser, rate = self.rematch
+        if rate not in loser.rematches:
+            return None
+        again = self._values(loser.rematches[rate])
+        found = _paired(self._values(self.baseline.scores) if self._is_worse else self.values, again)
+        is_ahead = len(found) > 1 and (sum(found) > 0) == self.measure.higher_is_better
+        return p_value(found) if is_ahead else 1.0
 
     @property
     def verdict(self) -> str:
@@ -93,6 +137,8 @@ class Comparison:
                 f"its parameters differ from the baseline's by {record.parameters / target - 1:+.1%}, and no "
                 f"feed-forward size brings that within {TOLERANCE:.0%}"
             )
+        if self.rematch and self.test and self.rematch_p is not None and self.test.p < LEVEL <= self.rematch_p:
+            found.append(f"the difference does not hold when both have the learning rate {self.rematch.rate:g}")
         return found + ["it is not clearly worse, so this task may not see attention"] * self.is_blind
 
     @property
@@ -103,13 +149,17 @@ class Comparison:
         margins = self.margins_worse
         return self.untested == WITHIN_NOISE if margins is None else margins < CONTROL_MARGINS
 
-    def _values(self, record: Record) -> dict[int, float]:
-        return {seed: value for seed, value in record.scores.get(self.measure.name, {}).items() if math.isfinite(value)}
+    @property
+    def _is_worse(self) -> bool:
+        return (sum(self.differences) < 0) == self.measure.higher_is_better
+
+    def _values(self, scores: Scores) -> dict[int, float]:
+        return {seed: value for seed, value in scores.get(self.measure.name, {}).items() if math.isfinite(value)}
 
     def _verdict(self, p: float | None) -> str:
         if p is None or p >= LEVEL:
             return self.untested or WITHIN_NOISE
-        return "worse" if (self.margins_worse or 0) > 0 else "better"
+        return "worse" if self._is_worse else "better"
 
 
 def compare(records: Sequence[Record]) -> list[Comparison]:
@@ -117,12 +167,36 @@ def compare(records: Sequence[Record]) -> list[Comparison]:
 
     All of them together are the family that is corrected for.
     """
+    rows = _untested(records)
+    tested = {number: row for number, row in enumerate(rows) if not row.untested}
+    corrected = _corrected(list(tested.values()), missing=1.0)
+    # One more comparison would have been found, had it reached the level at which Holm's procedure stopped.
+    level = LEVEL / max(1, sum(p >= LEVEL for p in corrected))
+    for (number, row), p in zip(tested.items(), corrected, strict=True):
+        rows[number] = replace(row, test=Test(p_value(row.differences), p, detectable(row.differences, level)))
+    return rows
+
+
+def rematches_due(records: Sequence[Record]) -> list[Rematch]:
+    """Those that could lead to a corrected verdict, and have not been run."""
+    rows = [row for row in _untested(records) if not row.untested]
+    hopeful = (row for row, p in zip(rows, _corrected(rows, missing=0.0), strict=True) if p < LEVEL)
+    return [row.rematch for row in hopeful if row.rematch and row.rematch_p is None]
+
+
+def _untested(records: Sequence[Record]) -> list[Comparison]:
     rows = []
     for config in dict.fromkeys(record.config for record in records):
         baseline, *others = (record for record in records if record.config == config)
         for measure in baseline.compared:
             rows += [Comparison(baseline, measure), *(Comparison(record, measure, baseline) for record in others)]
-    tested = [number for number, row in enumerate(rows) if not row.untested]
-    for number, test in zip(tested, correct([rows[number].differences for number in tested]), strict=True):
-        rows[number] = replace(rows[number], test=test)
     return rows
+
+
+def _corrected(rows: Sequence[Comparison], missing: float) -> list[float]:
+    """`missing` is the p of a rematch that has not been run."""
+    return holm([max(p_value(row.differences), missing if row.rematch_p is None else row.rematch_p) for row in rows])
+
+
+def _paired(values: dict[int, float], others: dict[int, float]) -> list[float]:
+    return [value - others[seed] for seed, value in values.items() if seed in others]

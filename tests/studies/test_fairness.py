@@ -1,0 +1,109 @@
+"""Named variants, matched parameters, the control and the search over learning rates."""
+
+import csv
+import json
+
+import pytest
+import yaml
+
+import triptych as api
+from tests.support.commands import ROOT, refusal, results, triptych
+from tests.support.studies import arms
+from triptych.core.mixers import MIXERS
+from triptych.studies.variants import named_variant, read_variants
+
+
+def variants_file(folder, text):
+    (folder / "variants.yaml").write_text(text, encoding="utf-8")
+    return folder / "variants.yaml"
+
+
+def test_variants_have_their_own_settings_and_names_and_combine_with_vary(configs, tmp_path):
+    (tmp_path / "mine.py").write_bytes((ROOT / "examples" / "sink_attention.py").read_bytes())
+    text = """
+        plain:
+        no: {model: {core: {attention: {source: "mine.py:SinkAttention", args: {start: 1e-3}}}}, name: A sink}
+    """
+    named = read_variants(variants_file(tmp_path, text))
+    found = arms(configs["documents"], tmp_path, "model.core.heads=1,2", named=named)
+    assert [arm.variant.name for arm in found] == ["plain, heads=1", "plain, heads=2", "no, heads=1", "no, heads=2"]
+    last = found[-1]
+    assert (last.variant.label, last.config.core.heads) == ("A sink, heads=2", 2)
+    assert (last.config.core.attention.file, last.config.core.attention.args) == (tmp_path / "mine.py", {"start": 1e-3})
+
+
+@pytest.mark.parametrize(
+    ("text", "flags", "message"),
+    [
+        ("[a, b]", "", "should hold names"),
+        ("a: rotary", "", "a has 'rotary'"),
+        ("a: {}\nb: {}\na: {}", "", "two variants named a"),
+        ("a: {}\nb: {}", "", "the same run as a"),
+        ("a: {name: X}\nb: {name: X, model.core.heads: 1}", "", "shown as X"),
+        ("a: {seed_everything: 1}", "", "cannot set seed_everything"),
+        ("a: {model.core.head: 1}", "", "Did you mean model.core.heads"),
+        ("a: {model.core.heads: 1}", "--model.core.heads 2", "since a sets it"),
+        ("a: {model.core.heads: 1}", "--vary model.core.heads=1,2", "--vary cannot take it"),
+        ("a: {model.core.mixer: delta}\nb: {model.core.mixer_args.max_beta: 2}", "", "no argument of 'softmax'"),
+        ("a: {model.optimizer.lr: 1}", "--tune", "the same search"),
+        ("a: {model.core.feedforward: 9}", "--match", "how parameters are matched"),
+        ("a: {}", "--tune 1", "two or more"),
+        ("a: {}", "--tune fast", "multiples of the learning rate"),
+        ("a: {model.pooling: cls}", "--control", "class token would see no input"),
+    ],
+)
+def test_an_unfair_or_unclear_study_is_refused(configs, tmp_path, text, flags, message):
+    command = "ablate", "-c", configs["documents"], "--variants", variants_file(tmp_path, text), *flags.split()
+    assert message in refusal(*command, "--run_dir", tmp_path / "study")
+    assert not (tmp_path / "study").exists()
+
+
+def test_every_mixer_and_the_control_is_matched_to_within_two_percent(configs, tmp_path):
+    named = [named_variant(name, {"model.core.mixer": name}) for name in MIXERS if name != "none"]
+    flags = ["--model.core.feedforward=128"]
+    found = arms(configs["probes"], tmp_path, named=named, overrides=flags, match=True, control=True)
+    built = [arm.config.build_module(arm.config.build_data()) for arm in found]
+    first, *others = (sum(weight.numel() for weight in module.parameters()) for module in built)
+    assert others == pytest.approx([first] * len(named), rel=0.02)
+    assert len({arm.config.core.feedforward for arm in found}) > 3
+    assert (found[-1].config.core.mixer, found[0].config.core.feedforward) == ("none", 128)
+
+
+def test_a_rate_of_the_search_moves_muons_with_it(configs, tmp_path):
+    flags = ["--model.optimizer.name=muon", "--model.optimizer.muon_lr=0.002"]
+    (arm,) = arms(configs["documents"], tmp_path, "model.core.heads=1", overrides=flags, tune=[1, 3])
+    optimizer = arm.trial(0, 0.03).settings["model"]["optimizer"]
+    assert (optimizer["lr"], optimizer["muon_lr"]) == pytest.approx((0.03, 0.006))
+
+
+@pytest.mark.slow
+def test_each_variant_trains_with_new_seeds_at_its_best_rate(configs, tmp_path):
+    variants = {"plain": {}, "wide": {"name": "Wide", "model.core.width": 128}}
+    options = {"variants": variants, "seeds": 2, "tune": [0.001, 1, 1e30], "match": True, "control": True}
+    rows = api.ablate(configs["language_model"], None, {"trainer.max_epochs": 2}, tmp_path, **options)
+    assert [row["name"] for row in rows] == ["plain", "Wide", "control: no mixing"]
+    assert "no feed-forward size brings that within 2%" in rows[1]["findings"]
+    for row, stored in zip(rows, json.loads((tmp_path / "report.json").read_bytes())["records"], strict=True):
+        folder = tmp_path / "language_model" / row["variant"]
+        searched = {
+            run.parent.name: results(run)["metrics"] for run in folder.glob("*/seed-0") if (run / "model").is_dir()
+        }
+        assert not any("test/loss" in metrics for metrics in searched.values())
+        best = min(searched, key=lambda name: searched[name]["validation/perplexity"])
+        assert (best, stored["search"]["scores"]["1e+28"]) == (f"lr={row['learning_rate']}", None)
+        finals = {seed: results(folder / best / f"seed-{seed}") for seed in (1, 2)}
+        assert row["values"] == {seed: found["metrics"]["validation/perplexity"] for seed, found in finals.items()}
+        optimizer = yaml.safe_load((folder / best / "seed-1" / "config.yaml").read_bytes())["model"]["optimizer"]
+        assert optimizer["lr"] == row["learning_rate"]
+    with (tmp_path / "report.csv").open(encoding="utf-8", newline="") as file:
+        released = "config metric variant seeds mean margin difference difference_margin verdict parameters throughput"
+        assert next(csv.reader(file))[:13] == [*released.split(), "unit", "values"]
+
+
+@pytest.mark.slow
+def test_a_forked_run_gives_the_numbers_of_a_command(configs, tmp_path):
+    triptych(
+        "ablate", "-c", configs["images"], "--vary=model.core.heads=2", "--seeds=2", "--jobs=1", "--run_dir", tmp_path
+    )
+    alone = api.train(configs["images"], {"seed_everything": 1}, tmp_path / "alone")
+    assert results(tmp_path / "images" / "heads=2" / "seed-1")["metrics"] == pytest.approx(alone["metrics"], rel=1e-4)

@@ -1,0 +1,22 @@
+from triptych.inference.scoring import Metric
+from triptych.studies.plan import Design, plan_study
+from triptych.studies.records import Record
+from triptych.studies.variants import combine, parse_variation
+from triptych.training.config_files import read_config
+
+SCORE = Metric("score", higher_is_better=True)
+
+
+def arms(config, folder, *variations, named=(), overrides=(), trains_here=True, **design):
+    variants = combine(named, list(map(parse_variation, variations)))
+    return plan_study(
+        {"a": read_config(config)}, variants, overrides, folder, Design(**design), trains_here=trains_here
+    )
+
+
+def record(values, name="b", measure=SCORE, config="a", **more):
+    """`values` are by seed, or a list."""
+    values = values if isinstance(values, dict) else dict(enumerate(map(float, values)))
+    facts = {"parameters": 1, "throughput": 1.0} if values else {}
+    names = {"config": config, "title": config, "variant": name, "label": name}
+    return Record(**names, compared=[measure], scores={measure.name: values}, **facts | more)
