@@ -46,7 +46,8 @@ class Report:
 
     @property
     def labels(self) -> list[str]:
-        return list(dict.fromkeys(record.label for record in self.records))
+        """The baseline's first, and the control's last."""
+        return list(dict.fromkeys(own.label for own in sorted(self.records, key=lambda own: own.is_control)))
 
     @property
     def method(self) -> str:

@@ -1,0 +1,232 @@
+"""Writes docs/verdicts.md, its figures and the README's summary from the records in docs/results/verdicts/.
+
+python -m benchmarks.verdicts [--add runs/bench/report.json --hardware "two cores of ..."]
+"""
+
+import argparse
+import json
+import re
+import statistics
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from triptych.studies.cost import Cost
+from triptych.studies.formats import escaped, markdown_table
+from triptych.studies.mechanisms import CONTROL, known_mechanisms
+from triptych.studies.records import Record
+from triptych.studies.report import MARKS, Report, Table, shown
+from triptych.studies.statistics import LEVEL, estimate, p_value
+from triptych.studies.suite import Suite
+from triptych.studies.verdicts import WITHIN_NOISE, rematches_due
+from triptych.views.canvas import as_bytes
+
+ROOT = Path(__file__).parents[1]
+RECORDS = ROOT / "docs" / "results" / "verdicts"
+FIXED_STATE = ("linear", "gla", "mamba2", "delta", "gated_delta")
+_GENERATED = re.compile(r"(?s)(?<=<!-- written by benchmarks/verdicts.py -->\n).*?(?=<!-- end -->)")
+_SUMMARY = {
+    "recall, 16 pairs": ("recall", "accuracy", "{:.0%}"),
+    "64 pairs": ("recall", "accuracy_4x", "{:.0%}"),
+    "parity, 4× length": ("parity", "accuracy_4x", "{:.0%}"),
+    "text, loss": ("language_model", "loss", "{:.2f}"),
+    "4× length": ("language_model", "loss_4x", "{:.2f}"),
+    "translation, BLEU": ("translation", "bleu", "{:.0f}"),
+    "ListOps": ("documents", "accuracy", "{:.0%}"),
+    "images": ("images", "accuracy", "{:.1%}"),
+}
+
+
+@dataclass
+class Stored:
+    """One mechanism's file."""
+
+    records: dict[str, Record] = field(default_factory=dict)
+    """By task."""
+    cost: Cost | None = None
+    origin: dict[str, Any] = field(default_factory=dict)
+
+
+def read_stored(folder: Path = RECORDS) -> dict[str, Stored]:
+    files = (folder / f"{name}.json" for name in sorted(known_mechanisms(), key=lambda name: name == CONTROL))
+    return {file.stem: TypeAdapter(Stored).validate_json(file.read_bytes()) for file in files if file.is_file()}
+
+
+def add(report: dict[str, Any], hardware: str, folder: Path = RECORDS) -> None:
+    """What the report has takes the place of what was there, and the rest stays."""
+    stored = read_stored(folder)
+    for record in TypeAdapter(list[Record]).validate_python(report["records"]):
+        own = stored.setdefault(record.variant, Stored())
+        earlier = own.records.get(record.config)
+        # Each command holds only those of the baseline's rematches that its own mechanisms call for.
+        kept = earlier.rematches if earlier and earlier.scores == record.scores else {}
+        own.records[record.config] = replace(record, rematches=kept | record.rematches, throughput=None)
+        if cost := report["costs"].get(record.label):
+            own.cost = TypeAdapter(Cost).validate_python(cost)
+        own.origin = {"hardware": hardware, "versions": report["versions"], "commit": report["commit"]}
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, own in stored.items():
+        content = json.dumps(TypeAdapter(Stored).dump_python(own, mode="json", exclude_defaults=True), indent=1)
+        # A line for each innermost list or object keeps the file short.
+        content = re.sub(r"[\[{][^\[\]{}]*[\]}]", lambda match: " ".join(match[0].split()), content)
+        (folder / f"{name}.json").write_text(content + "\n", encoding="utf-8")
+
+
+def as_report(stored: dict[str, Stored]) -> Report:
+    records = [
+        own.records[task] for task in Suite.read("quick").tasks for own in stored.values() if task in own.records
+    ]
+    labels = {name: variant.label for name, variant in known_mechanisms().items()}
+    return Report("", records, costs={labels[name]: own.cost for name, own in stored.items() if own.cost})
+
+
+class Findings:
+    """Each gives whether the records reproduce a published finding, and the figures that say so.
+
+    These few comparisons were fixed beforehand, so they are not corrected with the table's.
+    """
+
+    def __init__(self, stored: dict[str, Stored]) -> None:
+        self.stored = stored
+
+    def table(self) -> Table:
+        claims: dict[str, Callable[[], tuple[bool, str]]] = {
+            "Softmax keeps recalling as pairs grow, while fixed-state mixers fall (Arora et al., 2024)": self.recall,
+            "The delta rule recalls more than linear attention with the same state (Schlag et al., 2021)": self.delta,
+            "Only β up to 2 carries parity past the trained length (Grazzi et al., 2025)": self.parity,
+            "ALiBi (Press et al., 2022) and forgetting (Lin et al., 2025) hold their loss past the trained length, "
+            "where rotary positions do not": self.length,
+            "The control is at chance on recall": self.control,
+        }
+        rows = []
+        for claim, find in claims.items():
+            try:
+                holds, figures = find()
+                rows.append([claim, "yes" if holds else "no", figures])
+            except KeyError:
+                rows.append([claim, "not measured", ""])
+        return Table("Published findings", ["finding", "reproduced", "here"], rows)
+
+    def recall(self) -> tuple[bool, str]:
+        falls = {name: self._change(name, "recall", "accuracy_at_2", "accuracy_4x") for name in FIXED_STATE}
+        softmax, *others = (self._mean(name, "recall", "accuracy_4x") for name in ("softmax", *FIXED_STATE))
+        holds = softmax > 0.95 and all(sum(fall) < 0 and p_value(fall) < LEVEL for fall in falls.values())
+        return (
+            holds,
+            f"At 64 pairs, softmax has {softmax:.1%}, and the five have {min(others):.0%} to {max(others):.0%}.",
+        )
+
+    def delta(self) -> tuple[bool, str]:
+        delta, linear = (self._values(name, "recall", "accuracy") for name in ("delta", "linear"))
+        lead = [100 * (a - b) for a, b in zip(delta, linear, strict=True)]
+        figures = f"At 16 pairs, {statistics.fmean(delta):.1%} against {statistics.fmean(linear):.1%}"
+        return sum(lead) > 0 and p_value(lead) < LEVEL, f"{figures}: {shown(estimate(lead), 1, '+')} points."
+
+    def parity(self) -> tuple[bool, str]:
+        names = [name for name, own in self.stored.items() if "parity" in own.records and name != "delta_beta2"]
+        reflecting, *others = (self._mean(name, "parity", "accuracy_4x") for name in ("delta_beta2", "delta", *names))
+        figures = f"At 64 bits, it has {reflecting:.1%}. No other has over {max(others):.1%}, and chance is 50%."
+        return reflecting > 0.9 and max(others) < 0.6, figures
+
+    def length(self) -> tuple[bool, str]:
+        rises = [self._change(name, "language_model", "loss", "loss_4x") for name in ("alibi", "forgetting", "softmax")]
+        holds = max(map(sum, rises[:2])) <= 0 < sum(rises[2]) and p_value(rises[2]) < LEVEL
+        figures = "At four times the length, the loss changes by {} with ALiBi, {} with forgetting and {} with rotary."
+        return holds, figures.format(*(shown(estimate(rise), 2, "+") for rise in rises))
+
+    def control(self) -> tuple[bool, str]:
+        score = self._mean(CONTROL, "recall", "accuracy")
+        return abs(score - 1 / 64) < 0.01, f"At 16 pairs it has {score:.1%}, and chance is {1 / 64:.1%}."
+
+    def _values(self, name: str, task: str, metric: str) -> list[float]:
+        return list(self.stored[name].records[task].scores[metric].values())
+
+    def _mean(self, name: str, task: str, metric: str) -> float:
+        return statistics.fmean(self._values(name, task, metric))
+
+    def _change(self, name: str, task: str, before: str, after: str) -> list[float]:
+        return [b - a for a, b in zip(self._values(name, task, before), self._values(name, task, after), strict=True)]
+
+
+def sensitivity(report: Report) -> Table:
+    """What each score can show."""
+    rows = []
+    for found in report.sections.values():
+        first, control = found[0], next(row for row in found if row.record.is_control)
+        sizes = [row.test.detectable for row in found if row.test and row.corrected_verdict == WITHIN_NOISE]
+        seen = [f"{pick(sizes):.2g}" if sizes else "" for pick in (statistics.median, max)]
+        name = f"{first.record.title}: {first.measure.name.replace('_', ' ')}"
+        rows.append([name, f"{control.margins_worse or 0:.1f}", *seen])
+    return Table(
+        "What the study could see", ["", "control worse by, in margins", "median size", "largest"], rows, [_SEEN]
+    )
+
+
+_SEEN = (
+    "A task sees attention if the control is worse than softmax by three times the margin of that difference. The "
+    "sizes are of the true differences that a comparison without a mark would have found four times in five."
+)
+
+
+def summary(report: Report) -> str:
+    cells = {(row.record.label, row.record.config, row.measure.name): row for row in report.comparisons}
+
+    def cell(label: str, task: str, metric: str, form: str) -> str:
+        row = cells.get((label, task, metric))
+        return f"{form.format(row.score.mean)} {MARKS.get(row.corrected_verdict, '')}" if row and row.score else ""
+
+    rows = [[label, *(cell(label, *column) for column in _SUMMARY.values())] for label in report.labels]
+    return markdown_table(Table("", ["", *_SUMMARY], rows)) + "\n"
+
+
+def page(stored: dict[str, Stored], report: Report) -> str:
+    parts = []
+    if missing := [f"`{name}`" for name in known_mechanisms() if name not in stored]:
+        parts.append(f"Not measured yet: {', '.join(missing)}.")
+    for table in [Findings(stored).table(), *report.overviews, sensitivity(report), *report.cost_tables]:
+        parts += [f"## {table.title}", markdown_table(table), *map(escaped, table.notes)]
+    parts.append("## Curves")
+    parts += [f"{caption}\n\n![](images/verdicts{name}.png)" for name, (caption, _) in report.figures.items() if name]
+    machines = dict.fromkeys(
+        f"{own.origin['hardware']}, torch {own.origin['versions']['torch']}" for own in stored.values()
+    )
+    tested = sum(row.test is not None for row in report.comparisons)
+    parts.append(f"Measured on {'; '.join(machines)}. The correction is for all {tested} comparisons on this page.")
+    return "\n\n".join(parts) + "\n"
+
+
+def pages(stored: dict[str, Stored]) -> dict[Path, str]:
+    """Each page as it should be."""
+    report = as_report(stored)
+    texts = {ROOT / "docs" / "verdicts.md": page(stored, report), ROOT / "README.md": summary(report)}
+    return {path: _GENERATED.sub(lambda _, text=text: text, path.read_text("utf-8")) for path, text in texts.items()}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--add", type=Path, nargs="+", default=[], metavar="REPORT", help="of the quick suite")
+    parser.add_argument("--hardware", help="what the runs trained on")
+    options = parser.parse_args()
+    for path in options.add:
+        content = json.loads(path.read_bytes())
+        if not options.hardware or content["failures"]:
+            parser.error("--add needs --hardware, and a report without failed runs.")
+        if unknown := {record["variant"] for record in content["records"]} - known_mechanisms().keys():
+            parser.error(f"Name {min(unknown)} in configs/bench/mechanisms.yaml first.")
+        add(content, options.hardware)
+    report = as_report(stored := read_stored())
+    for path, text in pages(stored).items():
+        path.write_text(text, encoding="utf-8")
+    for name, (_, figure) in report.figures.items():
+        if name:
+            (ROOT / "docs" / "images" / f"verdicts{name}.png").write_bytes(as_bytes(figure, dpi=100, trim=False))
+    if due := {loser.variant for loser, _ in rematches_due(report.records)}:
+        sys.exit(f"error: some verdicts need runs that the records lack. Bench {', '.join(due)} with the others again.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,46 @@
+import json
+
+import pytest
+
+from benchmarks import verdicts
+from tests.support.studies import record
+from triptych.studies.formats import as_json
+from triptych.studies.report import Report
+from triptych.studies.verdicts import rematches_due
+
+
+def test_the_pages_say_what_the_records_do():
+    stored = verdicts.read_stored()
+    assert rematches_due(verdicts.as_report(stored).records) == []
+    for path, text in verdicts.pages(stored).items():
+        assert path.read_text(encoding="utf-8") == text
+
+
+@pytest.mark.parametrize("task", ["language_model", "translation", "documents", "images"])
+def test_each_real_task_sees_attention_and_is_off_its_ceiling(task):
+    rows = [row for row in verdicts.as_report(verdicts.read_stored()).comparisons if row.record.config == task]
+    assert next(row for row in rows if row.record.is_control).margins_worse >= 3
+    if rows[0].measure.higher_is_better:
+        assert max(row.score.mean for row in rows) < 0.98 * rows[0].measure.scale
+
+
+def test_adding_a_report_keeps_other_tasks_and_the_baselines_other_rematches(tmp_path):
+    def add(*records):
+        verdicts.add(json.loads(json.dumps(as_json(Report("", list(records))))), "a CPU", tmp_path)
+        return verdicts.read_stored(tmp_path)["softmax"].records
+
+    add(record([1, 2], "softmax", rematches={0.1: {"score": {0: 1.0}}}), record([3], "softmax", config="b"))
+    found = add(record([1, 2], "softmax", rematches={0.2: {"score": {0: 2.0}}}))
+    assert (list(found["a"].rematches), found["b"].scores) == ([0.1, 0.2], {"score": {0: 3}})
+    assert add(record([1, 3], "softmax"))["a"].rematches == {}
+
+
+def test_a_finding_that_the_records_contradict_is_reported_as_such():
+    def finding(delta):
+        scores = {"delta": delta, "linear": [0.5, 0.5, 0.5]}
+        records = {name: record([0], scores={"accuracy": dict(enumerate(own))}) for name, own in scores.items()}
+        stored = {name: verdicts.Stored({"recall": own}) for name, own in records.items()}
+        return [row[1] for row in verdicts.Findings(stored).table().rows[:2]]
+
+    assert finding([0.8, 0.81, 0.82]) == ["not measured", "yes"]
+    assert finding([0.2, 0.21, 0.22]) == finding([0.3, 0.6, 0.9]) == ["not measured", "no"]
