@@ -26,7 +26,6 @@ if TYPE_CHECKING:
 Place = str | PathLike[str]
 Settings = Mapping[str, Any]
 """Nested, or by dotted keys. Where a setting names a class or a task, the object itself will do."""
-_SEED_VARIABLE = "PL_GLOBAL_SEED"
 
 
 def train(
@@ -60,10 +59,11 @@ def build(
 
     The seed of an earlier `lightning.seed_everything` takes the place of the config's, unless `overrides` give one.
     """
+    from triptych.seeds import LIGHTNING_SEED
     from triptych.training.unused import check_used
 
     with _as_a_command():
-        seeded = {"seed_everything": int(os.environ[_SEED_VARIABLE])} if _SEED_VARIABLE in os.environ else {}
+        seeded = {"seed_everything": int(os.environ[LIGHTNING_SEED])} if LIGHTNING_SEED in os.environ else {}
         parsed = _parse(config, {**seeded, **(overrides or {})}, trust_code)
         for key in sorted(parsed.flagged):
             is_used = key.startswith(("model.", "data.", "task", "seed_everything"))

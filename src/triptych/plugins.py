@@ -9,7 +9,6 @@ import inspect
 import os
 import re
 import sys
-import time
 import types
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,7 +17,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 from triptych import atomic
 from triptych.errors import InputError, require
 from triptych.places import cache_root
-from triptych.source_text import home_of, require_unedited, standalone_source
+from triptych.source_text import STARTED, home_of, require_unedited, standalone_source
 
 Found = TypeVar("Found")
 _TORCH_CLASS = re.compile(r"torch\.(optim(\.[a-z]+)?\.[A-Z]\w+|nn(\.modules\.loss)?\.\w+Loss)")
@@ -31,7 +30,6 @@ class Code(NamedTuple):
 
 
 _BY_HASH: dict[str, Code] = {}
-_STARTED = time.time()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -136,7 +134,7 @@ def version_of(kind: type) -> str:
     try:
         return f"{kind.__name__} {Plugin.of(kind).load().sha256}"
     except InputError:  # Its text is unknown, so nothing that an earlier process prepared is trusted.
-        return f"{os.getpid()} {id(kind)} {_STARTED}"
+        return f"{os.getpid()} {id(kind)} {STARTED}"
 
 
 def is_foreign(source: object) -> bool:

@@ -16,7 +16,7 @@ from typing import Any
 from triptych.errors import InputError, require
 
 _PLAIN = str | int | float | tuple | list | dict | None
-_STARTED = time.time()
+STARTED = time.time()
 
 
 def home_of(thing: object) -> tuple[types.ModuleType, str] | None:
@@ -35,7 +35,7 @@ def require_unedited(things: Iterable[object]) -> None:
     """Refuses classes and functions whose file no longer has the code that Python has loaded from it."""
     codes = [function.__code__ for thing in things for function in _functions(thing)]
     for file in map(Path, {code.co_filename for code in codes}):
-        if file.is_file() and file.stat().st_mtime > _STARTED:
+        if file.is_file() and file.stat().st_mtime > STARTED:
             written = set(_all_code(compile(file.read_bytes(), file, "exec", dont_inherit=True)))
             is_current = all(code in written for code in codes if Path(code.co_filename) == file)
             require(is_current, f"{file} has been edited since it was imported: reload it, and use its new classes.")

@@ -24,6 +24,7 @@ from triptych.data.plan import Plan, Shard
 from triptych.data.workers import fitting_in_shared_memory, spare_cores
 from triptych.private_api import next_batch
 from triptych.registry import TaskSpec, find_task
+from triptych.seeds import drawing_from
 
 if TYPE_CHECKING:
     from triptych.data.module import DataModule
@@ -198,8 +199,7 @@ class _Batches(Dataset[Batch]):
 
     def __getitem__(self, shard: Shard) -> Batch:  # type: ignore[override]
         data = self.members[shard.task]
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(shard.seed)
+        with drawing_from(shard.seed):
             batch = data.collate(shard.rows) if self.training else {"examples": data.evaluation_examples(shard.rows)}
         return {**batch, **shard._asdict(), "rows": shard.rows.tolist()}
 

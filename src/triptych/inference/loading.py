@@ -20,6 +20,7 @@ from triptych.inference.predictor import Predictor
 from triptych.inference.published import Published, read_published
 from triptych.inference.storage import CONFIG_FILE, WEIGHTS_FILE, StoredModel, read_model
 from triptych.registry import TASKS, code_in
+from triptych.seeds import drawing_from
 
 logger = logging.getLogger(__name__)
 
@@ -47,8 +48,7 @@ def _load_predictor(path: str | PathLike[str], place: torch.device, task: str | 
             fits = name in expected and name in weights and expected[name].shape == weights[name].shape
             if not fits and not (name not in weights and kind.may_lack(name, model.description)):
                 raise InputError(f"{path} is damaged: {WEIGHTS_FILE} does not fit {CONFIG_FILE}, in {name}.")
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(model.seed)
+        with drawing_from(model.seed):
             network = kind.build_network(model.config, model.description)
     # The hub's cached files never change, so their weights stay mapped. A folder's may be overwritten, and are copied.
     network.load_state_dict(weights, strict=False, assign=not Path(path).expanduser().exists())

@@ -9,7 +9,7 @@ import select
 import signal
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 CAN_FORK = sys.platform == "linux"
@@ -29,7 +29,7 @@ class Launcher:
         """Libraries read their variables when they are imported, so those of the first run count for all."""
         if self._process is None or self._process.poll() is not None:
             self.close()
-            command = [sys.executable, "-c", f"from {__name__} import serve; serve()"]
+            command = [sys.executable, "-c", f"import triptych.cli, {__name__}; {__name__}.serve(triptych.cli.main)"]
             # Asking the driver whether there is a GPU would leave CUDA unusable in the forks.
             variables = {**environment, "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
             with log.open("ab") as errors:
@@ -63,14 +63,13 @@ class Launcher:
             self._process = None
 
 
-def serve() -> None:
+def serve(command: Callable[[list[str]], None]) -> None:
     """Returns only in a fork, once its run is over, so that the fork then ends as any command does."""
     # Ctrl-C reaches every process of the study, and this one has yet to report how its run has ended.
     handlers = {name: signal.signal(getattr(signal, name), signal.SIG_IGN) for name in _SIGNALS}
     replies = os.dup(1)
     os.dup2(2, 1)
     gc.disable()
-    from triptych import cli
     from triptych.registry import built_in_tasks
     from triptych.training.config import default_settings
 
@@ -91,7 +90,7 @@ def serve() -> None:
             for name, handler in handlers.items():
                 signal.signal(getattr(signal, name), handler)
             sys.argv = ["triptych", *arguments]
-            return cli.main(arguments)
+            return command(arguments)
         with contextlib.suppress(BrokenPipeError):
             os.write(replies, b"started %d\n" % pid)
             os.write(replies, b"ended %d\n" % os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))

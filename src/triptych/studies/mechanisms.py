@@ -12,7 +12,8 @@ from triptych.errors import InputError, listing, require
 from triptych.places import PRESETS
 from triptych.plugins import Plugin
 from triptych.studies.variants import Variant, read_variants
-from triptych.testing.invariants import EVERYWHERE, LENGTHS, broken_invariants
+from triptych.testing.checker import LENGTHS, broken_invariants
+from triptych.testing.invariants import EVERYWHERE
 from triptych.training.config import Config
 
 logger = logging.getLogger(__name__)

@@ -10,7 +10,8 @@ from triptych.core.config import Kind
 from triptych.core.mixers import MIXERS
 from triptych.errors import InputError, listing, require
 from triptych.plugins import Plugin
-from triptych.testing.invariants import EVERYWHERE, LENGTHS, broken_invariants
+from triptych.testing.checker import LENGTHS, broken_invariants
+from triptych.testing.invariants import EVERYWHERE
 from triptych.testing.leaks import network_leaks
 
 __all__ = ["check_attention", "network_leaks"]

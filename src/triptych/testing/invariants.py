@@ -1,146 +1,25 @@
 """What every attention step and mixer must keep to, and the check of each."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from triptych.core import CoreConfig, KeyValueCache, Mixer, Visibility
+from triptych.core import KeyValueCache, Visibility
 from triptych.core.config import Kind
-from triptych.core.mixers import OPTIONS, without_declined
-from triptych.core.positions import Alibi
-from triptych.core.steps import is_flex, own_step
-from triptych.errors import InputError, listing, require
-from triptych.plugins import entries, instantiate
-from triptych.testing.layers import Layer, MixerLayer, StepLayer
-from triptych.testing.leaks import CAUSAL, SHORT, find_leak, mode_of, own_randomness
+from triptych.errors import InputError
+from triptych.testing.layers import Layer, MixerLayer
+from triptych.testing.leaks import CAUSAL, SHORT, find_leak
 
 EVERYWHERE: tuple[Kind, ...] = ("encoder", "decoder", "cross")
-LENGTHS = (SHORT, 32, 67, 263, 521)
-"""One fills the usual chunks exactly, and the longer ones leave a part of a chunk over."""
-_MOST_SCORES = 2**25
-"""In one example's attention matrices, which a class may well build. It limits the checker's length."""
 _BF16_TOLERANCE = 0.05
-_WINDOW = 2
-_TURNED_ON = {"rotary": "rotary", "position_bias": "alibi", "key_value_heads": 1, "attention_dropout": 0.5}
-_TURNED_ON |= {"qk_norm": True, "gated_output": True, "attention_sinks": True, "score_cap": 0.5}
+WINDOW = 2
 
 Pairs = Iterator[tuple[Tensor, Tensor]]
 """Outputs that must be equal."""
-
-
-def broken_invariants(
-    found: Any,
-    args: dict[str, Any],
-    core: CoreConfig,
-    kinds: Collection[str],
-    tolerance: float = 1e-4,
-    *,
-    length: int,
-    every_option: bool = False,
-) -> list[str]:
-    """Of a user's class or function. One that returns the wrong thing leaves nothing to check, and is an InputError.
-
-    With `every_option`, a mixer is checked under each option that it honours, though `core` has it off.
-    """
-    windows = [window for window in entries(core.window) if window]
-    core = replace(core, window=min(windows, default=None))
-    with own_randomness():
-        if isinstance(found, type) and issubclass(found, Mixer):
-            options = [
-                name for name in OPTIONS if name in found.honours and (every_option or OPTIONS[name].is_on(core))
-            ]
-            return _of_mixer(found, args, without_declined(found, core), kinds, options, tolerance, length)
-        kinds = set(kinds) - {"cross"} if is_flex(found) else kinds
-        step = StepLayer(own_step(found, core, args), core, kinds, tolerance)
-        has_window = core.window is not None and set(kinds) != {"cross"}
-        failures = _failures(
-            step, {name: c for name, c in _STEP_CHECKS.items() if has_window or c[1] is not _window}, length
-        )
-        has_bias = core.positions in ("alibi", "relative") or "forgetting" in entries(core.mixer)
-        if has_bias and set(kinds) != {"cross"} and not failures:
-            plain, inputs = CAUSAL if set(kinds) == {"decoder"} else Visibility(), step.inputs(1, SHORT)
-            if torch.equal(step(*inputs, replace(plain, position_bias=Alibi(core))), step(*inputs, plain)):
-                return ["position bias: it is ignored"]
-    return list(failures.values())
-
-
-def _of_mixer(
-    mixer: type[Mixer],
-    args: dict[str, Any],
-    core: CoreConfig,
-    kinds: Collection[str],
-    options: Collection[str],
-    tolerance: float,
-    length: int,
-) -> list[str]:
-    def layer(kind: str, **changes: Any) -> MixerLayer:
-        torch.default_generator.manual_seed(0)
-        own = replace(core, **changes)
-        return MixerLayer(instantiate(mixer, (own, kind, 0), args), own, [kind], tolerance)
-
-    used = [kind for kind in mixer.kinds if kind in kinds]
-    require(used, f"{mixer.__name__} is for {listing(mixer.kinds)} only, so there is nothing to check.")
-    failures: dict[str, str] = {}
-    for kind in used:
-        failures = _failures(layer(kind), _MIXER_CHECKS, length) | failures
-        if "window" in options:
-            failures = _failures(layer(kind, window=_WINDOW), _WINDOW_CHECKS, 67) | failures
-    for option in [] if failures else [option for option in options if option != "window"]:
-        setting, off, _ = OPTIONS[option]
-        try:
-            plain, turned_on = (layer(used[0], **{setting: value}) for value in (off, _TURNED_ON[option]))
-        except InputError:  # It does not go with the rest of `core`.
-            continue
-        (x,), visibility = plain.inputs(1, SHORT), Visibility(causal=used[0] == "decoder")
-        is_same = torch.equal(plain(x, visibility), turned_on(x, visibility))
-        if is_same and _reach(plain, x, visibility, 0, -1) and (option, core.heads) != ("key_value_heads", 1):
-            failures[option] = f"honours: it lists {option}, and ignores it"
-        for kind in used * (setting == "positions" and _TURNED_ON[option] != core.positions):
-            failures = _failures(layer(kind, positions=_TURNED_ON[option]), _MIXER_CHECKS, SHORT) | failures
-    return list(failures.values())
-
-
-def _failures(step: Layer, checks: "dict[str, tuple[Sequence[str], Check]]", length: int) -> dict[str, str]:
-    chosen = {name: check for name, (used_in, check) in checks.items() if set(used_in) & set(step.kinds)}
-    longest = max(2, min(length, int((_MOST_SCORES / step.core.heads) ** 0.5)))
-    failures: dict[str, str] = {}
-    for tokens in sorted({min(tokens, longest) for tokens in LENGTHS} | {longest}):
-        inputs = step.inputs(3 if tokens < 100 else 1, tokens)
-        for training in (False, True):
-            step.module.train(training)
-            for name, check in chosen.items():
-                if name not in failures and (fault := _fault(check, step, inputs)):
-                    # Only a change in an output shows a leak, and an error does not.
-                    name = _RUNNING if fault.startswith("it raised") and name.startswith("causality") else name
-                    failures.setdefault(name, f"{name} ({fault}, {mode_of(step.module)} at length {tokens})")
-    if _CAUSALITY in failures:  # These follow from a leak.
-        failures = {
-            name: text for name, text in failures.items() if chosen.get(name) not in (_cache, _rows, _bf16_future)
-        }
-    return {name: failures[name] for name in (*chosen, _RUNNING) if name in failures}
-
-
 Check = Callable[..., Pairs | str | None]
 """From the layer and its inputs, gives the outputs to compare, or says what is wrong."""
-
-
-def _fault(check: Check, step: Layer, inputs: Sequence[Tensor]) -> str | None:
-    try:
-        result = check(step, *inputs)
-        if result is None or isinstance(result, str):
-            return result
-        # Large outputs round coarsely, so a gap counts relative to them.
-        gaps = [((found - wanted).abs().max() / wanted.abs().max().clamp(min=1)).detach() for found, wanted in result]
-    except InputError:
-        raise
-    except Exception as error:
-        return f"it raised {error!r}"
-    gap = torch.stack([torch.zeros(()), *gaps]).max()
-    return "the output is NaN" if gap.isnan() else f"by up to {gap:.2g}" if gap > step.tolerance else None
 
 
 def _cut(x: Tensor) -> int:
@@ -232,7 +111,7 @@ def _rows(step: MixerLayer, x: Tensor) -> Pairs:
         yield found, step.run(partial(step.in_pieces, ends=[cut, cut + 1]), x[rows])[:, :, cut:]
 
 
-def _reach(step: Layer, x: Tensor, visibility: Visibility, source: int, target: int) -> float:
+def reach(step: Layer, x: Tensor, visibility: Visibility, source: int, target: int) -> float:
     """How much one token changes another's output."""
     changed = x.clone()
     changed[:, :, source] = step.draw(*x[:, :, source].shape)
@@ -241,14 +120,14 @@ def _reach(step: Layer, x: Tensor, visibility: Visibility, source: int, target: 
 
 def _window_edge(step: Layer, x: Tensor) -> str | None:
     near = Visibility(causal="decoder" in step.kinds)
-    is_narrow = x.shape[2] > _WINDOW and _reach(step, x, near, 0, 1) and not _reach(step, x, near, 0, _WINDOW)
-    return f"a window of {_WINDOW} does not reach so far" if is_narrow else None
+    is_narrow = x.shape[2] > WINDOW and reach(step, x, near, 0, 1) and not reach(step, x, near, 0, WINDOW)
+    return f"a window of {WINDOW} does not reach so far" if is_narrow else None
 
 
 def _both_ways(step: Layer, x: Tensor) -> str | None:
     # A convolution may reach both ways by itself, and a decay may leave little of a far token.
     is_one_way = any(
-        _reach(step, x, Visibility(), 0, far) > 1e-3 and not _reach(step, x, Visibility(), far, 0)
+        reach(step, x, Visibility(), 0, far) > 1e-3 and not reach(step, x, Visibility(), far, 0)
         for far in {1, min(x.shape[2], SHORT) - 1}
     )
     return "it ignores visibility.causal" if is_one_way else None
@@ -264,16 +143,16 @@ def _cross(step: Layer, query: Tensor, key: Tensor, value: Tensor) -> Pairs:
 
 
 def _window(step: Layer, *inputs: Tensor) -> Pairs:
-    near, cut = Visibility(window=_WINDOW), _cut(inputs[0])
+    near, cut = Visibility(window=WINDOW), _cut(inputs[0])
     if isinstance(step, MixerLayer):  # It takes its window from the config.
         near = Visibility(causal="decoder" in step.kinds)
-    if cut > _WINDOW and not step.randomness(*inputs, near)[1]:
+    if cut > WINDOW and not step.randomness(*inputs, near)[1]:
         expected = step(*inputs, near)
         yield (
-            step(*(step.redrawn(x, cut) for x in inputs), near)[:, :, : cut - _WINDOW],
-            expected[:, :, : cut - _WINDOW],
+            step(*(step.redrawn(x, cut) for x in inputs), near)[:, :, : cut - WINDOW],
+            expected[:, :, : cut - WINDOW],
         )
-        if (far := cut + _WINDOW) < expected.shape[2]:
+        if (far := cut + WINDOW) < expected.shape[2]:
             earlier = [torch.cat([step.redrawn(x[:, :, :cut], 0), x[:, :, cut:]], dim=2) for x in inputs]
             yield step(*earlier, near)[:, :, far:], expected[:, :, far:]
 
@@ -310,30 +189,31 @@ def _bf16(step: Layer, *inputs: Tensor) -> str | None:
     return None
 
 
-_CAUSALITY = "causality: a later token changes an earlier output"
-_RUNNING = "causal calls: they must run"
-_WINDOWED = "window: a key outside the window changes the output"
+CAUSALITY = "causality: a later token changes an earlier output"
+RUNNING = "causal calls: they must run"
+WINDOWED = "window: a key outside the window changes the output"
 _SHARED: dict[str, tuple[Sequence[str], Check]] = {
     "batch independence: an example's output depends on the other examples": (EVERYWHERE, _batch),
     "padding invariance: a padded example differs from the same one alone": (("encoder", "cross"), _padding),
-    _CAUSALITY: (("decoder",), _future),
+    CAUSALITY: (("decoder",), _future),
     "causality in bf16: a later token changes an earlier output": (("decoder",), _bf16_future),
     "cached decoding: the last queries alone differ from a full pass": (("decoder",), _cache),
     "gradients: they must be finite": (EVERYWHERE, _gradients),
     "bf16: it must run, and give finite outputs": (EVERYWHERE, _bf16),
 }
-_STEP_CHECKS: dict[str, tuple[Sequence[str], Check]] = _SHARED | {
+STEP_CHECKS: dict[str, tuple[Sequence[str], Check]] = _SHARED | {
     "empty rows: a query that sees no key must give zeros": (("encoder", "cross"), _empty_row),
     "cross-attention: a query's output depends on the other queries": (("cross",), _cross),
-    _WINDOWED: (EVERYWHERE, _window),
+    WINDOWED: (EVERYWHERE, _window),
 }
-_MIXER_CHECKS: dict[str, tuple[Sequence[str], Check]] = _SHARED | {
+MIXER_CHECKS: dict[str, tuple[Sequence[str], Check]] = _SHARED | {
     "empty rows: an example that is all padding must give finite outputs": (("encoder",), _finite_empty_row),
     "rows of the state: reordering, dropping or repeating them changes the output": (("decoder",), _rows),
     "both ways: in an encoder, a token must reach those before it too": (("encoder",), _both_ways),
 }
-_WINDOW_CHECKS: dict[str, tuple[Sequence[str], Check]] = {
-    _WINDOWED: (EVERYWHERE, _window),
+WINDOW_CHECKS: dict[str, tuple[Sequence[str], Check]] = {
+    WINDOWED: (EVERYWHERE, _window),
     "window: a key inside the window is hidden": (EVERYWHERE, _window_edge),
     "window: cached decoding differs from a full pass": (("decoder",), _cache),
 }
+FOLLOW_FROM_A_LEAK = (_cache, _rows, _bf16_future)

@@ -27,11 +27,8 @@ def network_leaks(network: nn.Module, length: int, device: torch.device | str = 
     leaks = []
     for name, stack in network.named_modules():
         if isinstance(stack, Stack) and any(getattr(part, "kind", None) == "decoder" for part in stack.modules()):
-            modes = {module: module.training for module in stack.modules()}
-            with own_randomness(torch.device(device)):
+            with _keeping_modes(stack), own_randomness(torch.device(device)):
                 leak = _stack_leak(stack.to(device), stack.width, length)
-            for module, training in modes.items():
-                module.training = training
             leaks += [f"in {name or 'the stack'}, {leak}"] if leak else []
     return leaks
 
@@ -78,7 +75,7 @@ def batch_leak(
     That finds what a stack on random vectors does not show: a leak outside it, or in large batches, or in some steps.
     """
     subject, device, length = Subject(network), tokens.device, tokens.shape[1]
-    modes, chance = {module: module.training for module in network.modules()}, random.Random(0)
+    chance = random.Random(0)
     cost = 4 * tokens.numel() * sum(parameter.numel() for parameter in network.parameters())
     cuts = chance.sample(range(1, length), min(length - 1, max(_FEWEST_BATCH_CUTS, int(_BUDGET / cost))))
     shuffled = tokens.flatten()[chance.sample(range(tokens.numel()), tokens.numel())].view_as(tokens)
@@ -87,24 +84,30 @@ def batch_leak(
         with torch.autocast(device.type, precision, enabled=is_half):
             return subject.run(torch.no_grad()(outputs), given, seed=seed)[:, :cut].flatten(2).float()
 
+    with _keeping_modes(network), own_randomness(device):
+        for training in (False, True):
+            network.train(training)
+            is_half = training and precision != torch.float32
+            for seed, cut in enumerate(cuts):
+                expected = run(tokens, seed, cut)
+                found = run(torch.cat([tokens[:, :cut], shuffled[:, cut:]], dim=1), seed, cut)
+                tolerance = (0.1 if is_half else 1e-3) * max(1.0, float(expected.square().mean().sqrt()))
+                # Rounding can flip a choice, as of an expert, in one row. A leak shows in many.
+                gap, place = (found - expected).abs().amax(2).quantile(0.75, dim=0, interpolation="lower").max(0)
+                if gap > tolerance and run(tokens, seed, cut).equal(expected):
+                    where = f"by {float(gap):.2g} at position {int(place)}, {mode_of(network)} on a training batch"
+                    return f"in the network, a later token changes an earlier output ({where})"
+    return None
+
+
+@contextmanager
+def _keeping_modes(network: nn.Module) -> Iterator[None]:
+    modes = {module: module.training for module in network.modules()}
     try:
-        with own_randomness(device):
-            for training in (False, True):
-                network.train(training)
-                is_half = training and precision != torch.float32
-                for seed, cut in enumerate(cuts):
-                    expected = run(tokens, seed, cut)
-                    found = run(torch.cat([tokens[:, :cut], shuffled[:, cut:]], dim=1), seed, cut)
-                    tolerance = (0.1 if is_half else 1e-3) * max(1.0, float(expected.square().mean().sqrt()))
-                    # Rounding can flip a choice, as of an expert, in one row. A leak shows in many.
-                    gap, place = (found - expected).abs().amax(2).quantile(0.75, dim=0, interpolation="lower").max(0)
-                    if gap > tolerance and run(tokens, seed, cut).equal(expected):
-                        where = f"by {float(gap):.2g} at position {int(place)}, {mode_of(network)} on a training batch"
-                        return f"in the network, a later token changes an earlier output ({where})"
+        yield
     finally:
         for module, training in modes.items():
             module.training = training
-    return None
 
 
 class Subject:

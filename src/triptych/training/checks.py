@@ -20,7 +20,7 @@ from triptych.data.loader import Batch, PlannedData
 from triptych.errors import InputError, require
 from triptych.inference.folder import RunFolder
 from triptych.registry import code_in
-from triptych.testing.invariants import broken_invariants
+from triptych.testing.checker import broken_invariants
 from triptych.testing.leaks import SHORT, batch_leak, network_leaks, own_randomness
 from triptych.training.module import TaskModule
 from triptych.training.optimizer import build_optimizer

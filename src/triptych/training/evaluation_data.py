@@ -12,7 +12,6 @@ from typing import Any, cast
 from unicodedata import normalize
 
 import numpy as np
-import torch
 
 from triptych.data.description import Preprocessing
 from triptych.data.module import DataModule
@@ -23,6 +22,7 @@ from triptych.inference.folder import RunFolder
 from triptych.inference.predictor import Predictor
 from triptych.inference.scoring import Model
 from triptych.registry import code_in
+from triptych.seeds import drawing_from
 from triptych.testing import network_leaks
 from triptych.training.checkpoints import read_checkpoint
 from triptych.training.config import former_defaults, parse_config
@@ -180,8 +180,7 @@ def with_description(predictor: Model, changes: dict[str, Any]) -> Model:
             f"--data.max_length is {description.max_length:,}, but this model has learned positions "
             f"(model.core.positions) for only {trained:,} tokens: choose at most that.",
         )
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(predictor.seed)
+        with drawing_from(predictor.seed):
             network = predictor.build_network(config, description)
         network.load_state_dict(predictor.network.state_dict())
         if code_in({"model": asdict(config)}) and not config.core.attention.allow_leak:

@@ -1,15 +1,13 @@
-"""A task's LightningModule: its network, its checkpoints and its scores. `step.py` has how it trains."""
+"""A task's LightningModule: its network and its checkpoints. `step.py` has how it trains, and `scoring.py` the rest."""
 
 import copy
 import json
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Literal, Self, TypeVar
 
-import numpy as np
 import tokenizers
 import torch
 from lightning import Callback
@@ -19,21 +17,20 @@ from torch import Tensor, nn
 
 from triptych.core.parts import own_random_stream
 from triptych.data.description import Described
-from triptych.data.loader import Batch, PlannedData
+from triptych.data.loader import PlannedData
 from triptych.data.tokenizer import Tokenizer
 from triptych.errors import InputError, listing, require, require_range
-from triptych.hardware import full_precision
 from triptych.inference.predictor import Predictor, plain_attributes
-from triptych.inference.scoring import Evaluation, Metric, Scorer, sample_positions
 from triptych.inference.storage import StoredModel
 from triptych.nn.config import ModelConfig
 from triptych.plugins import Plugin, is_foreign
 from triptych.registry import TaskSpec, find_task, require_trust
+from triptych.seeds import drawing_from
 from triptych.training import acceleration
 from triptych.training.config_files import find_moved_code
 from triptych.training.fine_tuning import freeze, require_fitting
-from triptych.training.ranks import gather_lists
-from triptych.training.step import TrainingConfig, TrainingStep
+from triptych.training.scoring import EvaluationSteps
+from triptych.training.step import TrainingConfig
 from triptych.training.unused import Rule
 
 _CHECKPOINT_KEY = "triptych_module"
@@ -79,15 +76,13 @@ class StoredData:
 ModuleData = PlannedData | StoredData
 
 
-class TaskModule(TrainingStep, Generic[Config, Described]):
+class TaskModule(EvaluationSteps, Generic[Config, Described]):
     """One model on one kind of data. A task adds `summed_loss`, and a `config_type` if it has settings of its own."""
 
     config_type: ClassVar[type] = TaskConfig
     unused_rules: ClassVar[Sequence[Rule]] = ()
     """When the task's own settings have no effect."""
     trains_every_weight_each_step: ClassVar[bool] = True
-    plain_settings: ClassVar[Mapping[str, Any]] = {}
-    """The settings under which `summed_loss` is the loss that is reported."""
     config: Config
 
     def __init__(self, config: Config, data: ModuleData, network: nn.Module | None = None) -> None:
@@ -98,15 +93,6 @@ class TaskModule(TrainingStep, Generic[Config, Described]):
         """The module of each task, by a batch's `task`."""
         self.start = ""
         """A sentence on the pretrained weights that it starts from, if any."""
-        self.temperatures: dict[str, float] = {}
-        """By task, from the last validation."""
-        self.saved_predictors: dict[str, Predictor[Any, Any, Any]] = {}
-        """If set, the test scores these and not the module's own weights."""
-        self.evaluation = Evaluation({})
-        """Of the last validation or test."""
-        self.scorers: dict[str, Scorer[Any, Any]] = {}
-        self._records: list[tuple[str, int, Any, int]] = []
-        """The task, row, record and loader of each example so far."""
         self._skeleton: list[nn.Module] = []  # A list keeps it out of the module's own children.
         self._set_up_for: int | None = None
         self._is_sharded = False
@@ -127,19 +113,7 @@ class TaskModule(TrainingStep, Generic[Config, Described]):
         self.is_pretrained = bool(config.pretrained)
         self.network = self.seeded_network() if network is None else network
         if config.loss.source:
-            with own_random_stream("loss"):
-                # torch's losses take their weights as tensors, and a config has lists.
-                weights = {
-                    k: torch.tensor(v).float()
-                    for k, v in config.loss.args.items()
-                    if k.endswith("weight") and isinstance(v, list)
-                }
-                own = (
-                    config.loss
-                    if is_foreign(config.loss.source)
-                    else replace(config.loss, args=config.loss.args | weights)
-                )
-                self.loss_function = own.build(nn.Module)
+            self.loss_function = _build_loss(config.loss)
         if isinstance(origin, StoredModel) and origin.read_weights:
             self._start_from(origin.read_weights(), origin)
 
@@ -150,8 +124,7 @@ class TaskModule(TrainingStep, Generic[Config, Described]):
 
     def seeded_network(self) -> nn.Module:
         """A new one, which starts from the same weights on every rank."""
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(self.seed)
+        with drawing_from(self.seed):
             return self.build_network()
 
     def adapt_weights(self, weights: dict[str, Tensor], origin: Described) -> str:
@@ -251,7 +224,7 @@ class TaskModule(TrainingStep, Generic[Config, Described]):
             raise InputError(f"{path} does not describe its model: pass `config=` and `data=`.")
         return super().load_from_checkpoint(path, *arguments, **options)
 
-    # Predicting and scoring.
+    # Predictors.
 
     def predictor(self, task: str = "") -> Predictor[Any, Any, Any]:
         """A calibrated copy of the current model, to call on raw inputs or to `save`. Every rank must call this."""
@@ -287,123 +260,15 @@ class TaskModule(TrainingStep, Generic[Config, Described]):
             vars(network.get_submodule(name)).update(plain_attributes(part))
         return network
 
-    @property
-    def metrics(self) -> list[Metric]:
-        """The first picks the best checkpoint by default."""
-        return list(self.spec.scorer_type.metrics_for(self.description))
 
-    @property
-    def main_metrics(self) -> list[str]:
-        """Where several tasks train together, the first of each."""
-        return [f"{task}/{member.metrics[0].name}" for task, member in self.members.items() if task]
-
-    def combine(self, parts: dict[str, Evaluation]) -> Evaluation:
-        return parts[""]
-
-    def begin_scoring(self, predictors: Mapping[str, Predictor[Any, Any, Any]], *, quick: bool) -> None:
-        for predictor in predictors.values():
-            predictor.warns = False
-        self.scorers = {task: own.spec.scorer_type(own, quick=quick) for task, own in predictors.items()}
-        self._records = []
-
-    def record(self, batch: Batch, loader: int = 0) -> None:
-        if batch["scale"]:
-            with torch.no_grad(), full_precision(self.device):
-                records = self.scorers[batch["task"]].records(batch["examples"])
-            self._records += [(batch["task"], *pair, loader) for pair in zip(batch["rows"], records, strict=True)]
-
-    def end_scoring(self, data: PlannedData | None, *, calibrate: bool) -> None:
-        """Sets `evaluation` from the records so far. Its samples come from `data`."""
-        gathered, self._records, parts = sorted(self._records, key=lambda item: item[1]), [], {}
-        for task, scorer in self.scorers.items():
-            rows, records = ([item[place] for item in gathered if item[0] == task] for place in (1, 2))
-            if not records:
-                continue
-            parts[task], shown = scorer.evaluation(records), sample_positions(len(rows))
-            if calibrate:
-                scorer.predictor.temperature = self.temperatures[task] = scorer.temperature(records)
-            if data:
-                examples = data.members[task].evaluation_examples(np.array(rows)[shown])
-                parts[task] = replace(parts[task], samples=scorer.samples(examples, [records[i] for i in shown]))
-        self.evaluation = self.combine(parts) if parts else Evaluation({})
-
-    def on_validation_epoch_start(self) -> None:
-        self.begin_scoring(self.predictors(), quick=True)
-
-    def validation_step(self, batch: Batch | Sequence[Tensor], batch_idx: int, dataloader_idx: int = 0) -> None:
-        self._evaluation_step(self.as_batch(batch), "validation", dataloader_idx)
-
-    def on_validation_epoch_end(self) -> None:
-        self._finish_evaluation("validation")
-
-    def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
-        self.scorers = {}  # They may hold a gathered copy of the weights.
-
-    def on_test_epoch_start(self) -> None:
-        self.begin_scoring(self.saved_predictors or self.predictors(), quick=False)
-
-    def test_step(self, batch: Batch | Sequence[Tensor], batch_idx: int, dataloader_idx: int = 0) -> None:
-        self._evaluation_step(self.as_batch(batch), "test", dataloader_idx)
-
-    def on_test_epoch_end(self) -> None:
-        self._finish_evaluation("test")
-
-    def on_predict_epoch_start(self) -> None:
-        self._predictors = self.predictors()
-
-    def predict_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Any:
-        """A list of raw inputs gives the results of `triptych predict`, and tensors give the network's output."""
-        batch = [batch] if isinstance(batch, Tensor) else batch
-        is_scored = isinstance(batch, dict) and "examples" in batch
-        require(
-            not is_scored, "This loader is for scoring: give Trainer.predict the DataModule, raw inputs or tensors."
-        )
-        if isinstance(batch, dict) or isinstance(batch[0], Tensor):
-            inputs = [batch[key] for key in self.batch_keys[:-1]] if isinstance(batch, dict) else batch
-            return self(*inputs[: len(self.batch_keys) - 1])
-        require("" in self._predictors, "To predict with one of several tasks, use `module.predictor(TASK)`.")
-        return self._predictors[""](batch)
-
-    def _evaluation_step(self, batch: Batch, split: str, loader: int) -> None:
-        if "examples" in batch:
-            self.record(batch, loader)
-        else:  # A DataLoader of the user's gives batches like those of training, which have only a loss.
-            terms = int(self.loss_terms(batch))
-            self.log(f"{split}/loss", self._plain_loss(batch) / terms, batch_size=terms, sync_dist=True, prog_bar=True)
-
-    def _plain_loss(self, batch: Batch) -> Tensor:
-        """As the scorer's: the task's own loss without what only training wants, on the averaged weights."""
-        config, network = self.config, self.network
-        self.config = replace(config, **self.plain_settings)
-        self.network = network if self.average is None else self.average
-        try:
-            return self.summed_loss(batch) if "" in self.members else self.batch_loss(batch)
-        finally:
-            self.config, self.network = config, network
-
-    def _finish_evaluation(self, split: str) -> None:
-        records, data = gather_lists(self.trainer, self._records), getattr(self.trainer, "datamodule", None)
-        loaders = sorted({item[-1] for item in records}, reverse=True) or [0]
-        if records and type(self).forward not in (TrainingStep.forward, self.spec.module_type.forward):
-            warnings.warn(
-                f"The {split} metrics are those of `network`, and not of this module's own forward.", stacklevel=1
-            )
-        for loader in loaders:  # The first comes last, so that its evaluation and its temperatures are kept.
-            self._records, is_only = [item for item in records if item[-1] == loader], loaders == [0]
-            with full_precision(self.device):
-                self.end_scoring(
-                    data if is_only and isinstance(data, PlannedData) else None, calibrate=split == "validation"
-                )
-            for number, (name, value) in enumerate(self.evaluation.named(split).items()):
-                name += "" if is_only else f"/dataloader_idx_{loader}"
-                self.log(
-                    name,
-                    float(value),
-                    prog_bar=not number,
-                    logger=self.logs_itself and None,
-                    sync_dist=True,
-                    add_dataloader_idx=False,
-                )
+def _build_loss(loss: Plugin) -> nn.Module:
+    if not is_foreign(loss.source):  # torch's losses take their weights as tensors, and a config has lists.
+        lists = {
+            name: value for name, value in loss.args.items() if name.endswith("weight") and isinstance(value, list)
+        }
+        loss = replace(loss, args=loss.args | {name: torch.tensor(value).float() for name, value in lists.items()})
+    with own_random_stream("loss"):
+        return loss.build(nn.Module)
 
 
 def _plain(settings: Any) -> Any:

@@ -21,6 +21,7 @@ from triptych.ownership import write_own
 from triptych.places import provenance
 from triptych.private_api import add_callbacks, set_max_epochs
 from triptych.registry import code_in
+from triptych.seeds import LIGHTNING_SEED
 from triptych.terminal import printable
 from triptych.training import checks
 from triptych.training.acceleration import ReuseMemory
@@ -223,13 +224,13 @@ class Run:
 @contextmanager
 def _seeded(seed: int) -> Iterator[None]:
     """Lightning keeps the seed in the environment, where a later `triptych.build` would take it for the user's."""
-    before = os.environ.get("PL_GLOBAL_SEED")
+    before = os.environ.get(LIGHTNING_SEED)
     seed_everything(seed, verbose=False)
     try:
         yield
     finally:
-        os.environ.pop("PL_GLOBAL_SEED", None)
-        os.environ.update({"PL_GLOBAL_SEED": before} if before else {})
+        os.environ.pop(LIGHTNING_SEED, None)
+        os.environ.update({LIGHTNING_SEED: before} if before else {})
 
 
 def _png(image: Image.Image) -> bytes:

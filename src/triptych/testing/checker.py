@@ -1,0 +1,141 @@
+"""Puts a step or a mixer through the checks that apply to it, at several lengths and in both modes."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from triptych.core import CoreConfig, Mixer, Visibility
+from triptych.core.mixers import OPTIONS, without_declined
+from triptych.core.positions import Alibi
+from triptych.core.steps import is_flex, own_step
+from triptych.errors import InputError, listing, require
+from triptych.plugins import entries, instantiate
+from triptych.testing.invariants import (
+    CAUSALITY,
+    FOLLOW_FROM_A_LEAK,
+    MIXER_CHECKS,
+    RUNNING,
+    STEP_CHECKS,
+    WINDOW,
+    WINDOW_CHECKS,
+    WINDOWED,
+    Check,
+    reach,
+)
+from triptych.testing.layers import Layer, MixerLayer, StepLayer
+from triptych.testing.leaks import CAUSAL, SHORT, mode_of, own_randomness
+
+LENGTHS = (SHORT, 32, 67, 263, 521)
+"""One fills the usual chunks exactly, and the longer ones leave a part of a chunk over."""
+_MOST_SCORES = 2**25
+"""In one example's attention matrices, which a class may well build. It limits the checker's length."""
+_TURNED_ON = {"rotary": "rotary", "position_bias": "alibi", "key_value_heads": 1, "attention_dropout": 0.5}
+_TURNED_ON |= {"qk_norm": True, "gated_output": True, "attention_sinks": True, "score_cap": 0.5}
+
+
+def broken_invariants(
+    found: Any,
+    args: dict[str, Any],
+    core: CoreConfig,
+    kinds: Collection[str],
+    tolerance: float = 1e-4,
+    *,
+    length: int,
+    every_option: bool = False,
+) -> list[str]:
+    """Of a user's class or function. One that returns the wrong thing leaves nothing to check, and is an InputError.
+
+    With `every_option`, a mixer is checked under each option that it honours, though `core` has it off.
+    """
+    windows = [window for window in entries(core.window) if window]
+    core = replace(core, window=min(windows, default=None))
+    with own_randomness():
+        if isinstance(found, type) and issubclass(found, Mixer):
+            options = [
+                name for name in OPTIONS if name in found.honours and (every_option or OPTIONS[name].is_on(core))
+            ]
+            return _of_mixer(found, args, without_declined(found, core), kinds, options, tolerance, length)
+        kinds = set(kinds) - {"cross"} if is_flex(found) else kinds
+        step = StepLayer(own_step(found, core, args), core, kinds, tolerance)
+        has_window = core.window is not None and set(kinds) != {"cross"}
+        failures = _failures(
+            step, {name: c for name, c in STEP_CHECKS.items() if has_window or name != WINDOWED}, length
+        )
+        has_bias = core.positions in ("alibi", "relative") or "forgetting" in entries(core.mixer)
+        if has_bias and set(kinds) != {"cross"} and not failures:
+            plain, inputs = CAUSAL if set(kinds) == {"decoder"} else Visibility(), step.inputs(1, SHORT)
+            if torch.equal(step(*inputs, replace(plain, position_bias=Alibi(core))), step(*inputs, plain)):
+                return ["position bias: it is ignored"]
+    return list(failures.values())
+
+
+def _of_mixer(
+    mixer: type[Mixer],
+    args: dict[str, Any],
+    core: CoreConfig,
+    kinds: Collection[str],
+    options: Collection[str],
+    tolerance: float,
+    length: int,
+) -> list[str]:
+    def layer(kind: str, **changes: Any) -> MixerLayer:
+        torch.default_generator.manual_seed(0)
+        own = replace(core, **changes)
+        return MixerLayer(instantiate(mixer, (own, kind, 0), args), own, [kind], tolerance)
+
+    used = [kind for kind in mixer.kinds if kind in kinds]
+    require(used, f"{mixer.__name__} is for {listing(mixer.kinds)} only, so there is nothing to check.")
+    failures: dict[str, str] = {}
+    for kind in used:
+        failures = _failures(layer(kind), MIXER_CHECKS, length) | failures
+        if "window" in options:
+            failures = _failures(layer(kind, window=WINDOW), WINDOW_CHECKS, 67) | failures
+    for option in [] if failures else [option for option in options if option != "window"]:
+        setting, off, _ = OPTIONS[option]
+        try:
+            plain, turned_on = (layer(used[0], **{setting: value}) for value in (off, _TURNED_ON[option]))
+        except InputError:  # It does not go with the rest of `core`.
+            continue
+        (x,), visibility = plain.inputs(1, SHORT), Visibility(causal=used[0] == "decoder")
+        is_same = torch.equal(plain(x, visibility), turned_on(x, visibility))
+        if is_same and reach(plain, x, visibility, 0, -1) and (option, core.heads) != ("key_value_heads", 1):
+            failures[option] = f"honours: it lists {option}, and ignores it"
+        for kind in used * (setting == "positions" and _TURNED_ON[option] != core.positions):
+            failures = _failures(layer(kind, positions=_TURNED_ON[option]), MIXER_CHECKS, SHORT) | failures
+    return list(failures.values())
+
+
+def _failures(step: Layer, checks: dict[str, tuple[Sequence[str], Check]], length: int) -> dict[str, str]:
+    chosen = {name: check for name, (used_in, check) in checks.items() if set(used_in) & set(step.kinds)}
+    longest = max(2, min(length, int((_MOST_SCORES / step.core.heads) ** 0.5)))
+    failures: dict[str, str] = {}
+    for tokens in sorted({min(tokens, longest) for tokens in LENGTHS} | {longest}):
+        inputs = step.inputs(3 if tokens < 100 else 1, tokens)
+        for training in (False, True):
+            step.module.train(training)
+            for name, check in chosen.items():
+                if name not in failures and (fault := _fault(check, step, inputs)):
+                    # Only a change in an output shows a leak, and an error does not.
+                    name = RUNNING if fault.startswith("it raised") and name.startswith("causality") else name
+                    failures.setdefault(name, f"{name} ({fault}, {mode_of(step.module)} at length {tokens})")
+    if CAUSALITY in failures:
+        failures = {name: text for name, text in failures.items() if chosen.get(name) not in FOLLOW_FROM_A_LEAK}
+    return {name: failures[name] for name in (*chosen, RUNNING) if name in failures}
+
+
+def _fault(check: Check, step: Layer, inputs: Sequence[Tensor]) -> str | None:
+    try:
+        result = check(step, *inputs)
+        if result is None or isinstance(result, str):
+            return result
+        # Large outputs round coarsely, so a gap counts relative to them.
+        gaps = [((found - wanted).abs().max() / wanted.abs().max().clamp(min=1)).detach() for found, wanted in result]
+    except InputError:
+        raise
+    except Exception as error:
+        return f"it raised {error!r}"
+    gap = torch.stack([torch.zeros(()), *gaps]).max()
+    return "the output is NaN" if gap.isnan() else f"by up to {gap:.2g}" if gap > step.tolerance else None
