@@ -6,7 +6,7 @@ model:
   core:
     width: 32
     heads: 2
-    layers: 1
+    layers: 2
     feedforward: 96
     positions: none
     short_convolution: 4
