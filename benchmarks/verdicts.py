@@ -1,6 +1,6 @@
 """Writes docs/verdicts.md, its figures and the README's summary from the records in docs/results/verdicts/.
 
-python -m benchmarks.verdicts [--add runs/bench/report.json --hardware "two cores of ..."]
+python -m benchmarks.verdicts [--add runs/bench/report.json --hardware "two cores of ..."] [--costs]
 """
 
 import argparse
@@ -13,9 +13,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from pydantic import TypeAdapter
 
-from triptych.studies.cost import Cost
+from triptych.studies.cost import Cost, measure_costs
 from triptych.studies.formats import escaped, markdown_table
 from triptych.studies.mechanisms import CONTROL, known_mechanisms
 from triptych.studies.records import Record
@@ -23,6 +24,7 @@ from triptych.studies.report import MARKS, Report, Table, shown
 from triptych.studies.statistics import LEVEL, estimate, p_value
 from triptych.studies.suite import Suite
 from triptych.studies.verdicts import WITHIN_NOISE, rematches_due
+from triptych.training.config import parse_config
 from triptych.views.canvas import as_bytes
 
 ROOT = Path(__file__).parents[1]
@@ -65,9 +67,23 @@ def add(report: dict[str, Any], hardware: str, folder: Path = RECORDS) -> None:
         # Each command holds only those of the baseline's rematches that its own mechanisms call for.
         kept = earlier.rematches if earlier and earlier.scores == record.scores else {}
         own.records[record.config] = replace(record, rematches=kept | record.rematches, throughput=None)
-        if cost := report["costs"].get(record.label):
-            own.cost = TypeAdapter(Cost).validate_python(cost)
         own.origin = {"hardware": hardware, "versions": report["versions"], "commit": report["commit"]}
+    write_stored(stored, folder)
+
+
+def measure(stored: dict[str, Stored]) -> None:
+    """All costs in one go, so that their times can be compared."""
+    suite, cores = Suite.read("quick"), {}
+    for name, own in stored.items():
+        if record := own.records.get(suite.cost_task):
+            changes = {key: value for key, value in record.changes.items() if value != {}}
+            cores[name] = parse_config([*suite.layers(suite.cost_task, trust_code=False), changes]).core
+    for name, cost in measure_costs(cores, suite.cost_lengths, torch.device("cpu")).items():
+        stored[name].cost = cost
+    write_stored(stored)
+
+
+def write_stored(stored: dict[str, Stored], folder: Path = RECORDS) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for name, own in stored.items():
         content = json.dumps(TypeAdapter(Stored).dump_python(own, mode="json", exclude_defaults=True), indent=1)
@@ -210,6 +226,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--add", type=Path, nargs="+", default=[], metavar="REPORT", help="of the quick suite")
     parser.add_argument("--hardware", help="what the runs trained on")
+    parser.add_argument("--costs", action="store_true", help="measure every row's cost again, on an idle machine")
     options = parser.parse_args()
     for path in options.add:
         content = json.loads(path.read_bytes())
@@ -218,6 +235,8 @@ def main() -> None:
         if unknown := {record["variant"] for record in content["records"]} - known_mechanisms().keys():
             parser.error(f"Name {min(unknown)} in configs/bench/mechanisms.yaml first.")
         add(content, options.hardware)
+    if options.costs:
+        measure(read_stored())
     report = as_report(stored := read_stored())
     for path, text in pages(stored).items():
         path.write_text(text, encoding="utf-8")

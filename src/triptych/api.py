@@ -128,6 +128,7 @@ def ablate(
         names, vary = [configs] if isinstance(configs, str | PathLike) else configs, vary or {}
         if not all(isinstance(values, list | tuple | range) for values in vary.values()):
             raise InputError("vary takes lists of values.")
+        _require_as_written([vary, overrides, variants])
         variations = [(_key(key, *values), [_text(key, value) for value in values]) for key, values in vary.items()]
         named = read_variants(Path(variants)) if isinstance(variants, str | PathLike) else _variants(variants or {})
         report, stem = run_ablation(
@@ -151,7 +152,7 @@ def bench(
     suite: Place = "quick",
     tasks: Sequence[str] | None = None,
     seeds: int | None = None,
-    tune: Sequence[float] | None = None,
+    tune: bool | Sequence[float] = True,
     cost: bool = True,
     jobs: int | None = None,
     executor: str = "local",
@@ -166,6 +167,7 @@ def bench(
     from triptych.studies.suite import Suite
 
     with _as_a_command():
+        _require_as_written([mechanisms, overrides])
         given: list[str | Variant] = []
         for entry in mechanisms if isinstance(mechanisms, list | tuple) else [mechanisms]:
             given += _variants(entry) if isinstance(entry, Mapping) else [_text("mechanisms", entry)]
@@ -176,7 +178,7 @@ def bench(
             _flags(overrides or {}),
             _executor(executor, jobs, slurm),
             seeds=seeds,
-            tune=tune,
+            tune=None if tune is True else tune or (),
             run_dir=Path(run_dir).expanduser() if run_dir else None,
             cost=cost,
             trust_code=trust_code,
@@ -241,6 +243,16 @@ def _variants(named: Mapping[str, Settings]) -> list[Variant]:
     require(all(isinstance(own, Mapping) for own in named.values()), "Give each variant's settings by its name.")
     flags = {name: (flag.removeprefix("--").split("=", 1) for flag in _flags(own)) for name, own in named.items()}
     return [named_variant(str(name), dict(pairs)) for name, pairs in flags.items()]
+
+
+def _require_as_written(given: object) -> None:
+    from triptych.source_text import require_as_written
+
+    if isinstance(given, type):
+        require_as_written(given)
+    elif isinstance(given, Mapping | list | tuple):
+        for part in given.values() if isinstance(given, Mapping) else given:
+            _require_as_written(part)
 
 
 def _executor(name: str, jobs: int | None, slurm: Mapping[str, str | int | bool] | None) -> Executor:

@@ -6,6 +6,7 @@ import dis
 import inspect
 import linecache
 import sys
+import textwrap
 import time
 import types
 from collections.abc import Iterable, Iterator
@@ -39,6 +40,24 @@ def require_unedited(things: Iterable[object]) -> None:
             written = set(_all_code(compile(file.read_bytes(), file, "exec", dont_inherit=True)))
             is_current = all(code in written for code in codes if Path(code.co_filename) == file)
             require(is_current, f"{file} has been edited since it was imported: reload it, and use its new classes.")
+
+
+def require_as_written(kind: type) -> None:
+    """Refuses an imported class whose plain attributes were set afterwards, which another process would not see."""
+    for base in filter(home_of, kind.__mro__):
+        with suppress(OSError, TypeError):  # It has no source.
+            file = inspect.getsource(sys.modules[base.__module__])
+            for statement in ast.parse(textwrap.dedent(inspect.getsource(base))).body[0].body:  # type: ignore[attr-defined]
+                match statement:
+                    case ast.Assign([ast.Name(name)], ast.Constant(value)) | ast.AnnAssign(
+                        ast.Name(name), _, ast.Constant(value)
+                    ):
+                        where, held = f"{base.__name__}.{name}", vars(base).get(name, value)
+                        require(
+                            not isinstance(held, _PLAIN) or held == value or where in file,
+                            f"{where} is {held!r} here and {value!r} in its file, which a study's runs read: make it "
+                            "an argument of the class, or edit the file.",
+                        )
 
 
 def standalone_source(name: str, thing: object) -> str:

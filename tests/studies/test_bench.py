@@ -1,6 +1,6 @@
 import json
 import shutil
-from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import yaml
@@ -35,6 +35,7 @@ class Peek(Mixer):
 @pytest.fixture
 def suite(configs, tmp_path):
     (tmp_path / "mine.py").write_text(MINE)
+    (tmp_path / "longer.yaml").write_text("longer: {trainer.max_steps: 99}")
     tasks = {
         "recall": {"config": str(configs["probes"]), "metrics": ["accuracy", "accuracy_4x"], "without_rotary": "none"},
         "documents": {"config": str(configs["documents"]), "title": "Topics"},
@@ -74,6 +75,7 @@ def test_the_suites_have_valid_settings_and_no_other_way_to_mix_tokens(name):
     for task in suite.tasks:
         config = parse_config(suite.layers(task, trust_code=False))
         model = config.settings["model"]
+        assert config.core.layers >= 2  # As a hybrid needs.
         assert (model.get("stem", "patch"), model.get("bigram_buckets", 0)) == ("patch", 0)
         assert bool(config.core.short_convolution) == (config.spec.name == "probes")
 
@@ -103,11 +105,21 @@ def test_runs_are_found_again_by_all_that_decides_them_and_by_nothing_else(plann
     assert not any(place in first for place in folders(f"{tmp_path}/mine.py:Mean", "--trainer.max_epochs=1"))
 
 
-def test_an_edit_to_the_built_in_layers_starts_new_runs(planned):
-    (arm, *_), suite = planned("gla", "--tasks=documents")[0].values(), Suite.read("quick")
-    fewer = replace(arm, layers=frozenset(kind for kind in arm.layers if kind.__name__ != "MultiHeadAttention"))
-    suite.tasks["documents"] = replace(suite.tasks["documents"], metrics=[])
-    assert bench._in_suite(arm, suite, arm).folder != bench._in_suite(fewer, suite, arm).folder
+@pytest.mark.parametrize(
+    ("file", "renewed"),
+    [("visibility.py", ["softmax", "gla", "none"]), ("gla.py", ["gla"]), ("mamba2.py", []), ("verdicts.py", [])],
+)
+def test_an_edit_to_triptych_renews_the_runs_that_it_may_change(planned, monkeypatch, file, renewed):
+    arms, read = planned("gla", "--tasks=documents")[0].values(), Path.read_text
+    before = list(map(bench._code_of, arms))
+    monkeypatch.setattr(Path, "read_text", lambda path, **more: read(path, **more) + "#" * (path.name == file))
+    assert [arm.variant.name for arm, code in zip(arms, before, strict=True) if bench._code_of(arm) != code] == renewed
+
+
+def test_a_subclass_is_treated_as_its_parent(planned, tmp_path):
+    (tmp_path / "sub.py").write_text("from triptych.core.mixers import DeltaNet\nclass Same(DeltaNet): pass")
+    arms, _ = planned("delta", f"{tmp_path}/sub.py:Same", "--tasks=recall")
+    assert arms["recall", "Same"].parameters == arms["recall", "delta"].parameters
 
 
 @pytest.mark.parametrize(
@@ -121,6 +133,8 @@ def test_an_edit_to_the_built_in_layers_starts_new_runs(planned):
         ("gla --model.core.mixer delta", "would be overridden"),
         ("gla --model.core.widht 8", "Did you mean model.core.width"),
         ("gla --seeds 0", "at least 1"),
+        ("{}/longer.yaml", "share their data and their training time"),
+        ("gla --model.core.attention.source torch.nn.Identity", "must have plain softmax"),
         ("{}/missing.yaml", "does not exist"),
     ],
 )

@@ -1,4 +1,5 @@
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -60,3 +61,44 @@ def test_what_cannot_be_measured_is_left_out_with_its_cause(monkeypatch):
     assert (found.state_bytes, found.seconds[1], found.seconds[0] > 0) == ([None, None], None, True)
     assert "An encoder" in found.method
     assert any("seconds could not be measured at 128 tokens" in note for note in found.notes)
+
+
+class Wrapped(Mixer):
+    kinds = ("encoder",)
+
+    def __init__(self, core, kind, layer, recurrent):
+        super().__init__(core, kind, layer)
+        self.inner = (
+            torch.nn.LSTM(WIDTH, WIDTH) if recurrent else torch.nn.MultiheadAttention(WIDTH, 2, batch_first=True)
+        )
+        self.recurrent = recurrent
+
+    def forward(self, x, visibility, *, state=None):
+        return self.inner(x[0])[0][None] if self.recurrent else self.inner(x, x, x, need_weights=False)[0]
+
+
+def test_torchs_own_layers_are_counted(monkeypatch):
+    monkeypatch.setitem(MIXERS, "wrapped", Wrapped)
+    assert cost(mixer="wrapped", mixer_args={"recurrent": False}).operations == cost().operations
+    lstm = LAYERS * 2 * (8 * WIDTH**2 + 2 * WIDTH * HIDDEN)
+    assert cost(mixer="wrapped", mixer_args={"recurrent": True}).operations == [lstm] * 2
+
+
+class Sum(Mixer):
+    def __init__(self, core, kind, layer, remembers):
+        super().__init__(core, kind, layer)
+        self.remembers = remembers
+
+    def forward(self, x, visibility, *, state=None):
+        held = (state if state is not None and self.remembers else {}).setdefault("held", SimpleNamespace(total=0))
+        sums = x.cumsum(1) + held.total
+        held.total = sums[:, -1:]
+        return sums
+
+
+@pytest.mark.parametrize(("remembers", "held"), [(True, LAYERS * WIDTH * 4), (False, None)])
+def test_a_state_counts_inside_an_object_and_only_if_decoding_from_it_works(monkeypatch, remembers, held):
+    monkeypatch.setitem(MIXERS, "sum", Sum)
+    found = cost(mixer="sum", mixer_args={"remembers": remembers})
+    assert found.state_bytes == [held] * 2
+    assert any("differs from a full pass" in note for note in found.notes) == (not remembers)

@@ -1,6 +1,7 @@
 """Named variants, matched parameters, the control and the search over learning rates."""
 
 import csv
+import importlib
 import json
 
 import pytest
@@ -37,7 +38,7 @@ def test_variants_have_their_own_settings_and_names_and_combine_with_vary(config
     [
         ("[a, b]", "", "should hold names"),
         ("a: rotary", "", "a has 'rotary'"),
-        ("a: {}\nb: {}\na: {}", "", "two variants named a"),
+        ("a: {}\nb: {}\na: {}", "", "line 3 is not valid YAML: a is given twice"),
         ("a: {}\nb: {}", "", "the same run as a"),
         ("a: {name: X}\nb: {name: X, model.core.heads: 1}", "", "shown as X"),
         ("a: {seed_everything: 1}", "", "cannot set seed_everything"),
@@ -107,3 +108,23 @@ def test_a_forked_run_gives_the_numbers_of_a_command(configs, tmp_path):
     )
     alone = api.train(configs["images"], {"seed_everything": 1}, tmp_path / "alone")
     assert results(tmp_path / "images" / "heads=2" / "seed-1")["metrics"] == pytest.approx(alone["metrics"], rel=1e-4)
+
+
+def test_a_variant_that_cannot_be_matched_keeps_its_feed_forward_layer(configs, tmp_path, caplog):
+    found = arms(configs["probes"], tmp_path, "model.core.width=32,128", match=True)
+    assert [arm.config.core.feedforward for arm in found] == [48, 48]
+    assert "no feed-forward size" in caplog.text
+
+
+def test_the_control_of_a_step_has_no_step(configs, tmp_path):
+    sources = f"model.core.attention.source={ROOT}/examples/sink_attention.py:SinkAttention,null"
+    core = arms(configs["probes"], tmp_path, sources, control=True)[-1].config.core
+    assert (core.mixer, core.attention.source) == ("none", None)
+
+
+def test_a_class_that_was_changed_after_its_import_is_refused(configs, tmp_path, monkeypatch):
+    (tmp_path / "knob.py").write_text("import torch\nclass Knob(torch.nn.Identity):\n    temperature = 1.0\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    (kind := importlib.import_module("knob").Knob).temperature = 9.0
+    with pytest.raises(api.InputError, match=r"Knob\.temperature is 9\.0 here and 1\.0 in its file"):
+        api.ablate(configs["probes"], {"model.core.attention": [None, kind]}, run_dir=tmp_path)

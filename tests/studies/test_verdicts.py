@@ -6,7 +6,7 @@ from scipy import stats
 
 from benchmarks import null_studies
 from tests.support.studies import record
-from triptych.inference.scoring import LOSS
+from triptych.inference.scoring import LOSS, TOKEN_LOSS
 from triptych.studies.report import Report, cells
 from triptych.studies.statistics import holm
 from triptych.studies.tuning import Search
@@ -129,3 +129,21 @@ def test_a_task_sees_attention_if_the_control_is_worse_by_three_margins(loss, is
     assert 3 * stats.t.ppf(0.975, 4) * stats.sem(NOISE) == pytest.approx(0.059, abs=0.001)
     report = Report("", [record([0] * 5, "first"), record(NOISE - loss, is_control=True)])
     assert bool(report.warnings) == bool(report.comparisons[1].findings) == is_blind
+
+
+@pytest.mark.parametrize(("measure", "verdict"), [(TOKEN_LOSS, "scored on other tokens"), (LOSS, "better")])
+def test_a_score_for_each_token_is_not_compared_between_tokenizers(measure, verdict):
+    assert against(NOISE, [1] * 5, measure, vocabulary="other").corrected_verdict == verdict
+
+
+def test_a_rematch_that_is_not_due_leaves_holms_p():
+    records = [record([0] * 5, "first", search=searched(2)), record(0.01 + NOISE, search=searched(3))]
+    test = compare(records)[1].test
+    assert 0.05 < test.p == test.corrected_p < 1
+
+
+@pytest.mark.parametrize("fault", [{"failed_seeds": 1}, {"broken_invariants": ["Mine breaks padding"]}])
+def test_the_overview_marks_failed_seeds_and_broken_invariants(fault):
+    report = Report("", [record([0] * 5, "first"), record(NOISE, changes={"trainer.max_steps": 9}, **fault)])
+    assert ["‡" in row[1] for row in report.overviews[0].rows] == [False, True]
+    assert report.settings.rows == [["b", "trainer.max_steps", "9"]]

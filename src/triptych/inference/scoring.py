@@ -41,9 +41,12 @@ class Metric:
     length: tuple[int, str] | None = None
     """For one score that is taken at several lengths, such as (32, "pairs"). A study draws those as a curve."""
     test_only: bool = False
+    per_token: bool = False
+    """Whether it depends on the tokenizer, and so cannot be compared between two."""
 
 
 LOSS = Metric("loss", higher_is_better=False)
+TOKEN_LOSS = Metric("loss", higher_is_better=False, per_token=True)
 
 
 def format_score(metrics: Iterable[Metric], name: str, value: float) -> str:

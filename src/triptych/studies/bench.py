@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from triptych.core.mixers import find_mixer
 from triptych.errors import InputError, require
 from triptych.inference.folder import RunFolder
 from triptych.registry import code_in, set_code
@@ -28,6 +29,7 @@ from triptych.training.continuation import leaves_results_alone
 logger = logging.getLogger(__name__)
 
 DEFAULT_FOLDER = Path("runs", "bench")
+_TRAINING_CODE = ("core", "nn", "data", "inference", "training", "tasks")
 
 
 def run_bench(
@@ -70,7 +72,8 @@ def run_bench(
     with RunFolder(folder).lock():
         records = [_titled(record, suite) for record in study.run()]
         costs = _costs(arms, suite) if cost else {}
-        report = Report("Verdicts", records, study.failures, costs, list(filter(None, [suite.note, *notes])))
+        notes = [suite.note, f"Every run has {' '.join(overrides)}." * bool(overrides), *notes]
+        report = Report("Verdicts", records, study.failures, costs, list(filter(None, notes)))
         study.publish(report, folder / "report")
     return report, folder / "report"
 
@@ -79,7 +82,13 @@ def _plan_task(
     planner: Planner, suite: Suite, baseline: Variant, mechanisms: Sequence[Variant], refusals: dict[str, list[str]]
 ) -> None:
     """A mechanism that this task refuses, as an encoder does one for decoders, is left to the other tasks."""
-    parsed = [(baseline, planner.parse(baseline))]
+    plain = planner.parse(replace(baseline, own={}))
+    require(
+        plain.core.mixer == BASELINE and not plain.core.attention.source,
+        f"The task {planner.name} must have plain softmax, as the baseline that each mechanism changes. Give any other "
+        "mixer or step as a mechanism.",
+    )
+    parsed = [(baseline, plain)]
     for variant in mechanisms:
         try:
             parsed.append((variant, planner.parse(variant)))
@@ -106,16 +115,26 @@ def _in_suite(arm: Arm, suite: Suite, baseline: Arm) -> Arm:
     for key, plugin in code_in(settings).items():
         set_code(settings, key, plugin.symbol, plugin.sha256)  # Its file may move.
     decisive = {key: value for key, value in applicable(flatten(settings)).items() if not leaves_results_alone(key)}
-    built_in = {inspect.getfile(kind) for layer in arm.layers for kind in layer.__mro__ if _is_built_in(kind)}
-    code = sorted(Path(file).read_text(encoding="utf-8") for file in built_in)
     start_like = arm.start_like and arm.start_like[:1]
-    digest = hashlib.sha256(json.dumps([decisive, start_like, arm.fingerprint, code], sort_keys=True).encode())
+    digest = hashlib.sha256(json.dumps([decisive, start_like, arm.fingerprint, _code_of(arm)], sort_keys=True).encode())
     folder = arm.folder.with_name(f"{arm.folder.name}-{digest.hexdigest()[:8]}")
     return replace(arm, folder=folder, start_like=start_like, compared=[metrics[n] for n in wanted] or arm.compared)
 
 
-def _is_built_in(kind: type) -> bool:
-    return kind.__module__.startswith("triptych.")
+def _code_of(arm: Arm) -> str:
+    """The hash of all of Triptych's own code that trains, apart from other mixers."""
+    mixers = Path(inspect.getfile(find_mixer)).parent
+    used = {
+        Path(inspect.getfile(kind))
+        for layer in arm.layers
+        for kind in layer.__mro__
+        if kind.__module__.startswith("triptych.")
+    }
+    used.add(mixers / "__init__.py")
+    package = mixers.parents[1]
+    files = [file for part in _TRAINING_CODE for file in (package / part).rglob("*.py")]
+    texts = (file.read_text(encoding="utf-8") for file in sorted(files) if file.parent != mixers or file in used)
+    return hashlib.sha256("".join(texts).encode()).hexdigest()
 
 
 def _adaptations(arm: Arm, arms: Sequence[Arm]) -> list[str]:
@@ -142,8 +161,4 @@ def _costs(arms: Sequence[Arm], suite: Suite) -> dict[str, Cost]:
     chosen = by_task[max(by_task, key=lambda name: (len(by_task[name]), name == suite.cost_task))]
     is_on_gpu = torch.cuda.is_available() and chosen[0].config.settings["trainer"]["accelerator"] != "cpu"
     cores = {arm.variant.label: arm.config.core for arm in chosen}
-    costs = measure_costs(cores, sorted(suite.cost_lengths), torch.device("cuda" if is_on_gpu else "cpu"))
-    for label, found in costs.items():
-        for note in found.notes:
-            logger.warning(f"{label}: {note}")
-    return costs
+    return measure_costs(cores, sorted(suite.cost_lengths), torch.device("cuda" if is_on_gpu else "cpu"))

@@ -2,7 +2,7 @@
 
 import time
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -17,7 +17,7 @@ from triptych.core.mixers import find_mixer
 from triptych.private_api import CPU_ATTENTION, OnAllocation
 from triptych.studies.matching import count_parameters
 
-_ROUNDS = 5
+_ROUNDS, _DEEPEST_STATE = 5, 8
 _SECONDS_FOR_A_LENGTH = 1.5
 """A pass that takes longer is repeated fewer times."""
 _DISTURBED = 1.15
@@ -69,7 +69,7 @@ def _measure(core: CoreConfig, lengths: list[int], device: torch.device, is_caus
     def seconds(x: Tensor) -> float:
         elapsed, own = _fastest(partial(train, x))
         if device.type == "cpu" and elapsed > _DISTURBED * own > 0:
-            notes["busy"] = "other programs were using the processor, so its times may be too long."
+            notes["busy"] = "other programs were using the processor, so the times may be too long."
         return elapsed
 
     measures: dict[str, Callable[[Tensor], float | None]] = {
@@ -85,7 +85,10 @@ def _measure(core: CoreConfig, lengths: list[int], device: torch.device, is_caus
                 value = None if name in notes else measure(x)
             except Exception as error:  # A class of the user's may have a longest input, or need too much memory.
                 cause = " ".join(str(error).split())[:200]
-                value, notes[name] = None, f"{name} could not be measured at {length:,} tokens ({cause})."
+                value, notes[name] = (
+                    None,
+                    f"{name.replace('_', ' ')} could not be measured at {length:,} tokens ({cause}).",
+                )
             getattr(cost, name).append(value)
     return replace(cost, notes=list(notes.values()))
 
@@ -96,7 +99,13 @@ def count_operations(work: Callable[[], object]) -> int:
 
     # torch's counter knows the fused attention of GPUs only.
     counter = flop_counter.FlopCounterMode(display=False, custom_mapping={CPU_ATTENTION: attention})
-    with torch.no_grad(), counter:
+    # Without gradients or with these libraries, torch's own attention and RNNs take kernels that it does not count.
+    with (
+        torch.enable_grad(),
+        torch.backends.mkldnn.flags(False, allow_tf32=None),
+        torch.backends.cudnn.flags(False),
+        counter,
+    ):
         work()
     return counter.get_total_flops()
 
@@ -104,15 +113,22 @@ def count_operations(work: Callable[[], object]) -> int:
 def state_bytes(stack: Stack, x: Tensor) -> int:
     """What the layers hold once they have read `x`, with the room that a growing buffer keeps ahead."""
 
-    def tensors(held: object) -> Iterator[Tensor]:
+    def tensors(held: object, depth: int = 0) -> Iterator[Tensor]:
         if isinstance(held, Tensor):
             yield held
-        elif isinstance(held, dict | list | tuple):
-            for part in held.values() if isinstance(held, dict) else held:
-                yield from tensors(part)
+        elif depth < _DEEPEST_STATE and not isinstance(held, torch.nn.Module | str | type):
+            parts = held.values() if isinstance(held, Mapping) else held if isinstance(held, Collection) else None
+            names = getattr(held, "__slots__", None) or getattr(held, "__dict__", ())
+            for part in [getattr(held, name, None) for name in names] if parts is None else parts:
+                yield from tensors(part, depth + 1)
 
+    # It ends with a single token, so that a view of the prompt's activations no longer counts as state.
+    cache, causal = KeyValueCache(), Visibility(causal=True)
     with torch.no_grad():
-        stack(x, Visibility(causal=True), cache=(cache := KeyValueCache()))
+        last = [stack(piece, causal, cache=cache) for piece in (x[:, :-1], x[:, -1:]) if piece.numel()][-1]
+        expected = stack(x, causal)[:, -1:]
+    if not torch.allclose(last, expected, atol=1e-2, rtol=1e-2):
+        raise ValueError("decoding from its state differs from a full pass")
     storages = (tensor.untyped_storage() for tensor in tensors(cache.states))
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 

@@ -14,7 +14,7 @@ from triptych import atomic
 from triptych.data.files.writers import open_writer
 from triptych.inference.folder import FORMAT
 from triptych.places import provenance
-from triptych.studies.report import EDGE_MARK, MARKS, Report, Table
+from triptych.studies.report import EDGE_MARK, FAULT_MARK, MARKS, Report, Table
 from triptych.views.canvas import as_bytes
 
 SUFFIXES = ("html", "md", "csv", "json", "tex")
@@ -40,7 +40,7 @@ _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", '"': "''"},
     **{"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}", "*": "{*}"},
     **{MARKS["better"]: r"$\blacktriangle$", MARKS["worse"]: r"$\blacktriangledown$", EDGE_MARK: r"$\dagger$"},
-    **{"±": r"$\pm$", "×": r"$\times$", "≤": r"$\le$", "≥": r"$\ge$", "λ": r"$\lambda$"},
+    **{FAULT_MARK: r"$\ddagger$", "±": r"$\pm$", "×": r"$\times$", "≤": r"$\le$", "≥": r"$\ge$", "λ": r"$\lambda$"},
     **{letter: f"$\\{unicodedata.name(letter).split()[-1].lower()}$" for letter in "αβγδεζηθκμπρστφχψω"},
 }
 
@@ -91,7 +91,7 @@ def _failures(report: Report) -> list[str]:
 
 def markdown(report: Report, stem: str) -> str:
     parts = [f"# {report.title}", report.method, _bullets([*report.notes, *report.warnings])]
-    for table in [*report.overviews, *report.cost_tables, *report.details]:
+    for table in [*report.overviews, *report.cost_tables, report.settings, *report.details]:
         parts += [f"## {escaped(table.title)}", markdown_table(table), _bullets(table.notes)]
     if report.failures:
         parts += ["## Failed runs", _bullets(_failures(report))]
@@ -121,7 +121,7 @@ def page(report: Report, figures: dict[str, bytes]) -> str:
     parts = [f"<h1>{report.title}</h1><p>{method}</p>", _list([*report.notes, *report.warnings])]
     if report.failures:
         parts += ["<h2>Failed runs</h2>", _list(_failures(report))]
-    for table in [*report.overviews, *report.cost_tables]:
+    for table in [*report.overviews, *report.cost_tables, report.settings]:
         parts += [f"<h2>{html.escape(table.title)}</h2>", _html_table(table)]
     for caption, svg in figures.items():
         image = f'<img alt="{html.escape(caption)}" src="data:image/svg+xml;base64,{base64.b64encode(svg).decode()}">'

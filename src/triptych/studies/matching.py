@@ -18,7 +18,7 @@ def is_matched(parameters: int, target: int) -> bool:
 
 
 def matched(config: Config, data: PlannedData, target: int) -> Config | None:
-    """With the size that comes nearest to `target` parameters. None if it is near enough, or no size is nearer."""
+    """With the size that comes nearest to `target` parameters. None if it is near enough, or no size is."""
 
     def parameters(size: int) -> int:
         with torch.device("meta"):
@@ -29,4 +29,4 @@ def matched(config: Config, data: PlannedData, target: int) -> Config | None:
         return None
     per_unit = (parameters(2 * size) - count) / size  # A layer of the user's may ignore the size.
     best = max(1, size + round((target - count) / per_unit)) if per_unit else size
-    return None if best == size else config.with_core(feedforward=best)
+    return config.with_core(feedforward=best) if is_matched(count + round((best - size) * per_unit), target) else None

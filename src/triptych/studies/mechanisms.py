@@ -33,9 +33,16 @@ def find_mechanisms(given: Sequence[str | Variant]) -> list[Variant]:
     for entry in given:
         for variant in [entry] if isinstance(entry, Variant) else _find(entry, known):
             if variant.name in (BASELINE, CONTROL):
-                is_plain = variant.own in ({}, {_MIXER: variant.name})
-                require(is_plain, f"The name {variant.name} is taken: give your variant another.")
+                is_plain = not variant.own_label and variant.own in ({}, {_MIXER: variant.name})
+                is_plain |= variant == known[variant.name]
+                require(is_plain, f"{variant.name} is in every bench as it is: give your variant another name.")
             else:
+                for key in variant.own:
+                    require(
+                        key.startswith("model."),
+                        f"{variant.name} sets {key}, but all mechanisms share their data and their training time. Give "
+                        f"--{key} to the command, or use `triptych ablate`.",
+                    )
                 earlier = found.setdefault(variant.name, variant)
                 require(earlier == variant, f"Two mechanisms are named {variant.name}: name them in a YAML file.")
     labels = [variant.label for variant in (known[BASELINE], known[CONTROL], *found.values())]
@@ -82,6 +89,6 @@ def fitted(variant: Variant, config: Config, without_rotary: str) -> Config:
         config = config.with_core(positions=without_rotary)
     # Where the task gives every mixer a convolution, a second one would be measured in place of the mixer.
     convolving = [mixer for mixer in mixers if "convolution" in inspect.signature(mixer).parameters]
-    if core.short_convolution and convolving and set(convolving) <= set(MIXERS.values()):
+    if core.short_convolution and convolving and all(issubclass(mixer, tuple(MIXERS.values())) for mixer in convolving):
         config = config.with_core(mixer_args={"convolution": 0} | core.mixer_args)
     return config

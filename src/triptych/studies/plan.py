@@ -16,7 +16,7 @@ from triptych.core.mixers import args_for, find_mixer
 from triptych.errors import InputError, require
 from triptych.inference.folder import RunFolder
 from triptych.inference.scoring import Metric
-from triptych.studies.matching import count_parameters, matched
+from triptych.studies.matching import count_parameters, is_matched, matched
 from triptych.studies.variants import MAX_RUNS, Variant, applicable, overlaps
 from triptych.training.config import Config, parse_config
 from triptych.training.config_files import flatten, read_config
@@ -240,6 +240,8 @@ class Planner:
             layers=frozenset(map(type, run.module.network.modules())),
         )
         self.arms.append(arm)
+        if design.match and not is_matched(arm.parameters, target := self.arms[0].parameters):
+            logger.warning(f"{arm.name}: no feed-forward size brings its {arm.parameters:,} parameters to {target:,}.")
         return arm
 
     def add_control(self, variant: Variant = CONTROL) -> Arm:
@@ -249,7 +251,8 @@ class Planner:
             getattr(first.config.model, "pooling", None) != "cls",
             f"In {self.name}, the control's class token would see no input: set --model.pooling mean.",
         )
-        config = self.parse(replace(first.variant, own=first.variant.own | {"model.core.attention.source": "null"}))
+        settings = first.variant.own | first.variant.varied | {"model.core.attention.source": "null"}
+        config = self.parse(Variant(variant.name, applicable(settings)))
         config = config.with_core(mixer="none", mixer_args={}, mixer_sha256=None, window=None)
         return self.add(variant, config)
 

@@ -37,6 +37,9 @@ class Record:
     """Its scores at the learning rates of variants that it lost to."""
     examples: str = ""
     """The fingerprint of what it was scored on."""
+    vocabulary: str = ""
+    """That of its tokenizer."""
+    failed_seeds: int = 0
     curve_metric: str = ""
     curves: dict[int, dict[int, float]] = field(default_factory=dict)
     """That metric on validation data, by seed and step."""
@@ -109,4 +112,5 @@ def _facts(results: list[dict[str, Any]], split: str) -> dict[str, Any]:
         "throughput": statistics.median(result["training"][rate] for result in results),
         "unit": rate.removesuffix("_per_second"),
         "examples": "".join(value for part, value in fingerprint.items() if part.endswith(split)),
+        "vocabulary": "".join(value for part, value in fingerprint.items() if part.endswith("vocabulary")),
     }

@@ -13,14 +13,14 @@ from triptych.studies.cost import Cost
 from triptych.studies.matching import TOLERANCE, is_matched
 from triptych.studies.records import Record
 from triptych.studies.statistics import Estimate
-from triptych.studies.verdicts import CONTROL_MARGINS, WITHIN_NOISE, Comparison, compare
+from triptych.studies.verdicts import CONTROL_MARGINS, OTHER_TOKENS, WITHIN_NOISE, Comparison, compare
 from triptych.views.canvas import Picture
 from triptych.views.curves import Line, Panel, curves_figure
 from triptych.views.reports import Row, intervals_figure
 
 HEADER = ["variant", "seeds", "mean ± 95%", "difference ± 95%", "verdict", "parameters", "throughput", "corrected"]
 MARKS = {"better": "▲", "worse": "▼"}
-EDGE_MARK = "†"
+EDGE_MARK, FAULT_MARK = "†", "‡"
 
 
 class Table(NamedTuple):
@@ -82,6 +82,11 @@ class Report:
                 f"The best learning rate is at the edge of the grid for {'; '.join(edges[:8])}"
                 f"{f'; and {len(edges) - 8} more' * (len(edges) > 8)}. A wider --tune may raise those scores."
             )
+        if unlike := {row.record.config: None for row in self.comparisons if row.untested == OTHER_TOKENS}:
+            found.append(
+                f"On {', '.join(unlike)}, the variants have different tokenizers, so a score for each token gets no "
+                "verdict. For a language model, compare the bits_per_byte of `triptych evaluate`."
+            )
         if blind := [row.record.config for row in self.comparisons if row.is_blind]:
             found.append(
                 f"On {', '.join(blind)}, the control is not worse by {CONTROL_MARGINS} times its margin, so verdicts "
@@ -127,13 +132,15 @@ class Report:
         key += "after Holm's correction."
         if any(record.search and record.search.edge for record in self.records):
             key += f" {EDGE_MARK} The best learning rate was at the edge of the grid."
+        if any(map(_has_fault, self.records)):
+            key += f" {FAULT_MARK} Some seeds failed, or the mechanism breaks an invariant: see the full report."
         tables = []
         for name in dict.fromkeys(record.table for record in self.records):
             columns = [rows for rows in self.sections.values() if rows[0].record.table == name]
             header = [f"{rows[0].record.title}: {rows[0].measure.name.replace('_', ' ')}" for rows in columns]
             found = [{row.record.label: _overview_cell(row) for row in rows} for rows in columns]
             body = [[label, *(column.get(label, "") for column in found)] for label in self.labels]
-            tables.append(Table(name or "Verdicts", ["", *header], [row for row in body if any(row[1:])], [key]))
+            tables.append(Table(name or "Overview", ["", *header], [row for row in body if any(row[1:])], [key]))
         return tables
 
     @property
@@ -151,8 +158,25 @@ class Report:
             + [_number(cost.seconds[-1], 1e3), _number(cost.peak_bytes[-1], 1e-6)]
             for label, cost in self.costs.items()
         ]
-        notes = [first.method, *(f"{label}: {note}" for label, cost in self.costs.items() for note in cost.notes)]
-        return [Table("Cost", header, rows, notes)]
+        return [Table("Cost", header, rows, [first.method, *self.cost_notes])]
+
+    @property
+    def cost_notes(self) -> list[str]:
+        notes = dict.fromkeys(note for cost in self.costs.values() for note in cost.notes)
+        return [
+            f"{', '.join(name for name, cost in self.costs.items() if note in cost.notes)}: {note}" for note in notes
+        ]
+
+    @property
+    def settings(self) -> Table:
+        """What each variant has in place of the baseline's. Where the configs differ, it lists each value."""
+        changes: dict[str, dict[str, dict[str, None]]] = {label: {} for label in self.labels[1:]}
+        for record in self.records:
+            for key, value in record.changes.items():
+                if not key.endswith("sha256") and value != {}:
+                    changes[record.label].setdefault(key, {})[str(value)] = None
+        rows = [[label, key, ", ".join(values)] for label, own in changes.items() for key, values in own.items()]
+        return Table("What differs from the baseline", ["variant", "setting", "value"], rows)
 
     # Figures.
 
@@ -184,7 +208,10 @@ class Report:
 def cells(row: Comparison) -> list[str]:
     record, digits, corrected = row.record, row.measure.decimals, row.corrected_verdict
     if row.test and corrected == WITHIN_NOISE:
-        corrected += f" (could see {row.test.detectable:.2g})"
+        is_hopeless = row.measure.higher_is_better and row.test.detectable > max(
+            row.measure.scale, *row.values.values()
+        )
+        corrected += " (could see nothing)" if is_hopeless else f" (could see {row.test.detectable:.2g})"
     costs = [f"{record.parameters:,}", f"{record.throughput:,.0f} {record.unit}/s"] if row.values else ["", ""]
     rate = f"{record.search.best:g}" if record.search and record.search.best else ""
     estimates = shown(row.score, digits), shown(row.difference, digits, "+")
@@ -203,8 +230,13 @@ def _overview_cell(row: Comparison) -> str:
         return row.verdict
     search = row.record.search
     marks = MARKS.get(row.corrected_verdict, "") + EDGE_MARK * bool(search and search.edge)
+    marks += FAULT_MARK * _has_fault(row.record)
     doubt = f"({row.verdict})" * (row.untested not in (None, "baseline", WITHIN_NOISE))
     return " ".join(filter(None, [shown(row.score, min(3, row.measure.decimals)), marks, doubt]))
+
+
+def _has_fault(record: Record) -> bool:
+    return bool(record.failed_seeds or record.broken_invariants)
 
 
 def _findings(rows: list[Comparison]) -> list[str]:

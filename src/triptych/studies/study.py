@@ -41,7 +41,8 @@ def run_ablation(
     arms = plan_study(configs, variants, overrides, folder, design, **checks)
     study = Study(arms, design, executor, folder)
     with RunFolder(folder).lock():
-        report = Report("Ablation", study.run(), study.failures)
+        notes = [f"Every run has {' '.join(overrides)}."] * bool(overrides)
+        report = Report("Ablation", study.run(), study.failures, notes=notes)
         study.publish(report, stem := folder / ("report" if design.split == "validation" else "test-report"))
     return report, stem
 
@@ -74,7 +75,7 @@ class Study:
         return self._with_rematches([record for _, arms in groups for record in self._records(list(arms))])
 
     def publish(self, report: Report, stem: Path) -> None:
-        for warning in report.warnings:
+        for warning in [*report.warnings, *report.cost_notes]:
             logger.warning(warning)
         write_report(report, stem)
         log_report(stem, report.rows, [trial.settings for trials in self._trials.values() for trial in trials])
@@ -121,5 +122,6 @@ class Study:
             every = [*self._searched[arm].values(), *self._trials[arm]]
             record = record_arm(arm, arms[0], every, finished[arm], self.design.split)
             more: dict[str, Any] = {"search": self._searches.get(arm), "devices": notes.get(arm.variant.name, [])}
-            records.append(replace(record, should_match=self.design.match, **more))
+            failed = len(self._trials[arm]) - len(finished[arm])
+            records.append(replace(record, should_match=self.design.match, failed_seeds=failed, **more))
         return records

@@ -12,6 +12,10 @@ from triptych.studies.tuning import DEFAULT_FACTORS
 from triptych.training.config_files import Preset, find_config, flatten, read_layer, read_yaml
 
 SUITES = ("quick", "full")
+_CAUSES = {
+    "dataclass_type": "it should hold keys, such as config",
+    "unexpected_keyword_argument": "there is no such key",
+}
 
 
 @with_config(ConfigDict(extra="forbid"))
@@ -49,10 +53,11 @@ class Suite:
         path = PRESETS / "bench" / f"{name}.yaml" if name in SUITES else Path(name).expanduser()
         require(path.is_file(), f"--suite takes {', '.join(SUITES)} or a YAML file, and {name} is none of those.")
         try:
-            suite = TypeAdapter(cls).validate_python(read_yaml(path))
+            suite = TypeAdapter(cls).validate_python(read_yaml(path, repeats=False))
         except ValidationError as error:
             first = error.errors()[0]
-            raise InputError(f"{path}: {'.'.join(map(str, first['loc'])) or 'suite'}: {first['msg']}.") from error
+            cause = _CAUSES.get(first["type"], first["msg"].lower())
+            raise InputError(f"{path}: {'.'.join(map(str, first['loc'])) or 'suite'}: {cause}.") from error
         require(suite.tasks, f"{path} lists no tasks.")
         require(suite.cost_task in ("", *suite.tasks), f"{path}: cost_task must be one of its tasks.")
         require(min(suite.cost_lengths, default=0) > 0, f"{path}: cost_lengths takes lengths of at least 1.")
@@ -63,7 +68,7 @@ class Suite:
         return suite
 
     def only(self, names: list[str]) -> Self:
-        for name in names:
+        for name in names or [""]:
             require(name in self.tasks, f"--tasks takes some of {listing(self.tasks, 30)}, not {name!r}.")
         return replace(self, tasks={name: task for name, task in self.tasks.items() if name in names})
 

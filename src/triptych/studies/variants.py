@@ -9,8 +9,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from triptych.errors import InputError, require
 from triptych.plugins import Plugin
 from triptych.training.config_files import flatten, read_yaml
@@ -108,16 +106,14 @@ def applicable(settings: dict[str, Any]) -> dict[str, Any]:
 def read_variants(path: Path) -> list[Variant]:
     """A YAML file with each variant's settings under its name. Among them, `name` is what reports call it."""
     require(path.is_file(), f"{path} is not a file of variants: it does not exist.")
-    content = read_yaml(path)
+    content = read_yaml(path, repeats=False)
     shape = f"{path} should hold names, each with its settings, as in `alibi: {{model.core.positions: alibi}}`"
     require(content and isinstance(content, dict), f"{shape}.")
-    names = [key.value for key, _ in yaml.compose(path.read_bytes(), yaml.SafeLoader).value]  # type: ignore[union-attr]
     variants = []
-    for name, (_, settings) in zip(names, content.items(), strict=False):
-        require(names.count(name) == 1, f"{path} has two variants named {name}.")
+    for name, settings in content.items():
         require(settings is None or isinstance(settings, dict), f"{shape}, and {name} has {settings!r}.")
         own = {key: _flag_value(_found_beside(path, value)) for key, value in flatten(settings or {}).items()}
-        variants.append(named_variant(name, own))
+        variants.append(named_variant(str(name), own))
     return variants
 
 

@@ -1,7 +1,7 @@
 """Each variant against its config's baseline: the difference, whether it is more than noise, and what else to know."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from triptych.studies.matching import TOLERANCE, is_matched
 from triptych.studies.records import Record, Scores
 from triptych.studies.statistics import LEVEL, Estimate, detectable, estimate, holm, p_value
 
-WITHIN_NOISE = "within noise"
+WITHIN_NOISE, OTHER_TOKENS = "within noise", "scored on other tokens"
 CONTROL_MARGINS = 3
 """A task sees attention if its control is worse by so many times the margin of that difference."""
 
@@ -80,6 +80,8 @@ class Comparison:
             return "too few seeds to tell"
         if self.record.examples != self.baseline.examples:
             return "scored on other examples"
+        if self.measure.per_token and self.record.vocabulary != self.baseline.vocabulary:
+            return OTHER_TOKENS
         if difference.margin is None:
             return "too few seeds to tell" if difference.mean else WITHIN_NOISE
         return None
@@ -129,6 +131,8 @@ class Comparison:
         """What is wrong with the variant's attention or devices, or unfair in the comparison."""
         record, search = self.record, self.record.search
         found = [*(f"leaks the future: {leak}" for leak in record.leaks), *record.broken_invariants, *record.devices]
+        if record.failed_seeds and self.values:
+            found.append(f"{record.failed_seeds} of its seeds failed, and the mean is that of the others")
         if search and search.edge:
             found.append(f"its best learning rate, {search.best:g}, is the {search.edge} that was tried")
         target = self.baseline.parameters if self.baseline and record.should_match else None
@@ -169,7 +173,7 @@ def compare(records: Sequence[Record]) -> list[Comparison]:
     """
     rows = _untested(records)
     tested = {number: row for number, row in enumerate(rows) if not row.untested}
-    corrected = _corrected(list(tested.values()), missing=1.0)
+    corrected = _corrected(list(tested.values()), _awaiting_rematch(list(tested.values())))
     # One more comparison would have been found, had it reached the level at which Holm's procedure stopped.
     level = LEVEL / max(1, sum(p >= LEVEL for p in corrected))
     for (number, row), p in zip(tested.items(), corrected, strict=True):
@@ -180,8 +184,7 @@ def compare(records: Sequence[Record]) -> list[Comparison]:
 def rematches_due(records: Sequence[Record]) -> list[Rematch]:
     """Those that could lead to a corrected verdict, and have not been run."""
     rows = [row for row in _untested(records) if not row.untested]
-    hopeful = (row for row, p in zip(rows, _corrected(rows, missing=0.0), strict=True) if p < LEVEL)
-    return [row.rematch for row in hopeful if row.rematch and row.rematch_p is None]
+    return [rematch for number in _awaiting_rematch(rows) if (rematch := rows[number].rematch)]
 
 
 def _untested(records: Sequence[Record]) -> list[Comparison]:
@@ -193,9 +196,13 @@ def _untested(records: Sequence[Record]) -> list[Comparison]:
     return rows
 
 
-def _corrected(rows: Sequence[Comparison], missing: float) -> list[float]:
-    """`missing` is the p of a rematch that has not been run."""
-    return holm([max(p_value(row.differences), missing if row.rematch_p is None else row.rematch_p) for row in rows])
+def _awaiting_rematch(rows: Sequence[Comparison]) -> list[int]:
+    return [number for number, p in enumerate(_corrected(rows)) if p < LEVEL and rows[number].rematch_p is None]
+
+
+def _corrected(rows: Sequence[Comparison], unconfirmed: Collection[int] = ()) -> list[float]:
+    """A comparison's p is the larger of its own and its rematch's."""
+    return holm([max(p_value(row.differences), row.rematch_p or 0, n in unconfirmed) for n, row in enumerate(rows)])
 
 
 def _paired(values: dict[int, float], others: dict[int, float]) -> list[float]:

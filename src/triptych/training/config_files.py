@@ -59,9 +59,20 @@ def find_config(name: str) -> Path:
     raise InputError(f"{name} is neither a file nor a preset. The presets are {listing(presets, 30)}.")
 
 
-def read_yaml(path: Path) -> Any:
+class _LoaderWithoutRepeats(_Loader):
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node, seen = super().compose_mapping_node(anchor), set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return node
+
+
+def read_yaml(path: Path, *, repeats: bool = True) -> Any:
+    """With `repeats`, the last of two equal keys counts."""
     try:
-        return yaml.load(path.read_bytes(), _Loader)
+        return yaml.load(path.read_bytes(), _Loader if repeats else _LoaderWithoutRepeats)
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         place = f"{path}, line {mark.line + 1}" if mark else path

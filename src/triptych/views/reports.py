@@ -62,8 +62,8 @@ def intervals_figure(panels: dict[str, list[Row]]) -> Picture:
             axes.tick_params(axis="x", labelsize=8.5)
             axes.locator_params(axis="x", nbins=5)
             axes.spines[["top", "right", "left"]].set_visible(False)
-    grid[-1, 0].set_xlabel("Mean; each tick is one seed", fontsize=9, color="0.35")
-    grid[-1, 1].set_xlabel("Paired difference from the first, with its 95% interval", fontsize=9, color="0.35")
+    grid[-1, 0].set_xlabel("Mean; a tick for each seed", fontsize=9, color="0.35")
+    grid[-1, 1].set_xlabel("Paired difference from the first,\nwith its 95% interval", fontsize=9, color="0.35")
     return figure
 
 

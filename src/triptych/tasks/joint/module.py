@@ -81,8 +81,8 @@ class JointModule(TaskModule[Any, Any]):
 
     @property
     def metrics(self) -> list[Metric]:
-        own = (replace(m, name=f"{task}/{m.name}") for task, member in self.members.items() for m in member.metrics)
-        return [Metric("score", higher_is_better=True), LOSS, *own]
+        own = [replace(m, name=f"{task}/{m.name}") for task, member in self.members.items() for m in member.metrics]
+        return [Metric("score", higher_is_better=True), replace(LOSS, per_token=any(m.per_token for m in own)), *own]
 
     def combine(self, parts: dict[str, Evaluation]) -> Evaluation:
         """Beside each task's metrics: `score`, the mean of their main ones from 0 to 1, and their mean loss."""

@@ -14,7 +14,7 @@ from triptych.data.loader import PlannedData
 from triptych.data.reader import Example
 from triptych.data.tokenizer import Tokenizer
 from triptych.errors import InputError, require
-from triptych.inference.scoring import LOSS, Metric, Sample, Scorer, resampled_intervals
+from triptych.inference.scoring import TOKEN_LOSS, Metric, Sample, Scorer, resampled_intervals
 from triptych.inspection.subjects import Subject
 from triptych.nn.sampling import SamplingConfig
 from triptych.nn.tokens import Tokens
@@ -100,7 +100,7 @@ class LanguageModule(TokenModule[LanguageTaskConfig, LanguageModelDescription]):
 class LanguageScorer(Scorer[LanguagePredictor, WindowRecord]):
     """Its examples are windows. A window's target is how many of its first predictions are context only."""
 
-    metrics = (Metric("perplexity", higher_is_better=False, decimals=2), LOSS)
+    metrics = (Metric("perplexity", higher_is_better=False, decimals=2, per_token=True), TOKEN_LOSS)
     options = ("stride",)
     _bytes = 0
     """Of the text that `prepare` has seen."""

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from sacrebleu.metrics import BLEU, CHRF
 
 from triptych.data.reader import Example
-from triptych.inference.scoring import LOSS, RESAMPLES, Evaluation, Metric, Sample, Scorer, of_test
+from triptych.inference.scoring import RESAMPLES, TOKEN_LOSS, Evaluation, Metric, Sample, Scorer, of_test
 from triptych.inspection.subjects import Subject
 from triptych.nn.beam import SearchConfig
 from triptych.tasks.text import TokenModule
@@ -89,7 +89,7 @@ class Translated(NamedTuple):
 
 
 class TranslationScorer(Scorer[TranslationPredictor, Translated]):
-    metrics = (*(Metric(name, higher_is_better=True, decimals=2, scale=100) for name in ("bleu", "chrf")), LOSS)
+    metrics = (*(Metric(name, higher_is_better=True, decimals=2, scale=100) for name in ("bleu", "chrf")), TOKEN_LOSS)
     options = ("prefix", *(option.name for option in fields(SearchConfig)))
     _scored = 0
 
