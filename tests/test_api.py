@@ -70,6 +70,7 @@ def test_evaluate_gives_what_the_command_prints(trained):
         triptych.evaluate(run, beam_size=2)
 
 
+@pytest.mark.slow
 def test_ablate_takes_classes_and_gives_the_rows_of_its_report(configs, tmp_path):
     arguments = configs["documents"], {"model.optimizer": [None, torch.optim.SGD]}, SHORT, tmp_path
     rows = triptych.ablate(*arguments, seeds=1, metric="loss")

@@ -1,12 +1,14 @@
 """Each use of a private API does what it is there for. A release of Lightning or torch that changes one fails here."""
 
 import re
+import sys
 
 import pytest
 import torch
 from lightning import Callback, Trainer
 from lightning.pytorch.demos.boring_classes import BoringModel
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy, StrategyRegistry
+from torch.utils.flop_counter import FlopCounterMode
 
 from tests.support.commands import ROOT
 from triptych import private_api
@@ -94,6 +96,25 @@ def test_lerp_all_is_lerp_of_each():
     expected = [start.lerp(end, 0.3) for start, end in zip(starts, ends, strict=True)]
     private_api.lerp_all(starts, ends, 0.3)
     torch.testing.assert_close(starts, expected)
+
+
+def test_the_module_that_optimisers_import_exists():
+    torch.optim.SGD([torch.zeros(1)]).zero_grad()
+    assert private_api.IMPORTED_BY_OPTIMIZERS in sys.modules
+
+
+def test_allocations_are_told_of_and_views_are_not():
+    x, sizes = torch.ones(8, requires_grad=True), []
+    with private_api.OnAllocation(lambda storage: sizes.append(storage.nbytes())):
+        doubled = (2 * x).view(2, 4)
+    assert sizes == [doubled.nbytes]
+
+
+def test_fused_attention_on_a_cpu_is_the_named_operator():
+    x, calls = torch.ones(1, 1, 4, 8), {private_api.CPU_ATTENTION: lambda *_, **__: 7}
+    with FlopCounterMode(display=False, custom_mapping=calls) as counter:
+        torch.nn.functional.scaled_dot_product_attention(x, x, x)
+    assert counter.get_total_flops() == 7
 
 
 def test_no_other_file_reaches_into_lightning_or_torch():

@@ -10,6 +10,8 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+IMPORTED_BY_OPTIMIZERS = "torch._dynamo"
+"""It takes seconds, at an optimiser's first use."""
 CPU_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 """The operator behind fused attention on a CPU."""
 

@@ -145,7 +145,14 @@ def test_lightnings_own_flags_work(configs, tmp_path, monkeypatch, flags):
     assert "test/accuracy" in results(tmp_path / "run")["metrics"]
 
 
-@pytest.mark.parametrize("preset", sorted(p.name for p in PRESETS.glob("*.yaml") if "path: sample:" in p.read_text()))
+@pytest.mark.parametrize(
+    "preset",
+    [
+        pytest.param(path.name, marks=[pytest.mark.slow] * path.name.startswith(("bench", "finetune")))
+        for path in sorted(PRESETS.glob("*.yaml"))
+        if "path: sample:" in path.read_text()
+    ],
+)
 def test_every_preset_reads_its_sample(preset):
     """The other presets need the user's data or the hub, and have tests of their own."""
     offline = ["--model.pretrained=null"] * preset.startswith("finetune")

@@ -63,6 +63,14 @@ def test_several_processes_prepare_what_one_does(tmp_path, prepared):
     decode.assert_not_called()
 
 
+def test_a_pools_worker_prepares_images_by_itself(tmp_path, monkeypatch):
+    monkeypatch.setattr(loky, "cpu_count", lambda: 2)
+    monkeypatch.setattr("multiprocessing.current_process", lambda: SimpleNamespace(daemon=True, name="worker"))
+    with counting_decodes() as decode:
+        images(tiny.write_images(tmp_path / "photos", 6)).prepare_data()
+    assert decode.call_count >= 18
+
+
 def test_after_a_bad_image_is_mended_only_changed_damaged_and_missing_shards_are_made(tmp_path, prepared):
     folder = tiny.write_images(tmp_path / "photos", 8)
     (folder / "red" / "1.png").write_bytes(b"not an image")  # In the fifth of six shards.

@@ -156,6 +156,7 @@ def test_two_torchrun_nodes_prepare_once_and_share_one_run(configs, tmp_path):
 
 
 @pytest.mark.parametrize("rank", [pytest.param(0, marks=slow), 1])
+@pytest.mark.slow
 def test_an_error_on_one_rank_ends_all_with_that_error(configs, tmp_path, rank):
     command = ("-c", configs["documents"], *mishaps.FLAGS, *on_devices(2), "--run_dir", tmp_path)
     outcome = train(*command, env=mishaps.at(2, "fault", rank), check=False)
