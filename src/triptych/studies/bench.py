@@ -98,7 +98,7 @@ def _plan_task(
         try:
             planner.add(variant, fitted(variant, config, suite.tasks[planner.name].without_rotary))
         except InputError as error:
-            if variant is baseline:
+            if variant.name == BASELINE:
                 raise
             refusals.setdefault(variant.name, []).append(str(error))
 
@@ -138,10 +138,8 @@ def _code_of(arm: Arm) -> str:
 
 
 def _adaptations(arm: Arm, arms: Sequence[Arm]) -> list[str]:
-    baseline, positions = (
-        next(other for other in arms if other.config_name == arm.config_name),
-        arm.config.core.positions,
-    )
+    baseline = next(other for other in arms if other.config_name == arm.config_name)
+    positions = arm.config.core.positions
     if positions == baseline.config.core.positions or "model.core.positions" in arm.variant.own:
         return []
     return [f"{arm.variant.label} does not take rotary positions, so on {arm.config_name} it has {positions}."]

@@ -120,6 +120,7 @@ def read_variants(path: Path) -> list[Variant]:
 def named_variant(name: str, settings: dict[str, str]) -> Variant:
     own = dict(settings)
     label = own.pop("name", "")
+    label = "" if label == "null" else label
     require(name.strip(), "A variant needs a name.")
     for key in own.keys() & {"seed_everything", "task"}:
         raise InputError(f"The variant {name} cannot set {key}, which all variants share.")
