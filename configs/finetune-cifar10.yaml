@@ -5,6 +5,7 @@ seed_everything: 0
 model:
   pretrained: google/vit-base-patch16-224
   frozen_layers: 6
+  probe_first: false
   core:
     dropout: 0.0
   label_smoothing: 0.1

@@ -1,14 +1,15 @@
-# Fine-tunes MiniLM as a document classifier. For your own texts, add --data.path FILE.
+# Fine-tunes MiniLM as a document classifier, from a linear probe on. For your own texts, add --data.path FILE.
 task: documents
 seed_everything: 0
 
 model:
   pretrained: sentence-transformers/all-MiniLM-L6-v2
+  frozen_layers: 0  # The embeddings stay as they are.
   core:
     dropout: 0.1
   label_smoothing: 0.05
   optimizer:
-    lr: 1.0e-3
+    lr: 1.0e-4
     pretrained_lr: 1.0e-4
     layer_decay: 0.9
     weight_decay: 0.01
@@ -17,8 +18,9 @@ model:
 
 data:
   path: sample:wordnet-definitions
+  min_validation: 200
   batch_size: 16
 
 trainer:
-  max_epochs: 3
+  max_epochs: null  # About 750 steps, in 3 to 8 epochs.
   gradient_clip_val: 1.0

@@ -5,6 +5,7 @@ seed_everything: 0
 model:
   pretrained: sentence-transformers/all-MiniLM-L6-v2
   frozen_layers: 0  # The embeddings stay as they are.
+  probe_first: false
   core:
     dropout: 0.0
   label_smoothing: 0.0

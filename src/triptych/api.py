@@ -82,14 +82,20 @@ def evaluate(
     trust_code: bool = False,
     **options: Any,
 ) -> dict[str, Any]:
-    """What `triptych evaluate --json` prints. `overrides` are its `data.` settings, and `options` its other flags."""
+    """What `triptych evaluate --json` prints. `overrides` are its `data.` and `model.core.` settings.
+
+    `options` are its other flags.
+    """
     from triptych.inference.folder import RunFolder
     from triptych.training.evaluation import build_scorer, evaluate_model
     from triptych.training.evaluation_data import EvaluationData
 
     with _as_a_command():
         for flag in (flags := _flags(overrides or {})):
-            require(flag.startswith("--data."), f"evaluate takes settings under data., and not {flag[2:]}.")
+            require(
+                flag.startswith(("--data.", "--model.core.")),
+                f"evaluate takes settings under data. and model.core., and not {flag[2:]}.",
+            )
         predictor = load(run, device, task=task, trust_code=trust_code)
         data = EvaluationData(RunFolder(Path(run).expanduser()), predictor, flags)
         return json.loads(json.dumps(evaluate_model(build_scorer(data, batch_size, **options), data)))

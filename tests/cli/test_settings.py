@@ -30,6 +30,8 @@ model.core.window 1 --model.core.layers=2; model.core.mixer linear; model.core.s
 model.core.attention_sinks true; model.core.score_cap 0.1; model.core.rotary_base 2 --model.core.positions=rotary
 model.core.gated_output true; model.core.norm rms; model.core.norm_epsilon 0.1; model.core.norm_placement post
 model.core.activation relu; model.core.layer_scale 0.1; model.core.bias false; model.core.dropout 0.4
+model.core.norm_bias false; model.core.qkv_bias true --model.core.bias=false
+model.core.first_norm false; data.min_validation 1000
 model.core.attention_dropout 0.4; model.core.stochastic_depth 0.5
 model.optimizer.name muon; model.optimizer.muon_lr 0.1 --model.optimizer.name=muon; model.optimizer.lr 0.1
 model.optimizer.layer_decay 0.5; model.optimizer.weight_decay 5; model.optimizer.betas [0.1,0.2]
@@ -78,7 +80,7 @@ TESTED_IN = {
     "tasks/test_document_data.py": "data.skip_bad data.subset data.label_separator data.text_column",
     "tasks/test_translation_data.py": "data.target_lang data.source_column data.header",
     "data/test_splits.py": "data.group_column",
-    "tasks/test_models.py": "model.pooling model.stem",
+    "tasks/test_models.py": "model.pooling model.stem model.global_cls model.output_bias",
     "core/test_stack.py": "model.core.backend",
     "core/test_published_mixers.py": "model.core.yarn_factor model.core.yarn_length",
     "training/test_mixers.py": "model.core.mixer_args model.core.mixer_sha256",
@@ -88,6 +90,9 @@ TESTED_IN = {
     "test_plugins.py": "task_sha256 model.split_batches model.core.feedforward_layer.layers "
     + " ".join(f"model.{part}.{key}" for part in PARTS for key in ("source", "args", "sha256")),
     "training/test_fine_tuning.py": "model.pretrained model.frozen_layers",
+    "training/test_lora.py": "model.lora.rank model.lora.alpha model.lora.dropout model.lora.targets",
+    "training/test_few_examples.py": "model.probe_first",
+    "training/test_rewiring.py": "model.core.rotary_scaling",
     "training/test_acceleration.py": "model.compile",
     "training/test_devices.py": "model.activation_checkpointing trainer.devices trainer.strategy",
     "training/test_resume.py": "data.num_workers trainer.max_time trainer.callbacks",

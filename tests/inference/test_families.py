@@ -11,6 +11,7 @@ from tests.support import parity, tiny
 from tests.support.commands import refusal
 from tests.support.commands import triptych as command
 from tests.support.published import edit_config, reference
+from triptych.nn.sampling import SamplingConfig
 
 TEXTS = ["Bread and CHEESE, of course", "rain", "a very long match of the team in the snow"]
 
@@ -20,7 +21,20 @@ def copy(published, tmp_path):
     return lambda name: shutil.copytree(published(name), tmp_path / name)
 
 
-@pytest.mark.parametrize("name", ["bert", "bert-mlm", "distilbert", "distilbert-mlm"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "bert",
+        "bert-mlm",
+        "distilbert",
+        "distilbert-mlm",
+        "roberta",
+        "roberta-mlm",
+        "xlm-roberta",
+        "modernbert",
+        "modernbert-mlm",
+    ],
+)
 def test_berts_match_transformers(published, name):
     parity.check_documents(published(name), TEXTS)
 
@@ -100,24 +114,90 @@ def test_a_cased_vocabulary_keeps_its_case(copy):
     parity.check_documents(folder, TEXTS)
 
 
-@pytest.mark.parametrize("name", ["vit", "vit-base"])
+@pytest.mark.parametrize("name", ["vit", "vit-base", "dinov2", "dinov2-gated"])
 def test_vits_match_transformers(published, name):
-    parity.check_images(published(name), [tiny.picture("red", size=(31, 17)), tiny.picture("blue")])
+    parity.check_images(published(name), [tiny.picture("red", size=(31, 17)), tiny.picture("blue", size=(19, 40))])
 
 
-def test_gpt2_matches_transformers(published):
-    parity.check_language_model(published("gpt2"), TEXTS, new_tokens=12)
+@pytest.mark.parametrize("name", ["gpt2", "llama", "llama3", "qwen2", "qwen3"])
+def test_language_models_match_transformers(published, name):
+    parity.check_language_model(published(name), [*TEXTS, " für  12 rain"], new_tokens=12)
 
 
-@pytest.mark.parametrize("name", ["t5", "flan-t5"])
-def test_t5_matches_transformers(published, name):
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"repetition_penalty": 3.0},
+        {"no_repeat_ngram_size": 1},
+        {"suppress_tokens": list(range(1, 250))},
+        {"bad_words_ids": [[token] for token in range(1, 250)]},
+        {"do_sample": True, "top_k": 1, "repetition_penalty": 3.0},
+    ],
+)
+def test_a_language_model_follows_its_generation_config(published, copy, options):
+    edit_config(folder := copy("llama3"), "generation_config.json", **options)
+    parity.check_language_model(folder, TEXTS, new_tokens=12)
+    assert triptych.load(folder)(TEXTS) != triptych.load(published("llama3"))(TEXTS)
+
+
+def test_a_language_model_stops_and_draws_as_its_generation_config_says(copy):
+    plain = triptych.load(folder := copy("qwen3"))
+    (found,) = plain.generate({1: plain.encode(["rain"])[0]}, SamplingConfig(max_new_tokens=9)).values()
+    stop = next(token for token in found.tokens if token != found.tokens[0])
+    edit_config(folder, "generation_config.json", eos_token_id=[stop, 0], do_sample=True, temperature=0.7, top_p=0.8)
+    model = triptych.load(folder)
+    before = plain.tokenizer.decode([found.tokens[: found.tokens.index(stop)]])
+    assert [model(["rain"], temperature=0)[0]["continuation"]] == before
+    drawn = {"seed": 1, "max_new_tokens": 3}
+    assert model(TEXTS, **drawn) == plain(TEXTS, **drawn, temperature=0.7, top_p=0.8, top_k=50) != plain(TEXTS, **drawn)
+
+
+def test_a_generation_option_that_is_not_followed_is_named(copy):
+    edit_config(folder := copy("llama"), "generation_config.json", min_new_tokens=5)
+    assert "'min_new_tokens' is not followed" in command("predict", folder, stdin="rain").err
+
+
+def test_a_chats_markers_are_found_in_a_prompt(copy):
+    edit_config(folder := copy("qwen2"), eos_token_id=1)
+    assert triptych.load(folder).encode(["rain<|im_end|>"])[0][-1] == 1
+
+
+def test_marian_has_the_tokens_and_the_search_of_transformers(published):
+    ours, theirs = triptych.load(folder := published("marian")), hf.AutoTokenizer.from_pretrained(folder)
+    texts = ["one two  three", ">>deu<< five Ｆour ✓", "fünf sechs eins", "Bread and CHEESE"]
+    expected = theirs(texts, text_target=texts)
+    assert [[*ids, 0] for ids in ours.encode(texts)] == expected["input_ids"]
+    assert [[*ids, 0] for ids in ours.tokenizer.for_targets.encode(texts)] == expected["labels"]
+    generated = reference(folder).generate(**theirs(texts, padding=True, return_tensors="pt"))
+    written = [" ".join(text.split()) for text in theirs.decode(generated, skip_special_tokens=True)]
+    assert [result["translation"] for result in ours(texts)] == written
+
+
+@pytest.mark.parametrize("name", ["llama", "xlm-roberta", "modernbert", "marian"])
+def test_attention_is_shown_with_a_label_for_every_token(published, name):
+    subject = triptych.load(published(name)).subject("one two rain")
+    (_, keys), *_ = subject.axes.values()
+    assert len(keys) == subject.inputs[0].shape[1]
+    triptych.attend(triptych.load(published(name)), "one two rain")
+
+
+@pytest.mark.parametrize("name", ["t5", "flan-t5", "umt5", "marian"])
+def test_translators_match_transformers(published, name):
     parity.check_translator(
         published(name), ["one two " * 12, "six", "five four"], ["eins", "sechs " * 20, "fünf vier"]
     )
 
 
 @pytest.mark.parametrize(
-    ("name", "text"), [("t5", "one </s> <pad>"), ("gpt2", "<|endoftext|>"), ("bert", "[SEP] [PAD]")]
+    ("name", "text"),
+    [
+        ("t5", "one </s> <pad>"),
+        ("gpt2", "<|endoftext|>"),
+        ("bert", "[SEP] [PAD]"),
+        ("xlm-roberta", "<s> one </s><pad>"),
+        ("roberta", "<s></s>"),
+        ("marian", "</s><pad>"),
+    ],
 )
 def test_a_control_token_in_a_users_text_stays_text(published, name, text):
     model = triptych.load(published(name))
@@ -161,7 +241,12 @@ def test_a_pickle_that_would_run_code_is_refused(copy, tmp_path):
 @pytest.mark.parametrize(
     ("name", "options", "named"),
     [
-        ("bert", {"model_type": "roberta"}, "'roberta'"),
+        ("bert", {"model_type": "deberta"}, "'deberta'"),
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "rope_type 'dynamic'"),
+        ("llama", {"attention_bias": True}, "attention_bias"),
+        ("qwen2", {"use_sliding_window": True}, "use_sliding_window"),
+        ("qwen3", {"rms_norm_eps": 1e-5}, "rms_norm_eps"),
+        ("marian", {"share_encoder_decoder_embeddings": False}, "share_encoder_decoder_embeddings"),
         ("bert", {"architectures": ["BertForTokenClassification"]}, "BertForTokenClassification"),
         ("bert", {"position_embedding_type": "relative_key"}, "position_embedding_type"),
         ("bert", {"tokenizer_class": "BertJapaneseTokenizer"}, "BertJapaneseTokenizer"),

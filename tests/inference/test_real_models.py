@@ -1,4 +1,4 @@
-"""The published weights themselves. They download about 2 GB into the Hugging Face cache."""
+"""The published weights themselves. They download about 5 GB into the Hugging Face cache."""
 
 import os
 import subprocess
@@ -35,10 +35,14 @@ def fetched(name):
         "sentence-transformers/all-MiniLM-L6-v2",
         "distilbert/distilbert-base-uncased",
         "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+        "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
+        "FacebookAI/roberta-base",
+        "FacebookAI/xlm-roberta-base",
+        "answerdotai/ModernBERT-base",
     ],
 )
 def test_berts(name):
-    parity.check_documents(fetched(name), TEXTS)
+    parity.check_documents(fetched(name), [*TEXTS, "Größe 42, 東京 " + "and then some more words " * 20])
 
 
 def test_vit():
@@ -51,8 +55,12 @@ def test_vit():
     assert (ours["label"], ours["probability"]) == (best["label"], pytest.approx(best["score"], abs=1e-4))
 
 
-@pytest.mark.parametrize("name", ["openai-community/gpt2", "distilbert/distilgpt2"])
-def test_gpt2(name):
+def test_dinov2():
+    parity.check_images(fetched("facebook/dinov2-small"), list(map(Image.open, load_sample_images().filenames)))
+
+
+@pytest.mark.parametrize("name", ["openai-community/gpt2", "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M"])
+def test_language_models(name):
     parity.check_language_model(fetched(name), TEXTS, new_tokens=20)
 
 

@@ -33,11 +33,11 @@ def check_documents(folder, texts):
     batch = hf.AutoTokenizer.from_pretrained(folder)(texts, padding=True, return_tensors="pt")
     ids, real = batch["input_ids"], batch["attention_mask"].bool()
     assert torch.equal(ours.description.batch(ours.encode(texts)), ids)
-    expected = theirs(ids, real, output_attentions=True, output_hidden_states=True)
+    expected = theirs(ids, real, output_attentions=True)
     with capture_attention(ours.network) as captured:
         ours.network.features(ids)
     _attentions_agree(_weights(captured, ""), expected.attentions, real)
-    last = expected.hidden_states[-1]
+    last = theirs.base_model(ids, real).last_hidden_state
     mean = (last * real[..., None]).sum(1) / real.sum(1, keepdim=True)
     agree(ours.embed(texts), mean if ours.config.pooling == "mean" else last[:, 0])
     if ours.classes:
@@ -48,7 +48,7 @@ def check_documents(folder, texts):
 @torch.no_grad()
 def check_images(folder, images):
     ours, theirs = triptych.load(folder, "cpu"), reference(folder)
-    pixels = hf.ViTImageProcessorPil.from_pretrained(folder)(images, return_tensors="pt")["pixel_values"]
+    pixels = hf.AutoImageProcessor.from_pretrained(folder, backend="pil")(images, return_tensors="pt")["pixel_values"]
     expected = theirs(pixels, output_attentions=True)
     with capture_attention(ours.network) as captured:
         features = ours.embed(images)
@@ -74,7 +74,8 @@ def check_language_model(folder, prompts, new_tokens):
     for tokens, result in zip(encoded, ours(prompts, max_new_tokens=new_tokens), strict=True):
         prompt = torch.tensor([tokens])
         generated = theirs.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=new_tokens)
-        assert result["continuation"] == tokenizer.decode(generated[0, len(tokens) :], skip_special_tokens=True)
+        before, whole = tokenizer.decode([tokens, generated[0].tolist()], skip_special_tokens=True)
+        assert before + result["continuation"] == whole
 
 
 @torch.no_grad()
@@ -82,8 +83,8 @@ def check_translator(folder, sources, targets):
     ours, theirs = triptych.load(folder, "cpu"), reference(folder)
     control = ours.description.control
     source = pad(ours.encode(sources), control, end=True)
-    target = pad(ours.tokenizer.encode(targets), control, start=True)
-    real_source, real_target = source != 0, torch.cat([torch.ones(len(target), 1).bool(), target[:, 1:] != 0], dim=1)
+    target = pad(ours.tokenizer.for_targets.encode(targets), control, start=True)
+    real_source, real_target = source != control.pad, (target != control.pad) | (torch.arange(target.shape[1]) == 0)
     expected = theirs(source, real_source, target, output_attentions=True)
     agree(ours.network(source, target), expected.logits, real_target)
     with capture_attention(ours.network) as captured:

@@ -158,3 +158,16 @@ def test_models_can_share_one_encoder():
         VisionTransformer(VisionTransformerConfig(core=CORE), tiny.IMAGES, encoder),
     ]
     assert set.intersection(*(set(model.parameters()) for model in models)) == set(encoder.parameters())
+
+
+@pytest.mark.parametrize("global_cls", [True, False])
+def test_only_a_global_class_token_sees_past_a_window(global_cls):
+    config = DocumentClassifierConfig(core=replace(CORE, window=1), pooling="cls", global_cls=global_cls)
+    first, second = tiny.scrambled(DocumentClassifier(config, tiny.DOCUMENTS))(pad([[3, 4, 5, 6, 7], [3, 4, 5, 6, 8]]))
+    assert torch.allclose(first, second) != global_cls
+
+
+def test_an_output_bias_is_added_to_the_logits():
+    model = tiny.scrambled(Translator(TranslatorConfig(core=CORE, output_bias=True), tiny.TRANSLATION))
+    plain = model(pad(SOURCES), pad(TARGETS))
+    assert_close(model.output_bias.normal_() + plain, model(pad(SOURCES), pad(TARGETS)))

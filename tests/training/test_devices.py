@@ -68,13 +68,30 @@ def test_several_processes_match_one(configs, tmp_path, task, devices, strategy)
 
 @slow
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp2"])
-def test_fine_tuning_with_frozen_layers_matches_one_process(configs, published, tmp_path, monkeypatch, strategy):
-    origin = ("--model.pretrained", published("gpt2"), "--model.frozen_layers", 1, "--model.optimizer.layer_decay", 0.5)
+@pytest.mark.parametrize("flag", ["--model.optimizer.layer_decay=0.5", "--model.lora.rank=2"])
+def test_fine_tuning_with_frozen_layers_matches_one_process(configs, published, tmp_path, monkeypatch, strategy, flag):
+    origin = ("--model.pretrained", published("gpt2"), "--model.frozen_layers", 1, flag)
     command = (*exact(configs, "language_model"), *origin, *mishaps.FLAGS)
     triptych("train", *command, *on_devices(1), "--run_dir", tmp_path / "one")
     with monkeypatch.context() as patch:
         patch.setenv("MISHAP", mishaps.at(2, "sigterm")["MISHAP"])
         assert triptych("train", *command, *on_devices(1), "--run_dir", tmp_path / "many", check=False).code == 143
+    train(*command, *on_devices(2), "--trainer.strategy", strategy, "--run_dir", tmp_path / "many")
+    assert_same_to_rounding(tmp_path / "many", tmp_path / "one")
+
+
+@slow
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp2"])
+@pytest.mark.parametrize("flag", ["--model.frozen_layers=all", "--model.lora.rank=2"])
+def test_a_start_from_a_probe_matches_one_process(configs, published, tmp_path, strategy, flag):
+    command = (
+        *exact(configs, "documents"),
+        "--model.pretrained",
+        published("bert-mlm"),
+        "--data.token_dropout=0",
+        flag,
+    )
+    triptych("train", *command, *on_devices(1), "--run_dir", tmp_path / "one")
     train(*command, *on_devices(2), "--trainer.strategy", strategy, "--run_dir", tmp_path / "many")
     assert_same_to_rounding(tmp_path / "many", tmp_path / "one")
 

@@ -18,7 +18,7 @@ from triptych.terminal import output, print_table, printable, quieten_libraries
 
 logger = logging.getLogger(__name__)
 
-_BASELINES = {"majority": "majority class", "tfidf_linear": "TF-IDF + linear"}
+_BASELINES = {"majority": "majority class", "tfidf_linear": "TF-IDF + linear", "linear_probe": "linear probe"}
 _MOST_CLASSES_SHOWN = 50
 
 
@@ -26,13 +26,14 @@ def evaluate_parser() -> Parser:
     parser = Parser("evaluate", "Scores a model on its run's test split, or on new data given with --data.path.")
     parser.epilog = (
         "--data.max_length sets how many tokens a text model reads at once. "
-        "New data takes the reading options of training, such as --data.label_column."
+        "New data takes the reading options of training, such as --data.label_column. "
+        "With --model.core.* settings, such as --model.core.window 64, the model is compared with its unchanged self."
     )
     add_model_options(parser)
     parser.add_argument("--data.path", dest="path", metavar="PATH", help="its test split if it has one, else all of it")
     parser.add_argument("--json", action="store_true", help="print one object in the shape of results.json")
     parser.add_argument("--picture", type=Path, metavar="PNG", help="for the confusion matrix; default: in the run")
-    parser.add_switch("--no_baseline", "skip a text classifier's TF-IDF baseline")
+    parser.add_switch("--no_baseline", "skip a classifier's TF-IDF and linear probe")
     parser.add_argument(
         "--stride", type=int, metavar="N", help="for running text: start a window every N tokens; default: its length"
     )
@@ -40,7 +41,7 @@ def evaluate_parser() -> Parser:
 
 
 def main(arguments: list[str]) -> None:
-    options, overrides = evaluate_parser().parse_with_data_options(arguments)
+    options, overrides = evaluate_parser().parse_with_data_options(arguments, "--model.core.")
 
     import triptych
     from triptych.inference.scoring import format_score
@@ -63,7 +64,7 @@ def main(arguments: list[str]) -> None:
         print(json.dumps(report, ensure_ascii=False))
     else:
         _print(report, partial(format_score, scorer.metrics_for(predictor.description)))
-    if "confusion_matrix" in report and (options.picture or options.run.is_dir()):
+    if "confusion_matrix" in report and (options.picture or (options.run.is_dir() and not data.changes)):
         name = "-".join(filter(None, ["confusion", options.task, Path((options.path or "").replace(":", "-")).stem]))
         _draw(report, options.picture, options.run, f"{name}.png")
 
@@ -80,6 +81,16 @@ def _print(report: dict[str, Any], format_score: Callable[[str, float], str]) ->
     unit = "tokens" if "tokens" in data else "examples"
     title = f"{data[unit]:,} {unit} of {source_of(data)}"
     print_table(["metric", "model", "95% interval", *(_BASELINES.get(name, name) for name in baselines)], rows, title)
+    if differences := report.get("differences"):
+        rows = []
+        for name, found in differences.items():
+            show, interval = partial(format_score, name), found["interval"]
+            change = "+" * (found["difference"] > 0) + show(found["difference"])
+            scores = show(report["unchanged"][name]), show(report["metrics"][name])
+            rows.append([name, *scores, change, interval and interval_text(interval, show)])
+        print_table(
+            ["metric", "unchanged", "changed", "difference", "95% interval"], rows, "Paired, on the same examples"
+        )
     for name, signature in report.get("signatures", {}).items():
         output.print(f"{name}: {signature}")
     if positions := report.get("loss_by_position"):

@@ -11,14 +11,19 @@ def main(arguments: list[str]) -> None:
     add_run_arguments(parser, device=False)
     parser.add_argument("folder", type=Path, metavar="DIR", help="a new or empty folder")
     parser.add_argument(
-        "--format", choices=["safetensors", "onnx"], default="safetensors", help="onnx adds model.onnx, for classifiers"
+        "--format",
+        choices=["safetensors", "onnx", "transformers"],
+        default="safetensors",
+        help="onnx adds model.onnx, for classifiers; transformers writes a model of that library",
     )
     options = parser.parse_args(arguments)
 
     from triptych.inference.export import export_model
 
-    export_model(
-        options.run, options.folder, onnx=options.format == "onnx", task=options.task, trust_code=options.trust_code
-    )
+    formats = {name: options.format == name for name in ("onnx", "transformers")}
+    export_model(options.run, options.folder, **formats, task=options.task, trust_code=options.trust_code)
     print(options.folder)
-    logger.info(f"Use it with: {command_line('predict', options.folder)} INPUT")
+    if formats["transformers"]:
+        logger.info(f"{options.folder / 'README.md'} shows how to use it.")
+    else:
+        logger.info(f"Use it with: {command_line('predict', options.folder)} INPUT")

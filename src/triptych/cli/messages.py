@@ -28,10 +28,10 @@ class Parser(argparse.ArgumentParser):
         """It is None unless it is given, so that a model which does not take it can refuse it."""
         self.add_argument(name, action="store_true", default=None, help=purpose)
 
-    def parse_with_data_options(self, arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:
+    def parse_with_data_options(self, arguments: list[str], *others: str) -> tuple[argparse.Namespace, list[str]]:
         options, overrides = self.parse_known_args(arguments)
         for flag in overrides:
-            if flag.startswith("--") and not flag.startswith("--data."):
+            if flag.startswith("--") and not flag.startswith(("--data.", *others)):
                 raise InputError(f"{flag} is not an option of `{self.prog}`.")
         return options, overrides + [f"--data.path={options.path}"] * (options.path is not None)
 

@@ -1,5 +1,6 @@
 """`triptych train`: a run, why it has ended if it fails, and its summary if it does not."""
 
+import json
 import logging
 import os
 import signal
@@ -145,3 +146,19 @@ def _print_summary(run: "Run", results: dict[str, Any]) -> None:
     examples = next((path for path in found if is_own(path) or not (folder.path / RECORD).exists()), None)
     following = ["predict", folder.path, examples] if examples else ["evaluate", folder.path]
     output.print(f"\nRun folder: {printable(folder.path)}\nNext: {command_line(*following, *flags)}")
+    if preset := run.module.better_start():
+        command = command_line("train", "--config", preset, *_reading_flags(run))
+        output.print(f"With so few examples, a pretrained model would likely do better: {printable(command)}")
+
+
+def _reading_flags(run: "Run") -> list[str]:
+    """Those that make another config read the same examples."""
+    from triptych.data.options import having_role
+
+    own, usual = run.config.settings["data"], run.config.defaults["data"]
+    names = having_role(run.config.data, "source", "table", "column", "kept", "draw") | {
+        "group_column",
+        "test_fraction",
+    }
+    chosen = {name: value for name, value in own.items() if name in names and value != usual[name]}
+    return [f"--data.{name}={value if isinstance(value, str) else json.dumps(value)}" for name, value in chosen.items()]

@@ -58,8 +58,10 @@ class CoreConfig:
     """Hidden size of the feed-forward layer. Default: four times the width."""
     positions: Literal["sinusoidal", "learned", "rotary", "alibi", "relative", "none"] = "sinusoidal"
     """How tokens know where they are."""
-    rotary_base: float | None = None
-    """Of rotary's wavelengths. Default: 10000 for text and 100 for images."""
+    rotary_base: float | list[float] | None = None
+    """Of rotary's wavelengths. A list repeats over the layers. Default: 10000 for text and 100 for images."""
+    rotary_scaling: Literal["yarn", "llama3"] = "yarn"
+    """Whose rule yarn_factor follows: YaRN's, or that of Llama 3.1."""
     yarn_factor: float | None = None
     """Stretch rotary positions by YaRN, to read this many times yarn_length."""
     yarn_length: int | None = None
@@ -84,14 +86,20 @@ class CoreConfig:
     """LayerNorm or RMSNorm."""
     norm_epsilon: float | None = None
     """Added to the variance. Default: 1e-5 for LayerNorm, 1e-6 for RMSNorm."""
+    norm_bias: bool = True
+    """Whether LayerNorm has a bias."""
+    first_norm: bool = True
+    """Whether the first block has a norm around its mixer. ModernBERT leaves that to its embedding norm."""
     norm_placement: Literal["pre", "post"] = "pre"
     """Normalise before each sublayer and once at the end, or after each residual sum."""
-    activation: Literal["relu", "gelu", "gelu_tanh", "relu_squared", "swiglu", "geglu"] = "gelu"
-    """Of the feed-forward layer. gelu_tanh is GPT-2's approximation. SwiGLU and GEGLU have a third matrix."""
+    activation: Literal["relu", "gelu", "gelu_tanh", "silu", "relu_squared", "swiglu", "geglu", "geglu_exact"] = "gelu"
+    """Of the feed-forward layer. gelu_tanh and geglu use GPT-2's approximation. The GLUs have a third matrix."""
     layer_scale: float | None = None
     """Scale each sublayer's output by a learned vector that starts at this value."""
     bias: bool = True
     """Whether linear layers have a bias."""
+    qkv_bias: bool = False
+    """Give queries, keys and values a bias even if the other layers have none, as Qwen2 does."""
     dropout: float = 0.1
     """Dropout on the embeddings and on each sublayer's output."""
     attention_dropout: float = 0.0
@@ -105,7 +113,6 @@ class CoreConfig:
         require_range(self, "model.core.", "width", "heads", "feedforward", "key_value_heads", low=1)
         require_range(self, "model.core.", "attention_width", "yarn_factor", "yarn_length", low=1)
         require_range(self, "model.core.", "short_convolution", low=2, high=MAX_CONVOLUTION)
-        require_range(self, "model.core.", "rotary_base", low=2, high=1e12)
         require_range(self, "model.core.", "score_cap", low=1e-3, high=1e6)
         require_range(self, "model.core.", "layers", low=1, high=MAX_LAYERS)
         require_range(self, "model.core.", "dropout", "attention_dropout", "stochastic_depth", low=0, high=0.99)
@@ -121,11 +128,13 @@ class CoreConfig:
             f"model.core.key_value_heads ({self.key_value_heads}) must divide model.core.heads ({self.heads}).",
         )
         self.require_rotatable(axes=1)
-        for name in ("mixer", "window"):
+        for name in ("mixer", "window", "rotary_base"):
             count = len(entries(getattr(self, name)))
             require(0 < count <= self.layers, f"model.core.{name} lists {count} entries for {self.layers} layers.")
         for window in entries(self.window):
             require(window is None or window >= 1, f"model.core.window must be at least 1, not {window}.")
+        for base in entries(self.rotary_base):
+            require(base is None or 2 <= base <= 1e12, f"model.core.rotary_base must be from 2 to 1e12, not {base}.")
         require(
             (self.yarn_factor is None) == (self.yarn_length is None),
             "model.core.yarn_factor and model.core.yarn_length need each other.",
@@ -139,8 +148,9 @@ class CoreConfig:
         return [Plugin(source=name, sha256=sha256) for name, sha256 in zip(names, hashes, strict=True)]
 
     def at_layer(self, layer: int) -> Self:
-        """With the window of that layer alone."""
-        return replace(self, window=self.window[layer % len(self.window)]) if isinstance(self.window, list) else self
+        """With the window and the rotary base of that layer alone."""
+        patterns = {name: value for name in ("window", "rotary_base") if isinstance(value := getattr(self, name), list)}
+        return replace(self, **{name: own[layer % len(own)] for name, own in patterns.items()}) if patterns else self
 
     @property
     def head_width(self) -> int:

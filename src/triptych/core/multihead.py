@@ -40,10 +40,10 @@ class MultiHeadMixer(Mixer):
         super().__init__(config, kind, layer)
         config = config.at_layer(layer)
         self.head_width, self.group = config.head_width, config.heads // (config.key_value_heads or config.heads)
-        inner = config.heads * config.head_width
-        self.query = Linear(config.width, inner, config.bias)
-        self.key = Linear(config.width, inner // self.group, config.bias)
-        self.value = Linear(config.width, inner // self.group, config.bias)
+        inner, bias = config.heads * config.head_width, config.bias or config.qkv_bias
+        self.query = Linear(config.width, inner, bias)
+        self.key = Linear(config.width, inner // self.group, bias)
+        self.value = Linear(config.width, inner // self.group, bias)
         self.output = Linear(inner, config.width, config.bias)
         self.query_norm, self.key_norm = (
             RMSNorm(self.head_width) if config.qk_norm else nn.Identity() for _ in range(2)

@@ -68,7 +68,7 @@ class RMSNorm(nn.RMSNorm):
 def build_norm(config: CoreConfig) -> nn.Module:
     if config.norm == "rms":
         return RMSNorm(config.width, config.norm_epsilon or 1e-6)
-    return nn.LayerNorm(config.width, config.norm_epsilon or 1e-5)
+    return nn.LayerNorm(config.width, config.norm_epsilon or 1e-5, bias=config.norm_bias)
 
 
 class Gated(nn.Module):
@@ -94,9 +94,11 @@ _ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
     "relu": nn.ReLU,
     "gelu": nn.GELU,
     "gelu_tanh": lambda: nn.GELU("tanh"),
+    "silu": nn.SiLU,
     "relu_squared": SquaredReLU,
     "swiglu": lambda: Gated(nn.SiLU()),
     "geglu": lambda: Gated(nn.GELU("tanh")),
+    "geglu_exact": lambda: Gated(nn.GELU()),
 }
 
 

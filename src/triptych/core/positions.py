@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 from functools import lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -77,7 +77,8 @@ class Rotary(RelativePositions):
 
     def __init__(self, config: CoreConfig) -> None:
         super().__init__(config)
-        self.base, self.yarn = config.rotary_base, (config.yarn_factor, config.yarn_length)
+        self.base = cast("float | None", config.rotary_base)
+        self.yarn = config.yarn_factor, config.yarn_length, config.rotary_scaling
 
     def rotate(self, x: Tensor, visibility: Visibility, start: int) -> Tensor:
         end, layout = start + x.shape[-2], Visibility(grid=visibility.grid, global_tokens=visibility.global_tokens)
@@ -99,6 +100,7 @@ class _Wheel(NamedTuple):
     base: float
     yarn_factor: float | None
     yarn_length: int | None
+    scaling: str
 
 
 def _rotations(tokens: Tensor, layout: Visibility, wheel: _Wheel, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -107,7 +109,11 @@ def _rotations(tokens: Tensor, layout: Visibility, wheel: _Wheel, dtype: torch.d
     pairs = wheel.width // 2 // coordinates.shape[1]
     pair = torch.arange(pairs, device=tokens.device, dtype=dtype)
     frequencies, gain = wheel.base ** (-pair / pairs), 1.0
-    if wheel.yarn_factor and wheel.yarn_length:
+    if wheel.yarn_factor and wheel.yarn_length and wheel.scaling == "llama3":
+        # Pairs that turn four times within the trained length keep their speed, and the ramp is linear in the turns.
+        kept = ((wheel.yarn_length * frequencies / (2 * math.pi) - 1) / 3).clamp(0, 1)
+        frequencies = (frequencies / wheel.yarn_factor).lerp(frequencies, kept)
+    elif wheel.yarn_factor and wheel.yarn_length:
         # Peng et al., 2024. Pairs that turn 32 times within the trained length keep their speed, and those that turn
         # less than once slow down by the whole factor.
         fast, slow = (pairs * math.log(wheel.yarn_length / (2 * math.pi * turns), wheel.base) for turns in (32, 1))

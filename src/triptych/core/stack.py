@@ -45,6 +45,8 @@ class MixingResidual(Residual):
 
     def __init__(self, config: CoreConfig, mixer: Mixer) -> None:
         super().__init__(config, mixer, mixer.layer)
+        if mixer.layer == 0 and not config.first_norm:
+            self.norm = nn.Identity()
         self.convolution = None
         if config.short_convolution:
             with own_random_stream(f"convolution {mixer.kind} {mixer.layer}"):

@@ -133,9 +133,9 @@ def _carve_missing(
     """Moves rows of `assigned` from train to each split that has none, and returns those splits."""
     options = reader.options
     missing = [split for number, split in enumerate(SPLITS) if number not in assigned]
-    if not missing:
-        return []
     rows = np.flatnonzero(assigned == 0)
+    if not (missing := [split for split in missing if split != "validation" or options.carves_validation(len(rows))]):
+        return []
     fractions = [min(getattr(options, f"{split}_fraction"), options.max_held_out / len(rows)) for split in missing]
     chosen, too_small = carve(find_units(digests[rows], groups[rows]), labels[rows], fractions, options.split_seed)
     for number, split in enumerate(missing):

@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, TypeVar
 
 from triptych.data.tokenizer import Tokenizer
+from triptych.nn.generation import NO_RULES, Generation
 from triptych.nn.tokens import OWN_CONTROL, ControlTokens
 
 
@@ -45,6 +46,17 @@ class TextDescription(Description):
 
     def inherited_options(self, options: Any) -> dict[str, Any]:
         return {"vocabulary_size": None, "lowercase": False, "max_length": min(options.max_length, self.max_length)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class WriterDescription(TextDescription):
+    """Of a model that writes tokens."""
+
+    generation: Generation = NO_RULES
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        return super().identity | asdict(self.generation)
 
 
 @dataclass(frozen=True)

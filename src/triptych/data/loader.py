@@ -83,6 +83,10 @@ class PlannedData(LightningDataModule, ABC):
         """How long a run trains when its config sets neither epochs nor steps."""
         return min(member.default_epochs for member in self.members.values())
 
+    @property
+    def has_validation(self) -> bool:
+        return any(member.evaluation_shards("validation", 0, 1) for member in self.members.values())
+
     def share_preparation(self, trainer: Trainer) -> None:
         """Has only one of the Trainer's ranks look at the data's files. Each rank calls it before it needs the data."""
         launch = _launch_name(trainer) if trainer.world_size > 1 else None

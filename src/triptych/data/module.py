@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, Generic
+from typing import Any, ClassVar, Generic, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -32,6 +32,14 @@ _EVALUATION_BATCH = 128
 _PLENTY_OF_EXAMPLES, _LONGEST_STRETCH = 9000, 10
 
 
+class Length(NamedTuple):
+    """A number of steps, as far as these numbers of epochs allow it."""
+
+    steps: int
+    fewest_epochs: int
+    most_epochs: int
+
+
 class DataModule(PlannedData, Generic[Options, Described]):
     """Prepares one task's data once, into the cache. A task adds `reader_type`, `describe` and `collate`."""
 
@@ -42,6 +50,8 @@ class DataModule(PlannedData, Generic[Options, Described]):
     is_running_text: ClassVar[bool] = False
     """Whether examples are cut from longer texts, at places that differ from file to file."""
     epochs_on_plenty: ClassVar[int] = 6
+    fine_tuning: ClassVar[Length | None] = None
+    """How long a run from a pretrained model is, if that differs."""
     options: Options
     launch: str | None = None
     """Set by `share_preparation`."""
@@ -71,8 +81,15 @@ class DataModule(PlannedData, Generic[Options, Described]):
     @property
     def default_epochs(self) -> int:
         """A small data set has few steps in an epoch, so it gets more of them."""
+        if self.inherited and (length := self.fine_tuning):
+            return min(max(round(length.steps / len(self.plan)), length.fewest_epochs), length.most_epochs)
         stretch = (_PLENTY_OF_EXAMPLES / len(self.plan.rows)) ** 0.5
         return round(self.epochs_on_plenty * min(max(1, stretch), _LONGEST_STRETCH))
+
+    @property
+    def is_augmented(self) -> bool:
+        """Whether a training example may differ from what evaluation reads."""
+        return True
 
     @property
     def lengths(self) -> np.ndarray | None:

@@ -6,6 +6,7 @@ from typing import Any, Literal
 from triptych.errors import require_range
 
 MAX_LENGTH = 1_000_000
+USUAL_FRACTION = 0.1
 
 
 Role = Literal["batches", "preparation", "model", "source", "table", "column", "draw", "kept"]
@@ -44,9 +45,9 @@ class DataOptions:
     """Skip and count examples that cannot be used, instead of stopping at the first."""
     group_column: str | None = option(None, "preparation")
     """Examples that share this column's value stay in one split."""
-    validation_fraction: float = option(0.1, "preparation")
+    validation_fraction: float = option(USUAL_FRACTION, "preparation")
     """Share carved from train for validation, if the data has no such split."""
-    test_fraction: float = option(0.1, "preparation")
+    test_fraction: float = option(USUAL_FRACTION, "preparation")
     """Share carved from train for testing, if the data has no such split."""
     max_held_out: int = option(5000, "preparation")
     """About the most examples in a carved split."""
@@ -58,6 +59,10 @@ class DataOptions:
     """Seed of those draws and of the carved splits, apart from the run's, so that seeds share their examples."""
     num_workers: int | None = option(None, "batches")
     """Processes that load training batches, for each device. Default: chosen from the device and the data."""
+
+    def carves_validation(self, examples: int) -> bool:
+        """Whether so many training examples can spare some."""
+        return True
 
     def __post_init__(self) -> None:
         require_range(self, "data.", "validation_fraction", "test_fraction", low=0.0001, high=0.45)

@@ -109,7 +109,7 @@ class TokenPlan(BatchPlan):
 
 def evaluation_shards(rows: np.ndarray, batch_size: int, rank: int = 0, ranks: int = 1) -> list[Shard]:
     """Whole batches dealt out in turn, so that each is the same on any number of ranks. Fillers even the counts."""
-    batches = np.split(rows, range(batch_size, len(rows), batch_size))
+    batches = [rows[start : start + batch_size] for start in range(0, len(rows), batch_size)]
     mine = [Shard(batch, 1.0) for batch in batches[rank::ranks]]
     return mine + [Shard(rows[:1], 0.0)] * (math.ceil(len(batches) / ranks) - len(mine))
 

@@ -59,8 +59,21 @@ class Tokenizer:
         return cls(backend)
 
     @classmethod
-    def load(cls, folder: Path) -> Self:
-        return cls(tokenizers.Tokenizer.from_file(str(folder / TOKENIZER_FILE)))
+    def load(cls, folder: Path) -> "Tokenizer":
+        return cls.from_json((folder / TOKENIZER_FILE).read_text(encoding="utf-8"))
+
+    @classmethod
+    def from_json(cls, text: str) -> "Tokenizer":
+        if re.match(r'\s*{\s*"sentencepiece"', text):
+            from triptych.data.pieces import PieceTokenizer
+
+            return PieceTokenizer.from_json(text)
+        return cls(tokenizers.Tokenizer.from_str(text))
+
+    @property
+    def for_targets(self) -> "Tokenizer":
+        """The one that encodes what the model writes. Only Marian has another for that."""
+        return self
 
     def to_json(self) -> str:
         return self._backend.to_str()

@@ -1,10 +1,12 @@
-"""A model in a folder of its own, with its card and, if asked, an ONNX graph."""
+"""A model in a folder of its own, with its card and, if asked, an ONNX graph or the layout of transformers."""
 
 import importlib.util
 import json
 import logging
 import tempfile
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -14,15 +16,28 @@ from triptych.core import Mixer
 from triptych.core.mixers import name_of
 from triptych.errors import InputError
 from triptych.inference.folder import RunFolder
+from triptych.inference.generation import GENERATION_FILE
 from triptych.inference.loading import load_predictor
 from triptych.inference.predictor import OnnxGraph, Predictor
+from triptych.inference.published import Draft
+from triptych.inference.publishing import write_published
 from triptych.inference.storage import CONFIG_FILE
 from triptych.registry import code_in
 from triptych.version import __version__
 
+logger = logging.getLogger(__name__)
+
+_LIMITS = "## Limits\n\nIts scores hold only for data like that which it was tested on."
+
 
 def export_model(
-    run: Path, folder: Path, *, onnx: bool = False, task: str | None = None, trust_code: bool = False
+    run: Path,
+    folder: Path,
+    *,
+    onnx: bool = False,
+    transformers: bool = False,
+    task: str | None = None,
+    trust_code: bool = False,
 ) -> None:
     """Writes a run's model and its card into `folder`, whole or not at all."""
     if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
@@ -34,16 +49,57 @@ def export_model(
             raise InputError(f"The mixer {name_of(type(part))} has no ONNX graph: export without --format onnx.")
     if onnx and not all(map(importlib.util.find_spec, ("onnx", "onnxscript"))):
         raise InputError("--format onnx needs the onnx extra: in Triptych's folder, run pip install -e '.[onnx]'.")
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder, prefix=".partial-") as temporary:
-        partial = Path(temporary)
-        predictor.save(partial)
-        stored, results = json.loads((partial / CONFIG_FILE).read_bytes()), RunFolder(run).read_results(predictor.task)
-        (partial / "README.md").write_text(model_card(predictor, stored, results, graph), encoding="utf-8")
+    results = RunFolder(run).read_results(predictor.task)
+    with _filling(folder) as partial:
+        if transformers:
+            draft = write_published(predictor, partial)
+            card = _published_card(predictor, draft, results)
+            for caveat in draft.caveats:
+                logger.warning(caveat)
+        else:
+            predictor.save(partial)
+            card = model_card(predictor, json.loads((partial / CONFIG_FILE).read_bytes()), results, graph)
+        (partial / "README.md").write_text(card, encoding="utf-8")
         if graph:
             write_onnx(graph, partial / "model.onnx")
-        for file in list(partial.iterdir()):
-            file.rename(folder / file.name)
+
+
+@contextmanager
+def _filling(folder: Path) -> Iterator[Path]:
+    """A place whose files go into `folder` once all are written."""
+    is_new = not folder.exists()
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        with tempfile.TemporaryDirectory(dir=folder, prefix=".partial-") as temporary:
+            yield Path(temporary)
+            for file in list(Path(temporary).iterdir()):
+                file.rename(folder / file.name)
+    finally:
+        if is_new and not any(folder.iterdir()):
+            folder.rmdir()
+
+
+def _published_card(predictor: Predictor, draft: Draft, results: dict[str, Any]) -> str:
+    (tag, kind, example), (name,) = predictor.card, draft.files[CONFIG_FILE]["architectures"]
+    use = f'model = transformers.pipeline("{tag}", "this/folder")\nmodel({example})'
+    if draft.files.get(GENERATION_FILE, {}).get("decoder_start_token_id") is not None:  # These have no pipeline.
+        prefix = getattr(draft.description, "prefix", "").strip()
+        text = f"{json.dumps(prefix + ' ')} + {example}" if prefix else example
+        use = (
+            'tokenizer = transformers.AutoTokenizer.from_pretrained("this/folder")\n'
+            'model = transformers.AutoModelForSeq2SeqLM.from_pretrained("this/folder")\n'
+            f'inputs = tokenizer({text}, return_tensors="pt")\n'
+            "tokenizer.decode(model.generate(**inputs)[0], skip_special_tokens=True)"
+        )
+    sections = [
+        f"---\nlibrary_name: transformers\npipeline_tag: {tag}\n---",
+        f"# {kind}\n\nA {name}, exported by Triptych {__version__}.",
+        f"## Use\n\n```python\nimport transformers\n\n{use}\n```",
+        *draft.caveats,
+        *_results_sections(results),
+        _LIMITS,
+    ]
+    return "\n\n".join(sections) + "\n"
 
 
 def model_card(predictor: Predictor, stored: dict[str, Any], results: dict[str, Any], graph: OnnxGraph | None) -> str:
@@ -62,20 +118,24 @@ def model_card(predictor: Predictor, stored: dict[str, Any], results: dict[str, 
             f"`model.onnx` takes {graph.usage}. It gives `probabilities`: float32 (batch, classes), calibrated, "
             "in the order of the labels below."
         )
-    if results:
-        scores = "\n".join(f"| {name} | {value:.4f} |" for name, value in results["metrics"].items())
-        data = {"name": PurePath(results["data"]["path"]).name, "splits": results["data"]["splits"]}
-        facts = {"data": data} | {
-            key: results[key] for key in ("signatures", "seed", "training", "commit") if key in results
-        }
-        if origin := results.get("pretrained"):
-            facts["pretrained"] = PurePath(origin).name if PurePath(origin).is_absolute() else origin
-        sections.append(f"## Results\n\n| metric | value |\n| --- | --- |\n{scores}")
-        sections.append(f"## Training\n\n{_as_code(facts)}")
+    sections += _results_sections(results)
     sections.append(f"## Inputs and outputs\n\n{_as_code(stored['data'])}")
     sections.append(f"## Architecture\n\n{_as_code(stored['model'])}")
-    sections.append("## Limits\n\nIts scores hold only for data like that which it was tested on.")
+    sections.append(_LIMITS)
     return "\n\n".join(sections) + "\n"
+
+
+def _results_sections(results: dict[str, Any]) -> list[str]:
+    if not results:
+        return []
+    scores = "\n".join(f"| {name} | {value:.4f} |" for name, value in results["metrics"].items())
+    data = {"name": PurePath(results["data"]["path"]).name, "splits": results["data"]["splits"]}
+    facts = {"data": data} | {
+        key: results[key] for key in ("signatures", "seed", "training", "commit") if key in results
+    }
+    if origin := results.get("pretrained"):
+        facts["pretrained"] = PurePath(origin).name if PurePath(origin).is_absolute() else origin
+    return [f"## Results\n\n| metric | value |\n| --- | --- |\n{scores}", f"## Training\n\n{_as_code(facts)}"]
 
 
 def _as_code(value: Any) -> str:

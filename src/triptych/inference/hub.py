@@ -10,21 +10,18 @@ import huggingface_hub
 from huggingface_hub import errors
 
 from triptych.errors import InputError, require
-from triptych.inference.published import (
-    MODULES_FILE,
-    POOLING_FILE,
-    PROCESSOR_FILE,
-    WEIGHT_FILES,
-    Published,
-    family_of,
-    weight_files,
-)
-from triptych.inference.vocabulary import SETTINGS_FILES, TOKENIZER_FILES
+from triptych.inference.generation import GENERATION_FILE
+from triptych.inference.published import MODULES_FILE, POOLING_FILE, PROCESSOR_FILE, Published, family_of
+from triptych.inference.vocabulary import PIECE_FILES, SETTINGS_FILES, TOKENIZER_FILES
+from triptych.inference.weights import WEIGHT_FILES, weight_files
 
 logger = logging.getLogger(__name__)
 
 _SECONDS_TO_ANSWER = 5
-_SMALL_FILES = [*TOKENIZER_FILES, "merges.txt", *SETTINGS_FILES, PROCESSOR_FILE, POOLING_FILE, MODULES_FILE]
+_SMALL_FILES = [
+    *(*TOKENIZER_FILES, "merges.txt", *PIECE_FILES, *SETTINGS_FILES),
+    *(PROCESSOR_FILE, POOLING_FILE, MODULES_FILE, GENERATION_FILE),
+]
 
 
 @cache

@@ -54,7 +54,7 @@ def _load_predictor(path: str | PathLike[str], place: torch.device, task: str | 
     network.load_state_dict(weights, strict=False, assign=not Path(path).expanduser().exists())
     network = network.to(place).eval()
     predictor = kind(model.spec, network, model.config, model.description, model.tokenizer, model.temperature)
-    predictor.seed = model.seed
+    predictor.seed, predictor.family = model.seed, model.family
     return predictor
 
 

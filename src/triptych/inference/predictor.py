@@ -74,6 +74,8 @@ class Predictor(ABC, Generic[Config, Described, Network]):
     """Unless a call gives its own."""
     seed = 0
     """That the network was built with."""
+    family: str | None = None
+    """As in StoredModel."""
 
     def __init__(
         self,
@@ -160,7 +162,7 @@ class Predictor(ABC, Generic[Config, Described, Network]):
         if self.warns or config is not self.config:
             self._require_rebuilt_alike(config)
         model = StoredModel(self.description, self.tokenizer, self.spec, config, self.network.state_dict)
-        write_model(Path(folder), replace(model, temperature=self.temperature, seed=self.seed))
+        write_model(Path(folder), replace(model, temperature=self.temperature, seed=self.seed, family=self.family))
 
     def _require_rebuilt_alike(self, config: ModelConfig) -> None:
         """Loading builds the network from its config, and so would lose what was changed afterwards."""

@@ -138,7 +138,11 @@ class Scorer(ABC, Generic[Model, Record]):
 
     def report(self, records: Sequence[Record], data: "EvaluationData") -> dict[str, Any]:
         """What `evaluate` adds to the metrics: their `intervals`, and anything else."""
-        return {"intervals": resampled_intervals(len(records), lambda rows: self.score([records[i] for i in rows]))}
+        return {"intervals": resampled_intervals(len(records), self.resampler(records))}
+
+    def resampler(self, records: Sequence[Record]) -> Callable[[np.ndarray], dict[str, float]]:
+        """From the row numbers of a resample to its metrics. A task overrides this only to be faster."""
+        return lambda rows: self.score([records[i] for i in rows])
 
     def samples(self, examples: list[Example], records: list[Record]) -> list[Sample]:
         results = self.predictor([example.input for example in examples])

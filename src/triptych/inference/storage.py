@@ -35,6 +35,8 @@ class StoredModel(Preprocessing):
     temperature: float = 1.0
     seed: int = 0
     """That it was built with. A user's layer may draw values that it does not save, such as random features."""
+    family: str | None = None
+    """The model_type of the published model that it stems from. An export keeps to that where it can."""
 
 
 def write_model(folder: Path, model: StoredModel) -> None:
@@ -49,6 +51,7 @@ def write_model(folder: Path, model: StoredModel) -> None:
         "data": asdict(model.description),
         "temperature": model.temperature,
         "seed": model.seed,
+        "family": model.family,
     }
     if model.read_weights:
         weights = {name: tensor.detach().cpu().contiguous() for name, tensor in model.read_weights().items()}
@@ -86,4 +89,5 @@ def read_model(folder: Path, stored: dict[str, Any], trust_code: bool) -> Stored
         require((folder / WEIGHTS_FILE).is_file(), f"{folder} is damaged: {WEIGHTS_FILE} is missing.")
         return safetensors.torch.load_file(folder / WEIGHTS_FILE)
 
-    return StoredModel(description, tokenizer, spec, config, read_weights, temperature, int(stored.get("seed", 0)))
+    seed, family = int(stored.get("seed", 0)), stored.get("family")
+    return StoredModel(description, tokenizer, spec, config, read_weights, temperature, seed, family)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from triptych.errors import require_range
+from triptych.nn.generation import block_repeats
 from triptych.nn.tokens import OWN_CONTROL, ControlTokens
 
 _BLOCK = 64
@@ -55,6 +56,8 @@ def beam_search(
     config: SearchConfig,
     device: torch.device,
     control: ControlTokens = OWN_CONTROL,
+    *,
+    force_end: bool = False,
 ) -> list[list[Hypothesis]]:
     """Up to `beam_size` hypotheses for each sentence, best first. `limits` holds each one's most tokens, with the end.
 
@@ -66,10 +69,12 @@ def beam_search(
     scores = torch.zeros(len(active), 1, device=device)  # (sentences, width)
     while active:
         length = history.shape[1]
-        log_probs = _block_repeats(stepper.step(history[:, -1]), history[:, 1:], config.no_repeat_ngram)
+        log_probs = block_repeats(stepper.step(history[:, -1]), history[:, 1:], config.no_repeat_ngram)
+        at_limit = torch.tensor([length >= limits[sentence] for sentence in active], device=device)
+        if force_end and (forced := at_limit.repeat_interleave(scores.shape[1])).any():
+            log_probs[forced], log_probs[forced, control.end] = -torch.inf, 0
         scores, rows, tokens = _best_extensions(scores, log_probs, 2 * config.beam_size)
         history = torch.cat([history[rows], tokens[..., None]], dim=-1)
-        at_limit = torch.tensor([length >= limits[sentence] for sentence in active], device=device)
         ends = (tokens == control.end) | at_limit[:, None]
         penalty = length**config.length_penalty
         _collect(
@@ -125,13 +130,3 @@ def _collect(
 
 def _to_beat(hypotheses: list[Hypothesis], size: int) -> float:
     return hypotheses[-1].score if len(hypotheses) == size else -torch.inf
-
-
-def _block_repeats(log_probs: Tensor, history: Tensor, size: int) -> Tensor:
-    """Rules out each token that would complete an n-gram which its row already holds."""
-    if size == 0 or history.shape[1] < size:
-        return log_probs
-    ngrams = history.unfold(1, size, 1)
-    prefix = history[:, None, history.shape[1] - size + 1 :]
-    rows, starts = (ngrams[..., :-1] == prefix).all(-1).nonzero(as_tuple=True)
-    return log_probs.index_put((rows, ngrams[rows, starts, -1]), log_probs.new_tensor(-torch.inf))

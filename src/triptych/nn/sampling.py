@@ -1,6 +1,6 @@
 """Continuing prompts, greedily or by drawing each token."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -73,14 +73,16 @@ def continue_prompts(
     config: SamplingConfig,
     end: int,
     device: torch.device,
+    stops: Collection[int] = (),
 ) -> list[Hypothesis]:
-    """Each prompt's new tokens, without `end`, and their mean log-probability.
+    """Each prompt's new tokens, without `end` or one of the `stops`, and their mean log-probability.
 
     Rows advance together from the shortest prompt's end, and a longer one is fed its own tokens until they run out. So
     nothing is padded. Each draws from a stream that the seed and its number decide, whatever else is in the batch.
     """
     streams = [np.random.default_rng(None if config.seed is None else [config.seed, number]) for number in numbers]
     drawn: list[list[tuple[int, float]]] = [[] for _ in prompts]
+    ends = {end, *stops}
     active, shortest = list(range(len(prompts))), min(map(len, prompts))
     history = torch.tensor([list(prompt[:shortest]) for prompt in prompts], device=device)
     while active:
@@ -91,13 +93,13 @@ def continue_prompts(
             for i, token, score in zip(free, chosen, log_probs[free, chosen].tolist(), strict=True):
                 tokens[i] = token
                 drawn[active[i]].append((token, score))
-        ended = {i for i in free if tokens[i] == end or len(drawn[active[i]]) == config.max_new_tokens}
+        ended = {i for i in free if tokens[i] in ends or len(drawn[active[i]]) == config.max_new_tokens}
         history = torch.cat([history, history.new_tensor(tokens)[:, None]], dim=1)
         if ended:
             kept = [i for i in range(len(active)) if i not in ended]
             active, history = [active[i] for i in kept], history[kept]
             model.select(history.new_tensor(kept))
-    return [Hypothesis(sum(s for _, s in row) / len(row), [t for t, _ in row if t != end]) for row in drawn]
+    return [Hypothesis(sum(s for _, s in row) / len(row), [t for t, _ in row if t not in ends]) for row in drawn]
 
 
 def _choose(log_probs: Tensor, config: SamplingConfig, streams: Sequence[np.random.Generator]) -> list[int]:

@@ -21,7 +21,8 @@ class ControlTokens:
     start: int = 1
     end: int = 2
     frame_documents: bool = False
-    """Whether a classifier reads each document between `start` and `end`, as BERT does."""
+    """Whether a classifier reads each document between `start` and `end`, as BERT does, or a language model
+    reads it after `start`, as Llama does."""
 
 
 OWN_CONTROL = ControlTokens()

@@ -213,6 +213,7 @@ class Planner:
         design = self.design
         with _blaming(self.name, variant):
             (run := Run(config)).check()
+            require(run.data.has_validation, "a study needs a validation split: set --data.min_validation 0.")
             if design.match and self.arms and (other := matched(config, run.data, self.arms[0].parameters)):
                 (run := Run(config := other)).check()
             for arm in self.arms:

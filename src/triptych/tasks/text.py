@@ -18,6 +18,7 @@ from triptych.data.options import MAX_LENGTH, DataOptions, option
 from triptych.data.text import Warn
 from triptych.data.tokenizer import MAX_VOCABULARY, SMALLEST_VOCABULARY, TOKENIZER_FILE, Tokenizer
 from triptych.errors import require, require_range
+from triptych.nn.generation import NO_RULES, Generation
 from triptych.nn.token_loss import summed_token_loss
 from triptych.nn.tokens import OWN_CONTROL, ControlTokens
 from triptych.training.module import SmoothedConfig, TaskModule
@@ -52,6 +53,10 @@ class TextDataModule(DataModule[Options, Described]):
     @property
     def control(self) -> ControlTokens:
         return self.inherited.description.control if self.inherited else OWN_CONTROL
+
+    @property
+    def generation(self) -> Generation:
+        return self.inherited.description.generation if self.inherited else NO_RULES
 
     def write_tokenizer(
         self, folder: Path, corpus: Corpus, columns: Sequence[str], *, keep_layout: bool = False

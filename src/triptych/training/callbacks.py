@@ -145,6 +145,9 @@ class Progress(Callback):
 class Divergence(Callback):
     """Stops a run whose loss stays NaN, and lets no weights that are not finite be validated or saved."""
 
+    def on_sanity_check_start(self, trainer: Trainer, module: Any) -> None:
+        self.on_train_start(trainer, module)  # The weights that a run starts from may be saved as its best.
+
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
         # On the device, so that following the loss costs no wait for it.
         self._last_finite_step = torch.tensor(trainer.global_step, device=module.device)

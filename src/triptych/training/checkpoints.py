@@ -131,7 +131,7 @@ class Checkpoints(Callback):
             trainer.should_stop, trainer.check_val_every_n_epoch = True, 1
 
     def on_validation_end(self, trainer: Trainer, module: Any) -> None:
-        if trainer.sanity_checking:
+        if trainer.sanity_checking and not module.validates_start:
             return
         self._validated_step = trainer.global_step
         metrics = module.evaluation.metrics

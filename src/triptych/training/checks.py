@@ -137,6 +137,24 @@ def check_after_training(
     return _with_leaks(findings, [f"after training, {leak}" for leak in found], folder)
 
 
+def check_changed_model(module: TaskModule[Any, Any]) -> None:
+    """For a trained model that has been given code of the user's, and is about to be scored."""
+    check_plugins(module)
+    leaks = network_leaks(module.network, _length(module), module.device)
+    for name, text in _broken_invariants(module, module.network, _length(module)):
+        if text.startswith("causality:"):
+            leaks.append(f"{name} breaks {text}")
+        else:
+            logger.warning(f"{name} breaks {text}. Its scores may not mean what they seem to.")
+    for leak in leaks[:1]:
+        message = f"The model leaks the future, so its scores measure no prediction: {leak}."
+        require(
+            module.config.core.attention.allow_leak,
+            f"{message} Mend it, or set --model.core.attention.allow_leak true.",
+        )
+        logger.warning(message)
+
+
 def _batch_leaks(
     trainer: Trainer, module: TaskModule[Any, Any], data: PlannedData, networks: dict[str, nn.Module]
 ) -> list[str]:

@@ -66,7 +66,10 @@ def begin_in(folder: RunFolder, config: Config, data: PlannedData, trainer: Trai
         for place in (folder.last_checkpoint.parent, folder.model):
             atomic.remove_leftovers(place)
     if isinstance(data.inherited, StoredModel) and not start.step and not start.is_finished:
-        write_model(folder.origin, replace(data.inherited, read_weights=None))
+        # Under LoRA the checkpoints lack the pretrained weights, so the run keeps those once.
+        write_model(
+            folder.origin, data.inherited if _has_lora(config.settings) else replace(data.inherited, read_weights=None)
+        )
     return start
 
 
@@ -139,6 +142,10 @@ def check_start(
     return Start(folder, checkpoint["global_step"])
 
 
+def _has_lora(settings: dict[str, Any]) -> bool:
+    return bool(flatten(settings).get("model.lora.rank"))
+
+
 def _work(folder: RunFolder) -> list[Path]:
     return [folder.results, folder.last_checkpoint, folder.best_checkpoint, folder.model]
 
@@ -161,7 +168,9 @@ def _in_the_way(folder: RunFolder, settings: dict[str, Any]) -> list[Path]:
     elif folder.metrics.is_file() and not re.fullmatch(rb"step,.*\n(\d+,.*\n)*", folder.metrics.read_bytes()):
         found.append(folder.metrics)
     if not is_new and not folder.last_checkpoint.is_file():
-        if (folder.origin / WEIGHTS_FILE).exists() or not _is_own_model(folder.origin):
+        if ((folder.origin / WEIGHTS_FILE).exists() and not _has_lora(read_config(folder.config))) or not _is_own_model(
+            folder.origin
+        ):
             found += origin
         if folder.best_checkpoint.is_file():
             found += [] if best_checkpoint(folder) else [folder.best_checkpoint]

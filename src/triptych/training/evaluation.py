@@ -6,10 +6,12 @@ import random
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
+
 from triptych.data.reader import Example
 from triptych.errors import listing, require
 from triptych.inference.folder import FORMAT
-from triptych.inference.scoring import FEWEST_EXAMPLES, NO_WIDTH, Scorer, has_width, of_test
+from triptych.inference.scoring import FEWEST_EXAMPLES, NO_WIDTH, Scorer, has_width, of_test, resampled_intervals
 from triptych.inspection.heads import Head, survey_heads
 from triptych.places import provenance
 from triptych.training.evaluation_data import EvaluationData
@@ -52,11 +54,36 @@ def evaluate_model(scorer: Scorer[Any, Any], data: EvaluationData) -> dict[str, 
         "intervals": {name: interval for name, interval in intervals.items() if name not in flat},
         **evaluation.details("test"),
         **report,
+        **(_compared(scorer, records, evaluation.metrics, data) if data.changes else {}),
         **({"leaks": leaks} if leaks else {}),
         "data": data.facts | {"examples": len(records)} | report.get("data", {}),
         "seed": data.folder.read_results().get("seed"),
         **provenance(),
     }
+
+
+def _compared(
+    scorer: Scorer[Any, Any], records: list[Any], metrics: dict[str, float], data: EvaluationData
+) -> dict[str, Any]:
+    """With the unchanged model. Both are scored on the same resamples, so what they share is no noise."""
+    logger.info("Scoring the unchanged model.")
+    other = type(scorer)(data.unchanged, scorer.batch_size, **scorer.chosen)
+    other.predictor.warns = False
+    others = _records(other, other.prepare(data.examples(quietly=True)))
+    before, measures = other.evaluation(others).metrics, (scorer.resampler(records), other.resampler(others))
+
+    def difference(rows: np.ndarray) -> dict[str, float]:
+        new, old = (measure(rows) for measure in measures)
+        return {name: new[name] - old[name] for name in new.keys() & old.keys()}
+
+    intervals = resampled_intervals(len(records), difference)
+    differences = {
+        name: {"difference": value - before[name], "interval": found if found and has_width(found) else None}
+        for name, value in metrics.items()
+        if name in before
+        for found in [intervals.get(name)]
+    }
+    return {"changes": data.changes, "unchanged": of_test(before), "differences": of_test(differences)}
 
 
 def sample_examples(data: EvaluationData, count: int) -> list[Example]:

@@ -27,6 +27,7 @@ from triptych.testing import network_leaks
 from triptych.training.checkpoints import read_checkpoint
 from triptych.training.config import former_defaults, parse_config
 from triptych.training.config_files import data_places, read_config
+from triptych.training.rewiring import rewired, split_flags
 
 logger = logging.getLogger(__name__)
 
@@ -38,14 +39,15 @@ class EvaluationData:
         self, folder: RunFolder, predictor: Predictor, overrides: Sequence[str], own_split: str = "test"
     ) -> None:
         self.own_split, self.spec = own_split, predictor.spec
+        for_core, overrides = split_flags(overrides)
         self.folder, self.description, self.overrides = folder, (description := predictor.description), overrides
         self.given = {match[1] for flag in overrides if (match := re.match(r"--data\.([^=+]+)", flag))}
         self.is_new = "path" in self.given
         # Only the data section is parsed, so no class that the stored config names is imported.
         settings = read_config(folder.config) if folder.config.is_file() else {}
         self._stored = settings.get("data", {})
-        is_fine_tuned = settings.get("model", {}).get("pretrained")
-        self._inherited = Preprocessing(description, predictor.tokenizer) if is_fine_tuned else None
+        self.pretrained: str | None = settings.get("model", {}).get("pretrained")
+        self._inherited = Preprocessing(description, predictor.tokenizer) if self.pretrained else None
         self._stored = self._stored.get(predictor.task, {}) if "tasks" in self._stored else self._stored
         if not self.is_new and not self._stored:
             raise InputError(f"{folder.path} is not a run, so it has no data of its own: give --data.path.")
@@ -63,6 +65,11 @@ class EvaluationData:
         changes = {name: getattr(self._options, name) for name in self.given & self._role("model")}
         self.predictor = with_description(predictor, {name: new for name, new in changes.items() if new is not None})
         """The model, with the options that change how it reads."""
+        self.unchanged = self.predictor
+        """The same without any `model.core` settings, which `changes` holds."""
+        self.changes: dict[str, Any] = {}
+        if for_core:
+            self.predictor, self.changes = rewired(self.predictor, str(folder.path), for_core)
         self.facts: dict[str, Any] = {}
         if predictor.tokenizer:
             self.facts["max_length"] = self.predictor.description.max_length

@@ -2,31 +2,41 @@
 
 import contextlib
 import re
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import Any, Literal
 
 from torch import Tensor, nn
 
+from triptych.core.config import MAX_LAYERS, CoreConfig
 from triptych.errors import InputError, listing, require
 from triptych.inference.folder import RunFolder
 from triptych.inference.loading import open_model
-from triptych.inference.storage import StoredModel
+from triptych.inference.storage import WEIGHTS_FILE, StoredModel
 from triptych.training.config_files import flatten, read_config
 
 # These leave a model's function as it was trained, or are a deliberate change that no weight stands in the way of.
 _THE_RUNS_OWN = ("core.dropout", "core.attention_dropout", "core.stochastic_depth", "core.backend")
 _MAY_CHANGE = (
     *("core.window", "core.rotary_base", "core.yarn_", "core.score_cap", "core.attention.", "core.feedforward_layer."),
-    *("core.attention_sinks", "network.", "pooling", "search."),
+    *("core.attention_sinks", "core.mixer", "core.rotary_scaling", "network.", "pooling", "search."),
 )
+_OFF: tuple[Any, ...] = (None, False, {}, "softmax", "yarn")
+# These bring weights of their own. A preset's value gives way to the model's, and a flag may turn them on.
+_ADDITIONS = {"short_convolution": r"self_attention\.convolution\.", "gated_output": r"sublayer\.gate\."}
 
 
 def open_origin(name: str, task: str, run: RunFolder | None = None, *, trust_code: bool = True) -> StoredModel:
-    """A run that has a checkpoint needs no weights, and has its own copy of the rest."""
+    """A run that has a checkpoint has its own copy. That lacks the weights, unless the checkpoints do."""
     is_resumed = run and run.last_checkpoint.is_file() and run.config.is_file()
-    if run and is_resumed and flatten(read_config(run.config)).get("model.pretrained") == name:
+    stored = flatten(read_config(run.config)) if run and is_resumed else {}
+    if run and stored.get("model.pretrained") == name:
         with contextlib.suppress(InputError):  # The original can stand in for a damaged copy.
-            return replace(open_model(run.origin, task, trust_code=trust_code), read_weights=None)
+            copy = open_model(run.origin, task, trust_code=trust_code)
+            if not stored.get("model.lora.rank"):
+                return replace(copy, read_weights=None)
+            if (run.origin / WEIGHTS_FILE).is_file():
+                return copy
     return open_model(name, task, trust_code=trust_code)
 
 
@@ -37,7 +47,7 @@ def inherited_settings(origin: StoredModel, data: Any) -> dict[str, Any]:
         del model["core"][key.removeprefix("core.")]
     for section in (model, model["core"]):
         for key, value in list(section.items()):
-            is_off = f"core.{key}".startswith(_MAY_CHANGE) and section is not model and not value
+            is_off = f"core.{key}".startswith(_MAY_CHANGE) and section is not model and value in _OFF
             if is_off or (isinstance(value, dict) and value.get("source", "") is None):
                 del section[key]
     return {"model": model, "data": description.inherited_options(data)}
@@ -48,7 +58,7 @@ def check_origin(name: str, origin: StoredModel, model: Any, data: Any) -> None:
     ours = flatten(asdict(model))
     for key, theirs in flatten(asdict(origin.config)).items():
         require(
-            key.startswith((*_THE_RUNS_OWN, *_MAY_CHANGE)) or ours[key] == theirs,
+            key.startswith(_THE_RUNS_OWN) or may_change(key, theirs) or ours[key] == theirs,
             f"model.{key} is {ours.get(key)}, but {name} was trained with {theirs}: leave it out of the settings.",
         )
     if origin.tokenizer and origin.config.core.positions == "learned":
@@ -57,20 +67,49 @@ def check_origin(name: str, origin: StoredModel, model: Any, data: Any) -> None:
             raise InputError(f"data.max_length is {data.max_length}, and {name} reads at most {longest}.")
 
 
-def may_be_new(name: str) -> bool:
-    """Whether a weight is part of a head, or of a user's attention, and so need not have been pretrained."""
-    return name.startswith(("head.", "pool.")) or ".step." in name
+def may_change(key: str, trained: Any) -> bool:
+    """Whether a setting under `model`, with which a model was `trained`, can take another value."""
+    return key.startswith(_MAY_CHANGE) or (key.removeprefix("core.") in _ADDITIONS and not trained)
 
 
-def require_fitting(name: str, weights: dict[str, Tensor], fresh: dict[str, Tensor], *, may_grow: bool) -> None:
-    """`weights` are pretrained, and `fresh` is the state of a new network, which `may_grow` if it is the user's."""
-    unused = [weight for weight in weights if weight not in fresh and not may_be_new(weight)]
+def new_parts(trained: CoreConfig, core: CoreConfig) -> list[str]:
+    """Patterns for the names of weights that `core` brings into a model, or that it puts to another use."""
+
+    def mixer(config: CoreConfig, layer: int) -> object:
+        entry = config.mixers[layer % len(config.mixers)]
+        return entry.sha256 or entry.source, entry.source != "softmax" and config.mixer_args
+
+    # A translator's decoder may have more layers than the core.
+    layers = "|".join(str(layer) for layer in range(MAX_LAYERS) if mixer(trained, layer) != mixer(core, layer))
+    added = [pattern for name, pattern in _ADDITIONS.items() if getattr(core, name) and not getattr(trained, name)]
+    return added + [rf"\bblocks\.({layers})\.self_attention\.sublayer\."] * bool(layers)
+
+
+def may_be_new(name: str, parts: Sequence[str] = ()) -> bool:
+    """Whether a weight need not be pretrained: that of a head, a user's attention, an adapter or the new `parts`."""
+    is_usual = name.startswith(("head.", "pool.")) or ".step." in name or ".lora." in name
+    return is_usual or any(re.search(part, name) for part in parts)
+
+
+def fitting_weights(
+    name: str, weights: dict[str, Tensor], fresh: dict[str, Tensor], parts: Sequence[str], *, may_grow: bool
+) -> dict[str, Tensor]:
+    """Those of the pretrained `weights` that go into a new network, whose state is `fresh`.
+
+    The network `may_grow` if it is the user's. Its new `parts` take over whatever has the same name and shape.
+    """
+    unused = [weight for weight in weights if weight not in fresh and not may_be_new(weight, parts)]
     require(not unused, f"With these settings, weights of {name} would be left unused: {listing(unused, 4)}.")
-    missing = [weight for weight in fresh if weight not in weights and not may_be_new(weight)]
+    missing = [weight for weight in fresh if weight not in weights and not may_be_new(weight, parts)]
     require(may_grow or not missing, f"These settings need weights that {name} lacks: {listing(missing, 4)}.")
+    fitting = {}
     for weight in fresh.keys() & weights.keys():
         have, need = tuple(weights[weight].shape), tuple(fresh[weight].shape)
-        require(have == need, f"The weight {weight} has the shape {have} in {name}, and these settings need {need}.")
+        if have == need:
+            fitting[weight] = weights[weight]
+        elif not any(re.search(part, weight) for part in parts):
+            raise InputError(f"The weight {weight} has the shape {have} in {name}, and these settings need {need}.")
+    return fitting
 
 
 def depths(network: nn.Module) -> dict[str, int]:
@@ -83,7 +122,7 @@ def depths(network: nn.Module) -> dict[str, int]:
     }
 
 
-def freeze(network: nn.Module, layers: int | Literal["all"] | None) -> None:
+def freeze(network: nn.Module, layers: int | Literal["all"] | None, parts: Sequence[str] = ()) -> None:
     """Holds the input adapter and the lowest `layers` blocks still or, with "all", everything but what may be new."""
     if layers is None:
         return
@@ -91,7 +130,7 @@ def freeze(network: nn.Module, layers: int | Literal["all"] | None) -> None:
     blocks = max(depth[name] for name in depth if "blocks." in name)
     require(layers == "all" or 0 <= layers <= blocks, f"model.frozen_layers must be from 0 to {blocks}, or all.")
     for name, parameter in network.named_parameters():
-        parameter.requires_grad_(may_be_new(name) or (layers != "all" and depth[name] > layers))
+        parameter.requires_grad_(may_be_new(name, parts) or (layers != "all" and depth[name] > layers))
     require(
         any(parameter.requires_grad for parameter in network.parameters()),
         f"model.frozen_layers {layers} leaves nothing to train, since this model has no head: freeze fewer.",

@@ -4,11 +4,11 @@ import copy
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Literal, Self, TypeVar
 
-import tokenizers
 import torch
 from lightning import Callback
 from lightning.pytorch.strategies import ModelParallelStrategy
@@ -20,6 +20,7 @@ from triptych.data.description import Described
 from triptych.data.loader import PlannedData
 from triptych.data.tokenizer import Tokenizer
 from triptych.errors import InputError, listing, require, require_range
+from triptych.inference.folder import RunFolder
 from triptych.inference.predictor import Predictor, plain_attributes
 from triptych.inference.storage import StoredModel
 from triptych.nn.config import ModelConfig
@@ -28,7 +29,8 @@ from triptych.registry import TaskSpec, find_task, require_trust
 from triptych.seeds import drawing_from
 from triptych.training import acceleration
 from triptych.training.config_files import find_moved_code
-from triptych.training.fine_tuning import freeze, require_fitting
+from triptych.training.fine_tuning import fitting_weights, freeze, may_be_new, new_parts, open_origin
+from triptych.training.lora import LoraConfig, add_adapters, digest_of, merge_adapters
 from triptych.training.scoring import EvaluationSteps
 from triptych.training.step import TrainingConfig
 from triptych.training.unused import Rule
@@ -45,7 +47,8 @@ class TaskConfig(TrainingConfig, ModelConfig):
     pretrained: str | None = None
     """Start from these weights: a Hugging Face id or folder, or an earlier run. It decides the architecture."""
     frozen_layers: int | Literal["all"] | None = None
-    """Keep the pretrained embeddings and this many lowest blocks as they are. With all, only the head trains."""
+    """Keep the pretrained embeddings and this many lowest blocks as they are. With all, only what is new trains."""
+    lora: LoraConfig = field(default_factory=LoraConfig)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,7 +73,8 @@ class StoredData:
     description: Any = None
     tokenizer: Tokenizer | None = None
     members: Mapping[str, "StoredData"] = field(default_factory=dict)
-    inherited: None = None
+    inherited: StoredModel | None = None
+    new_parts: Sequence[str] = ()
 
 
 ModuleData = PlannedData | StoredData
@@ -93,6 +97,15 @@ class TaskModule(EvaluationSteps, Generic[Config, Described]):
         """The module of each task, by a batch's `task`."""
         self.start = ""
         """A sentence on the pretrained weights that it starts from, if any."""
+        self.validates_start = False
+        """Whether the weights that it starts from already answer, and so may turn out to be the best."""
+        self.facts: dict[str, Any] = {}
+        """What results.json says of that start."""
+        self.untrained: list[str] = []
+        """The names of the weights that `model.pretrained` did not bring."""
+        self._base: str | None = None
+        """Under LoRA, a digest of the weights that its checkpoints leave out."""
+        self.family: str | None = getattr(getattr(data, "inherited", None), "family", None)
         self._skeleton: list[nn.Module] = []  # A list keeps it out of the module's own children.
         self._set_up_for: int | None = None
         self._is_sharded = False
@@ -104,6 +117,7 @@ class TaskModule(EvaluationSteps, Generic[Config, Described]):
     def set_up(self, data: Any, network: nn.Module | None) -> None:
         config, origin = self.config, data.inherited
         require(config.pretrained or config.frozen_layers is None, "model.frozen_layers needs model.pretrained.")
+        require(config.pretrained or not config.lora.rank, "model.lora.rank needs model.pretrained.")
         require(
             not config.pretrained or origin or isinstance(data, StoredData),
             "With model.pretrained, the data must be prepared as that model's was: take it from triptych.build.",
@@ -111,7 +125,11 @@ class TaskModule(EvaluationSteps, Generic[Config, Described]):
         self.description: Described = data.description
         self.tokenizer: Tokenizer | None = data.tokenizer
         self.is_pretrained = bool(config.pretrained)
+        is_stored = isinstance(origin, StoredModel)
+        self.new_parts = new_parts(origin.config.core, config.core) if is_stored else [*getattr(data, "new_parts", ())]
         self.network = self.seeded_network() if network is None else network
+        if config.lora.rank and network is not None:
+            self._choose_what_trains(network)
         if config.loss.source:
             self.loss_function = _build_loss(config.loss)
         if isinstance(origin, StoredModel) and origin.read_weights:
@@ -119,8 +137,13 @@ class TaskModule(EvaluationSteps, Generic[Config, Described]):
 
     def build_network(self, *shared: nn.Module) -> nn.Module:
         network = self.spec.predictor_type.build_network(self.config, self.description, *shared)
-        freeze(network, self.config.frozen_layers)
+        self._choose_what_trains(network)
         return network
+
+    def _choose_what_trains(self, network: nn.Module) -> None:
+        freeze(network, self.config.frozen_layers, self.new_parts)
+        if self.config.lora.rank:
+            add_adapters(network, self.config.lora, partial(may_be_new, parts=self.new_parts))
 
     def seeded_network(self) -> nn.Module:
         """A new one, which starts from the same weights on every rank."""
@@ -141,12 +164,24 @@ class TaskModule(EvaluationSteps, Generic[Config, Described]):
             weights[_POSITIONS] = self.fit_positions(weights[_POSITIONS], len(fresh[_POSITIONS]))
         adapted = self.adapt_weights(weights, origin.description)
         may_grow = bool(config.network.source or config.core.feedforward_layer.source)
-        require_fitting(str(config.pretrained), weights, fresh, may_grow=may_grow)
+        weights = fitting_weights(str(config.pretrained), weights, fresh, self.new_parts, may_grow=may_grow)
+        self.untrained = sorted(fresh.keys() - weights.keys())
         if not next(self.network.parameters()).is_meta:
             self.network.load_state_dict(weights, strict=False)
+            if config.lora.rank:
+                frozen = self._frozen_weights()
+                self._base, self.strict_loading = digest_of({name: fresh[name] for name in frozen}), False
         rate = f"learn at a rate of up to {config.optimizer.pretrained_rate:g} (model.optimizer.pretrained_lr)"
         rate = "are frozen" if config.frozen_layers == "all" else rate
+        rate = f"are frozen, and adapters learn at up to {config.optimizer.lr:g}" if config.lora.rank else rate
         self.start = f"Starting from {config.pretrained}{adapted}. Its weights {rate}."
+
+    def _frozen_weights(self) -> list[str]:
+        return [name for name, weight in self.network.named_parameters() if not weight.requires_grad]
+
+    def better_start(self) -> str | None:
+        """A preset that would likely score higher on this data, if there is one."""
+        return None
 
     @property
     def why_not_sharded(self) -> str | None:
@@ -179,10 +214,19 @@ class TaskModule(EvaluationSteps, Generic[Config, Described]):
     # Checkpoints.
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        stored = {"model": _plain(self.config), "seed": self.seed, "members": {}, "temperatures": self.temperatures}
+        stored: dict[str, Any] = {
+            "model": _plain(self.config),
+            "seed": self.seed,
+            "members": {},
+            "temperatures": self.temperatures,
+        }
         for task, member in self.members.items():
             tokenizer = member.tokenizer and member.tokenizer.to_json()
             stored["members"][task] = {"description": _plain(member.description), "tokenizer": tokenizer}
+        stored |= {"facts": self.facts, "new_parts": self.new_parts, "base": self._base, "family": self.family}
+        for name in self._frozen_weights() if self._base else []:
+            for owner in ("network", "average"):
+                checkpoint["state_dict"].pop(f"{owner}.{name}", None)
         checkpoint[_CHECKPOINT_KEY] = self.spec.stored | stored | {"network": type(self._skeleton[0]).__qualname__}
         # A subclass may have saved its arguments, and a checkpoint holds plain values only.
         saved = checkpoint.get(self.CHECKPOINT_HYPER_PARAMS_KEY, {})
@@ -200,6 +244,18 @@ class TaskModule(EvaluationSteps, Generic[Config, Described]):
                 stored["network"] == own,
                 f"This checkpoint is of a {stored['network']}, and the module has a {own}: pass one as `network=`.",
             )
+            self.family, self.facts = stored.get("family") or self.family, stored.get("facts", {})
+            self.require_same_base(checkpoint)
+            if self._base and "state_dict" in checkpoint:  # FSDP2 has loaded it already.
+                checkpoint["state_dict"] = self.state_dict() | checkpoint["state_dict"]
+
+    def require_same_base(self, checkpoint: dict[str, Any]) -> None:
+        stored = checkpoint[_CHECKPOINT_KEY]
+        if stored.get("base") != self._base or (self._base and stored["model"]["lora"] != _plain(self.config.lora)):
+            raise InputError(
+                f"This checkpoint does not fit the weights of {stored['model'].get('pretrained')} as they now are, or "
+                "these settings of model.lora."
+            )
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]
@@ -215,8 +271,13 @@ class TaskModule(EvaluationSteps, Generic[Config, Described]):
             for task, member in stored["members"].items():
                 own = find_task(task) if task else spec
                 description = TypeAdapter(own.predictor_type.description_type).validate_python(member["description"])
-                tokenizer = member["tokenizer"] and Tokenizer(tokenizers.Tokenizer.from_str(member["tokenizer"]))
-                members[task] = StoredData(own, stored["seed"], description, tokenizer)
+                tokenizer = member["tokenizer"] and Tokenizer.from_json(member["tokenizer"])
+                origin = None
+                if stored.get("base"):  # The checkpoint holds the adapters alone.
+                    name, run = stored["model"]["pretrained"], RunFolder(path.parent.parent)
+                    origin = open_origin(name, own.name, run, trust_code=trust_code)
+                parts = stored.get("new_parts", ())
+                members[task] = StoredData(own, stored["seed"], description, tokenizer, {}, origin, parts)
             cls = spec.module_type if cls is TaskModule else cls  # type: ignore[assignment]
             data = members.get("") or StoredData(spec, stored["seed"], members=members)
             options = {"config": TypeAdapter(cls.config_type).validate_python(stored["model"]), "data": data} | options
@@ -234,17 +295,17 @@ class TaskModule(EvaluationSteps, Generic[Config, Described]):
     def predictors(self, *, copied: bool = False) -> dict[str, Predictor[Any, Any, Any]]:
         """By task, over the weights to evaluate, whole and in fp32. Unless `copied`, those may be the module's own."""
         network = self.network if self.average is None else self.average
-        if copied or self._is_sharded or next(network.parameters()).dtype != torch.float32:
+        if copied or self._base or self._is_sharded or next(network.parameters()).dtype != torch.float32:
             # Ranks take different numbers of decoding steps, so they cannot gather shards as they go.
             weights = {name: weight.clone() for name, weight in acceleration.gather_weights(network).items()}
             network = self._empty_copy()
             network.load_state_dict(weights, assign=True)
-            network = network.to(self.device, torch.float32).eval()
+            merge_adapters(network := network.to(self.device, torch.float32).eval())
         predictors = {}
         for task, member in self.members.items():
             details = member.config, member.description, member.tokenizer, self.temperatures.get(task, 1.0)
             predictors[task] = member.spec.predictor_type(member.spec, network.get_submodule(task), *details)
-            predictors[task].seed = self.seed
+            predictors[task].seed, predictors[task].family = self.seed, self.family
         return predictors
 
     def _empty_copy(self) -> nn.Module:
@@ -259,6 +320,13 @@ class TaskModule(EvaluationSteps, Generic[Config, Described]):
         for name, part in self.network.named_modules():
             vars(network.get_submodule(name)).update(plain_attributes(part))
         return network
+
+
+def module_over(origin: StoredModel, name: str, description: Any, **changes: Any) -> TaskModule[Any, Any]:
+    """A module that holds the weights of `origin`, fitted to a description and to other `model` settings."""
+    kind, settings = origin.spec.module_type, vars(origin.config) | changes | {"pretrained": name}
+    data = StoredData(origin.spec, origin.seed, description, origin.tokenizer, inherited=origin)
+    return kind(kind.config_type(**settings), data).eval()
 
 
 def _build_loss(loss: Plugin) -> nn.Module:

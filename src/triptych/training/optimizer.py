@@ -4,7 +4,7 @@ import inspect
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -34,7 +34,7 @@ class OptimizerConfig(Plugin):
     lr: float = 1e-3
     """Peak learning rate."""
     pretrained_lr: float | None = None
-    """Peak learning rate of weights from model.pretrained. The head keeps lr. Default: lr, but at most 1e-4."""
+    """Peak learning rate of weights from model.pretrained. New ones keep lr. Default: lr, but at most 1e-4."""
     layer_decay: float = 1.0
     """Each block learns at this share of the rate of the one above it, and the embeddings at this share again."""
     weight_decay: float = 0.05
@@ -78,6 +78,7 @@ def build_optimizer(
     *,
     fused: bool = False,
     is_pretrained: bool = False,
+    new_parts: Sequence[str] = (),
 ) -> Optimizer:
     """Each group's `lr_scale` is what the schedule's rate is multiplied by. The first group has the highest.
 
@@ -87,13 +88,13 @@ def build_optimizer(
     uses_muon = issubclass(kind, torch.optim.Muon) if kind else config.name == "muon"
     # torch's own Muon takes no convolutions.
     for_muon = {matrix for matrix in _hidden_matrices(network) if uses_muon and (matrix.ndim == 2 or not kind)}
-    scales = _rate_scales(network, config, is_pretrained)
+    scales = _rate_scales(network, config, is_pretrained, new_parts)
     members: dict[tuple[float, bool, bool], list[nn.Parameter]] = defaultdict(list)
     for name, parameter in [*network.named_parameters(), *(others or {}).items()]:
         if parameter.requires_grad:
             is_matrix = name.endswith("weight") and parameter.ndim > 1
             scale, is_muon = scales.get(name, 1.0), parameter in for_muon
-            if is_muon and config.muon_lr is not None and (may_be_new(name) or not is_pretrained):
+            if is_muon and config.muon_lr is not None and (may_be_new(name, new_parts) or not is_pretrained):
                 scale *= config.muon_lr / config.lr
             members[scale, is_matrix, is_muon].append(parameter)
     groups: list[dict[str, Any]] = []
@@ -145,10 +146,15 @@ def _hidden_matrices(network: nn.Module) -> set[torch.Tensor]:
     return matrices
 
 
-def _rate_scales(network: nn.Module, config: OptimizerConfig, is_pretrained: bool) -> dict[str, float]:
+def _rate_scales(
+    network: nn.Module, config: OptimizerConfig, is_pretrained: bool, new_parts: Sequence[str]
+) -> dict[str, float]:
     depth = depths(network)
     top, slower = max(depth.values()), config.pretrained_rate / config.lr if is_pretrained and config.lr else 1.0
-    return {name: 1.0 if may_be_new(name) else slower * config.layer_decay ** (top - depth[name]) for name in depth}
+    return {
+        name: 1.0 if may_be_new(name, new_parts) else slower * config.layer_decay ** (top - depth[name])
+        for name in depth
+    }
 
 
 def learning_rate(config: OptimizerConfig, step: int, total_steps: float) -> float:

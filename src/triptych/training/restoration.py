@@ -21,6 +21,7 @@ from triptych.inference.storage import CODE_FILES, CONFIG_FILE, WEIGHTS_FILE
 from triptych.registry import code_in
 from triptych.training.checkpoints import read_checkpoint
 from triptych.training.config import Config
+from triptych.training.module import TaskModule
 
 logger = logging.getLogger(__name__)
 MODEL_FILES = (CONFIG_FILE, WEIGHTS_FILE, TOKENIZER_FILE, *CODE_FILES)
@@ -49,6 +50,22 @@ def _evaluated_weights(checkpoint: dict[str, Any]) -> dict[str, torch.Tensor]:
     return {name.removeprefix(prefix): value for name, value in state.items() if name.startswith(prefix)}
 
 
+def _module_of(checkpoint: dict[str, Any], config: Config, data: PlannedData) -> TaskModule[Any, Any]:
+    module, weights = config.build_module(data), _evaluated_weights(checkpoint)
+    if not module.strict_loading:  # The weights that the checkpoint lacks were trained with in its precision.
+        module.require_same_base(checkpoint)
+        module.to(next(iter(weights.values())).dtype).float()
+    module.network.load_state_dict(weights, strict=module.strict_loading)
+    return module
+
+
+def _model_weights(checkpoint: dict[str, Any], config: Config, data: PlannedData) -> dict[str, torch.Tensor]:
+    """As model/ holds them: with any adapters merged."""
+    if not config.settings["model"].get("lora", {}).get("rank"):
+        return _evaluated_weights(checkpoint)
+    return _module_of(checkpoint, config, data).predictor().network.state_dict()
+
+
 def restore_model(folder: RunFolder, config: Config, data: PlannedData, trainer: Trainer) -> None:
     """Writes model/ again from the best checkpoint, unless it opens and has that checkpoint's weights."""
     try:
@@ -56,7 +73,7 @@ def restore_model(folder: RunFolder, config: Config, data: PlannedData, trainer:
     except InputError:
         saved = None
     checkpoint = best_checkpoint(folder)
-    if saved is not None and (checkpoint is None or _has_weights(saved, _evaluated_weights(checkpoint))):
+    if saved is not None and (checkpoint is None or _has_weights(saved, _model_weights(checkpoint, config, data))):
         return
     if (checkpoint := best_checkpoint(folder, verify=True)) is None:
         # A run that has not been validated yet has no model.
@@ -70,8 +87,7 @@ def restore_model(folder: RunFolder, config: Config, data: PlannedData, trainer:
             f"train again with --config {folder.config}.",
         )
         return
-    module = config.build_module(data)
-    module.network.load_state_dict(_evaluated_weights(checkpoint))
+    module = _module_of(checkpoint, config, data)
     module.begin_scoring(module.to(trainer.strategy.root_device).predictors(copied=True), quick=True)
     if checkpoint["callbacks"]["Checkpoints"]["best"]["metrics"]:
         # The validation that calibrated the best model is repeated, since an old checkpoint lacks its temperature.

@@ -2,6 +2,7 @@
 
 import io
 import logging
+import math
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -66,6 +67,8 @@ class Run:
             # It goes into the settings too, so that the run keeps this length whatever a later version would choose.
             self.config.settings["trainer"]["max_epochs"] = self.data.default_epochs
             set_max_epochs(self.trainer, self.data.default_epochs)
+        if not self.data.has_validation:
+            self.trainer.limit_val_batches = 0
         with torch.device("meta"):
             self.module = self.config.build_module(self.data)
         checks.check_plugins(self.module)
@@ -128,6 +131,9 @@ class Run:
         add_callbacks(trainer, [Divergence(), panels, monitor, *progress, *allocator, checkpoints])
         has_code = bool(code_in(self.config.settings))
         module.logs_itself, module.has_listeners = False, has_code or bool(settings["callbacks"])
+        module.validates_start &= not start.step
+        if module.validates_start:  # Lightning's sanity check is a validation before the first step.
+            trainer.num_sanity_val_steps = math.inf
         if not start.step:
             module.network.load_state_dict(shared_start(self.config, module), strict=False)
         findings = on_rank_zero(trainer, lambda: checks.check_before_training(trainer, module, self.data, folder))
@@ -197,6 +203,7 @@ class Run:
             **(self.test.details("test") if self.test else {}),
             "seed": settings["seed_everything"],
             **({"pretrained": name} if (name := settings["model"].get("pretrained")) else {}),
+            **self.module.facts,
             "training": training,
             "data": self.data.record,
             "attention": {name: attention[name] for name in ("source", "sha256")} | findings,

@@ -64,8 +64,11 @@ class EvaluationSteps(TrainingStep):
     def record(self, batch: Batch, loader: int = 0) -> None:
         if batch["scale"]:
             with torch.no_grad(), full_precision(self.device):
-                records = self.scorers[batch["task"]].records(batch["examples"])
+                records = self.records_of(batch)
             self._records += [(batch["task"], *pair, loader) for pair in zip(batch["rows"], records, strict=True)]
+
+    def records_of(self, batch: Batch) -> list[Any]:
+        return self.scorers[batch["task"]].records(batch["examples"])
 
     def end_scoring(self, data: PlannedData | None, *, calibrate: bool) -> None:
         """Sets `evaluation` from the records so far. Its samples come from `data`."""

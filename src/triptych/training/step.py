@@ -60,6 +60,8 @@ class TrainingStep(LightningModule):
         self.loss_function: nn.Module | None = None
         """The user's, from `model.loss`."""
         self.is_pretrained = False
+        self.new_parts: list[str] = []
+        """Patterns for the weights that `model.core` brings into a pretrained model."""
         self.logs_itself = True
         """False in `triptych train`, whose Monitor sends the same numbers to the loggers under exact step numbers."""
         self.has_listeners = True
@@ -253,7 +255,12 @@ class TrainingStep(LightningModule):
         own = set(self.network.parameters())
         others = {name: parameter for name, parameter in self.named_parameters() if parameter not in own}
         return build_optimizer(
-            self.network, self.config.optimizer, others, fused=fused, is_pretrained=self.is_pretrained
+            self.network,
+            self.config.optimizer,
+            others,
+            fused=fused,
+            is_pretrained=self.is_pretrained,
+            new_parts=self.new_parts,
         )
 
     @property

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from triptych.data.files.formats import suffix_of
 from triptych.data.loader import PlannedData
+from triptych.data.options import USUAL_FRACTION
 from triptych.errors import require
 from triptych.plugins import Plugin
 from triptych.training.config_files import flatten
@@ -106,8 +107,19 @@ RULES = [
         lambda f: f.settings.get("model.frozen_layers") == "all",
         "model.frozen_layers is all",
     ),
+    needs(r"model\.lora\.(alpha|dropout|targets)", "model.lora.rank"),
+    needs(r"model\.probe_first", "model.pretrained"),
+    needs(r"model\.output_bias", "model.pretrained"),
+    Rule(
+        r"model\.optimizer\.(pretrained_lr|layer_decay)",
+        lambda f: f.settings.get("model.lora.rank"),
+        "adapters learn at model.optimizer.lr",
+    ),
     *(needs(rf"model\.{part}\.(args|layers|kinds|allow_leak)\b.*", f"model.{part}.source") for part in _PARTS),
     needs(r"model\.core\.(rotary_base|yarn_\w+)", "model.core.positions", "rotary"),
+    needs(r"model\.core\.rotary_scaling", "model.core.yarn_factor"),
+    needs(r"model\.core\.norm_bias", "model.core.norm", "layer"),
+    Rule(r"model\.core\.qkv_bias", lambda f: f["model.core.bias"], "model.core.bias already gives every layer one"),
     Rule(r".*sha256", lambda f: True, "a run takes it from the file"),
     replaced_by_own_loss(r"model\.label_smoothing"),
     Rule(r"model\.optimizer\.name", lambda f: f["model.optimizer.source"], "its source replaces it", refuses=True),
@@ -124,6 +136,18 @@ RULES = [
     Rule(r"data\.encoding", lambda f: not f.reads_text, "the data has no text files"),
     Rule(r"data\.(header|(?!group)\w+_column)", lambda f: not f.data.summary["columns"], "the data is not a table"),
     Rule(r"data\.header", lambda f: f.suffixes <= _WITH_NAMED_COLUMNS, "this format always names its columns"),
+    Rule(
+        rf"checkpoint\.(monitor|patience)|trainer\.({_VALIDATING}|limit_val_batches)",
+        lambda f: not f.data.has_validation,
+        "so few examples get no validation split. To have one, set --data.min_validation 0",
+    ),
+    Rule(
+        r"data\.min_validation",
+        lambda f: (
+            f.data.has_validation and ("validation" not in f.carved or f["data.validation_fraction"] != USUAL_FRACTION)
+        ),
+        "the data has a validation split, or data.validation_fraction asks for one",
+    ),
     Rule(r"data\.validation_fraction", lambda f: "validation" not in f.carved, "the data has a validation split"),
     Rule(r"data\.test_fraction", lambda f: "test" not in f.carved, "the data has a test split"),
     Rule(r"data\.validation_fraction", lambda f: f.is_capped("validation"), "data.max_held_out allows fewer examples"),

@@ -26,7 +26,7 @@ class NoMixing(Mixer):
     def __init__(self, core: CoreConfig, kind: Kind = "encoder", layer: int = 0) -> None:
         super().__init__(core, kind, layer)
         self.heads, inner = core.heads, core.heads * core.head_width
-        self.value = Linear(core.width, inner, core.bias)
+        self.value = Linear(core.width, inner, core.bias or core.qkv_bias)
         self.output = Linear(inner, core.width, core.bias)
         self.step = OwnValue()
         self.gate = OutputGate(core) if core.gated_output else None

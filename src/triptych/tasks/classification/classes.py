@@ -2,15 +2,17 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from triptych.data.description import Description
 from triptych.errors import require
-from triptych.inference.published import Published
+from triptych.inference.published import Draft, Published
 
 Label = str | bool | int | float
+LAST_LAYER = ("head.output.weight", "head.output.bias")
 
 
 def label_key(label: Label) -> str:
@@ -76,6 +78,18 @@ def published_classes(model: Published) -> Classes:
     require(problem != "regression", f"{model.name}: its problem_type is regression, and Triptych classifies.")
     labels = [names[str(i)] for i in range(len(names))]
     return Classes(labels, [0] * len(labels), 0, multilabel=problem == "multi_label_classification")
+
+
+def publish_classes(draft: Draft) -> dict[str, Any]:
+    """Their options for config.json. The temperature goes into the last layer, so probabilities stay calibrated."""
+    classes = draft.description.classes
+    require(classes, "This model has no classification head to export: train one, with --model.pretrained.")
+    draft.weights |= {name: draft.weights[name] / draft.temperature for name in LAST_LAYER}
+    return {
+        "id2label": dict(enumerate(classes.keys)),
+        "label2id": classes.index,
+        "problem_type": f"{'multi' if classes.multilabel else 'single'}_label_classification",
+    }
 
 
 @dataclass(frozen=True, kw_only=True)

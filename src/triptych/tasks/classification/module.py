@@ -1,37 +1,40 @@
-"""The loss and the scorer of both classifiers, for one label an example or several."""
+"""Training either classifier, for one label an example or several: its loss, and its start as a linear probe."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
+from typing import Any, ClassVar, Literal, TypeVar, cast
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from lightning.pytorch.strategies import ModelParallelStrategy
+from torch import Tensor, nn
 
 from triptych.data.loader import Batch
-from triptych.data.reader import Example
+from triptych.data.module import DataModule
 from triptych.errors import InputError
-from triptych.inference.scoring import LOSS, Evaluation, Metric, Sample, Scorer, of_test
-from triptych.inspection.subjects import Subject
-from triptych.tasks.classification.classes import Classes, ClassifierDescription, decide, head_rows
-from triptych.tasks.classification.predictor import Classifier
-from triptych.tasks.classification.scores import TOP_K_ACCURACY, Record, Scores, class_numbers, has_top_k, record_batch
-from triptych.training.evaluation_data import EvaluationData
+from triptych.tasks.classification.classes import LAST_LAYER, ClassifierDescription, head_rows
+from triptych.tasks.classification.probe import features_of, fit_probe, pass_through, probe_rows
 from triptych.training.module import SmoothedConfig, TaskModule
 from triptych.training.unused import Rule, replaced_by_own_loss
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
 class ClassificationConfig(SmoothedConfig):
     class_weights: Literal["none", "balanced"] = "none"
     """balanced: a rare class weighs as much in the loss as a common one."""
+    probe_first: bool = True
+    """With model.pretrained, start a new head as a linear probe on the frozen features, and not from zero."""
 
+
+_FEW_EXAMPLES, _FEW_IN_A_CLASS = 2000, 50
 
 Config = TypeVar("Config", bound=ClassificationConfig)
 Described = TypeVar("Described", bound=ClassifierDescription)
-_LAST_LAYER = ("head.output.weight", "head.output.bias")
 
 
 class ClassificationModule(TaskModule[Config, Described]):
@@ -40,6 +43,12 @@ class ClassificationModule(TaskModule[Config, Described]):
     unused_rules: ClassVar[Sequence[Rule]] = (replaced_by_own_loss(r"model\.class_weights"),)
 
     plain_settings: ClassVar[Mapping[str, Any]] = {"label_smoothing": 0.0, "class_weights": "none"}
+    few_shot_preset: ClassVar[str | None] = None
+    _wants_probe = False
+    _features: Tensor | None = None
+    """Of the training split, by row, if they never change."""
+    _held_out: dict[int, Tensor] | None = None
+    """The same for the validation batches so far, by their first row."""
 
     @property
     def class_weights(self) -> Tensor | None:
@@ -53,7 +62,16 @@ class ClassificationModule(TaskModule[Config, Described]):
         return (examples - counts).clamp(min=1) / counts if classes.multilabel else examples / (len(counts) * counts)
 
     def summed_loss(self, batch: Batch) -> Tensor:
-        return self.loss_of(self(batch["inputs"]), batch["targets"])
+        return self.loss_of(*self.outputs_and_targets(batch))
+
+    def outputs_and_targets(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        if self._features is None or "rows" not in batch:
+            return super().outputs_and_targets(batch)
+        head: Any = self.network.head
+        return head(self._features[batch["rows"]].to(self.device, head.output.weight.dtype)), batch["targets"]
+
+    def tokens_in(self, batch: Batch) -> int:
+        return super().tokens_in(batch) if self._features is None else 0
 
     def loss_of(self, logits: Tensor, targets: Tensor) -> Tensor:
         targets = F.one_hot(targets, logits.shape[1]) if targets.ndim == 1 else targets
@@ -70,107 +88,87 @@ class ClassificationModule(TaskModule[Config, Described]):
 
     def adapt_weights(self, weights: dict[str, Tensor], origin: Described) -> str:
         if rows := head_rows(origin.classes, self.description.classes):
-            weights |= {name: weights[name][rows] for name in _LAST_LAYER}
+            weights |= {name: weights[name][rows] for name in LAST_LAYER}
+            self.validates_start = self.config.probe_first
             return ", with its own head, whose classes are yours"
         # From zero, a new head sends no random gradient into the pretrained layers.
-        weights |= {name: torch.zeros(self.network.get_parameter(name).shape) for name in _LAST_LAYER}
+        weights |= {name: torch.zeros(self.network.get_parameter(name).shape) for name in LAST_LAYER}
+        self._wants_probe = self.validates_start = self.config.probe_first and self._has_plain_network
         return ", with a new head"
 
-
-def majority(classes: Classes, examples: int) -> list[np.ndarray]:
-    """Always the commonest training class or, with several labels, those that most training examples have."""
-    margin = torch.tensor([classes.counts]) - classes.examples / 2
-    return class_numbers(decide(margin, classes.multilabel)) * examples
-
-
-Model = TypeVar("Model", bound=Classifier[Any, Any])
-_MISTAKES, _EXCERPT, _LOGITS_AT_ONCE = 10, 200, 1 << 21
-
-
-class Scored(NamedTuple):
-    record: Record
-    place: str
-    text: str | None
-    """Its start, to show among the mistakes."""
-
-
-class ClassificationScorer(Scorer[Model, Scored]):
-    reports_top_k: ClassVar[bool] = False
-    """Whether its metrics include top-5 accuracy, given enough classes."""
-
-    @classmethod
-    def metrics_for(cls, description: ClassifierDescription) -> list[Metric]:
-        names = ["macro_f1", "accuracy"] + ["micro_f1"] * description.classes.multilabel
-        names += [TOP_K_ACCURACY] * (cls.reports_top_k and has_top_k(description.classes))
-        return [*(Metric(name, higher_is_better=True) for name in names), LOSS]
+    @property
+    def _has_plain_network(self) -> bool:
+        """Whether its logits are known to be `head` of `features`."""
+        forward = self.spec.predictor_type.network_type.forward
+        return type(self.network).forward is forward and isinstance(self.network.head, nn.Sequential)
 
     @property
-    def headline(self) -> list[Metric]:
-        return [Metric("accuracy", higher_is_better=True), LOSS]
+    def _trains_head_alone(self) -> bool:
+        return all(name.startswith("head.") for name, weight in self.network.named_parameters() if weight.requires_grad)
 
-    @property
-    def has_confusion(self) -> bool:
-        return not self.predictor.classes.multilabel
+    def _keeps_features(self, data: DataModule[Any, Any]) -> bool:
+        is_frozen = self.config.frozen_layers == "all" and self._trains_head_alone
+        # FSDP2 gathers the head's weights only in a pass through the whole network.
+        is_whole = not isinstance(self.trainer.strategy, ModelParallelStrategy)
+        is_perturbed = data.is_augmented or bool(getattr(self.config, "adversarial_noise", 0))
+        return is_frozen and is_whole and self._has_plain_network and not is_perturbed
 
-    def records(self, examples: list[Example]) -> list[Scored]:
-        predictor, labels = self.predictor, [example.target for example in examples]
-        predictor.require_head()
-        classes, options = predictor.classes, {k: v for k, v in self.chosen.items() if k in predictor.options}
-        if not classes.multilabel and not all(len(keys) == 1 for keys in labels):
-            raise InputError("This model gives one label an example, and the data has several.")
-        encoded, records = predictor.encode([example.input for example in examples]), []
-        for start in range(0, len(labels), size := max(1, _LOGITS_AT_ONCE // len(classes))):
-            logits = predictor.logits(encoded[start : start + size], self.batch_size, **options)
-            targets = classes.targets(labels[start : start + size])
-            records += record_batch(logits, targets, classes.multilabel, predictor.temperature)
-        texts = (example.input[:_EXCERPT] if isinstance(example.input, str) else None for example in examples)
-        return list(map(Scored, records, (example.place for example in examples), texts))
+    def _frozen_features(self, data: DataModule[Any, Any], rows: np.ndarray) -> Tensor:
+        # The same batches on every rank and after resuming, so that the rounding is the same.
+        was_training, place = self.network.training, self.device
+        predictor: Any = self.to(self.trainer.strategy.root_device).eval().predictors()[""]
+        predictor.warns = False
+        features = features_of(predictor, data.examples(rows))
+        self.to(place).train(was_training)
+        return features
 
-    def score(self, records: Sequence[Scored]) -> dict[str, float]:
-        return self._scores(records).metrics
+    def _keep_features(self, data: DataModule[Any, Any]) -> None:
+        if self._features is None and self._keeps_features(data):
+            rows = data.corpus.splits["train"]
+            logger.info(f"Computing the features of {len(rows):,} examples, once.")
+            features = self._frozen_features(data, rows)
+            self._features = features.new_zeros(len(data.corpus.examples), features.shape[1])
+            self._features[rows], self._held_out = features, {}
 
-    def evaluation(self, records: Sequence[Scored]) -> Evaluation:
-        scores = self._scores(records)
-        return Evaluation(scores.metrics, confusion=scores.confusion())
+    def setup(self, stage: str) -> None:
+        """The probe comes before the weights are averaged or sharded."""
+        self._features = self._held_out = None
+        data = getattr(self.trainer, "datamodule", None)
+        if stage != "fit" or not (self._wants_probe and self.validates_start and isinstance(data, DataModule)):
+            return
+        self._wants_probe = False
+        try:
+            rows = probe_rows(data)
+        except InputError as error:
+            logger.warning(f"The head starts from zero, since {error}")
+            return
+        self._keep_features(data)
+        features = self._frozen_features(data, rows) if self._features is None else self._features[rows]
+        classes, head = self.description.classes, cast(Any, self.network.head)
+        was_training = head.training
+        inputs = pass_through(head.eval(), features.to(head.output.weight)).float().cpu()
+        head.train(was_training)
+        targets, goes_on = classes.targets(data.corpus.take("target", rows)), not self._trains_head_alone
+        probe = fit_probe(inputs, targets, classes.multilabel, self.class_weights, soft=goes_on)
+        head.output.load_state_dict({"weight": probe.weight, "bias": probe.bias})
+        self.facts["probe"] = {"examples": len(rows), "C": probe.strength, "cross_validated_accuracy": probe.accuracy}
+        logger.info(f"The head starts as a linear probe, with an accuracy of {probe.accuracy:.1%} in cross-validation.")
 
-    def temperature(self, records: Sequence[Scored]) -> float:
-        return self._scores(records).temperature()
+    def on_train_start(self) -> None:
+        """A resumed run has its weights only now."""
+        super().on_train_start()
+        if isinstance(data := getattr(self.trainer, "datamodule", None), DataModule):
+            self._keep_features(data)
 
-    def baselines(self, data: EvaluationData, count: int) -> dict[str, list[np.ndarray]]:
-        """By name, the classes that each predicts for the `count` examples."""
-        return {"majority": majority(self.predictor.classes, count)}
+    def records_of(self, batch: Batch) -> list[Any]:
+        scorer: Any = self.scorers[""]
+        if self._held_out is None or self.trainer.testing:
+            return super().records_of(batch)
+        if (first := batch["rows"][0]) not in self._held_out:
+            self._held_out[first] = features_of(scorer.predictor, batch["examples"])
+        return scorer.records(batch["examples"], self._held_out[first])
 
-    def report(self, records: Sequence[Scored], data: EvaluationData) -> dict[str, Any]:
-        scores = self._scores(records)
-        # A published model comes without its training data.
-        baselines = self.baselines(data, len(records)) if self.predictor.classes.examples else {}
-        return {
-            "intervals": scores.intervals(),
-            "baselines": {name: of_test(scores.of_decisions(guesses)) for name, guesses in baselines.items()},
-            "per_class": scores.per_class(),
-            "mistakes": [
-                {"place": records[row].place, "text": records[row].text, **mistake}
-                for row, mistake in scores.mistakes(_MISTAKES).items()
-            ],
-        }
-
-    def samples(self, examples: list[Example], records: list[Scored]) -> list[Sample]:
-        names = self.predictor.classes.keys
-        return [
-            {
-                "input": self.shown(example.input),
-                "expected": ", ".join(example.target),
-                "predicted": ", ".join(names[number] for number in scored.record.predicted),
-            }
-            for example, scored in zip(examples, records, strict=True)
-        ]
-
-    def shown(self, item: Any) -> Any:
-        return item[:1000]
-
-    def panel(self, sample: Sample) -> tuple[Subject, str]:
-        subject, is_right = self.predictor.subject(sample["input"]), sample["predicted"] == sample["expected"]
-        return subject, subject.predict() + (", right" if is_right else f", but it is {sample['expected']}")
-
-    def _scores(self, records: Sequence[Scored]) -> Scores:
-        return Scores([scored.record for scored in records], self.predictor.classes, top_k=self.reports_top_k)
+    def better_start(self) -> str | None:
+        classes = self.description.classes
+        is_few = classes.examples < max(_FEW_EXAMPLES, _FEW_IN_A_CLASS * len(classes))
+        return self.few_shot_preset if is_few and not self.is_pretrained else None

@@ -14,7 +14,7 @@ from triptych.data.files import columns
 from triptych.data.files.formats import is_table
 from triptych.data.files.layout import data_entries, folder_split, require_shards, walk
 from triptych.data.files.table import HeaderHint, Row, Table, plain
-from triptych.data.options import DataOptions, option
+from triptych.data.options import USUAL_FRACTION, DataOptions, option
 from triptych.data.reader import Example, Reader
 from triptych.data.sources import Part
 from triptych.errors import InputError, listing, require, require_range
@@ -35,6 +35,8 @@ class ClassificationOptions(DataOptions):
     """Take labels for names of classes even if they look like real numbers, vectors of 0 and 1, or split folders."""
     exclude_classes: str | list[str] | None = None
     """Classes to leave out of every split, such as unsup or spam,other."""
+    min_validation: int = option(0, "preparation")
+    """Train on everything if the usual validation split would have fewer examples than this."""
     batch_size: int = option(32, "batches")
     """Examples in a batch, over all devices together."""
 
@@ -42,6 +44,10 @@ class ClassificationOptions(DataOptions):
         super().__post_init__()
         require_range(self, "data.", "batch_size", low=1)
         require(self.label_separator != "", "data.label_separator cannot be empty.")
+        require_range(self, "data.", "min_validation", low=0)
+
+    def carves_validation(self, examples: int) -> bool:
+        return self.validation_fraction != USUAL_FRACTION or examples * USUAL_FRACTION >= self.min_validation
 
 
 Options = TypeVar("Options", bound=ClassificationOptions)
@@ -260,7 +266,9 @@ def describe_classes(
     counts = {split: [found.get(key, 0) for key in keys] for split, found in facts.label_counts.items()}
     reader.labels.warn_of_lookalikes(reader.report.warn)
     # A carved split has every class that is large enough, so only the data's own can show that one is amiss.
-    held_out = next((split for split in ("test", "validation") if split not in facts.carved), None)
+    held_out = next(
+        (split for split in ("test", "validation") if split not in facts.carved and len(corpus.splits[split])), None
+    )
     if held_out:
         doubtful = [key for key, count in zip(keys, counts[held_out], strict=True) if not count]
         cause = f"There are no {held_out} examples of {listing(doubtful, 6)}"

@@ -3,7 +3,7 @@
 import itertools
 import logging
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -112,10 +112,15 @@ class Scores:
         if (guessed := int(self._tally.guessed.sum())) > _MOST_GUESSES_RESAMPLED:
             logger.warning(f"No intervals are given: the model predicts {guessed:,} labels, too many to resample.")
             return {}
+        intervals = resampled_intervals(len(self.records), self.resampler())
+        return {name: intervals[name] for name in self.metrics if name != "loss"}
+
+    def resampler(self) -> Callable[[np.ndarray], dict[str, float]]:
         # A resample is a weight for each example, so it costs one sparse product, however many classes there are.
         guess = indicator([record.predicted for record in self.records], len(self.classes))
         twice_hits, both = 2 * guess.multiply(self._truth).T, (guess + self._truth).T
         is_right, count = self._tally.is_right, len(self.records)
+        losses = np.array([record.loss for record in self.records])
 
         def measure(rows: np.ndarray) -> dict[str, float]:
             weights = np.bincount(rows, minlength=count)
@@ -125,10 +130,10 @@ class Scores:
                 TOP_K_ACCURACY: self._in_top_k[rows].mean(),
                 "macro_f1": (hits / total.clip(1)).sum() / max(1, np.count_nonzero(total)),
                 "micro_f1": hits.sum() / max(1, total.sum()),
+                "loss": losses[rows].mean(),
             }
 
-        intervals = resampled_intervals(count, measure)
-        return {name: intervals[name] for name in self.metrics if name in intervals}
+        return measure
 
     def per_class(self) -> list[dict[str, Any]]:
         hits, guessed, true, _ = self._tally

@@ -8,6 +8,12 @@ SPEC = TaskSpec(
     module=f"{__name__}.module.DocumentModule",
     predictor=f"{__name__}.predictor.DocumentPredictor",
     scorer=f"{__name__}.module.DocumentScorer",
-    families={"bert": f"{__name__}.bert.BERT", "distilbert": f"{__name__}.bert.DISTILBERT"},
+    families={
+        "bert": f"{__name__}.bert.BERT",
+        "distilbert": f"{__name__}.bert.DISTILBERT",
+        "roberta": f"{__name__}.bert.ROBERTA",
+        "xlm-roberta": f"{__name__}.bert.XLM_ROBERTA",
+        "modernbert": f"{__name__}.modernbert.MODERNBERT",
+    },
     shares_encoder=True,
 )

@@ -1,15 +1,17 @@
-"""BERT (Devlin et al., 2019) and DistilBERT (Sanh et al., 2019), as document classifiers."""
+"""BERT (Devlin et al., 2019), DistilBERT (Sanh et al., 2019), RoBERTa (Liu et al., 2019) and XLM-R, as classifiers."""
 
+from functools import partial
 from typing import Any
+
+import torch.nn.functional as F
 
 from triptych.core import CoreConfig
 from triptych.data.tokenizer import Tokenizer
-from triptych.errors import require
-from triptych.inference.published import Family, Published, Weights
-from triptych.inference.vocabulary import read_tokenizer
-from triptych.nn.tokens import ControlTokens
-from triptych.tasks.classification.classes import published_classes
+from triptych.inference.forms import POSITIONS
+from triptych.inference.published import Draft, Family, Published, published_activation
+from triptych.inference.weights import Weights
 from triptych.tasks.documents.model import DocumentClassifierConfig, DocumentDescription
+from triptych.tasks.documents.published import describe_documents, pool_in_a_block, publish_documents
 
 _BERT_BLOCK = {
     "self_attention.sublayer.query": "attention.self.query",
@@ -32,102 +34,91 @@ _DISTILBERT_BLOCK = {
     "feedforward.norm": "output_layer_norm",
 }
 
-_Described = tuple[DocumentClassifierConfig, DocumentDescription, Tokenizer]
+_BERT_SIZES = {
+    "width": "hidden_size",
+    "heads": "num_attention_heads",
+    "layers": "num_hidden_layers",
+    "feedforward": "intermediate_size",
+}
+_DISTILBERT_SIZES = {"width": "dim", "heads": "n_heads", "layers": "n_layers", "feedforward": "hidden_dim"}
+_EPSILON = 1e-12
+_OF_PRETRAINING = r"cls\.(predictions|seq_relationship)\..*|vocab_(transform|layer_norm|projector)\..*|lm_head\..*"
 
 
-def _describe_bert(model: Published) -> _Described:
-    theirs = model.config
-    return _describe(
-        model,
-        "tanh",
-        width=theirs["hidden_size"],
-        heads=theirs["num_attention_heads"],
-        layers=theirs["num_hidden_layers"],
-        feedforward=theirs["intermediate_size"],
-        activation=model.activation("hidden_act", "gelu"),
-        norm_epsilon=theirs.get("layer_norm_eps", 1e-12),
+def _skipped_positions(kind: str, pad: int) -> int:
+    """RoBERTa counts positions from past its padding id."""
+    return pad + 1 if kind.endswith("roberta") else 0
+
+
+def _describe(model: Published) -> tuple[DocumentClassifierConfig, DocumentDescription, Tokenizer]:
+    theirs, kind = model.config, model.config["model_type"]
+    is_distilled = kind == "distilbert"
+    core = CoreConfig(
+        **{ours: theirs[name] for ours, name in (_DISTILBERT_SIZES if is_distilled else _BERT_SIZES).items()},
+        positions="learned",
+        norm_placement="post",
+        activation=model.activation("activation" if is_distilled else "hidden_act", "gelu"),
+        norm_epsilon=_EPSILON if is_distilled else theirs.get("layer_norm_eps", _EPSILON),
     )
-
-
-def _describe_distilbert(model: Published) -> _Described:
-    theirs = model.config
-    return _describe(
-        model,
-        "relu",
-        width=theirs["dim"],
-        heads=theirs["n_heads"],
-        layers=theirs["n_layers"],
-        feedforward=theirs["hidden_dim"],
-        activation=model.activation("activation", "gelu"),
-        norm_epsilon=1e-12,
-    )
-
-
-def _describe(model: Published, head_activation: Any, **core: Any) -> _Described:
     config = DocumentClassifierConfig(
-        core=CoreConfig(positions="learned", norm_placement="post", **core),
+        core=core,
         scale_embeddings=False,
         embedding_norm=True,
         pooling=model.pooling(),
         head_norm=False,
-        head_activation=head_activation,
+        head_activation="relu" if is_distilled else "tanh",
     )
-    tokenizer, special = read_tokenizer(model, r"\[(PAD|UNK|CLS|SEP|MASK)\]|<(pad|unk|s|/s|mask)>")
-    names = next((n for n in (("[PAD]", "[CLS]", "[SEP]"), ("<pad>", "<s>", "</s>")) if set(n) <= set(special)), ())
-    require(names, f"{model.name}: its tokenizer lacks [PAD], [CLS] or [SEP].")
-    pad, start, end = (special[name] for name in names)
-    description = DocumentDescription(
-        vocabulary_size=len(tokenizer),
-        max_length=model.config["max_position_embeddings"],
-        long_documents="truncate",
-        text_columns=[],
-        classes=published_classes(model),
-        control=ControlTokens(pad, start, end, frame_documents=True),
-    )
-    return config, description, tokenizer
+    skipped = _skipped_positions(kind, theirs.get("pad_token_id", 1) or 0)
+    return config, *describe_documents(model, theirs["max_position_embeddings"] - skipped)
 
 
-def _convert_bert(weights: Weights, config: DocumentClassifierConfig, data: DocumentDescription) -> None:
-    _convert(weights, config, data, _BERT_BLOCK, "encoder.layer", hidden="pooler.dense")
-    # A document is one segment, so the first segment's vector is simply part of every position's.
-    weights.ours["embedding.positions.table"] += weights.take("embeddings.token_type_embeddings.weight")[0]
-    weights.drop(r"cls\.(predictions|seq_relationship)\..*")
-
-
-def _convert_distilbert(weights: Weights, config: DocumentClassifierConfig, data: DocumentDescription) -> None:
-    _convert(weights, config, data, _DISTILBERT_BLOCK, "layer", hidden="pre_classifier")
-    weights.drop(r"vocab_(transform|layer_norm|projector)\..*")
-
-
-def _convert(
-    weights: Weights,
-    config: DocumentClassifierConfig,
-    data: DocumentDescription,
-    block: dict[str, str],
-    blocks: str,
-    hidden: str,
-) -> None:
+def _convert(kind: str, weights: Weights, config: DocumentClassifierConfig, data: DocumentDescription) -> None:
     weights.move({"embedding.tokens": "embeddings.word_embeddings"}, bias=False)
-    weights.ours["embedding.positions.table"] = weights.take("embeddings.position_embeddings.weight").clone()
     weights.move({"embedding.norm": "embeddings.LayerNorm"})
+    positions, skipped = "embeddings.position_embeddings.weight", _skipped_positions(kind, data.control.pad)
+    if kind == "distilbert":
+        weights.pair(POSITIONS, positions)
+        block, blocks, head = _DISTILBERT_BLOCK, "transformer.layer", ("pre_classifier", "classifier")
+    else:
+        # A document is one segment, so the first segment's vector is simply part of every position's.
+        weights.link(
+            [POSITIONS],
+            [positions, "embeddings.token_type_embeddings.weight"],
+            lambda table, segments: [table[skipped:] + segments[0]],
+            lambda table: [F.pad(table, (0, 0, skipped, 0)), table.new_zeros(1, table.shape[1])],
+        )
+        block, blocks = _BERT_BLOCK, "encoder.layer"
+        head = ("classifier.dense", "classifier.out_proj") if skipped else ("pooler.dense", "classifier")
     for layer in range(config.core.layers):
         weights.move(block, f"encoder.blocks.{layer}.", f"{blocks}.{layer}.")
-    if data.classes or f"{hidden}.weight" in weights:
-        weights.move({"head.hidden": hidden})
+    if data.classes or f"{head[0]}.weight" in weights:
+        weights.move({"head.hidden": head[0]})
     if data.classes:
-        weights.move({"head.output": "classifier"})
-    weights.drop(r"embeddings\.position_ids")
+        weights.move({"head.output": head[1]})
+    weights.drop(rf"embeddings\.position_ids|pooler\.dense\..*|{_OF_PRETRAINING}")
 
 
-BERT = Family(
-    ["BertModel", "BertForMaskedLM", "BertForPreTraining", "BertForSequenceClassification"],
-    {"position_embedding_type": "absolute", "is_decoder": False, "add_cross_attention": False},
-    _describe_bert,
-    _convert_bert,
-)
-DISTILBERT = Family(
-    ["DistilBertModel", "DistilBertForMaskedLM", "DistilBertForSequenceClassification"],
-    {},
-    _describe_distilbert,
-    _convert_distilbert,
-)
+def _publish(kind: str, draft: Draft) -> dict[str, Any]:
+    options = publish_documents(draft)
+    pool_in_a_block(draft)
+    core, activation = draft.config.core, published_activation(draft.config.core.activation)
+    options["max_position_embeddings"] += _skipped_positions(kind, draft.description.control.pad)
+    if kind == "distilbert":
+        return (
+            options
+            | {name: getattr(core, ours) for ours, name in _DISTILBERT_SIZES.items()}
+            | {"activation": activation}
+        )
+    options |= {name: getattr(core, ours) for ours, name in _BERT_SIZES.items()}
+    return options | {"hidden_act": activation, "layer_norm_eps": core.norm_epsilon, "type_vocab_size": 1}
+
+
+def _family(kind: str, name: str, backbone: str) -> Family:
+    heads = ["Model", "ForMaskedLM", *["ForPreTraining"] * (kind == "bert"), "ForSequenceClassification"]
+    supported = {"position_embedding_type": "absolute", "is_decoder": False, "add_cross_attention": False}
+    convert, publish = partial(_convert, kind), partial(_publish, kind)
+    return Family([name + head for head in heads], supported, _describe, convert, publish, backbone)
+
+
+BERT, DISTILBERT = _family("bert", "Bert", "bert."), _family("distilbert", "DistilBert", "distilbert.")
+ROBERTA, XLM_ROBERTA = _family("roberta", "Roberta", "roberta."), _family("xlm-roberta", "XLMRoberta", "roberta.")

@@ -15,6 +15,7 @@ from triptych.data.files import columns
 from triptych.data.files.formats import is_text_file
 from triptych.data.files.table import HeaderHint, Row, Table, plain
 from triptych.data.loader import Batch
+from triptych.data.module import Length
 from triptych.data.options import option
 from triptych.data.plan import ExamplePlan
 from triptych.data.sources import Source
@@ -111,6 +112,7 @@ class DocumentReader(ClassificationReader[DocumentOptions]):
 class DocumentData(TextDataModule[DocumentOptions, DocumentDescription]):
     task = "documents"
     options_type = DocumentOptions
+    fine_tuning = Length(steps=750, fewest_epochs=3, most_epochs=8)
     target_type = pa.list_(pa.string())
 
     def reader(self, description: DocumentDescription | None = None) -> DocumentReader:
@@ -131,6 +133,10 @@ class DocumentData(TextDataModule[DocumentOptions, DocumentDescription]):
     @property
     def lengths(self) -> np.ndarray:
         return self.tokens.lengths
+
+    @property
+    def is_augmented(self) -> bool:
+        return bool(self.options.token_dropout or self.options.train_crop)
 
     def collate(self, rows: np.ndarray) -> Batch:
         documents = [self._augment(tokens) for tokens in self.tokens.take(rows)]

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from triptych.core import Stack, Visibility
+from triptych.core.parts import build_norm
 from triptych.data.description import TextDescription
 from triptych.errors import require_range
 from triptych.nn.config import TextModelConfig
@@ -22,6 +23,7 @@ _ROW_WIDTH = 8
 """Narrow, since the optimiser passes over the whole table at every step."""
 _HASH_PRIME = 1_000_003
 """Stored models depend on it."""
+_HEAD_ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "gelu": nn.GELU}
 LongDocuments = Literal["truncate", "ends", "windows"]
 
 
@@ -63,9 +65,11 @@ class BigramEmbedding(TextEmbedding):
 class DocumentClassifierConfig(TextModelConfig):
     pooling: Literal["mean", "cls"] = "mean"
     """How a document's tokens become one vector."""
-    head_norm: bool = True
-    """Normalise that vector before the head's hidden layer."""
-    head_activation: Literal["tanh", "relu"] = "tanh"
+    global_cls: bool = True
+    """Whether the CLS token has no position, and sees and is seen past any window."""
+    head_norm: bool | Literal["last"] = True
+    """Normalise that vector before the head's hidden layer or, with last, after its activation."""
+    head_activation: Literal["tanh", "relu", "gelu"] = "tanh"
     """Of the head's hidden layer."""
     bigram_buckets: int = 0
     """Rows in a hashed table of token pairs, such as 262144, whose vectors are added to the tokens'."""
@@ -85,6 +89,7 @@ class DocumentClassifier(nn.Module):
         core = config.core
         self.control, self.has_cls = data.control, config.pooling == "cls"
         self.adds_cls = self.has_cls and not data.control.frame_documents
+        self._global_tokens = int(self.has_cls and config.global_cls)
         sizes, buckets = (data.vocabulary_size, data.max_length + self.adds_cls), config.bigram_buckets
         deviation = 0.01  # A word that training hardly meets should add little noise.
         self.embedding = (
@@ -96,9 +101,10 @@ class DocumentClassifier(nn.Module):
         self.encoder = encoder or Stack(core)
         self.head = nn.Sequential(
             OrderedDict(
-                norm=nn.LayerNorm(core.width) if config.head_norm else nn.Identity(),
+                norm=nn.LayerNorm(core.width) if config.head_norm is True else nn.Identity(),
                 hidden=nn.Linear(core.width, core.width),
-                activation=nn.Tanh() if config.head_activation == "tanh" else nn.ReLU(),
+                activation=_HEAD_ACTIVATIONS[config.head_activation](),
+                **({"last_norm": build_norm(core)} if config.head_norm == "last" else {}),
                 dropout=nn.Dropout(core.dropout),
                 output=nn.Linear(core.width, len(data.classes)) if data.classes else nn.Identity(),
             )
@@ -121,7 +127,7 @@ class DocumentClassifier(nn.Module):
             x = x + noise * (x.detach() * real[..., None]).norm(dim=(1, 2), keepdim=True)
         if self.embedding_offset is not None:
             x = x + self.embedding_offset
-        visibility = Visibility(key_mask=real, global_tokens=int(self.has_cls))
+        visibility = Visibility(key_mask=real, global_tokens=self._global_tokens)
         x = self.encoder(x, visibility, outputs=1 if self.has_cls else None)
         if self.has_cls:
             return x[:, 0]

@@ -14,12 +14,13 @@ from triptych.data.loader import Batch
 from triptych.data.text import fitting_bleu_tokenizer
 from triptych.errors import InputError, require_range
 from triptych.tasks.classification.classes import Classes, decide
-from triptych.tasks.classification.module import ClassificationConfig, ClassificationModule, ClassificationScorer
+from triptych.tasks.classification.module import ClassificationConfig, ClassificationModule
+from triptych.tasks.classification.scorer import ClassificationScorer
 from triptych.tasks.classification.scores import class_numbers, indicator
 from triptych.tasks.documents.model import DocumentClassifier, DocumentClassifierConfig, DocumentDescription
 from triptych.tasks.documents.predictor import DocumentPredictor
 from triptych.training.evaluation_data import EvaluationData
-from triptych.training.unused import replaced_by_own_loss
+from triptych.training.unused import needs, replaced_by_own_loss
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +42,12 @@ class DocumentTaskConfig(ClassificationConfig, DocumentClassifierConfig):
 class DocumentModule(ClassificationModule[DocumentTaskConfig, DocumentDescription]):
     config_type = DocumentTaskConfig
     network: DocumentClassifier
-    unused_rules = (*ClassificationModule.unused_rules, replaced_by_own_loss(r"model\.adversarial_noise"))
+    few_shot_preset = "finetune-documents.yaml"
+    unused_rules = (
+        *ClassificationModule.unused_rules,
+        replaced_by_own_loss(r"model\.adversarial_noise"),
+        needs(r"model\.global_cls", "model.pooling", "cls"),
+    )
 
     @property
     def why_not_sharded(self) -> str | None:

@@ -8,6 +8,6 @@ SPEC = TaskSpec(
     module=f"{__name__}.module.ImageModule",
     predictor=f"{__name__}.predictor.ImagePredictor",
     scorer=f"{__name__}.module.ImageScorer",
-    families={"vit": f"{__name__}.vit.VIT"},
+    families={"vit": f"{__name__}.vit.VIT", "dinov2": f"{__name__}.vit.DINOV2"},
     shares_encoder=True,
 )

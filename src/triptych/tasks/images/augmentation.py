@@ -14,7 +14,7 @@ from triptych.tasks.images.reader import Augmentation
 
 def crop_originals(originals: Iterable[bytes], image: ImageFormat, least_area: float) -> Tensor:
     """Image files of any shape → a random part of each, as uint8 (batch, channels, size, size)."""
-    interpolation = v2.InterpolationMode("bilinear" if image.resize == "bilinear" else "bicubic")
+    interpolation = v2.InterpolationMode("bilinear" if image.resize.startswith("bilinear") else "bicubic")
     crop = v2.RandomResizedCrop(image.size, scale=(least_area, 1.0), interpolation=interpolation)
     return torch.from_numpy(np.stack([to_pixels(crop(open_original(file, image.channels))) for file in originals]))
 

@@ -12,14 +12,14 @@ import torch
 
 from triptych.data.corpus import Corpus, CorpusFacts
 from triptych.data.loader import Batch
-from triptych.data.module import DataModule
+from triptych.data.module import DataModule, Length
 from triptych.data.reader import Example
 from triptych.data.shards import Shards
 from triptych.errors import require
 from triptych.tasks.classification.reader import describe_classes
 from triptych.tasks.images.model import ImageDescription
 from triptych.tasks.images.pixels import ImageFormat
-from triptych.tasks.images.reader import ImageOptions, ImageReader
+from triptych.tasks.images.reader import Augmentation, ImageOptions, ImageReader
 from triptych.tasks.images.store import ImageStore
 
 logger = logging.getLogger(__name__)
@@ -31,6 +31,7 @@ _LARGE_SIZE = 128
 class ImageData(DataModule[ImageOptions, ImageDescription]):
     task = "images"
     epochs_on_plenty = 8
+    fine_tuning = Length(steps=100, fewest_epochs=3, most_epochs=6)
     options_type = ImageOptions
     target_type = pa.list_(pa.string())
 
@@ -54,6 +55,10 @@ class ImageData(DataModule[ImageOptions, ImageDescription]):
         if changes.crop_scale < 1 or changes.randaugment or changes.erasing:  # These go image by image.
             return 16
         return 4 if self.description.image.size >= _LARGE_SIZE else super().useful_workers
+
+    @property
+    def is_augmented(self) -> bool:
+        return self.options.augmentation != Augmentation()
 
     @cached_property
     def store(self) -> ImageStore:

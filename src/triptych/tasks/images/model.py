@@ -1,10 +1,12 @@
 """A vision transformer, with a patch or a convolutional stem."""
 
+import math
 from collections import OrderedDict
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from triptych.core import CoreConfig, MultiHeadAttention, Stack, Visibility
@@ -33,6 +35,17 @@ class ImageDescription(ClassifierDescription):
             "image_size": options.image_size or self.image.size,
             "center_crop": options.center_crop or self.image.center_crop,
         }
+
+
+def patch_side(config: "VisionTransformerConfig", size: int) -> int:
+    divisors = [side for side in range(1, size + 1) if size % side == 0]
+    patch = config.patch_size or min(divisors, key=lambda side: abs(size // side - 7.5))
+    require(
+        size % patch == 0,
+        f"model.patch_size ({patch}) must divide the image size ({size}): "
+        f"choose among {', '.join(map(str, divisors))}, or set --data.image_size.",
+    )
+    return patch
 
 
 class ResidualConvolution(nn.Sequential):
@@ -115,8 +128,8 @@ class VisionTransformerConfig(ModelConfig):
     """One more convolution before that stem's first pooling, which keeps fine texture."""
     registers: int = 0
     """Learned tokens that attention can use as scratch space, and that the head never reads."""
-    pooling: Literal["cls", "mean", "attention"] = "cls"
-    """How an image's tokens become one vector."""
+    pooling: Literal["cls", "mean", "attention", "cls_and_mean"] = "cls"
+    """How an image's tokens become one vector. cls_and_mean puts the two side by side, as DINOv2's classifier does."""
 
     def __post_init__(self) -> None:
         require_range(self, "model.", "patch_size", low=1)
@@ -149,19 +162,13 @@ class VisionTransformer(nn.Module):
     def __init__(self, config: VisionTransformerConfig, data: ImageDescription, encoder: Stack | None = None) -> None:
         super().__init__()
         core, size = config.core, data.image.size
-        divisors = [side for side in range(1, size + 1) if size % side == 0]
-        patch = config.patch_size or min(divisors, key=lambda side: abs(size // side - 7.5))
-        require(
-            size % patch == 0,
-            f"model.patch_size ({patch}) must divide the image size ({size}): "
-            f"choose among {', '.join(map(str, divisors))}, or set --data.image_size.",
-        )
-        self.has_cls = config.pooling == "cls"
+        patch = patch_side(config, size)
+        self.has_cls, self._has_both = config.pooling.startswith("cls"), config.pooling == "cls_and_mean"
         stem, grid = _stem(config, data.image.channels, patch), (size // patch, size // patch)
         self.embedding = ImageEmbedding(core, stem, grid, leading=self.has_cls + config.registers)
         self.encoder = encoder or Stack(core)
         self.pool = AttentionPool(core) if config.pooling == "attention" else None
-        output = nn.Linear(core.width, len(data.classes)) if data.classes else nn.Identity()
+        output = nn.Linear((1 + self._has_both) * core.width, len(data.classes)) if data.classes else nn.Identity()
         self.head = nn.Sequential(OrderedDict(output=output))
 
     def forward(self, images: Tensor) -> Tensor:
@@ -171,8 +178,16 @@ class VisionTransformer(nn.Module):
     def features(self, images: Tensor) -> Tensor:
         """Normalised (batch, channels, size, size) → (batch, width)."""
         visibility = self.embedding.visibility
-        x = self.encoder(self.embedding(images), visibility, outputs=1 if self.has_cls else None)
-        if self.has_cls:
+        is_cls_alone = self.has_cls and not self._has_both
+        x = self.encoder(self.embedding(images), visibility, outputs=1 if is_cls_alone else None)
+        if is_cls_alone:
             return x[:, 0]
         patches = x[:, visibility.global_tokens :]
-        return self.pool(patches) if self.pool else patches.mean(1)
+        pooled = self.pool(patches) if self.pool else patches.mean(1)
+        return torch.cat([x[:, 0], pooled], dim=1) if self._has_both else pooled
+
+
+def resized_grid(table: Tensor, side: int) -> Tensor:
+    """A square grid's position vectors, interpolated to another side (Dosovitskiy et al., 2021)."""
+    grid = table.unflatten(0, (math.isqrt(len(table)), -1)).permute(2, 0, 1)[None]
+    return F.interpolate(grid, size=side, mode="bicubic")[0].flatten(1).T.contiguous()

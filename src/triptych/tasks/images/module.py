@@ -4,14 +4,20 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
 from triptych.data.loader import Batch
-from triptych.tasks.classification.module import ClassificationConfig, ClassificationModule, ClassificationScorer
+from triptych.tasks.classification.module import ClassificationConfig, ClassificationModule
+from triptych.tasks.classification.scorer import ClassificationScorer
 from triptych.tasks.classification.scores import TOP_K_ACCURACY
-from triptych.tasks.images.model import ImageDescription, ImageEmbedding, VisionTransformer, VisionTransformerConfig
+from triptych.tasks.images.model import (
+    ImageDescription,
+    ImageEmbedding,
+    VisionTransformer,
+    VisionTransformerConfig,
+    resized_grid,
+)
 from triptych.tasks.images.pixels import to_image, with_margin
 from triptych.tasks.images.predictor import ImagePredictor
 from triptych.training.unused import Rule, needs
@@ -25,6 +31,7 @@ class ImageTaskConfig(ClassificationConfig, VisionTransformerConfig):
 class ImageModule(ClassificationModule[ImageTaskConfig, ImageDescription]):
     config_type = ImageTaskConfig
     network: VisionTransformer
+    few_shot_preset = "finetune-dinov2.yaml"
     unused_rules = (
         *ClassificationModule.unused_rules,
         needs(r"model\.stem_\w+", "model.stem", "convolutional"),
@@ -32,12 +39,10 @@ class ImageModule(ClassificationModule[ImageTaskConfig, ImageDescription]):
     )
 
     def tokens_in(self, batch: Batch) -> int:
-        return len(batch["inputs"]) * self._tokens
+        return len(batch["inputs"]) * self._tokens * (self._features is None)
 
     def fit_positions(self, table: Tensor, count: int) -> Tensor:
-        """A square grid's position vectors, interpolated to a grid of `count` (Dosovitskiy et al., 2021)."""
-        grid = table.unflatten(0, (math.isqrt(len(table)), -1)).permute(2, 0, 1)[None]
-        return F.interpolate(grid, size=math.isqrt(count), mode="bicubic")[0].flatten(1).T
+        return resized_grid(table, math.isqrt(count))
 
     @property
     def _tokens(self) -> int:
@@ -47,6 +52,7 @@ class ImageModule(ClassificationModule[ImageTaskConfig, ImageDescription]):
 
 
 class ImageScorer(ClassificationScorer[ImagePredictor]):
+    options = ("no_baseline",)
     reports_top_k = True
     constant_metrics = (TOP_K_ACCURACY,)
 

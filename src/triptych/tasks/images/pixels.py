@@ -24,7 +24,7 @@ MAX_PIXELS = 250_000_000
 # Named so that Pillow never tries a format that starts another program, as EPS does.
 _FORMATS = ["PNG", "JPEG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF"]
 _GREY_MODES = frozenset({"1", "L", "LA", "I", "I;16", "I;16B", "I;16L", "F"})
-_PIXELS_AT_ONCE = 1 << 22
+_PIXELS_AT_ONCE, _LONGEST_ASPECT = 1 << 22, 100
 _ORIGINAL_SIDES = 4
 """With a shorter side of this many times the model's, a crop of 8% of the area is hardly ever enlarged."""
 
@@ -32,8 +32,9 @@ _ORIGINAL_SIDES = 4
 Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2
 
 ImageSource = str | os.PathLike[str] | bytes | Image.Image
-Resize = Literal["quick", "bilinear", "bicubic"]
-"""quick is bicubic, from a large JPEG decoded at a fraction of its size. The others are a pretrained model's."""
+Resize = Literal["quick", "bilinear", "bicubic", "bilinear_then_crop", "bicubic_then_crop"]
+"""quick is bicubic, from a large JPEG decoded at a fraction of its size. The others are a pretrained model's, and the
+last two take a centre crop in the two steps, and with the rounding, of transformers."""
 ValueRange = tuple[float, float]
 """The values of a 16-bit, 32-bit or floating-point image that become black and white."""
 Box = tuple[float, float, float, float]
@@ -110,6 +111,12 @@ def load_pixels(
     shorter = int(size / (center_crop or 1))
     with _opened(source) as image:
         image = _upright(image, source, 4 * shorter if resize == "quick" else None)
+        # A very long image would become huge before it is cropped.
+        if center_crop and resize.endswith("_then_crop") and max(image.size) <= _LONGEST_ASPECT * min(image.size):
+            width, height = (int(round(size / center_crop) * side / min(image.size)) for side in image.size)
+            whole = _resized(image, (width, height), (0, 0, *image.size), channels, resize, value_range)
+            left, top = (width - size) // 2, (height - size) // 2
+            return to_pixels(whole.crop((left, top, left + size, top + size)))
         box = _center_box(image, size, shorter) if center_crop else (0, 0, *image.size)
         return to_pixels(_resized(image, (size, size), box, channels, resize, value_range))
 
@@ -173,7 +180,7 @@ def _resized(
         extremes = _extremes(image)
         value_range = extremes and (fitting_range([extremes]) if value_range else _usual_range(image, extremes[1]))
     mode = "L" if channels == 1 else "RGB"
-    resampling = Image.Resampling.BILINEAR if resize == "bilinear" else Image.Resampling.BICUBIC
+    resampling = Image.Resampling.BILINEAR if resize.startswith("bilinear") else Image.Resampling.BICUBIC
     strips = (_opaque(_eight_bit(strip, value_range)).convert(mode) for strip in _strips(image))
     if image.width * image.height <= _PIXELS_AT_ONCE:
         return next(strips).resize(shape, resampling, box)

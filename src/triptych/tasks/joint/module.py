@@ -16,7 +16,7 @@ from triptych.training.module import ModuleData, TaskModule
 from triptych.training.step import TrainingConfig
 
 _SHARED = ["core", *(shared.name for shared in fields(TrainingConfig))]
-_FINE_TUNING = ["pretrained", "frozen_layers"]
+_FINE_TUNING = ["pretrained", "frozen_layers", "lora", "probe_first"]
 
 
 def _own_settings(spec: TaskSpec) -> type:

@@ -8,5 +8,6 @@ SPEC = TaskSpec(
     module=f"{__name__}.module.LanguageModule",
     predictor=f"{__name__}.predictor.LanguagePredictor",
     scorer=f"{__name__}.module.LanguageScorer",
-    families={"gpt2": f"{__name__}.gpt2.GPT2"},
+    families={"gpt2": f"{__name__}.gpt2.GPT2"}
+    | {name: f"{__name__}.llama.{name.upper()}" for name in ("llama", "qwen2", "qwen3")},
 )

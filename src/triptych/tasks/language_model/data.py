@@ -184,6 +184,7 @@ class LanguageData(TextDataModule[LanguageOptions, LanguageModelDescription]):
             max_length=self.options.max_length,
             text_columns=reader.report.columns.get("text", []),
             control=self.control,
+            generation=self.generation,
         )
         counts, tokens = dict.fromkeys(corpus.splits, 0), dict.fromkeys(corpus.splits, 0)
 
@@ -191,7 +192,9 @@ class LanguageData(TextDataModule[LanguageOptions, LanguageModelDescription]):
             for split, rows in corpus.splits.items():
                 starts = (place == STARTS for place in corpus.stream("target", rows))
                 passages = zip(encode_texts(tokenizer, corpus.stream("input", rows)), starts, strict=True)
-                for window in pack(passages, description.max_length, description.control.end):
+                for window in pack(
+                    passages, description.max_length, description.control.end, None, description.opening
+                ):
                     counts[split] += 1
                     tokens[split] += len(window) - 1
                     yield window

@@ -1,10 +1,17 @@
 """GPT-2 (Radford et al., 2019), as a language model."""
 
+from typing import Any
+
+import torch
+
 from triptych.core import CoreConfig
 from triptych.data.tokenizer import Tokenizer
 from triptych.errors import require
-from triptych.inference.published import Family, Published, Weights
-from triptych.inference.vocabulary import read_tokenizer
+from triptych.inference.forms import POSITIONS, fold_embedding_scale, tabulate_positions
+from triptych.inference.generation import GENERATION_FILE, generation_file, read_generation
+from triptych.inference.published import Draft, Family, Published, published_activation
+from triptych.inference.vocabulary import read_tokenizer, write_tokenizer
+from triptych.inference.weights import Weights
 from triptych.nn.tokens import ControlTokens
 from triptych.tasks.language_model.model import LanguageModelConfig, LanguageModelDescription
 
@@ -40,6 +47,7 @@ def _describe(model: Published) -> tuple[LanguageModelConfig, LanguageModelDescr
         max_length=theirs["n_positions"],
         text_columns=[],
         control=ControlTokens(end, end, end),
+        generation=read_generation(model, end),
     )
     is_tied = theirs.get("tie_word_embeddings", True)
     return LanguageModelConfig(core=core, scale_embeddings=False, tie_embeddings=is_tied), description, tokenizer
@@ -47,17 +55,34 @@ def _describe(model: Published) -> tuple[LanguageModelConfig, LanguageModelDescr
 
 def _convert(weights: Weights, config: LanguageModelConfig, _data: LanguageModelDescription) -> None:
     weights.move({"embedding.tokens": "wte"} | ({} if config.tie_embeddings else {"output": "lm_head"}), bias=False)
-    weights.ours["embedding.positions.table"] = weights.take("wpe.weight")
+    weights.pair(POSITIONS, "wpe.weight")
     weights.move({"decoder.norm": "ln_f"})
     for layer in range(config.core.layers):
         ours, theirs = f"decoder.blocks.{layer}.", f"h.{layer}."
         weights.move(_NORMS, ours, theirs)
         for names, source in _LINEAR.items():
             for part in ("weight", "bias"):
-                pieces = weights.take(f"{theirs}{source}.{part}").t().chunk(len(names))
-                weights.ours |= {f"{ours}{name}.{part}": piece for name, piece in zip(names, pieces, strict=True)}
-    weights.drop_copy("lm_head.weight", weights.ours["embedding.tokens.weight"])
+                weights.pair([f"{ours}{name}.{part}" for name in names], f"{theirs}{source}.{part}", torch.t, torch.t)
+    weights.drop_copies("wte.weight", "lm_head.weight")
     weights.drop(r"h\.\d+\.attn\.(masked_)?bias")  # The causal mask.
+
+
+def _publish(draft: Draft) -> dict[str, Any]:
+    fold_embedding_scale(draft)
+    tabulate_positions(draft, draft.description.max_length)
+    core, data = draft.config.core, draft.description
+    write_tokenizer(draft, start=False, end=False, padding_side="left")
+    draft.files[GENERATION_FILE] = generation_file(data)
+    return {
+        "n_embd": core.width,
+        "n_head": core.heads,
+        "n_layer": core.layers,
+        "n_inner": core.feedforward,
+        "n_positions": data.max_length,
+        "activation_function": published_activation(core.activation),
+        "layer_norm_epsilon": core.norm_epsilon,
+        "tie_word_embeddings": draft.config.tie_embeddings,
+    }
 
 
 GPT2 = Family(
@@ -65,4 +90,6 @@ GPT2 = Family(
     {"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False, "add_cross_attention": False},
     _describe,
     _convert,
+    _publish,
+    "transformer.",
 )

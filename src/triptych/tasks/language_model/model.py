@@ -9,9 +9,10 @@ from torch import Tensor, nn
 
 from triptych.core import KeyValueCache, Stack, Visibility
 from triptych.core.parts import linear
-from triptych.data.description import TextDescription
+from triptych.data.description import WriterDescription
 from triptych.nn.config import TextModelConfig
 from triptych.nn.embedding import TextEmbedding
+from triptych.nn.generation import NO_RULES, Generation
 from triptych.nn.token_loss import Head
 from triptych.nn.tokens import ControlTokens, Tokens, pad
 
@@ -19,8 +20,13 @@ UNSCORED = -100
 
 
 @dataclass(frozen=True, kw_only=True)
-class LanguageModelDescription(TextDescription):
+class LanguageModelDescription(WriterDescription):
     text_columns: list[str]
+
+    @property
+    def opening(self) -> list[int]:
+        """What every document and prompt starts with: the start token, for a model that was trained so."""
+        return [self.control.start] * self.control.frame_documents
 
     @property
     def input_columns(self) -> list[str]:
@@ -61,32 +67,35 @@ class LanguageModel(nn.Module):
 class LanguageModelStepper:
     """Continues a batch of texts with a cache. Once the model's length is used up, it goes on from the later half."""
 
-    def __init__(self, model: LanguageModel, max_length: int) -> None:
-        self._model, self._max_length = model, max_length
+    def __init__(self, model: LanguageModel, max_length: int, rules: Generation = NO_RULES) -> None:
+        self._model, self._max_length, self._rules = model, max_length, rules
         self._cache, self._forgotten = KeyValueCache(), 0
 
     def step(self, history: Tensor) -> Tensor:
         if history.shape[1] - self._forgotten > self._max_length:
             self._cache, self._forgotten = KeyValueCache(), history.shape[1] - self._max_length // 2
         unseen = history[:, self._forgotten + self._cache.length :]
-        return linear(self._model.features(unseen, self._cache)[:, -1], self._model.output_table).log_softmax(-1)
+        logits = linear(self._model.features(unseen, self._cache)[:, -1], self._model.output_table)
+        return self._rules.log_probabilities(logits, history)
 
     def select(self, rows: Tensor) -> None:
         self._cache.select(rows)
 
 
 def pack(
-    passages: Iterable[tuple[Tokens, bool]], size: int, separator: int, stride: int | None = None
+    passages: Iterable[tuple[Tokens, bool]], size: int, separator: int, stride: int | None = None, opening: Tokens = ()
 ) -> Iterator[np.ndarray]:
     """Joins passages, each with whether it starts a document, and cuts them into windows that predict `size` tokens.
 
     A window also holds the token before those, so every token is predicted once. Only the last may be shorter.
     With a `stride` below `size`, each window after the first repeats `size - stride` predictions of the one before.
+    An `opening` follows each separator, and takes the place of the first.
     """
     stride, repeated = stride or size, 0
     held: list[int] = []
     for tokens, starts_document in passages:
-        held += [separator] * (starts_document or not held) + list(map(int, tokens))
+        lead = [separator, *opening] * starts_document if held else list(opening) or [separator]
+        held += map(int, [*lead, *tokens])
         if starts := range(0, len(held) - size, stride):
             yield from (np.array(held[start : start + size + 1], dtype=np.int32) for start in starts)
             del held[: len(starts) * stride]

@@ -3,7 +3,7 @@
 import itertools
 import logging
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -92,7 +92,7 @@ class LanguageModule(TokenModule[LanguageTaskConfig, LanguageModelDescription]):
         passages = [(example.input[1:], False) for example in data.members[""].evaluation_examples(rows)]
         for name, length in self.longer_lengths.items():
             predictor = with_description(self.scorers[""].predictor, {"max_length": length})
-            windows = list(pack(passages, length, self.description.control.end))
+            windows = list(pack(passages, length, self.description.control.end, None, self.description.opening))
             total, tokens = _sums(predictor.record_windows(windows)).sum(0).tolist()
             self.evaluation.metrics[name] = total / tokens
 
@@ -121,7 +121,7 @@ class LanguageScorer(Scorer[LanguagePredictor, WindowRecord]):
                 self._bytes += len(example.input.encode())
                 yield tokens, example.target == STARTS
 
-        for number, window in enumerate(pack(passages(), size, end, self.stride)):
+        for number, window in enumerate(pack(passages(), size, end, self.stride, self.predictor.description.opening)):
             yield Example("", window, size - self.stride if number else 0)
 
     def records(self, examples: list[Example]) -> list[WindowRecord]:
@@ -146,6 +146,17 @@ class LanguageScorer(Scorer[LanguagePredictor, WindowRecord]):
             "loss_by_position": _by_position(records),
             "data": {"tokens": count, "bytes": self._bytes, "stride": self.stride},
         }
+
+    def resampler(self, records: Sequence[WindowRecord]) -> Callable[[np.ndarray], dict[str, float]]:
+        sums = _sums(records)
+        tokens_in_a_byte = sums[:, 1].sum() / max(1, self._bytes)
+
+        def measure(rows: np.ndarray) -> dict[str, float]:
+            loss = np.divide(*sums[rows].sum(0))
+            bits = loss * tokens_in_a_byte / math.log(2)
+            return {"perplexity": math.exp(min(loss, _LARGEST_EXPONENT)), "loss": loss, "bits_per_byte": bits}
+
+        return measure
 
     def samples(self, examples: list[Example], records: list[WindowRecord]) -> list[Sample]:
         tokenizer, end = self.predictor.tokenizer, self.predictor.description.control.end

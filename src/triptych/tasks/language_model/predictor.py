@@ -55,13 +55,14 @@ class LanguagePredictor(Predictor[LanguageModelConfig, LanguageModelDescription,
 
     def encode(self, inputs: list[Any], first: int = 1) -> list[list[int]]:
         require(all(item is None or isinstance(item, str) for item in inputs), "Prompts must be strings.")
-        kept = self.description.max_length
+        opening = self.description.opening
+        kept = self.description.max_length - len(opening)
         texts = [checked_text(item) if item and item.strip() else "" for item in inputs]
         prompts = self.tokenizer.encode([self.tokenizer.shorten(text, tail=kept) for text in texts])
         for number, prompt in enumerate(prompts, first):
             if self.warns and len(prompt) > kept:
                 logger.warning(f"Input {number} is longer than the model, which reads its last {kept:,} tokens.")
-        return [prompt[-kept:] for prompt in prompts]
+        return [prompt and opening + prompt[-kept:] for prompt in prompts]
 
     def generate(
         self, prompts: dict[int, Tokens], config: SamplingConfig, batch_size: int = BATCH_SIZE
@@ -72,9 +73,11 @@ class LanguagePredictor(Predictor[LanguageModelConfig, LanguageModelDescription,
             # A row is stepped through what its prompt has beyond the shortest, so only similar ones go together.
             for _, group in itertools.groupby(batch, lambda number: len(prompts[number]) // _SIMILAR_LENGTHS):
                 numbers, data = list(group), self.description
-                stepper = LanguageModelStepper(self.network, data.max_length)
+                stepper = LanguageModelStepper(self.network, data.max_length, data.generation)
                 together = [prompts[number] for number in numbers]
-                yield from continue_prompts(stepper, together, numbers, config, data.control.end, self.device)
+                yield from continue_prompts(
+                    stepper, together, numbers, config, data.control.end, self.device, data.generation.stops
+                )
 
         found = self.in_batches(list(prompts), batch_size, run, length=lambda number: len(prompts[number]))
         return dict(zip(prompts, found, strict=True))
@@ -98,13 +101,22 @@ class LanguagePredictor(Predictor[LanguageModelConfig, LanguageModelDescription,
 
     def predict_chunk(self, inputs: list[Any], first: int, batch_size: int, **sampling: Any) -> list[dict[str, Any]]:
         prompts = dict(enumerate(self.encode(inputs, first), first))
-        found = self.generate({n: p for n, p in prompts.items() if p}, SamplingConfig(**sampling), batch_size)
+        usual = self.description.generation.sampling
+        if sampling.get("temperature") == 0:
+            usual = {name: value for name, value in usual.items() if name == "max_new_tokens"}
+        config = SamplingConfig(**usual | {name: value for name, value in sampling.items() if value is not None})
+        found = self.generate({n: p for n, p in prompts.items() if p}, config, batch_size)
         return [
-            {"continuation": self.tokenizer.decode([found[number].tokens])[0], "score": found[number].score}
+            {"continuation": self._text_after(prompts[number], found[number].tokens), "score": found[number].score}
             if number in found
             else {"continuation": "", "score": None}
             for number in prompts
         ]
+
+    def _text_after(self, prompt: list[int], tokens: list[int]) -> str:
+        """SentencePiece drops a text's first space, so the tokens are decoded behind the prompt's last."""
+        lead, both, alone = self.tokenizer.decode([prompt[-1:], prompt[-1:] + tokens, tokens])
+        return f" {alone}" if both == f"{lead} {alone}" else alone
 
     def result_cells(self, result: dict[str, Any]) -> list[Any]:
         return ranked_cells([result])
@@ -115,7 +127,9 @@ class LanguagePredictor(Predictor[LanguageModelConfig, LanguageModelDescription,
     def subject(self, item: Any) -> Subject:
         (prompt,) = self.encode([item])
         text = self.tokenizer.shorten(checked_text(item or ""), tail=self.description.max_length)
-        labels = Labels.from_spans(text, encode_spans(self.tokenizer, text)[1][-len(prompt) :])
+        opening = len(self.description.opening)
+        spans = encode_spans(self.tokenizer, text)[1][opening - len(prompt) :]
+        labels = Labels.control(*["<s>"] * opening) + Labels.from_spans(text, spans)
 
         def continuation() -> str:
             written = self.generate({1: prompt}, SamplingConfig(max_new_tokens=_CONTINUATION))[1].tokens

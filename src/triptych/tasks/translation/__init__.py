@@ -8,6 +8,6 @@ SPEC = TaskSpec(
     module=f"{__name__}.module.TranslationModule",
     predictor=f"{__name__}.predictor.TranslationPredictor",
     scorer=f"{__name__}.module.TranslationScorer",
-    families={"t5": f"{__name__}.t5.T5"},
+    families={"t5": f"{__name__}.t5.T5", "umt5": f"{__name__}.t5.UMT5", "marian": f"{__name__}.marian.MARIAN"},
     shares_encoder=True,
 )

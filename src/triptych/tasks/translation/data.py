@@ -54,7 +54,8 @@ class TranslationData(TextDataModule[TranslationOptions, TranslationDescription]
         tokenizer, prefix = self.write_tokenizer(folder, corpus, ["input", "target"]), self._prefix(reader)
         texts = (with_prefix(prefix, source) for source in corpus.stream("input"))
         sources = write_tokens(folder, "input", encode_column(tokenizer, texts, "sources", warn))
-        targets = write_tokens(folder, "target", encode_column(tokenizer, corpus.stream("target"), "targets", warn))
+        written = encode_column(tokenizer.for_targets, corpus.stream("target"), "targets", warn)
+        targets = write_tokens(folder, "target", written)
         too_long = _pair_lengths(sources, targets) > options.max_length
         require(not too_long[train].all(), f"Every pair is over {options.max_length} tokens: raise --data.max_length.")
         if too_long.any():
@@ -72,7 +73,9 @@ class TranslationData(TextDataModule[TranslationOptions, TranslationDescription]
             target_lang=reader.target_lang,
             bleu_tokenizer=options.bleu_tokenizer or fitting_bleu_tokenizer(sample),
             prefix=prefix,
+            by_sentence=bool(self.inherited and self.inherited.description.by_sentence),
             control=self.control,
+            generation=self.generation,
         )
         shown = ("source_lang", "target_lang", "prefix", "bleu_tokenizer", "vocabulary_size", "max_length")
         return description, {

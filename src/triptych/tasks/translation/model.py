@@ -3,26 +3,30 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from triptych.core import KeyValueCache, Stack, Visibility
 from triptych.core.config import MAX_LAYERS
-from triptych.data.description import TextDescription
+from triptych.data.description import WriterDescription
 from triptych.errors import require_range
 from triptych.nn.beam import SearchConfig
 from triptych.nn.config import TextModelConfig
 from triptych.nn.embedding import TextEmbedding
+from triptych.nn.generation import NO_RULES, Generation
 from triptych.nn.token_loss import Head
 
 
 @dataclass(frozen=True, kw_only=True)
-class TranslationDescription(TextDescription):
+class TranslationDescription(WriterDescription):
     source_lang: str | None
     target_lang: str | None
     bleu_tokenizer: str
     prefix: str = ""
     """What is put before every source, such as T5's "translate English to German: "."""
+    by_sentence: bool = False
+    """Whether it is a published model that has learnt from single sentences."""
 
     @property
     def input_columns(self) -> list[str]:
@@ -30,7 +34,7 @@ class TranslationDescription(TextDescription):
 
     @property
     def identity(self) -> dict[str, Any]:
-        return super().identity | {"prefix": self.prefix, "languages": [self.source_lang, self.target_lang]}
+        return super().identity | {"own": [self.prefix, self.source_lang, self.target_lang, self.by_sentence]}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +43,8 @@ class TranslatorConfig(TextModelConfig):
     """Blocks in the decoder. Default: as many as in the encoder."""
     tie_embeddings: bool = True
     """Use the embedding table as the output layer too."""
+    output_bias: bool = False
+    """Add a fixed number to each token's logit. It comes from a pretrained model, such as Marian."""
     search: SearchConfig = field(default_factory=SearchConfig)
 
     def __post_init__(self) -> None:
@@ -48,6 +54,8 @@ class TranslatorConfig(TextModelConfig):
 class Translator(nn.Module):
     """An encoder and a decoder. One embedding table serves the source and the target."""
 
+    output_bias: Tensor | None
+
     def __init__(self, config: TranslatorConfig, data: TranslationDescription, encoder: Stack | None = None) -> None:
         super().__init__()
         core = config.core
@@ -56,13 +64,17 @@ class Translator(nn.Module):
         self.encoder = encoder or Stack(core)
         self.decoder = Stack(replace(core, layers=config.decoder_layers or core.layers), cross=True)
         self.output = None if config.tie_embeddings else nn.Linear(core.width, data.vocabulary_size, bias=False)
+        self.register_buffer("output_bias", torch.zeros(data.vocabulary_size) if config.output_bias else None)
 
     def forward(self, source: Tensor, target: Tensor, head: Head = F.linear) -> Tensor:
         """Logits of each target token's successor, (batch, target tokens, vocabulary), or what `head` gives.
 
         Ids are padded on the right.
         """
-        return head(self.decode(target, *self.encode(source)), self.output_table)
+        features, table = self.decode(target, *self.encode(source)), self.output_table
+        if self.output_bias is not None:  # A head takes no bias, so it becomes the weight of a constant feature.
+            features, table = F.pad(features, (0, 1), value=1), torch.cat([table, self.output_bias[:, None]], dim=1)
+        return head(features, table)
 
     def encode(self, source: Tensor) -> tuple[Tensor, Visibility]:
         visibility = Visibility(key_mask=source != self.pad)
@@ -83,14 +95,15 @@ class Translator(nn.Module):
 class TranslatorStepper:
     """Decodes a batch of sources one token at a time, with a cache. A beam shares its source's keys and values."""
 
-    def __init__(self, model: Translator, source: Tensor) -> None:
-        self._model = model
+    def __init__(self, model: Translator, source: Tensor, rules: Generation = NO_RULES) -> None:
+        self._model, self._rules = model, rules
         self._memory, self._visibility = model.encode(source)
         self._cache, self._width = KeyValueCache(), 1
 
     def step(self, tokens: Tensor) -> Tensor:
         features = self._model.decode(tokens[:, None], self._memory, self._visibility, self._cache)
-        return F.linear(features[:, 0], self._model.output_table).log_softmax(-1)
+        bias = getattr(self._model, "output_bias", None)  # A network of the user's need not have one.
+        return self._rules.log_probabilities(F.linear(features[:, 0], self._model.output_table, bias))
 
     def select(self, rows: Tensor) -> None:
         assert self._visibility.key_mask is not None

@@ -2,10 +2,11 @@
 
 import itertools
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, NamedTuple
 
+import numpy as np
 from sacrebleu.metrics import BLEU, CHRF
 
 from triptych.data.reader import Example
@@ -61,15 +62,22 @@ def _scoring_in_floats(metric: Any) -> Any:
     return metric
 
 
+def _streams(references: Sequence[str | Sequence[str]]) -> list[Any]:
+    """sacrebleu takes the first reference of every sentence, then the second, with None where one has no more."""
+    return list(itertools.zip_longest(*([given] if isinstance(given, str) else given for given in references)))
+
+
+def _metrics(bleu_tokenizer: str) -> dict[str, Any]:
+    # `force` only silences a warning about text that is already tokenised.
+    return {"bleu": BLEU(tokenize=bleu_tokenizer, force=True), "chrf": CHRF()}
+
+
 def score_translations(
     translations: Sequence[str], references: Sequence[str | Sequence[str]], bleu_tokenizer: str, *, resamples: int = 1
 ) -> TranslationScores:
     """A sentence has one reference or several. With more than one resample, also gives bootstrap 95% intervals."""
-    # sacrebleu takes the first reference of every sentence, then the second, with None where a sentence has no more.
-    streams = list(itertools.zip_longest(*([given] if isinstance(given, str) else given for given in references)))
-    scores = TranslationScores({}, {}, {})
-    # `force` only silences a warning about text that is already tokenised.
-    for name, metric in {"bleu": BLEU(tokenize=bleu_tokenizer, force=True), "chrf": CHRF()}.items():
+    streams, scores = _streams(references), TranslationScores({}, {}, {})
+    for name, metric in _metrics(bleu_tokenizer).items():
         score = _scoring_in_floats(metric).corpus_score(translations, streams, n_bootstrap=resamples)
         scores.metrics[name] = score.score
         scores.signatures[name] = str(metric.get_signature())
@@ -98,7 +106,7 @@ class TranslationScorer(Scorer[TranslationPredictor, Translated]):
         # Greedy search ranks checkpoints well enough.
         config = replace(predictor.config.search, **({"beam_size": 1} if self.quick else search))
         sources = predictor.encode([example.input for example in examples], self._scored + 1, self.chosen.get("prefix"))
-        targets = predictor.tokenizer.encode([example.target for example in examples])
+        targets = predictor.tokenizer.for_targets.encode([example.target for example in examples])
         beams = predictor.search(sources, config, self.batch_size)
         losses = predictor.losses(sources, targets, self.batch_size)
         self._scored += len(examples)
@@ -118,6 +126,20 @@ class TranslationScorer(Scorer[TranslationPredictor, Translated]):
     def report(self, records: Sequence[Translated], data: EvaluationData) -> dict[str, Any]:
         scores = self._sacrebleu(records, RESAMPLES)
         return {"intervals": scores.intervals, "signatures": of_test(scores.signatures)}
+
+    def resampler(self, records: Sequence[Translated]) -> Callable[[np.ndarray], dict[str, float]]:
+        texts, streams = [record.text for record in records], _streams([record.references for record in records])
+        metrics = _metrics(self.predictor.description.bleu_tokenizer)
+        # Scoring the texts again for each resample would take minutes, and sacrebleu has no public way around that.
+        counts = {name: np.array(metric._extract_corpus_statistics(texts, streams)) for name, metric in metrics.items()}
+        sums = np.array([(record.loss, record.tokens) for record in records])
+
+        def measure(rows: np.ndarray) -> dict[str, float]:
+            totals = {name: counts[name][rows].sum(0).tolist() for name in metrics}
+            scores = {name: metric._compute_score_from_stats(totals[name]).score for name, metric in metrics.items()}
+            return scores | {"loss": np.divide(*sums[rows].sum(0))}
+
+        return measure
 
     def samples(self, examples: list[Example], records: list[Translated]) -> list[Sample]:
         pairs = zip(examples, records, strict=True)

@@ -112,13 +112,13 @@ class TranslationPredictor(Predictor[TranslatorConfig, TranslationDescription, T
     def hypotheses(
         self, sources: Sequence[Tokens], config: SearchConfig, batch_size: int = BATCH_SIZE
     ) -> list[list[Hypothesis]]:
-        longest, control = self.description.max_length, self.description.control
+        longest, control, rules = self.description.max_length, self.description.control, self.description.generation
 
         @torch.inference_mode()
         def run(batch: list[Tokens]) -> list[list[Hypothesis]]:
             limits = [min(longest, config.max_length or 3 * len(source) + 20) for source in batch]
-            stepper = TranslatorStepper(self.network, pad(batch, control, end=True).to(self.device))
-            return beam_search(stepper, limits, config, self.device, control)
+            stepper = TranslatorStepper(self.network, pad(batch, control, end=True).to(self.device), rules)
+            return beam_search(stepper, limits, config, self.device, control, force_end=rules.force_end)
 
         return self.in_batches([self._fitted(source) for source in sources], batch_size, run)
 
@@ -156,7 +156,8 @@ class TranslationPredictor(Predictor[TranslatorConfig, TranslationDescription, T
             raise InputError(f"n_best must be from 1 to the beam size ({config.beam_size}), not {n_best}.")
         # A model that learnt from sentences drops some of a paragraph's. T5's other tasks, such as summaries, need all.
         instruction = self.description.prefix if prefix is None else prefix
-        splits = not whole_lines and (self.description.control == OWN_CONTROL or "translat" in instruction.lower())
+        by_sentence = self.description.by_sentence or self.description.control == OWN_CONTROL
+        splits = not whole_lines and (by_sentence or "translat" in instruction.lower())
         numbered = [
             (number, part)
             for number, line in enumerate(_lines(inputs), first)
@@ -193,7 +194,7 @@ class TranslationPredictor(Predictor[TranslatorConfig, TranslationDescription, T
             written = self.hypotheses([source], self.config.search)[0][0].tokens[:room]
             output = Labels.from_ids(tokenizer, written)
         else:
-            written, places = tokenizer.encode_with_spans(one_line(target))
+            written, places = tokenizer.for_targets.encode_with_spans(one_line(target))
             written, output = written[:room], Labels.from_spans(one_line(target), places[:room])
         read, fed = Labels.from_spans(text, spans) + Labels.control("</s>"), Labels.control("<s>") + output
         # A cross-attention row is named for the token that it writes, which is what lines up with the source.

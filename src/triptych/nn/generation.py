@@ -1,0 +1,48 @@
+"""The rules that a published model brings for writing tokens."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True, kw_only=True)
+class Generation:
+    banned: tuple[int, ...] = ()
+    """Tokens that are never written."""
+    renormalise: bool = False
+    """Whether the others then share their probability."""
+    stops: tuple[int, ...] = ()
+    """Tokens that end a text, besides the end token."""
+    force_end: bool = False
+    """Whether the last token that the limit allows is the end token."""
+    repetition_penalty: float = 1.0
+    no_repeat_ngram: int = 0
+    sampling: dict[str, Any] = field(default_factory=dict)
+    """Defaults for a SamplingConfig."""
+
+    def log_probabilities(self, logits: Tensor, history: Tensor | None = None) -> Tensor:
+        """Of the next token, from its (rows, vocabulary) logits and the (rows, length) tokens so far."""
+        if history is not None and self.repetition_penalty != 1:  # Keskar et al., 2019.
+            seen, penalty = logits.gather(1, history), self.repetition_penalty
+            logits = logits.scatter(1, history, torch.where(seen < 0, seen * penalty, seen / penalty))
+        log_probs = logits.log_softmax(-1)
+        if history is not None:
+            log_probs = block_repeats(log_probs, history, self.no_repeat_ngram)
+        if self.banned:
+            log_probs[:, list(self.banned)] = -torch.inf
+        return log_probs.log_softmax(-1) if self.renormalise else log_probs
+
+
+NO_RULES = Generation()
+
+
+def block_repeats(log_probs: Tensor, history: Tensor, size: int) -> Tensor:
+    """Rules out each token that would complete an n-gram which its row already holds."""
+    if size == 0 or history.shape[1] < size:
+        return log_probs
+    ngrams = history.unfold(1, size, 1)
+    prefix = history[:, None, history.shape[1] - size + 1 :]
+    rows, starts = (ngrams[..., :-1] == prefix).all(-1).nonzero(as_tuple=True)
+    return log_probs.index_put((rows, ngrams[rows, starts, -1]), log_probs.new_tensor(-torch.inf))
