@@ -30,7 +30,7 @@ from triptych.views.canvas import as_bytes
 ROOT = Path(__file__).parents[1]
 RECORDS = ROOT / "docs" / "results" / "verdicts"
 FIXED_STATE = ("linear", "gla", "mamba2", "delta", "gated_delta")
-_GENERATED = re.compile(r"(?s)(?<=<!-- written by benchmarks/verdicts.py -->\n).*?(?=<!-- end -->)")
+_GENERATED = re.compile(r"(?s)(?<=<!-- written by benchmarks/verdicts.py -->\n)(?:(?!<!-- end -->).)*")
 _SUMMARY = {
     "recall, 16 pairs": ("recall", "accuracy", "{:.0%}"),
     "64 pairs": ("recall", "accuracy_4x", "{:.0%}"),

@@ -11,7 +11,7 @@ from tests.support.commands import refusal, triptych
 from triptych import load
 from triptych.nn.tokens import pad
 
-TEXTS = ["rain", "Bread and CHEESE, of course [SEP] </s>", "a very long match of the team in the snow"]
+TEXTS = [" rain \n", "Bread and CHEESE, of course [SEP] </s>", "a very long match of the team in the snow"]
 slow = pytest.mark.slow
 
 

@@ -106,7 +106,7 @@ def publish(name, folder):
 
 def reference(folder):
     kind = getattr(hf, json.loads((folder / "config.json").read_bytes())["architectures"][0])
-    return kind.from_pretrained(folder, attn_implementation="eager").eval()
+    return kind.from_pretrained(folder, attn_implementation="eager", dtype=torch.float32).eval()
 
 
 def edit_config(folder, file="config.json", **options):

@@ -64,10 +64,15 @@ def start_token(model: Published, tokenizer: Tokenizer) -> int | None:
     return ids[0] if ids else None
 
 
-def write_tokenizer(draft: Draft, *, start: bool, end: bool, **settings: Any) -> None:
-    """As one that puts the `start` and `end` tokens around each text, and reads their spelling as text."""
+def write_tokenizer(draft: Draft, *, start: bool, end: bool, strip: bool = False, **settings: Any) -> None:
+    """As one that puts the `start` and `end` tokens around each text, and reads their spelling as text.
+
+    With `strip`, it drops the white space around a text, as a task's own reading does.
+    """
     backend, control = tokenizers.Tokenizer.from_str(draft.tokenizer.to_json()), draft.description.control
     names = {role: backend.id_to_token(getattr(control, role)) for role in ("pad", "start", "end")}
+    if strip:
+        backend.normalizer = normalizers.Sequence([normalizers.Strip(), *filter(None, [backend.normalizer])])
     frame = {"start": [control.start] * start, "end": [control.end] * end}
     backend.post_processor = processors.TemplateProcessing(
         single=["start"] * start + ["$A"] + ["end"] * end,

@@ -45,7 +45,9 @@ def publish_documents(draft: Draft) -> dict[str, Any]:
     adds_cls = draft.config.pooling == "cls" and not is_framed
     fold_embedding_scale(draft)
     tabulate_positions(draft, data.max_length + adds_cls)
-    write_tokenizer(draft, start=is_framed or adds_cls, end=is_framed, model_max_length=data.max_length + adds_cls)
+    write_tokenizer(
+        draft, start=is_framed or adds_cls, end=is_framed, strip=True, model_max_length=data.max_length + adds_cls
+    )
     if data.long_documents != "truncate":
         draft.caveats.append(
             f"transformers reads only the start of a text of over {data.max_length:,} tokens, where this model's "
