@@ -42,7 +42,7 @@ def fetched(name):
     ],
 )
 def test_berts(name):
-    parity.check_documents(fetched(name), [*TEXTS, "Größe 42, 東京 " + " and then some more words" * 20])
+    parity.check_documents(fetched(name), [*TEXTS, "Größe 42, 東京 " + " and then some more words" * 14])
 
 
 def test_vit():

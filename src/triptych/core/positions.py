@@ -82,8 +82,7 @@ class Rotary(RelativePositions):
 
     def rotate(self, x: Tensor, visibility: Visibility, start: int) -> Tensor:
         end, layout = start + x.shape[-2], Visibility(grid=visibility.grid, global_tokens=visibility.global_tokens)
-        # An image is only tens of patches wide, so its wavelengths are shorter (Heo et al., 2024).
-        wheel = _Wheel(x.shape[-1], self.base or (10_000 if layout.grid is None else 100), *self.yarn)
+        wheel = _Wheel(x.shape[-1], self.base, *self.yarn)
         # A graph must not hold a table of one length, and decoding must not hold one that grows for ever.
         if torch.compiler.is_compiling() or start > _LONGEST_DECODING_TABLE:
             cos, sin = _rotations(torch.arange(start, end, device=x.device), layout, wheel, position_dtype())
@@ -97,7 +96,7 @@ class Rotary(RelativePositions):
 
 class _Wheel(NamedTuple):
     width: int
-    base: float
+    base: float | None
     yarn_factor: float | None
     yarn_length: int | None
     scaling: str
@@ -108,7 +107,10 @@ def _rotations(tokens: Tensor, layout: Visibility, wheel: _Wheel, dtype: torch.d
     coordinates = layout.coordinates(tokens)
     pairs = wheel.width // 2 // coordinates.shape[1]
     pair = torch.arange(pairs, device=tokens.device, dtype=dtype)
-    frequencies, gain = wheel.base ** (-pair / pairs), 1.0
+    # An image is only tens of patches wide, so its wavelengths are shorter (Heo et al., 2024).
+    base, gain = wheel.base or (10_000 if layout.grid is None else 100), 1.0
+    # A published model names its base, and gets the rounding of transformers: far positions magnify the last bit.
+    frequencies = 1 / base ** (pair / pairs) if wheel.base else base ** (-pair / pairs)
     if wheel.yarn_factor and wheel.yarn_length and wheel.scaling == "llama3":
         # Pairs that turn four times within the trained length keep their speed, and the ramp is linear in the turns.
         kept = ((wheel.yarn_length * frequencies / (2 * math.pi) - 1) / 3).clamp(0, 1)
@@ -116,7 +118,7 @@ def _rotations(tokens: Tensor, layout: Visibility, wheel: _Wheel, dtype: torch.d
     elif wheel.yarn_factor and wheel.yarn_length:
         # Peng et al., 2024. Pairs that turn 32 times within the trained length keep their speed, and those that turn
         # less than once slow down by the whole factor.
-        fast, slow = (pairs * math.log(wheel.yarn_length / (2 * math.pi * turns), wheel.base) for turns in (32, 1))
+        fast, slow = (pairs * math.log(wheel.yarn_length / (2 * math.pi * turns), base) for turns in (32, 1))
         fast, slow = max(math.floor(fast), 0), min(math.ceil(slow), 2 * pairs - 1)
         slowed = ((pair - fast) / ((slow - fast) or 1e-3)).clamp(0, 1)
         frequencies = frequencies.lerp(frequencies / wheel.yarn_factor, slowed)

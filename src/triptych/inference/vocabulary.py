@@ -67,12 +67,13 @@ def start_token(model: Published, tokenizer: Tokenizer) -> int | None:
 def write_tokenizer(draft: Draft, *, start: bool, end: bool, strip: bool = False, **settings: Any) -> None:
     """As one that puts the `start` and `end` tokens around each text, and reads their spelling as text.
 
-    With `strip`, it drops the white space around a text, as a task's own reading does.
+    With `strip`, it treats white space as the reading of a document does.
     """
     backend, control = tokenizers.Tokenizer.from_str(draft.tokenizer.to_json()), draft.description.control
     names = {role: backend.id_to_token(getattr(control, role)) for role in ("pad", "start", "end")}
     if strip:
-        backend.normalizer = normalizers.Sequence([normalizers.Strip(), *filter(None, [backend.normalizer])])
+        steps = [normalizers.Strip(), normalizers.Replace("\r\n", "\n"), normalizers.Replace("\xa0", " ")]
+        backend.normalizer = normalizers.Sequence([*steps, *filter(None, [backend.normalizer])])
     frame = {"start": [control.start] * start, "end": [control.end] * end}
     backend.post_processor = processors.TemplateProcessing(
         single=["start"] * start + ["$A"] + ["end"] * end,
