@@ -152,9 +152,25 @@ def test_a_language_model_stops_and_draws_as_its_generation_config_says(copy):
     assert model(TEXTS, **drawn) == plain(TEXTS, **drawn, temperature=0.7, top_p=0.8, top_k=50) != plain(TEXTS, **drawn)
 
 
-def test_a_generation_option_that_is_not_followed_is_named(copy):
-    edit_config(folder := copy("llama"), "generation_config.json", min_new_tokens=5)
-    assert "'min_new_tokens' is not followed" in command("predict", folder, stdin="rain").err
+@pytest.mark.parametrize("option", ["min_new_tokens", "max_length", "forced_eos_token_id", "top_h"])
+def test_a_generation_option_that_is_not_followed_is_named(copy, option):
+    edit_config(folder := copy("llama"), "generation_config.json", **{option: 5})
+    assert f"'{option}' is not followed" in command("predict", folder, stdin="rain").err
+
+
+@pytest.mark.parametrize(("option", "value"), [("temperature", "hot"), ("repetition_penalty", 0), ("top_p", 2)])
+def test_a_generation_option_that_makes_no_sense_is_refused(copy, option, value):
+    edit_config(folder := copy("llama"), "generation_config.json", **{option: value})
+    with pytest.raises(triptych.InputError, match=f"its {option} is {value!r}, and it should be"):
+        triptych.load(folder)
+
+
+def test_a_translators_max_length_of_20_counts_unless_it_is_the_old_default(copy):
+    edit_config(folder := copy("marian"), "generation_config.json", max_length=20)
+    assert triptych.load(folder).config.search.max_length == 19
+    (folder / "generation_config.json").unlink()
+    edit_config(folder, max_length=20)
+    assert triptych.load(folder).config.search.max_length is None
 
 
 def test_a_chats_markers_are_found_in_a_prompt(copy):

@@ -1,6 +1,7 @@
 """An export is held against its run, through the Auto classes and the pipelines of transformers."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -63,6 +64,16 @@ def test_a_fine_tuned_text_classifier(exported, published, name, flags):
     assert_same_answers(ours, folder, TEXTS, truncation=True)
 
 
+def test_added_tokens_of_white_space_survive(exported, published, tmp_path):
+    shutil.copytree(published("roberta-mlm"), origin := tmp_path / "origin")
+    tokenizer, model = hf.AutoTokenizer.from_pretrained(origin), hf.AutoModelForMaskedLM.from_pretrained(origin)
+    tokenizer.add_tokens(["   ", "<user>"])
+    model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    tokenizer.save_pretrained(origin)
+    model.save_pretrained(origin)
+    assert_same_answers(*exported("documents", "--model.pretrained", origin), ["rain   café", "rain <user> snow"])
+
+
 def test_several_labels_get_a_sigmoid_each(exported, published, tmp_path):
     table = tiny.write_table(
         tmp_path / "a.csv", [(text, label + ";a" * ("the" in text)) for text, label in tiny.documents()]
@@ -79,6 +90,24 @@ def test_a_text_classifier_from_scratch(exported, pooling):
     assert_same_answers(
         *exported("documents", *(f"--model.{flag}" for flag in (*BERT_LIKE, f"pooling={pooling}"))), TEXTS
     )
+
+
+def test_an_export_that_takes_the_mean_is_read_back_without_that_layer(exported, published):
+    ours, folder = exported("documents", "--model.pretrained", published("bert-mlm"), "--model.pooling=mean")
+    again = load(folder)
+    assert (again.config.pooling, again.config.core.layers) == ("mean", ours.config.core.layers)
+    for name, weight in ours.network.encoder.state_dict().items():
+        assert again.network.encoder.state_dict()[name].equal(weight)
+    assert_same_answers(again, folder, TEXTS)
+
+
+@slow
+def test_a_text_classifier_from_scratch_as_a_modernbert(exported):
+    flags = "core.positions=rotary core.activation=geglu core.first_norm=false embedding_norm=true head_norm=last"
+    flags += " bigram_buckets=0"
+    ours, folder = exported("documents", *(f"--model.{flag}" for flag in flags.split()))
+    assert kind_of(folder) == "modernbert"
+    assert_same_answers(ours, folder, TEXTS)
 
 
 @pytest.mark.parametrize(

@@ -71,10 +71,14 @@ def check_language_model(folder, prompts, new_tokens):
     with capture_attention(ours.network) as captured:
         ours.network(ids)
     _attentions_agree(_weights(captured, ""), expected.attentions, real)
+    # A chat's markers are shown, which skip_special_tokens would drop too.
+    unshown = {getattr(tokenizer, f"{role}_token_id") for role in ("bos", "eos", "pad", "unk")}
     for tokens, result in zip(encoded, ours(prompts, max_new_tokens=new_tokens), strict=True):
         prompt = torch.tensor([tokens])
         generated = theirs.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=new_tokens)
-        before, whole = tokenizer.decode([tokens, generated[0].tolist()], skip_special_tokens=True)
+        before, whole = tokenizer.decode(
+            [[i for i in row if i not in unshown] for row in (tokens, generated[0].tolist())]
+        )
         assert before + result["continuation"] == whole
 
 

@@ -132,5 +132,5 @@ def test_a_run_from_scratch_on_few_examples_names_a_better_command(configs, tmp_
     out = triptych(
         "train", "-c", configs["documents"], *flags, "--trainer.max_steps=1", "--run_dir", tmp_path / "run"
     ).out
-    words = shlex.split(out.splitlines()[-1].partition("do better: ")[2])
+    words = shlex.split(out.splitlines()[-4].partition("do better: ")[2])
     assert words[words.index("train") :] == ["train", "--config", "finetune-documents.yaml", *flags]

@@ -145,10 +145,10 @@ def _print_summary(run: "Run", results: dict[str, Any]) -> None:
     found = sorted(folder.path.glob(f"examples{task and f'-{task}'}*"))
     examples = next((path for path in found if is_own(path) or not (folder.path / RECORD).exists()), None)
     following = ["predict", folder.path, examples] if examples else ["evaluate", folder.path]
-    output.print(f"\nRun folder: {printable(folder.path)}\nNext: {command_line(*following, *flags)}")
     if preset := run.module.better_start():
         command = command_line("train", "--config", preset, *_reading_flags(run))
-        output.print(f"With so few examples, a pretrained model would likely do better: {printable(command)}")
+        output.print(f"\nWith so few examples, a pretrained model would likely do better: {printable(command)}")
+    output.print(f"\nRun folder: {printable(folder.path)}\nNext: {command_line(*following, *flags)}")
 
 
 def _reading_flags(run: "Run") -> list[str]:
@@ -156,9 +156,7 @@ def _reading_flags(run: "Run") -> list[str]:
     from triptych.data.options import having_role
 
     own, usual = run.config.settings["data"], run.config.defaults["data"]
-    names = having_role(run.config.data, "source", "table", "column", "kept", "draw") | {
-        "group_column",
-        "test_fraction",
-    }
+    names = having_role(run.config.data, "source", "table", "column", "kept", "draw")
+    names |= {"group_column", "test_fraction"}
     chosen = {name: value for name, value in own.items() if name in names and value != usual[name]}
     return [f"--data.{name}={value if isinstance(value, str) else json.dumps(value)}" for name, value in chosen.items()]

@@ -81,7 +81,8 @@ def _filling(folder: Path) -> Iterator[Path]:
 
 def _published_card(predictor: Predictor, draft: Draft, results: dict[str, Any]) -> str:
     (tag, kind, example), (name,) = predictor.card, draft.files[CONFIG_FILE]["architectures"]
-    use = f'model = transformers.pipeline("{tag}", "this/folder")\nmodel({example})'
+    options = ", truncation=True" * (tag == "text-classification")
+    use = f'model = transformers.pipeline("{tag}", "this/folder"{options})\nmodel({example})'
     if draft.files.get(GENERATION_FILE, {}).get("decoder_start_token_id") is not None:  # These have no pipeline.
         prefix = getattr(draft.description, "prefix", "").strip()
         text = f"{json.dumps(prefix + ' ')} + {example}" if prefix else example

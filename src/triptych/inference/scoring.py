@@ -107,6 +107,11 @@ class Scorer(ABC, Generic[Model, Record]):
         """For a task whose metrics depend on its data."""
         return cls.metrics
 
+    @classmethod
+    def options_for(cls, data: Any) -> tuple[str, ...]:
+        """For a task whose options depend on the run."""
+        return cls.options
+
     @property
     def headline(self) -> list[Metric]:
         """The metrics that `heads` shows."""

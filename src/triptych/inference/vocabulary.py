@@ -71,7 +71,13 @@ def write_tokenizer(draft: Draft, *, start: bool, end: bool, strip: bool = False
     """
     backend, control = tokenizers.Tokenizer.from_str(draft.tokenizer.to_json()), draft.description.control
     names = {role: backend.id_to_token(getattr(control, role)) for role in ("pad", "start", "end")}
-    if strip:
+    # A normaliser sees each piece between added tokens, and those tokens too, of which some are white space.
+    if strip and not all(token.special for token in backend.get_added_tokens_decoder().values()):
+        draft.caveats.append(
+            "Triptych strips a text, and turns CRLF into a line feed and a no-break space into a space. This "
+            "tokenizer cannot, so do that first."
+        )
+    elif strip:
         steps = [normalizers.Strip(), normalizers.Replace("\r\n", "\n"), normalizers.Replace("\xa0", " ")]
         backend.normalizer = normalizers.Sequence([*steps, *filter(None, [backend.normalizer])])
     frame = {"start": [control.start] * start, "end": [control.end] * end}

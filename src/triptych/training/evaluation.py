@@ -26,7 +26,7 @@ def build_scorer(data: EvaluationData, batch_size: int | None = None, **options:
     predictor, kind = data.predictor, data.predictor.spec.scorer_type
     require(batch_size is None or batch_size >= 1, "--batch_size must be at least 1.")
     for name in options:
-        require(name in kind.options, f"--{name} does not apply to a model of the {predictor.task} task.")
+        require(name in kind.options_for(data), f"--{name} does not apply to this model of the {predictor.task} task.")
         # --max_length limits what a model writes, and --data.max_length what it reads.
         is_twice = name in data.given - {"max_length"}
         require(not is_twice, f"--{name} and --data.{name} are one setting: give only one of them.")

@@ -46,7 +46,8 @@ class EvaluationData:
         # Only the data section is parsed, so no class that the stored config names is imported.
         settings = read_config(folder.config) if folder.config.is_file() else {}
         self._stored = settings.get("data", {})
-        self.pretrained: str | None = settings.get("model", {}).get("pretrained")
+        self.model_settings: dict[str, Any] = settings.get("model", {})
+        self.pretrained: str | None = self.model_settings.get("pretrained")
         self._inherited = Preprocessing(description, predictor.tokenizer) if self.pretrained else None
         self._stored = self._stored.get(predictor.task, {}) if "tasks" in self._stored else self._stored
         if not self.is_new and not self._stored:

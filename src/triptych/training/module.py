@@ -174,7 +174,8 @@ class TaskModule(EvaluationSteps, Generic[Config, Described]):
         rate = f"learn at a rate of up to {config.optimizer.pretrained_rate:g} (model.optimizer.pretrained_lr)"
         rate = "are frozen" if config.frozen_layers == "all" else rate
         rate = f"are frozen, and adapters learn at up to {config.optimizer.lr:g}" if config.lora.rank else rate
-        self.start = f"Starting from {config.pretrained}{adapted}. Its weights {rate}."
+        new = f" The new parts learn at up to {config.optimizer.lr:g}." * bool(self.new_parts)
+        self.start = f"Starting from {config.pretrained}{adapted}. Its weights {rate}.{new}"
 
     def _frozen_weights(self) -> list[str]:
         return [name for name, weight in self.network.named_parameters() if not weight.requires_grad]

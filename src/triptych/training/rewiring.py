@@ -49,7 +49,7 @@ def rewired(predictor: Model, name: str, flags: Sequence[str]) -> tuple[Model, d
         )
         for rule in RULES:
             if re.fullmatch(rule.keys, f"model.{key}") and rule.holds(Facts(flatten(config.settings), None)):
-                raise InputError(f"model.{key} has no effect: {rule.reason}.")
+                raise InputError(f"model.{key} has no effect in a model with the settings of {name}.")
     origin = StoredModel(
         predictor.description, predictor.tokenizer, spec, old, predictor.network.state_dict, seed=predictor.seed
     )

@@ -41,6 +41,11 @@ class Classes:
     def index(self) -> dict[str, int]:
         return {key: position for position, key in enumerate(self.keys)}
 
+    def balanced_weights(self) -> Tensor:
+        """One label: weights whose mean over training is 1. Several: each class's odds against, for its positives."""
+        counts, examples = torch.tensor(self.counts).clamp(min=1), self.examples
+        return (examples - counts).clamp(min=1) / counts if self.multilabel else examples / (len(counts) * counts)
+
     def targets(self, keys: list[list[str]]) -> Tensor:
         """(examples, classes), True at each example's labels."""
         targets = torch.zeros(len(keys), len(self), dtype=torch.bool)

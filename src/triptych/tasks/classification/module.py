@@ -52,14 +52,11 @@ class ClassificationModule(TaskModule[Config, Described]):
 
     @property
     def class_weights(self) -> Tensor | None:
-        """One label: weights whose mean over training is 1. Several: each class's odds against, for its positives."""
         return None if self.config.class_weights == "none" else self._balanced_weights
 
     @cached_property
     def _balanced_weights(self) -> Tensor:
-        classes = self.description.classes
-        counts, examples = torch.tensor(classes.counts).clamp(min=1), classes.examples
-        return (examples - counts).clamp(min=1) / counts if classes.multilabel else examples / (len(counts) * counts)
+        return self.description.classes.balanced_weights()
 
     def summed_loss(self, batch: Batch) -> Tensor:
         return self.loss_of(*self.outputs_and_targets(batch))

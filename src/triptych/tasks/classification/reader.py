@@ -282,7 +282,7 @@ def describe_classes(
     if most >= _IMBALANCE * fewest:
         reader.report.warn(
             f"Classes have from {fewest:,} to {most:,} training examples. "
-            "If the rare ones matter, train with --model.class_weights balanced."
+            "The rare ones count for little, unless --model.class_weights is balanced."
         )
     classes = Classes(labels, counts["train"], len(corpus.splits["train"]), multilabel)
     return classes, {"labels": labels, "label_counts": counts, "multilabel": multilabel}

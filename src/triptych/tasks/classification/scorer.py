@@ -107,7 +107,8 @@ class ClassificationScorer(Scorer[Model, Scored]):
         known, unseen = (
             F.normalize(features_of(frozen, part)) for part in (own.examples(rows), data.examples(quietly=True))
         )
-        probe = fit_probe(known, classes.targets(own.corpus.take("target", rows)), classes.multilabel)
+        weights = classes.balanced_weights() if data.model_settings.get("class_weights") == "balanced" else None
+        probe = fit_probe(known, classes.targets(own.corpus.take("target", rows)), classes.multilabel, weights)
         parts = unseen.split(max(1, _LOGITS_AT_ONCE // len(classes)))
         return [row for part in parts for row in class_numbers(decide(F.linear(part, *probe[:2]), classes.multilabel))]
 

@@ -1,5 +1,6 @@
 """BERT (Devlin et al., 2019), DistilBERT (Sanh et al., 2019), RoBERTa (Liu et al., 2019) and XLM-R, as classifiers."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -8,10 +9,16 @@ import torch.nn.functional as F
 from triptych.core import CoreConfig
 from triptych.data.tokenizer import Tokenizer
 from triptych.inference.forms import POSITIONS
-from triptych.inference.published import Draft, Family, Published, published_activation
-from triptych.inference.weights import Weights
+from triptych.inference.published import DRAFT, Draft, Family, Published, published_activation
+from triptych.inference.weights import Reading, Weights
 from triptych.tasks.documents.model import DocumentClassifierConfig, DocumentDescription
-from triptych.tasks.documents.published import describe_documents, pool_in_a_block, publish_documents
+from triptych.tasks.documents.published import (
+    MEAN_BLOCK,
+    describe_documents,
+    pool_in_a_block,
+    publish_documents,
+    undo_mean_block,
+)
 
 _BERT_BLOCK = {
     "self_attention.sublayer.query": "attention.self.query",
@@ -60,11 +67,12 @@ def _describe(model: Published) -> tuple[DocumentClassifierConfig, DocumentDescr
         activation=model.activation("activation" if is_distilled else "hidden_act", "gelu"),
         norm_epsilon=_EPSILON if is_distilled else theirs.get("layer_norm_eps", _EPSILON),
     )
+    takes_mean = bool(theirs.get(MEAN_BLOCK)) and model.name != DRAFT
     config = DocumentClassifierConfig(
-        core=core,
+        core=replace(core, layers=core.layers - takes_mean),
         scale_embeddings=False,
         embedding_norm=True,
-        pooling=model.pooling(),
+        pooling="mean" if takes_mean else model.pooling(),
         head_norm=False,
         head_activation="relu" if is_distilled else "tanh",
     )
@@ -91,6 +99,9 @@ def _convert(kind: str, weights: Weights, config: DocumentClassifierConfig, data
         head = ("classifier.dense", "classifier.out_proj") if skipped else ("pooler.dense", "classifier")
     for layer in range(config.core.layers):
         weights.move(block, f"encoder.blocks.{layer}.", f"{blocks}.{layer}.")
+    if config.pooling == "mean" and isinstance(weights, Reading):
+        layers = config.core.layers
+        undo_mean_block(weights, block, f"encoder.blocks.{layers - 1}.", f"{blocks}.{layers}.")
     if data.classes or f"{head[0]}.weight" in weights:
         weights.move({"head.hidden": head[0]})
     if data.classes:
@@ -99,8 +110,7 @@ def _convert(kind: str, weights: Weights, config: DocumentClassifierConfig, data
 
 
 def _publish(kind: str, draft: Draft) -> dict[str, Any]:
-    options = publish_documents(draft)
-    pool_in_a_block(draft)
+    options = publish_documents(draft) | pool_in_a_block(draft)
     core, activation = draft.config.core, published_activation(draft.config.core.activation)
     options["max_position_embeddings"] += _skipped_positions(kind, draft.description.control.pad)
     if kind == "distilbert":

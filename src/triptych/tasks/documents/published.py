@@ -1,21 +1,28 @@
 """What the published encoders share, when they are read and when a classifier is written as one."""
 
+import re
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from triptych.data.tokenizer import Tokenizer
-from triptych.errors import require
+from triptych.errors import listing, require
 from triptych.inference.forms import fold_embedding_scale, tabulate_positions
 from triptych.inference.published import DRAFT, Draft, Published
 from triptych.inference.vocabulary import read_tokenizer, write_tokenizer
+from triptych.inference.weights import Reading
 from triptych.nn.tokens import ControlTokens
 from triptych.tasks.classification.classes import publish_classes, published_classes
 from triptych.tasks.documents.model import DocumentDescription
 
 _UNFRAMED = "triptych_unframed"
 """Marks a tokenizer that does not put both a start and an end token around a text."""
+MEAN_BLOCK = "triptych_mean_block"
+"""Marks a model whose last block only takes the mean."""
+_SMALL, _HEAVY = 2.0**-12, 2.0**24
 _FRAMES = (("[PAD]", "[CLS]", "[SEP]"), ("<pad>", "<s>", "</s>"))
 
 
@@ -48,6 +55,10 @@ def publish_documents(draft: Draft) -> dict[str, Any]:
     write_tokenizer(
         draft, start=is_framed or adds_cls, end=is_framed, strip=True, model_max_length=data.max_length + adds_cls
     )
+    if len(data.text_columns) > 1:
+        draft.caveats.append(
+            f"Join the columns {listing(data.text_columns)} into one text, with a line feed between them."
+        )
     if data.long_documents != "truncate":
         draft.caveats.append(
             f"transformers reads only the start of a text of over {data.max_length:,} tokens, where this model's "
@@ -60,7 +71,7 @@ def publish_documents(draft: Draft) -> dict[str, Any]:
     )
 
 
-def pool_in_a_block(draft: Draft) -> None:
+def pool_in_a_block(draft: Draft) -> dict[str, Any]:
     """Turns mean pooling into one more post-norm block, whose output at the first token is the mean.
 
     Its attention has no scores, and so averages. Two things stand in the way. The skip connection adds the token
@@ -69,24 +80,21 @@ def pool_in_a_block(draft: Draft) -> None:
     """
     core, weights = draft.config.core, draft.weights
     if draft.config.pooling != "mean" or core.norm_placement != "post" or core.norm != "layer" or not core.bias:
-        return
+        return {}
     last, added = (f"encoder.blocks.{layer}." for layer in (core.layers - 1, core.layers))
     own = {name.removeprefix(last): value for name, value in weights.items() if name.startswith(last)}
-    if core.attention_width != core.width or not {"feedforward.norm.bias", "self_attention.sublayer.value.weight"} <= {
-        *own
-    }:
-        return
-    block, root = {name: torch.zeros_like(value) for name, value in own.items()}, core.norm_epsilon**0.5
-    small, heavy, ones = 2.0**-12, 2.0**24, torch.ones(core.width)
-    weights[f"{last}feedforward.norm.weight"], weights[f"{last}feedforward.norm.bias"] = (
-        ones * root * small / heavy,
-        0 * ones,
-    )
+    needed = {"feedforward.norm.bias", "self_attention.sublayer.value.weight"}
+    if core.attention_width != core.width or not needed <= own.keys():
+        return {}
+    block = {name: torch.zeros_like(value) for name, value in own.items()}
+    root = torch.full([core.width], core.norm_epsilon**0.5)
+    weights[f"{last}feedforward.norm.weight"] = root * _SMALL / _HEAVY
+    weights[f"{last}feedforward.norm.bias"] = torch.zeros(core.width)
     block |= {
-        "self_attention.sublayer.value.weight": torch.eye(core.width) * heavy**0.5,
-        "self_attention.sublayer.output.weight": torch.eye(core.width) * heavy**0.5,
-        "self_attention.norm.weight": ones * root,
-        "feedforward.norm.weight": own["feedforward.norm.weight"] / small,
+        "self_attention.sublayer.value.weight": torch.eye(core.width) * _HEAVY**0.5,
+        "self_attention.sublayer.output.weight": torch.eye(core.width) * _HEAVY**0.5,
+        "self_attention.norm.weight": root,
+        "feedforward.norm.weight": own["feedforward.norm.weight"] / _SMALL,
         "feedforward.norm.bias": own["feedforward.norm.bias"],
     }
     weights |= {added + name: value for name, value in block.items()}
@@ -95,3 +103,22 @@ def pool_in_a_block(draft: Draft) -> None:
         "This family's classifier reads the first token, so the export has one more layer, which takes the mean. "
         "Run it in float32 or bfloat16, never in float16, and train it further in Triptych only."
     )
+    return {MEAN_BLOCK: True}
+
+
+def undo_mean_block(weights: Reading, names: Mapping[str, str], last: str, added: str) -> None:
+    """Takes the block of `pool_in_a_block` out again, since no training would leave it working.
+
+    `names` are a block's published ones, `last` is our prefix of the block before it, and `added` is its own.
+    """
+    norm, value = (added + names[part] for part in ("feedforward.norm", "self_attention.sublayer.value"))
+
+    def read(scale: Tensor, shift: Tensor, matrix: Tensor) -> list[Tensor]:
+        is_intact = matrix.equal(torch.eye(len(matrix)) * _HEAVY**0.5)
+        require(is_intact, "This model has a layer past its last, which is not the one that takes an export's mean.")
+        return [scale * _SMALL, shift]
+
+    if f"{value}.weight" in weights:
+        ours = [f"{last}feedforward.norm.{part}" for part in ("weight", "bias")]
+        weights.link(ours, [f"{norm}.weight", f"{norm}.bias", f"{value}.weight"], read, read)
+        weights.drop(f"{re.escape(added)}.*")

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -52,9 +53,12 @@ class ImageModule(ClassificationModule[ImageTaskConfig, ImageDescription]):
 
 
 class ImageScorer(ClassificationScorer[ImagePredictor]):
-    options = ("no_baseline",)
     reports_top_k = True
     constant_metrics = (TOP_K_ACCURACY,)
+
+    @classmethod
+    def options_for(cls, data: Any) -> tuple[str, ...]:
+        return ("no_baseline",) if data.pretrained else ()
 
     def shown(self, item: np.ndarray) -> Image.Image:
         # A run keeps some as files to predict on, which must not be cropped a second time.

@@ -58,6 +58,10 @@ def write_processor(draft: Draft) -> None:
         not image.center_crop or image.resize.endswith("_then_crop"),
         "transformers would cut another square from an image than this model's data.center_crop does.",
     )
+    draft.caveats.append(
+        "transformers drops transparency and clips values of over 8 bits, where Triptych lays an image on white and "
+        "scales them: give it such images as plain RGB."
+    )
     if image.resize == "quick":
         draft.caveats.append("Triptych decodes a large JPEG at a fraction of its size, so its results differ a little.")
     repeats = 3 // image.channels
