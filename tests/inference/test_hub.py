@@ -53,7 +53,7 @@ def hub(models, requests):
 
 @pytest.mark.slow
 def test_a_model_is_fetched_and_then_needs_no_hub(published, tmp_path):
-    edit_config(other := shutil.copytree(published("bert"), tmp_path / "other"), model_type="roberta")
+    edit_config(other := shutil.copytree(published("bert"), tmp_path / "other"), model_type="albert")
     server = hub({"org/bert": published("bert"), "org/other": other}, requests := [])
     threading.Thread(target=server.serve_forever, daemon=True).start()
     address = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HUB_OFFLINE": "0", "NO_PROXY": "127.0.0.1"}
@@ -66,7 +66,7 @@ def test_a_model_is_fetched_and_then_needs_no_hub(published, tmp_path):
     local, fetched, refused, absent = load(published("bert"), "org/bert", "org/other", "org/absent")
     # The weights are the same to the bit. Mapped ones are aligned otherwise, which some processors round differently.
     assert json.loads(fetched) == pytest.approx(json.loads(local), abs=2e-7)
-    assert "'roberta'" in refused
+    assert "'albert'" in refused
     assert not [path for path in requests if "other" in path and "safetensors" in path]
     assert "has no such model" in absent
     server.shutdown()
