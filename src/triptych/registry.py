@@ -64,6 +64,9 @@ class TaskSpec:
     def scorer_type(self) -> type[Scorer]:
         return _resolved(self.scorer)
 
+    def scorer_for(self, description: Any) -> type[Scorer]:
+        return self.scorer_type.suited_to(description)
+
     def family(self, model_type: str) -> Family:
         return _resolved(self.families[model_type])
 

@@ -20,6 +20,8 @@ OF_TRAINING = {
     **dict.fromkeys(["validation_fraction", "test_fraction", "token_dropout", "center_crop"], 0.2),
     "group_column": "id",
     "min_validation": 9,
+    "regression": "true",
+    "tokens": "bytes",
     "vocabulary_size": 300,
     "lowercase": "true",
     "fit_value_range": "false",
@@ -48,6 +50,8 @@ USED = [
     ("documents", "NEW --data.subset=a"),
     ("documents", "NEW --data.encoding=cp1252"),
     ("documents", "NEW --data.text_column=other"),
+    ("documents", "NEW --data.pair_column=other"),
+    ("documents", "WRAPPED --data.detect_layout=false"),
     ("documents", "NEW --data.label_column=other"),
     ("documents", "NEW --data.label_column=other --data.skip_bad=true"),
     ("documents", "NEW --data.label_separator=o"),
@@ -98,8 +102,10 @@ def expand(tmp_path_factory):
         "images": tiny.write_images(folder / "pictures", 1),
     }
     split = tiny.write_table(folder / "split" / "test.csv", tiny.documents(20)).parent
+    tiny.write_table(folder / "outer" / "inner" / "texts.csv", tiny.documents(20))
+    others = {"SPLIT": split, "WRAPPED": folder / "outer"}
     return lambda task, flags: [
-        f"--data.path={new[task] if flag == 'NEW' else split}" if flag.isupper() else flag for flag in flags
+        f"--data.path={others.get(flag) or new[task]}" if flag.isupper() else flag for flag in flags
     ]
 
 

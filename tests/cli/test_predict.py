@@ -410,6 +410,8 @@ OPTION_CASES = {
         "documents a.xlsx |! --encoding latin-1",
         "images a.png |! --encoding latin-1",
     ],
+    "--header": ["documents a.csv --column 1 | --header false", "documents a.txt |! --header false"],
+    "--pair_column": ["documents a.csv |! --pair_column other", "translation a.txt |! --pair_column other"],
     "--sheet": ["documents a.xlsx | --sheet second", "documents a.csv |! --sheet second"],
     "--max_new_tokens": ["language_model a.txt | --max_new_tokens 1", "translation a.txt |! --max_new_tokens 1"],
     "--temperature": ["language_model a.txt --seed 0 | --temperature 9"],

@@ -45,6 +45,17 @@ def test_berts(name):
     parity.check_documents(fetched(name), [*TEXTS, "Größe 42, 東京 " + " and then some more words" * 14])
 
 
+def test_a_cross_encoder_has_the_scores_of_transformers():
+    folder, query = fetched("cross-encoder/ms-marco-MiniLM-L6-v2"), "How many people live in Berlin?"
+    passages = ["Berlin has 3.7 million inhabitants.", *TEXTS, "It is known for its museums. " * 99]
+    batch = hf.AutoTokenizer.from_pretrained(folder)(
+        [query] * 5, passages, padding=True, truncation=True, return_tensors="pt"
+    )
+    expected = hf.AutoModelForSequenceClassification.from_pretrained(folder)(**batch).logits[:, 0].tolist()
+    found = command("predict", folder, "--json", stdin="".join(f"{query}\t{text}\n" for text in passages)).objects
+    assert [own["value"] for own in found] == pytest.approx(expected, abs=1e-4)
+
+
 def test_vit():
     folder, photos = fetched("google/vit-base-patch16-224"), load_sample_images().filenames
     parity.check_images(folder, [Image.open(photo) for photo in photos])

@@ -75,8 +75,7 @@ def test_other_vectors_are_refused(tmp_path, labels, message):
 def test_real_targets_are_classes_only_on_request(tmp_path, form):
     rows = [(f"{text} {copy}", form.format(n + 11)) for n, text in enumerate(TEXTS[:12]) for copy in range(3)]
     path = tiny.write_table(tmp_path / "a.csv", rows)
-    with pytest.raises(InputError, match=r"real numbers.*12 classes.*--data.literal_labels"):
-        documents(path).prepare_data()
+    assert documents(path).description.classes.scale
     assert content(documents(path, literal_labels=True)) == sorted(rows)
 
 

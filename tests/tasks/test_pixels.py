@@ -60,7 +60,7 @@ def test_an_unreadable_image_is_refused(content):
 def test_a_bad_image_is_refused_by_a_pillow_without_avif(monkeypatch):
     Image.init()
     monkeypatch.delitem(Image.OPEN, "AVIF", raising=False)
-    with pytest.raises(InputError, match=r"not an image .*PPM\)"):
+    with pytest.raises(InputError, match=r"not an image .*PPM, HEIF\)"):
         load_pixels(b"text", 4, 3)
 
 

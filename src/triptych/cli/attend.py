@@ -92,7 +92,7 @@ def _numbers(text: str) -> list[int]:
 
 
 def _text(given: str, encoding: str | None) -> str:
-    from triptych.data.files.formats import is_table, is_text_file
+    from triptych.data.files.kinds import is_table, is_text_file
     from triptych.data.text import decode_lines, read_document
 
     if given == "-":

@@ -19,6 +19,7 @@ from triptych.terminal import output, print_table, printable, quieten_libraries
 logger = logging.getLogger(__name__)
 
 _BASELINES = {"majority": "majority class", "tfidf_linear": "TF-IDF + linear", "linear_probe": "linear probe"}
+_BASELINES |= {"mean": "training mean"}
 _MOST_CLASSES_SHOWN = 50
 
 
@@ -32,7 +33,9 @@ def evaluate_parser() -> Parser:
     add_model_options(parser)
     parser.add_argument("--data.path", dest="path", metavar="PATH", help="its test split if it has one, else all of it")
     parser.add_argument("--json", action="store_true", help="print one object in the shape of results.json")
-    parser.add_argument("--picture", type=Path, metavar="PNG", help="for the confusion matrix; default: in the run")
+    parser.add_argument(
+        "--picture", type=Path, metavar="PNG", help="for the confusion matrix or scatter plot; default: in the run"
+    )
     parser.add_switch("--no_baseline", "skip a classifier's TF-IDF and linear probe")
     parser.add_argument(
         "--stride", type=int, metavar="N", help="for running text: start a window every N tokens; default: its length"
@@ -56,16 +59,17 @@ def main(arguments: list[str]) -> None:
     data = EvaluationData(RunFolder(options.run), predictor, overrides)
     scorer = build_scorer(data, options.batch_size, **chosen_options(options, "stride", "no_baseline"))
     require(
-        not options.picture or scorer.has_confusion,
-        "--picture is for the confusion matrix, which only a classifier with one label an example has.",
+        not options.picture or scorer.has_picture,
+        "--picture is for a regressor's scatter plot, or the confusion matrix of one label an example.",
     )
     report = evaluate_model(scorer, data)
     if options.json:
         print(json.dumps(report, ensure_ascii=False))
     else:
         _print(report, partial(format_score, scorer.metrics_for(predictor.description)))
-    if "confusion_matrix" in report and (options.picture or (options.run.is_dir() and not data.changes)):
-        name = "-".join(filter(None, ["confusion", options.task, Path((options.path or "").replace(":", "-")).stem]))
+    if scorer.has_picture and (options.picture or (options.run.is_dir() and not data.changes)):
+        kind = "scatter" if "scatter" in report else "confusion"
+        name = "-".join(filter(None, [kind, options.task, Path((options.path or "").replace(":", "-")).stem]))
         _draw(report, options.picture, options.run, f"{name}.png")
 
 
@@ -108,7 +112,8 @@ def _print(report: dict[str, Any], format_score: Callable[[str, float], str]) ->
         print_table(["class", "precision", "recall", "F1", "examples"], figures, title)
     if mistakes := report.get("mistakes"):
         rows = list(map(_mistake_cells, mistakes))
-        print_table(["example", "expected", "predicted", "probability"], rows, "The most confident mistakes")
+        last, title = ("error", "largest errors") if "scatter" in report else ("probability", "most confident mistakes")
+        print_table(["example", "expected", "predicted", last], rows, f"The {title}")
 
 
 def _doubling_ranges(positions: list[dict[str, Any]]) -> Iterator[list[str]]:
@@ -124,20 +129,18 @@ def _mistake_cells(mistake: dict[str, Any]) -> list[str]:
     place, labels = Path(mistake["place"]), (", ".join(map(str, mistake[side])) for side in ("expected", "predicted"))
     # The folders of different classes often number their images alike.
     name = f"{place.name}: {printable(mistake['text'], 70)}" if mistake["text"] else str(Path(*place.parts[-2:]))
-    return [name, *labels, f"{mistake['probability']:.3f}"]
+    return [name, *labels, f"{mistake['error']:+.4g}" if "error" in mistake else f"{mistake['probability']:.3f}"]
 
 
 def _draw(report: dict[str, Any], path: Path | None, run: Path, name: str) -> None:
-    import numpy as np
+    from triptych.views.reports import answers_png
 
-    from triptych.views.reports import confusion_png
-
-    matrix = report["confusion_matrix"]
-    png = confusion_png(np.array(matrix["counts"]), matrix["labels"], f"{report['data']['examples']:,} examples")
+    png = answers_png(report, f"{report['data']['examples']:,} examples")
+    kind = "scatter plot" if "scatter" in report else "confusion matrix"
     try:
         if path:
             with atomic.replacing(path) as file:
                 file.write(png)
-        logger.info(f"Confusion matrix: {path or write_own(run, name, png)}")
+        logger.info(f"{kind.capitalize()}: {path or write_own(run, name, png)}")
     except OSError as error:
-        logger.warning(f"The confusion matrix is not saved. {describe(error)} Choose another place with --picture.")
+        logger.warning(f"The {kind} is not saved. {describe(error)} Choose another place with --picture.")

@@ -18,7 +18,7 @@ def main(arguments: list[str]) -> None:
     from triptych.views.trust import heads_figure
 
     examples = sample_examples(data, options.examples)
-    scorer = data.predictor.spec.scorer_type(data.predictor, quick=True)
+    scorer = data.predictor.spec.scorer_for(data.predictor.description)(data.predictor, quick=True)
     heads, metrics = survey(scorer, examples)
     facts, main_metric = data.facts | {"examples": len(examples)}, next(iter(metrics))
     if options.json:

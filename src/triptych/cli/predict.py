@@ -49,7 +49,11 @@ def build_parser() -> Parser:
     )
     parser.add_argument("--n_best", type=int, metavar="N", help="translation: also the N best, with their scores")
     parser.add_switch("--whole_lines", "translation: do not split a line into sentences")
-    parser.add_argument("--column", help="a table's input column, or several to join; default: as in training")
+    parser.add_argument(
+        "--column", help="a table's input column, by name or number, or several to join; default: as in training"
+    )
+    parser.add_argument("--pair_column", help="documents: the column of each pair's second text")
+    parser.add_argument("--header", "--data.header", choices=["true", "false"], help="whether a table has one")
     parser.add_switch("--per_file", "a text file is one document or prompt, not one a line")
     parser.add_switch("--skip_bad", "images: an unreadable one gets a blank result")
     parser.add_argument("--encoding", "--data.encoding", help="of text files; default: UTF-8, UTF-16 or Windows-1252")
@@ -72,9 +76,9 @@ def main(arguments: list[str]) -> None:
 
     predictor = triptych.load(options.run, options.device, task=options.task, trust_code=options.trust_code)
     guard, names = input_guard(options.output, options.run), options.inputs or ["-"]
-    inputs = predictor.reader_type(
-        predictor.description, guard, options.column, bool(options.per_file), options.encoding, options.sheet
-    ).open(names)
+    reading = {name: getattr(options, name) for name in ("column", "encoding", "sheet", "pair_column")}
+    reading |= {"per_file": bool(options.per_file), "header": options.header and options.header == "true"}
+    inputs = predictor.reader_type(predictor.description, guard, **reading).open(names)
     suffix = output_format(options.output, options.json, inputs, predictor.reader_type.allows_any_suffix)
     for name in (chosen := chosen_options(options)):
         require(name in predictor.options, f"--{name} does not apply to a model of the {predictor.task} task.")

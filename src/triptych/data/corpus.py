@@ -23,6 +23,7 @@ from triptych.nn.tokens import Tokens
 
 _EXAMPLES, _SPLITS = "examples.arrow", "splits.npz"
 _ROWS_AT_ONCE = 256
+_COPIES = 5
 
 _CHARACTERS_AT_ONCE = 1 << 20
 
@@ -97,6 +98,7 @@ def write_corpus(folder: Path, reader: Reader[Any], input_type: pa.DataType, tar
                 stored = example.input.tobytes() if is_bytes else example.input
                 stored, digest = stored if isinstance(stored, Stored) else (stored, _digest(stored))
                 append(example.place.encode(errors="replace"), stored, example.target, example.other_references)
+                index.has_labels &= reader.has_classes
                 index.add(split, example, digest)
             require(index.split, f"{reader.options.path} holds no training examples that can be used.")
     labels, keys = index.labels()
@@ -137,7 +139,15 @@ def _carve_missing(
     if not (missing := [split for split in missing if split != "validation" or options.carves_validation(len(rows))]):
         return []
     fractions = [min(getattr(options, f"{split}_fraction"), options.max_held_out / len(rows)) for split in missing]
-    chosen, too_small = carve(find_units(digests[rows], groups[rows]), labels[rows], fractions, options.split_seed)
+    units = find_units(digests[rows], groups[rows])
+    chosen, too_small = carve(units, labels[rows], fractions, options.split_seed)
+    if chosen.max() < 0 and not groups.any() and len(rows) >= _COPIES * (distinct := units.max() + 1):
+        # Such data is made up to try the program. Its held-out splits can only be copies.
+        chosen, too_small = carve(np.arange(len(rows)), labels[rows], fractions, options.split_seed)
+        reader.report.warn(
+            f"The {len(rows):,} examples are copies of only {distinct:,}, which are in every split. The scores "
+            "say nothing of new examples."
+        )
     for number, split in enumerate(missing):
         require(
             number in chosen,

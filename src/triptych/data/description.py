@@ -45,7 +45,8 @@ class TextDescription(Description):
         return asdict(self.control)
 
     def inherited_options(self, options: Any) -> dict[str, Any]:
-        return {"vocabulary_size": None, "lowercase": False, "max_length": min(options.max_length, self.max_length)}
+        own = {"tokens": "subwords", "vocabulary_size": None, "lowercase": False}
+        return own | {"max_length": min(options.max_length, self.max_length)}
 
 
 @dataclass(frozen=True, kw_only=True)

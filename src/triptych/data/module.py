@@ -179,6 +179,7 @@ class DataModule(PlannedData, Generic[Options, Described]):
         summary = {
             "splits": {split: len(rows) for split, rows in corpus.splits.items()},
             "carved": facts.carved,
+            "layout": [*reader.source.layout, *report.layout],
             "labels": [],
             "columns": report.columns,
             "ignored_columns": report.ignored_columns,

@@ -40,7 +40,9 @@ class DataOptions:
     encoding: str | None = option(None, "source")
     """Encoding of text files. Default: UTF-8, UTF-16 or Windows-1252, whichever they are."""
     sheet: str | None = option(None, "table")
-    """The sheet of a workbook. Default: the one with the expected columns."""
+    """The sheet of a workbook. Default: those named for splits, or the one with the expected columns."""
+    detect_layout: bool = option(True, "source", former=False)
+    """Look inside a folder's only folder, and recognise sheets that are splits, text pairs and source code."""
     skip_bad: bool = option(False, "source")
     """Skip and count examples that cannot be used, instead of stopping at the first."""
     group_column: str | None = option(None, "preparation")

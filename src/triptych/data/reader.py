@@ -11,7 +11,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
-from triptych.data.files.formats import is_table, open_table
+from triptych.data.files.archives import is_archive
+from triptych.data.files.formats import open_table
+from triptych.data.files.kinds import WORKBOOKS, is_table, suffix_of
 from triptych.data.files.layout import SCRIPTS, SPLITS, data_entries, entries, is_paperwork, walk
 from triptych.data.files.table import HeaderHint, Row, Table, match_column, plain
 from triptych.data.options import DataOptions
@@ -34,6 +36,8 @@ class Report:
     skipped: int = 0
     passed_over: set[str] = field(default_factory=set)
     """The files among the data that were not read."""
+    layout: dict[str, None] = field(default_factory=dict)
+    """Phrases on how the data was found to be laid out, in order."""
     _messages: list[str] = field(default_factory=list)
     _kinds: Counter[str] = field(default_factory=Counter)
 
@@ -52,6 +56,9 @@ class Report:
             raise InputError(f"{place}: {cause}. Mend it, or skip such examples with --data.skip_bad true.")
         self.skipped += 1
         self.warn(f"Skipped {place}: {cause}.", kind="examples were skipped")
+
+    def found(self, layout: str) -> None:
+        self.layout[layout] = None
 
     def use_columns(self, columns: list[str], **roles: list[str]) -> None:
         used = {column for names in roles.values() for column in names}
@@ -97,18 +104,20 @@ class Reader(ABC, Generic[Options]):
     """A sentence for when there are too few examples to split."""
     files_read: ClassVar[str] = ""
     """A sentence for when files are passed over."""
+    has_classes = True
+    """Whether a target that is a list names classes. It is known once the first example is."""
 
     def __init__(self, options: Options) -> None:
         require(options.path, "data.path is not set: give a file, a folder or a hub id with --data.path.")
         self.options = options
         self.report = Report(options.skip_bad)
-        self.familiar_columns: dict[str, str | list[str]] = {}
+        self.familiar_columns: dict[str, Any] = {}
         """By option, the columns of training. New data may use them, or have obvious ones of its own."""
         self._used_files: set[str] = set()
 
     @cached_property
     def source(self) -> Source:
-        return locate(self.options.path, self.options.subset, self.report.warn)
+        return locate(self.options, self.report.warn)
 
     def files(self) -> Iterable[Path]:
         """Every file whose change would change the examples."""
@@ -121,7 +130,7 @@ class Reader(ABC, Generic[Options]):
             if split in self.source.parts:
                 yield split, self.read(split)
         if self.source.folder:
-            self._pass_over(entries(self.source.folder))
+            self._pass_over(entry for entry in entries(self.source.folder) if not self._was_unpacked(entry))
 
     @abstractmethod
     def examples(self, split: str) -> Iterator[Example]:
@@ -135,7 +144,7 @@ class Reader(ABC, Generic[Options]):
         for part in self.source.parts[split]:
             is_folder = isinstance(part, Path) and part.is_dir()
             for file in filter(is_table, data_entries(part)) if is_folder else [part]:  # type: ignore[arg-type]
-                table = self._open(file, HeaderHint(frozenset(map(plain, roles.values()))))
+                table = self._open(file, HeaderHint(frozenset(map(plain, roles.values()))), split)
                 names = {role: match_column(name, table.columns, table.name) for role, name in roles.items()}
                 for row, group in self._rows(table, split, **{role: [name] for role, name in names.items()}):
                     yield row.place, [cell_text(row.cells.get(name)) for name in names.values()], group
@@ -151,13 +160,20 @@ class Reader(ABC, Generic[Options]):
         limit = getattr(self.options, f"max_{split}", None)
         found = examples(self, split)
         if limit is not None:
-            strata = (str(e.target) if isinstance(e.target, list) else "" for e in examples(self._lookahead(), split))
+            ahead = self._lookahead()
+            strata = (
+                str(e.target) * (isinstance(e.target, list) and ahead.has_classes) for e in examples(ahead, split)
+            )
             found = itertools.compress(found, draw(strata, limit, self.options.split_seed))
         yield from found
         unread = self._pass_over(part for part in self.source.parts[split] if isinstance(part, Path))
         if names := [file.name for file in unread if not is_paperwork(file) and file.suffix not in SCRIPTS]:
             count = "1 file is" if len(names) == 1 else f"{len(names):,} files are"
             self.report.warn(f"{count} not read for the {split} split ({listing(names, 3)}). {self.files_read}")
+
+    def _was_unpacked(self, entry: Path) -> bool:
+        parts = (part for parts in self.source.parts.values() for part in parts if isinstance(part, Path))
+        return is_archive(entry) and any(entry.name in part.parts for part in parts)
 
     def _use(self, file: Path) -> Path:
         """Notes that a file is read. Every other file among the data is counted as passed over."""
@@ -175,10 +191,11 @@ class Reader(ABC, Generic[Options]):
                         unread.append(file)
         return unread
 
-    def _open(self, part: Part, hint: HeaderHint) -> Table:
+    def _open(self, part: Part, hint: HeaderHint, split: str = "train") -> Table:
         if isinstance(part, Table):
             return part
-        return open_table(self._use(part), hint, self.report.warn, self.options.encoding, self.options.sheet)
+        section = self.source.sections.get(split, self.options.sheet if suffix_of(part) in WORKBOOKS else None)
+        return open_table(self._use(part), hint, self.report.warn, self.options.encoding, section)
 
     def _rows(self, table: Table, split: str, **roles: Sequence[str]) -> Iterator[tuple[Row, str]]:
         """The usable rows, each with its group. `roles` names the columns that the caller reads."""
@@ -186,6 +203,7 @@ class Reader(ABC, Generic[Options]):
         groups = (
             [match_column(name, table.columns, table.name, "--data.group_column")] if name and split == "train" else []
         )
+        self.report.found(table.kind + " without a header" * (not table.has_header))
         self.report.use_columns(table.columns, **{role: list(names) for role, names in roles.items()}, group=groups)
         for row in table.rows():
             if row.problem:

@@ -3,13 +3,26 @@
 import itertools
 import logging
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from triptych.data.cache import cache_key
-from triptych.data.files.layout import SPLITS, data_entries, entries, find_splits, split_named, walk
+from triptych.data.files.archives import unpacked_root
+from triptych.data.files.formats import sections
+from triptych.data.files.kinds import WORKBOOKS, suffix_of
+from triptych.data.files.layout import (
+    SPLITS,
+    data_entries,
+    entries,
+    find_splits,
+    innermost,
+    sections_by_split,
+    split_named,
+    walk,
+)
 from triptych.data.files.table import Table
+from triptych.data.options import DataOptions
 from triptych.data.text import Warn
 from triptych.errors import InputError, listing, require
 from triptych.places import SAMPLES
@@ -25,6 +38,10 @@ class Source:
     """What identifies the content of the tables, or the files that stand beside the parts."""
     folder: Path | None = None
     """The folder in which the parts were found."""
+    sections: Mapping[str, str] = field(default_factory=dict)
+    """If one file holds the splits, each one's sheet or key."""
+    layout: Sequence[str] = ()
+    """Phrases for the summary."""
 
     def files(self) -> Iterator[Path]:
         return (
@@ -32,7 +49,9 @@ class Source:
         )
 
 
-def locate(path: str, subset: str | None, warn: Warn) -> Source:
+def locate(options: DataOptions, warn: Warn, classes: Collection[str] = (), *, wrappers: bool = True) -> Source:
+    """`classes` and `wrappers` are as for `innermost`."""
+    path, subset = options.path, options.subset
     if path.startswith("sample:"):
         names = [entry.name for entry in data_entries(SAMPLES) if entry.is_dir()]
         name = path.removeprefix("sample:")
@@ -43,14 +62,34 @@ def locate(path: str, subset: str | None, warn: Warn) -> Source:
         return _from_hub(str(local), subset, warn)
     if local.exists():
         require(subset is None, f"data.subset is for hub data sets, and {path} is not one.")
-        if not local.is_dir():
-            return Source({"train": [local]})
-        return Source(
-            dict(find_splits(local, warn)), [file.name for file in entries(local) if not file.is_dir()], local
-        )
+        inner = innermost(local, classes, wrappers=wrappers and options.detect_layout)
+        source = _in_folder(inner, warn) if inner.is_dir() else _in_file(inner, options, warn)
+        root = next((above for above in [inner, *inner.parents] if above.parent.parent == unpacked_root()), None)
+        # What stands beside a wrapper is passed over too.
+        source = replace(source, folder=root or (local if local.is_dir() else None))
+        return replace(source, layout=[*["an archive"] * bool(root), *source.layout])
     looks_like_id = re.fullmatch(r"\w[\w.-]*/[\w.-]+", path) and not re.search(r"\.[a-z]{2,7}$", path, re.IGNORECASE)
     require(looks_like_id and not local.parent.exists(), f"{path} does not exist: check --data.path.")
     return _from_hub(path, subset, warn)
+
+
+def _in_folder(folder: Path, warn: Warn) -> Source:
+    parts = find_splits(folder, warn)
+    beside = [file.name for file in entries(folder) if not file.is_dir()]
+    return Source(dict(parts), beside, layout=["splits by their names"] * (len(parts) > 1))
+
+
+def _in_file(file: Path, options: DataOptions, warn: Warn) -> Source:
+    is_workbook = suffix_of(file) in WORKBOOKS
+    is_chosen = is_workbook and (options.sheet or not options.detect_layout)
+    names = [] if is_chosen else sections(file, options.encoding)
+    # A workbook's only sheet is its data, whatever it is called.
+    if len(named := sections_by_split(names)) <= is_workbook:
+        return Source({"train": [file]})
+    if unused := [name for name in names if name not in named.values()]:
+        warn(f"{file}: what is named for no split is not read ({listing(unused)}).")
+    layout = f"splits by its {'sheets' if is_workbook else 'keys'}"
+    return Source({split: [file] for split in named}, sections=named, layout=[layout])
 
 
 def _has_hub_card(folder: Path) -> bool:

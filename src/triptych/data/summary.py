@@ -10,6 +10,7 @@ from triptych.terminal import output, print_table, printable
 logger = logging.getLogger(__name__)
 
 _MOST_CLASSES_SHOWN = 100
+_VOCABULARIES = {"subwords": "subwords", "characters": "tokens, one a character", "bytes": "tokens, one a byte"}
 
 
 def log_short_summary(summary: dict[str, Any]) -> None:
@@ -35,7 +36,8 @@ def _by_task(summary: dict[str, Any]) -> dict[str, dict[str, Any]]:
 
 def _print_one(summary: dict[str, Any]) -> None:
     output.print(printable(summary["path"]), style="bold")
-    facts = [*_facts(summary), f"{summary['test_in_train']:,} test examples also occur in train"]
+    layout = [f"layout: {'; '.join(summary['layout'])}"] if summary.get("layout") else []
+    facts = [*layout, *_facts(summary), f"{summary['test_in_train']:,} test examples also occur in train"]
     if "truncated" in summary:
         facts.append(f"{summary['truncated']['examples']:,} examples are over {summary['max_length']:,} tokens")
     for fact in facts:
@@ -59,6 +61,8 @@ def _facts(summary: dict[str, Any]) -> list[str]:
         facts = [f"{facts[0]} passages", f"{summary['tokens']['train']:,} training tokens"]
     if summary["labels"]:
         facts.append(f"{len(summary['labels']):,} classes{', several an example' * summary['multilabel']}")
+    if target := summary.get("target"):
+        facts.append("a number to predict, from {lowest:g} to {highest:g} with a mean of {mean:g}".format(**target))
     if summary.get("source_lang"):
         facts.append(f"{summary['source_lang']} to {summary['target_lang']}")
     if summary.get("prefix"):
@@ -72,7 +76,7 @@ def _facts(summary: dict[str, Any]) -> list[str]:
     if summary.get("value_range"):
         facts.append("values from {:g} (black) to {:g} (white)".format(*summary["value_range"]))
     if "vocabulary_size" in summary:
-        facts.append(f"{summary['vocabulary_size']:,} subwords")
+        facts.append(f"{summary['vocabulary_size']:,} {_VOCABULARIES[summary.get('token_kind', 'subwords')]}")
     if summary["columns"]:
         facts.append(", ".join(f"{role} from {listing(names)}" for role, names in summary["columns"].items()))
     if summary["ignored_columns"]:

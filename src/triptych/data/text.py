@@ -1,16 +1,16 @@
 """From a file's bytes to lines, and from a row's cells to a text."""
 
-import gzip
 import io
 import logging
 import re
-import zlib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import IO, cast
+from typing import IO
 
 import chardet
 
+from triptych.data.files.archives import open_binary
+from triptych.data.files.kinds import refuse_unsupported
 from triptych.errors import InputError, require
 
 logger = logging.getLogger(__name__)
@@ -28,20 +28,24 @@ _THAI_LAO_TIBETAN_BURMESE_KHMER = re.compile("[\u0e00-\u109f\u1780-\u17ff]")
 Warn = Callable[[str], None]
 
 
-def open_binary(path: Path) -> IO[bytes]:
-    return cast(IO[bytes], gzip.open(path)) if path.suffix.lower() == ".gz" else path.open("rb")
+class Unended(str):
+    """Part of a line, which goes on in the next."""
 
 
-def read_lines(path: Path, encoding: str | None = None, warn: Warn = logger.warning) -> Iterator[str]:
-    """A file's lines, without their ends. U+2028 and a stray carriage return end no line, so sides stay aligned."""
-    try:
-        with open_binary(path) as file:
-            yield from decode_lines(file, str(path), encoding or _detect(file, path, warn))
-    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-        raise InputError(f"{path} is not a whole gzip file ({error}).") from error
+def read_lines(
+    path: Path, encoding: str | None = None, warn: Warn = logger.warning, *, any_length: bool = False
+) -> Iterator[str]:
+    """A file's lines, without their ends. U+2028 and a stray carriage return end no line, so sides stay aligned.
+
+    With `any_length`, a line past the limit comes in parts.
+    """
+    refuse_unsupported([path])
+    encoding = encoding or _detect(path, warn)
+    with open_binary(path) as file:
+        yield from decode_lines(file, str(path), encoding, any_length=any_length)
 
 
-def decode_lines(file: IO[bytes], name: str, encoding: str) -> Iterator[str]:
+def decode_lines(file: IO[bytes], name: str, encoding: str, *, any_length: bool = False) -> Iterator[str]:
     try:
         text = io.TextIOWrapper(file, encoding, errors="surrogateescape", newline="\n")
     except LookupError:
@@ -50,12 +54,15 @@ def decode_lines(file: IO[bytes], name: str, encoding: str) -> Iterator[str]:
     not_text = f"is not {encoding} text: name the file's encoding with --data.encoding (--encoding in predict)."
     try:
         for number, line in enumerate(iter(lambda: text.readline(MAX_CHARACTERS + 2), ""), 1):
-            if len(line) > MAX_CHARACTERS + 1:
+            if len(line) > MAX_CHARACTERS + 1 and not any_length:
                 raise InputError(f"{name}, line {number} is past the limit of {MAX_CHARACTERS:,} characters a line.")
             if not line.isascii() and re.search("[\udc80-\udcff]", line):
                 raise InputError(f"{name}, line {number} {not_text}")
+            is_part = len(line) > MAX_CHARACTERS + 1 and not line.endswith("\n")
             line = line.removeprefix("\ufeff")
-            if number == 1 and not line.endswith("\n") and line:  # Classic Mac files end every line with a CR alone.
+            if is_part:
+                yield Unended(line.replace("\r", "\n"))
+            elif number == 1 and not line.endswith("\n") and line:  # Classic Mac files end every line with a CR alone.
                 yield from line.removesuffix("\r").split("\r")
             elif line:
                 yield line.rstrip("\r\n").replace("\r", " ")
@@ -106,11 +113,11 @@ def _whole_characters(text: str) -> str:
     return text if text.isascii() else re.sub("[\ud800-\udfff]", "\ufffd", text)
 
 
-def _detect(file: IO[bytes], path: Path, warn: Warn) -> str:
+def _detect(path: Path, warn: Warn) -> str:
     # The detector is shown the first block that is not plain ASCII, so that a large file is never in memory.
-    blocks = iter(lambda: file.read(_BLOCK) + file.readline(_BLOCK), b"")
-    sample = next((block for block in blocks if not block.isascii() or b"\0" in block), b"")
-    file.seek(0)
+    with open_binary(path) as file:
+        blocks = iter(lambda: file.read(_BLOCK) + file.readline(_BLOCK), b"")
+        sample = next((block for block in blocks if not block.isascii() or b"\0" in block), b"")
     encoding = chardet.detect(sample, include_encodings=_ENCODINGS)["encoding"] if sample else "utf-8"
     require(encoding, f"{path} is not a text file. If it is one, name its encoding with --data.encoding.")
     if encoding == "Windows-1252":

@@ -59,6 +59,18 @@ class Tokenizer:
         return cls(backend)
 
     @classmethod
+    def of_units(cls, characters: Iterable[str] = (), *, lowercase: bool = False) -> Self:
+        """A token for each of the `characters`, and one for each byte of any other."""
+        tokens = [*CONTROL_TOKENS, *(f"<0x{byte:02X}>" for byte in range(256)), *sorted(characters)]
+        vocabulary = {token: number for number, token in enumerate(tokens)}
+        backend = tokenizers.Tokenizer(models.BPE(vocabulary, [], byte_fallback=True))
+        backend.normalizer = normalizers.Sequence([normalizers.Lowercase()] if lowercase else [])
+        backend.pre_tokenizer = pre_tokenizers.FixedLength(length=16)
+        backend.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
+        backend.add_special_tokens(CONTROL_TOKENS)
+        return cls(backend)
+
+    @classmethod
     def load(cls, folder: Path) -> "Tokenizer":
         return cls.from_json((folder / TOKENIZER_FILE).read_text(encoding="utf-8"))
 

@@ -115,10 +115,7 @@ def model_card(predictor: Predictor, stored: dict[str, Any], results: dict[str, 
     if code_in(stored):
         sections.append("It has code of its own. Read that code, and then load with `trust_code=True`.")
     if graph:
-        sections.append(
-            f"`model.onnx` takes {graph.usage}. It gives `probabilities`: float32 (batch, classes), calibrated, "
-            "in the order of the labels below."
-        )
+        sections.append(f"`model.onnx` takes {graph.usage}. It gives {graph.gives}.")
     sections += _results_sections(results)
     sections.append(f"## Inputs and outputs\n\n{_as_code(stored['data'])}")
     sections.append(f"## Architecture\n\n{_as_code(stored['model'])}")
@@ -151,7 +148,7 @@ def write_onnx(graph: OnnxGraph, path: Path) -> None:
             graph.module.eval(),
             (graph.example,),
             input_names=[graph.input_name],
-            output_names=["probabilities"],
+            output_names=[graph.output_name],
             dynamic_shapes=(graph.axes,),
             dynamo=True,
             verbose=False,

@@ -5,16 +5,37 @@ import io
 import itertools
 import logging
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 from triptych.data.files import columns
-from triptych.data.files.formats import is_table, is_text_file, open_table, suffix_of
-from triptych.data.files.layout import walk
+from triptych.data.files.archives import as_packed, is_archive
+from triptych.data.files.formats import has_fasttext_lines, open_table, sections
+from triptych.data.files.kinds import (
+    BINARY_TABLES,
+    JSON_TABLES,
+    WORKBOOKS,
+    is_table,
+    is_text_file,
+    refuse_unsupported,
+    suffix_of,
+)
+from triptych.data.files.layout import (
+    data_entries,
+    find_splits,
+    innermost,
+    is_paperwork,
+    require_shards,
+    sections_by_split,
+    walk,
+    without_companions,
+)
+from triptych.data.files.profiles import is_unnamed, likely_texts, opened, shown
 from triptych.data.files.table import HeaderHint, Table, plain
 from triptych.data.files.writers import Formatted
 from triptych.data.text import decode_lines, join_fields, read_document, read_lines
@@ -27,6 +48,8 @@ _APPLIES_TO = {
     "sheet": "an xlsx workbook",
     "encoding": "text, CSV or JSON",
     "per_file": "a text file",
+    "header": "CSV, TSV or a workbook",
+    "pair_column": "a table of documents",
 }
 
 
@@ -57,6 +80,7 @@ class InputReader:
     """Whether a file can be one input. If not, its lines are, and so are those of a folder's files."""
     allows_any_suffix: ClassVar[bool] = False
     """Whether an output of plain lines may have any suffix, as a side of a corpus has."""
+    takes_pairs: ClassVar[bool] = False
     description: Any
     guard: Callable[[Path | int], None]
     """Is shown each file, or descriptor, before it is read."""
@@ -64,6 +88,22 @@ class InputReader:
     per_file: bool = False
     encoding: str | None = None
     sheet: str | None = None
+    header: bool | None = None
+    pair_column: str | None = None
+
+    def is_table(self, file: Path) -> bool:
+        if is_table(file) or self.per_file or not (self.takes_text and is_text_file(file) and file.is_file()):
+            return is_table(file)
+        # A table with tabs often has no suffix, and then its label must not be read as part of the text.
+        has_tabs = "\t" in next(read_lines(file, self.encoding, lambda _: None), "").strip()
+        return (has_tabs and self._trained_without_header) or has_fasttext_lines(file, self.encoding)
+
+    @property
+    def _trained_without_header(self) -> bool:
+        return any(re.fullmatch(r"column \d+", name) for name in self.description.input_columns)
+
+    def lines_of(self, file: Path) -> Iterator[str]:
+        return read_lines(file, self.encoding)
 
     def is_input_file(self, file: Path) -> bool:
         return is_text_file(file) and not is_table(file)
@@ -82,17 +122,58 @@ class InputReader:
         chosen = [*columns.column_names(self.column), *self.description.input_columns]
         return columns.header_hint(columns.TEXT, columns.IMAGE, columns.LABEL, chosen=chosen)
 
+    def open_table(self, path: Path, section: str | None) -> Table:
+        def open_as(hint: HeaderHint) -> Table:
+            if suffix_of(path) not in WORKBOOKS:
+                return open_table(path, hint, self.warn, self.encoding, section)
+            from triptych.data.files.workbook import open_workbook
+
+            return open_workbook(path, section, hint, self.warn, formats=True)
+
+        hint = self.header_hint()
+        if hint.present is None and self.header is None:
+            return open_as(hint)
+        table = opened(open_as, hint, self.header, usual=not self._trained_without_header)
+        if not table.has_header and self.header is None and table.delimiter:
+            self.warn(f"{table.name} is read without a header. If its first row is one, set --header true.")
+        return table
+
     def obvious_column(self, table: Table) -> str:
         """Where the table lacks that of training."""
+        if all(map(is_unnamed, table.columns)) and len(found := likely_texts(table)) == 1:
+            self.warn(f"{table.name}: the text is taken from {shown(table, found)}. To change that, set --column.")
+            return found[0]
         return columns.choose_column(table, None, columns.TEXT, "--column")
+
+    def input_columns(self, table: Table) -> list[str]:
+        trained = self.description.input_columns
+        is_known = bool(trained) and plain(trained[0]) in map(plain, table.columns)
+        is_numbered = bool(trained) and all(map(is_unnamed, trained)) and not (is_known and table.has_header)
+        if is_numbered and self.takes_text and not self.column:
+            # Without its label, a table that has no names has its texts in other places.
+            if columns.obvious_columns(table, columns.TEXT):
+                return [self.obvious_column(table)]
+            if len(table.columns) <= len(trained):
+                return table.columns
+            if len(found := likely_texts(table)) == len(trained):
+                return found
+        if self.column or len(trained) > 1 or is_known:
+            return columns.chosen_columns(table, self.column or [*trained], "--column")
+        return [self.obvious_column(table)]
+
+    @cached_property
+    def warn(self) -> Callable[[str], None]:
+        """Says each warning once."""
+        return cache(logger.warning)
 
     def open(self, names: list[str]) -> Inputs:
         """Checks every input and header now; the content streams."""
         if self.per_file and not (self.takes_text and self.takes_whole_files):
             raise InputError("--per_file is for models that read whole documents or prompts.")
-        parts = [self._open_one(name) for name in names]
+        parts = [part for name in names for part in self._open_one(name)]
         for option, kind in _APPLIES_TO.items():
-            if getattr(self, option) not in (None, False) and not any(option in part.options for part in parts):
+            is_set = self.per_file if option == "per_file" else getattr(self, option) is not None
+            if is_set and not any(option in part.options for part in parts):
                 raise InputError(f"--{option} applies to {kind}, which is not among the inputs: leave it out.")
         return Inputs(
             itertools.chain.from_iterable(part.items for part in parts),
@@ -100,23 +181,41 @@ class InputReader:
             [table for part in parts for table in part.tables],
         )
 
-    def _open_one(self, name: str) -> Inputs:
+    def _open_one(self, name: str) -> list[Inputs]:
         if name == "-":
             with contextlib.suppress(io.UnsupportedOperation):  # In a notebook it has no descriptor.
                 self.guard(sys.stdin.fileno())
             lines = decode_lines(sys.stdin.buffer, "Standard input", self.encoding or "utf-8")
-            return self._lines(iter(["\n".join(lines)]) if self.per_file else lines, Path())
+            return [self._lines(iter(["\n".join(lines)]) if self.per_file else lines, Path())]
         path = Path(name).expanduser()
         require(_exists(path), f"{name[:80]} does not exist. To predict from a text itself, pipe it to standard input.")
         self.guard(path)
-        if is_table(path):
-            return self._table(path)
+        path = innermost(path) if is_archive(path) else path
         if path.is_dir():
-            return self._folder(path)
+            return list(map(self._table, self._tables_in(path))) or [self._folder(path)]
+        refuse_unsupported([path])
+        if self.is_table(path):
+            return [self._table(path)]
         if self.per_file or (not self.takes_text and suffix_of(path) != ".txt"):
-            return self._files([path])
+            return [self._files([path])]
         require(is_text_file(path), f"{path} is not text or a table, which this model takes.")
-        return self._lines(read_lines(path, self.encoding), path.parent)
+        return [self._lines(self.lines_of(path), path.parent)]
+
+    def _tables_in(self, folder: Path) -> list[Path]:
+        """Of a data set that has nothing else: those of its test split, or all if it has no splits."""
+        files = (file for entry in data_entries(folder) for file in walk(entry) if not is_paperwork(file))
+        if not data_entries(folder) or any(self.is_input_file(file) for file in files):
+            return []
+        splits = find_splits(innermost(folder), lambda _: None)
+        split = next(name for name in ("test", "validation", "train") if name in splits)
+        found = (file for part in splits[split] for file in walk(part) if not is_paperwork(file))
+        if tables := without_companions(list(filter(self.is_table, found))):
+            require_shards(tables)
+        if tables and len(splits) > 1:
+            self.warn(f"{as_packed(folder)}: only the {split} split is read.")
+        for table in tables:
+            self.guard(table)
+        return tables
 
     def _lines(self, lines: Iterator[str], folder: Path) -> Inputs:
         name = "text" if self.takes_text else "path"
@@ -126,6 +225,7 @@ class InputReader:
     def _folder(self, folder: Path) -> Inputs:
         files = list(walk(folder))
         usable = list(filter(self.is_input_file, files))
+        refuse_unsupported([] if usable else files)
         require(usable, f"{folder} holds no {self.file_kind}.")
         if others := sorted(set(files) - set(usable)):
             logger.warning(
@@ -135,7 +235,7 @@ class InputReader:
             self.guard(file)
         if self.takes_whole_files:
             return self._files(usable)
-        lines = ((file, line) for file in usable for line in read_lines(file, self.encoding))
+        lines = ((file, line) for file in usable for line in self.lines_of(file))
         items = (Item(line, {"path": _name(file), "text": line}) for file, line in lines)
         return Inputs(items, ["path", "text"], options=frozenset({"encoding"}))
 
@@ -144,15 +244,16 @@ class InputReader:
         return Inputs((Item(self.from_file(file), {"path": _name(file)}) for file in files), ["path"], options=options)
 
     def _table(self, path: Path) -> Inputs:
-        hint, warn = self.header_hint(), cache(logger.warning)  # Each warning once.
-        if suffix_of(path) in (".xlsx", ".xlsm"):
-            from triptych.data.files.workbook import open_workbook
-
-            table, options = open_workbook(path, self.sheet, hint, warn, formats=True), {"sheet"}
-        else:
-            table = open_table(path, hint, warn, self.encoding)
-            options = set() if suffix_of(path) == ".parquet" else {"encoding"}
-        names = self._input_columns(table)
+        suffix, section = suffix_of(path), self.sheet
+        if suffix not in WORKBOOKS:
+            *others, section = sections_by_split(sections(path, self.encoding)).values() or [None]
+            if others:
+                self.warn(f"{path}: only {section!r} is read.")
+        table = self.open_table(path, section)
+        options = {"sheet"} if suffix in WORKBOOKS else set() if suffix in BINARY_TABLES else {"encoding"}
+        options |= set() if suffix in (BINARY_TABLES | JSON_TABLES) - WORKBOOKS else {"header"}
+        options |= {"pair_column"} if self.takes_pairs else set()
+        names = self.input_columns(table)
         require(self.takes_text or len(names) == 1, "An input comes from one column: give --column one name.")
 
         def items() -> Iterator[Item]:
@@ -164,12 +265,6 @@ class InputReader:
 
         return Inputs(items(), table.columns, [table], frozenset({"column", *options}))
 
-    def _input_columns(self, table: Table) -> list[str]:
-        trained = self.description.input_columns
-        if self.column or len(trained) > 1 or (trained and plain(trained[0]) in map(plain, table.columns)):
-            return columns.choose_text_columns(table, self.column or trained, "--column")
-        return [self.obvious_column(table)]
-
 
 def plain_value(cell: Any) -> Any:
     return cell.value if isinstance(cell, Formatted) else cell
@@ -177,7 +272,7 @@ def plain_value(cell: Any) -> Any:
 
 def _name(file: Path) -> str:
     """A byte of a file's name that is not UTF-8 is spelt out, so that the name still tells the file apart."""
-    return os.fsencode(file).decode(errors="backslashreplace")
+    return os.fsencode(as_packed(file)).decode(errors="backslashreplace")
 
 
 def _exists(path: Path) -> bool:

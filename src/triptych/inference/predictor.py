@@ -54,7 +54,9 @@ class OnnxGraph(NamedTuple):
     axes: dict[int, Any]
     """Those of the input that may vary."""
     usage: str
-    """For the model card."""
+    """For the model card, as is `gives`."""
+    output_name: str = "probabilities"
+    gives: str = "`probabilities`: float32 (batch, classes), calibrated, in the order of the labels below"
 
 
 class Predictor(ABC, Generic[Config, Described, Network]):

@@ -37,7 +37,7 @@ class Metric:
     higher_is_better: bool
     decimals: int = 4
     scale: float = 1.0
-    """The top of its range, such as 100 for a percentage."""
+    """The top of its range, such as 100 for a percentage. For an error, that of a guess."""
     length: tuple[int, str] | None = None
     """For one score that is taken at several lengths, such as (32, "pairs"). A study draws those as a curve."""
     test_only: bool = False
@@ -65,6 +65,8 @@ class Evaluation:
     confusion: tuple[np.ndarray, list[str]] | None = None
     parts: dict[str, "Evaluation"] = field(default_factory=dict)
     """Where several tasks train together, each task's own."""
+    scatter: dict[str, Any] | None = None
+    """In regression: the target's `name`, and some `expected` values with the `predicted` ones."""
 
     @property
     def by_task(self) -> dict[str, "Evaluation"]:
@@ -81,7 +83,7 @@ class Evaluation:
             details["signatures"] = {f"{split}/{name}": text for name, text in self.signatures.items()}
         if self.confusion:
             details["confusion_matrix"] = {"labels": self.confusion[1], "counts": self.confusion[0].tolist()}
-        return details
+        return details | ({"scatter": self.scatter} if self.scatter else {})
 
 
 class Scorer(ABC, Generic[Model, Record]):
@@ -108,6 +110,11 @@ class Scorer(ABC, Generic[Model, Record]):
         return cls.metrics
 
     @classmethod
+    def suited_to(cls, description: Any) -> "type[Scorer[Any, Any]]":
+        """For a task that scores some of its models in another way."""
+        return cls
+
+    @classmethod
     def options_for(cls, data: Any) -> tuple[str, ...]:
         """For a task whose options depend on the run."""
         return cls.options
@@ -119,8 +126,8 @@ class Scorer(ABC, Generic[Model, Record]):
         return list(dict.fromkeys([metrics[0], *(metric for metric in metrics if metric.name == LOSS.name)]))
 
     @property
-    def has_confusion(self) -> bool:
-        """Whether its evaluations hold a confusion matrix."""
+    def has_picture(self) -> bool:
+        """Whether its evaluations hold a confusion matrix or a scatter plot."""
         return False
 
     def prepare(self, examples: Iterable[Example]) -> Iterable[Example]:

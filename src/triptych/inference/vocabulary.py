@@ -80,9 +80,10 @@ def write_tokenizer(draft: Draft, *, start: bool, end: bool, strip: bool = False
     elif strip:
         steps = [normalizers.Strip(), normalizers.Replace("\r\n", "\n"), normalizers.Replace("\xa0", " ")]
         backend.normalizer = normalizers.Sequence([*steps, *filter(None, [backend.normalizer])])
-    frame = {"start": [control.start] * start, "end": [control.end] * end}
+    frame = {"start": [control.start] * start, "end": [control.end]}
     backend.post_processor = processors.TemplateProcessing(
         single=["start"] * start + ["$A"] + ["end"] * end,
+        pair=["start"] * start + ["$A", "end", *["end:1"] * (control.separators - 1), "$B:1"] + ["end:1"] * end,
         special_tokens=[{"id": role, "ids": ids, "tokens": [names[role]]} for role, ids in frame.items() if ids],
     )
     # A chat model's end token must still be found in a prompt, so such a model splits none.

@@ -19,9 +19,10 @@ class TextEmbedding(nn.Module):
         self.norm = build_norm(core) if config.embedding_norm else nn.Identity()
         nn.init.normal_(self.tokens.weight, std=deviation)
 
-    def forward(self, tokens: Tensor, start: int = 0) -> Tensor:
-        """(batch, tokens) ids, the first at position `start` → (batch, tokens, width)."""
-        return self.norm(self.positions(self.look_up(tokens) * self.scale, start))
+    def forward(self, tokens: Tensor, start: int = 0, added: Tensor | None = None) -> Tensor:
+        """(batch, tokens) ids, the first at position `start` → (batch, tokens, width). `added` precedes the norm."""
+        x = self.positions(self.look_up(tokens) * self.scale, start)
+        return self.norm(x if added is None else x + added)
 
     def look_up(self, tokens: Tensor) -> Tensor:
         return self.tokens(tokens)

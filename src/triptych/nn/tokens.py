@@ -23,6 +23,8 @@ class ControlTokens:
     frame_documents: bool = False
     """Whether a classifier reads each document between `start` and `end`, as BERT does, or a language model
     reads it after `start`, as Llama does."""
+    separators: int = 1
+    """How many `end` tokens stand between the texts of a pair."""
 
 
 OWN_CONTROL = ControlTokens()

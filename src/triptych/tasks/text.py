@@ -3,9 +3,9 @@
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Literal, TypeVar
 
 from torch import Tensor, nn
 
@@ -30,6 +30,8 @@ _MOST_TRAINING_CHARACTERS = 1 << 30
 
 @dataclass(frozen=True, kw_only=True)
 class TextOptions(DataOptions):
+    tokens: Literal["subwords", "characters", "bytes"] = option("subwords", "preparation")
+    """What a token is."""
     vocabulary_size: int | None = option(None, "preparation")
     """Most subwords in the tokenizer, which is trained on the training split. Default: 8,000."""
     lowercase: bool = option(False, "preparation")
@@ -58,6 +60,10 @@ class TextDataModule(DataModule[Options, Described]):
     def generation(self) -> Generation:
         return self.inherited.description.generation if self.inherited else NO_RULES
 
+    @cached_property
+    def summary(self) -> dict[str, Any]:
+        return super().summary | {"token_kind": self.options.tokens}
+
     def write_tokenizer(
         self, folder: Path, corpus: Corpus, columns: Sequence[str], *, keep_layout: bool = False
     ) -> Tokenizer:
@@ -65,13 +71,20 @@ class TextDataModule(DataModule[Options, Described]):
         if self.inherited and self.inherited.tokenizer:
             for name in ("vocabulary_size", "lowercase"):
                 require(not getattr(options, name), f"data.{name} cannot be set: model.pretrained has its tokenizer.")
+            require(options.tokens == "subwords", "data.tokens cannot be set: model.pretrained has its tokenizer.")
             tokenizer = self.inherited.tokenizer
         else:
             # Past about a gigabyte, evenly spaced rows teach the same vocabulary.
             rows = corpus.splits["train"][:: 1 + corpus.examples.data.nbytes // _MOST_TRAINING_CHARACTERS]
             texts = itertools.chain.from_iterable(corpus.stream(column, rows) for column in columns)
-            size = options.vocabulary_size or _DEFAULT_VOCABULARY
-            tokenizer = Tokenizer.train(texts, size, lowercase=options.lowercase, keep_layout=keep_layout)
+            if options.tokens == "subwords":
+                size = options.vocabulary_size or _DEFAULT_VOCABULARY
+                tokenizer = Tokenizer.train(texts, size, lowercase=options.lowercase, keep_layout=keep_layout)
+            else:
+                characters = set[str]()
+                for text in texts if options.tokens == "characters" else ():
+                    characters.update(text.lower() if options.lowercase else text)
+                tokenizer = Tokenizer.of_units(characters, lowercase=options.lowercase)
         atomic.write_text(folder / TOKENIZER_FILE, tokenizer.to_json())
         return tokenizer
 

@@ -23,7 +23,7 @@ _EXAMPLES_AT_ONCE = 1024
 
 def build_scorer(data: EvaluationData, batch_size: int | None = None, **options: Any) -> Scorer[Any, Any]:
     """An option that could have no effect is refused."""
-    predictor, kind = data.predictor, data.predictor.spec.scorer_type
+    predictor, kind = data.predictor, data.predictor.spec.scorer_for(data.predictor.description)
     require(batch_size is None or batch_size >= 1, "--batch_size must be at least 1.")
     for name in options:
         require(name in kind.options_for(data), f"--{name} does not apply to this model of the {predictor.task} task.")

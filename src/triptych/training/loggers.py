@@ -158,11 +158,11 @@ class RunLogger(WandbLogger):
                 rows = [list(sample.values()) for sample in evaluation.samples]
                 data = [[wandb.Image(cell) if isinstance(cell, Image.Image) else cell for cell in row] for row in rows]
                 found[f"{split}/samples"] = wandb.Table(columns=list(evaluation.samples[0]), data=data)
-            if evaluation.confusion and split.startswith("test"):
-                from triptych.views.reports import confusion_png
+            if (evaluation.confusion or evaluation.scatter) and split.startswith("test"):
+                from triptych.views.reports import answers_png
 
-                picture = Image.open(io.BytesIO(confusion_png(*evaluation.confusion, title="Test split")))
-                found[f"{split}/confusion_matrix"] = wandb.Image(picture)
+                picture = Image.open(io.BytesIO(answers_png(evaluation.details(split), "Test split")))
+                found[f"{split}/{'confusion_matrix' if evaluation.confusion else 'scatter'}"] = wandb.Image(picture)
             return found
 
         self._log("tables and pictures", media, step)

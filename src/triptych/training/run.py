@@ -214,17 +214,18 @@ class Run:
     def _write_samples(self, folder: RunFolder) -> None:
         for task, part in (self.test.by_task if self.test else {}).items():
             suffix = task and f"-{task}"
-            if part.confusion:
-                from triptych.views.reports import confusion_png
+            if part.confusion or part.scatter:
+                from triptych.views.reports import answers_png
 
-                write_own(folder.path, f"confusion{suffix}.png", confusion_png(*part.confusion, title="Test split"))
+                name = f"{'confusion' if part.confusion else 'scatter'}{suffix}.png"
+                write_own(folder.path, name, answers_png(part.details("test"), "Test split"))
             kept = part.samples[:: max(1, len(part.samples) // _EXAMPLES_KEPT)][:_EXAMPLES_KEPT]
             inputs = [sample["input"] for sample in kept]
             if all(isinstance(item, Image.Image) for item in inputs):
                 files = {f"{number}.png": _png(image) for number, image in enumerate(inputs, 1)}
                 self.examples[task] = write_own(folder.path, f"examples{suffix}", files), kept
             else:
-                lines = "".join(f"{printable(text)}\n" for text in inputs).encode()
+                lines = "".join("\t".join(map(printable, str(text).split("\t"))) + "\n" for text in inputs).encode()
                 self.examples[task] = write_own(folder.path, f"examples{suffix}.txt", lines), kept
 
 

@@ -45,7 +45,7 @@ class EvaluationSteps(TrainingStep):
     @property
     def metrics(self) -> list[Metric]:
         """The first picks the best checkpoint by default."""
-        return list(self.spec.scorer_type.metrics_for(self.description))
+        return list(self.spec.scorer_for(self.description).metrics_for(self.description))
 
     @property
     def main_metrics(self) -> list[str]:
@@ -58,7 +58,9 @@ class EvaluationSteps(TrainingStep):
     def begin_scoring(self, predictors: Mapping[str, Predictor[Any, Any, Any]], *, quick: bool) -> None:
         for predictor in predictors.values():
             predictor.warns = False
-        self.scorers = {task: own.spec.scorer_type(own, quick=quick) for task, own in predictors.items()}
+        self.scorers = {
+            task: own.spec.scorer_for(own.description)(own, quick=quick) for task, own in predictors.items()
+        }
         self._records = []
 
     def record(self, batch: Batch, loader: int = 0) -> None:

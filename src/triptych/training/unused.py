@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from triptych.data.files.formats import suffix_of
+from triptych.data.files.kinds import BINARY_TABLES, JSON_TABLES, WORKBOOKS, suffix_of
 from triptych.data.loader import PlannedData
 from triptych.data.options import USUAL_FRACTION
 from triptych.errors import require
@@ -22,10 +22,7 @@ logger = logging.getLogger(__name__)
 _VALIDATING = "val_check_interval|check_val_every_n_epoch|num_sanity_val_steps"
 _PARTS = ("core.attention", "core.feedforward_layer", "network", "loss", "optimizer")
 _WEIGHT_DECAY = ", and weight decay is model.optimizer.weight_decay"
-_WORKBOOKS = {".xlsx", ".xlsm"}
-_ARCHIVES = {".zip", ".tar", ".tgz", ".xz", ".bz2"}
-_WITH_NAMED_COLUMNS = {".parquet", ".arrow", ".json", ".jsonl", ".ndjson"}
-_BINARY_TABLES = {*_WORKBOOKS, ".parquet", ".arrow", ".npz"}
+_WITH_NAMED_COLUMNS = (BINARY_TABLES | JSON_TABLES) - WORKBOOKS
 
 
 @dataclass(frozen=True)
@@ -54,7 +51,7 @@ class Facts:
     @property
     def reads_text(self) -> bool:
         holds_text = hasattr(self.data.description, "vocabulary_size") or self.data.summary["columns"]
-        return bool(holds_text and self.suffixes - _BINARY_TABLES)
+        return bool(holds_text and self.suffixes - BINARY_TABLES)
 
     def is_capped(self, split: str) -> bool:
         rows = sum(self.data.summary["splits"][name] for name in ("train", *self.carved))
@@ -132,7 +129,8 @@ RULES = [
         lambda f: not f.data.reader().source.versions or ":" in f["data.path"][2:],
         "it is for hub data sets",
     ),
-    Rule(r"data\.sheet", lambda f: not f.suffixes & (_WORKBOOKS | _ARCHIVES), "the data is not a workbook"),
+    needs(r"data\.vocabulary_size", "data.tokens", "subwords"),
+    Rule(r"data\.sheet", lambda f: not f.suffixes & WORKBOOKS, "the data is not a workbook"),
     Rule(r"data\.encoding", lambda f: not f.reads_text, "the data has no text files"),
     Rule(r"data\.(header|(?!group)\w+_column)", lambda f: not f.data.summary["columns"], "the data is not a table"),
     Rule(r"data\.header", lambda f: f.suffixes <= _WITH_NAMED_COLUMNS, "this format always names its columns"),

@@ -1,6 +1,6 @@
-"""The pictures of a confusion matrix and of a study."""
+"""The pictures of a model's answers, and of a study."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -11,6 +11,22 @@ _MOST_CLASSES_WITH_COUNTS = 25
 
 _COLOURS = {"better": "#1b7f5c", "worse": "#c2571a", "baseline": "#222222"}
 _UNDECIDED = "#5b7391"
+
+
+def answers_png(details: dict[str, Any], title: str) -> bytes:
+    """The confusion matrix or the scatter plot among the details of an evaluation."""
+    if matrix := details.get("confusion_matrix"):
+        return confusion_png(np.array(matrix["counts"]), matrix["labels"], title)
+    points, figure = details["scatter"], Picture(figsize=(4.5, 4.5))
+    axes, name = figure.subplots(), shortened(points["name"], 28)
+    axes.scatter(points["expected"], points["predicted"], s=12, alpha=0.4, color=_UNDECIDED, linewidths=0)
+    low, high = min(*axes.get_xlim(), *axes.get_ylim()), max(*axes.get_xlim(), *axes.get_ylim())
+    axes.plot([low, high], [low, high], color="0.6", linewidth=1, zorder=0)
+    axes.set(xlim=(low, high), ylim=(low, high), aspect="equal", title=title)
+    axes.set_xlabel(f"True {name}", **plain_text())
+    axes.set_ylabel(f"Predicted {name}", **plain_text())
+    axes.spines[["top", "right"]].set_visible(False)
+    return as_bytes(figure)
 
 
 def confusion_png(counts: np.ndarray, names: list[str], title: str) -> bytes:

@@ -1,5 +1,6 @@
-"""Parquet files and hub data sets, which both arrive as Arrow batches."""
+"""Parquet files, Arrow files and hub data sets, which all arrive as Arrow batches."""
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -8,8 +9,8 @@ import datasets
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from triptych.data.files.archives import open_binary
 from triptych.data.files.table import Row, Table, unique_names
-from triptych.data.text import open_binary
 from triptych.errors import InputError
 
 _BATCH_ROWS = 256
@@ -27,6 +28,25 @@ def open_parquet(path: Path) -> Table:
     return _table(str(path), schema, lambda: read(lambda file: file.iter_batches(_BATCH_ROWS)), path.parent)
 
 
+def open_arrow(path: Path) -> Table:
+    """A stream, as `save_to_disk` writes it, or a Feather file."""
+
+    def read() -> Iterator[Any]:
+        try:
+            with open_binary(path) as file:
+                if file.read(8).startswith(b"ARROW1"):
+                    yield (reader := pa.ipc.open_file(file)).schema
+                    yield from map(reader.get_batch, range(reader.num_record_batches))
+                    return
+            with open_binary(path) as file:
+                yield (stream := pa.ipc.open_stream(file)).schema
+                yield from stream
+        except (pa.ArrowException, OSError, EOFError) as error:
+            raise InputError(f"{path} cannot be read as an Arrow file ({error}).") from error
+
+    return _table(str(path), next(read()), lambda: itertools.islice(read(), 1, None), path.parent)
+
+
 def dataset_table(name: str, dataset: datasets.Dataset) -> Table:
     return _table(name, dataset.features.arrow_schema, lambda: dataset.with_format("arrow").iter(_BATCH_ROWS), Path())
 
@@ -42,4 +62,4 @@ def _table(name: str, schema: pa.Schema, batches: Callable[[], Iterable[Any]], f
     features = datasets.Features.from_arrow_schema(schema) if b"huggingface" in (schema.metadata or {}) else {}
     inner = {column.strip(): getattr(feature, "feature", feature) for column, feature in features.items()}
     names = {column: feature.names for column, feature in inner.items() if isinstance(feature, datasets.ClassLabel)}
-    return Table(name, columns, rows, folder=folder, class_names=names)
+    return Table(name, columns, rows, folder=folder, class_names=names, kind="a Parquet or Arrow table")

@@ -1,9 +1,11 @@
-"""The names that make a column obvious, most telling first."""
+"""Choosing a table's columns. The names that make one obvious come most telling first."""
 
 from collections.abc import Iterable, Sequence
 
+from triptych.data.files.profiles import as_typed, is_unnamed, likely_texts, profiles, shown
 from triptych.data.files.table import HeaderHint, Table, match_column, plain
-from triptych.errors import listing, require
+from triptych.data.text import Warn
+from triptych.errors import InputError, listing, require
 
 TEXT = [
     ["text", "texts"],
@@ -14,12 +16,23 @@ LABEL = [
     ["label", "labels"],
     ["class", "classes", "category", "categories", "target", "sentiment", "topic", "intent", "tag", "tags"],
 ]
-IMAGE = [["image", "img"], ["path", "filepath", "imagepath", "file", "filename", "imagename", "photo", "picture"]]
+IMAGE = [
+    ["image", "img"],
+    ["path", "filepath", "imagepath", "file", "filename", "imagename", "photo", "picture"],
+    ["pixels"],
+]
+PAIRS = [
+    *[("premise", "hypothesis"), ("query", "passage"), ("question", "sentence")],
+    *((f"{stem}{a}", f"{stem}{b}") for stem in ("sentence", "question", "text") for a, b in ("12", "ab")),
+]
+
+Choice = str | int | list[str | int] | None
+"""Columns by their names or numbers: one, a list, or several with commas between them."""
 
 
 def header_hint(*obvious: Sequence[Sequence[str]], chosen: Iterable[str | None] = ()) -> HeaderHint:
     names = [name for tiers in obvious for tier in tiers for name in tier]
-    return HeaderHint(frozenset([*names, "id", *(plain(name) for name in chosen if name)]))
+    return HeaderHint(frozenset([*names, "id", *(plain(name) for name in chosen if name and not name.isdecimal())]))
 
 
 def obvious_columns(table: Table, obvious: Sequence[Sequence[str]]) -> list[str]:
@@ -28,29 +41,57 @@ def obvious_columns(table: Table, obvious: Sequence[Sequence[str]]) -> list[str]
     return next(filter(None, tiers), [])
 
 
-def choose_column(table: Table, chosen: str | None, obvious: Sequence[Sequence[str]], option: str) -> str:
+def obvious_pair(table: Table) -> list[str]:
+    """The two texts of entailment, paraphrase or relevance."""
+    names = {plain(column): column for column in table.columns}
+    found = ([names[name] for name in pair] for pair in PAIRS if names.keys() >= set(pair))
+    return [] if "text" in names else next(found, [])
+
+
+def choose_column(table: Table, chosen: str | int | None, obvious: Sequence[Sequence[str]], option: str) -> str:
     """The column that the user chose or, if none, the one obvious one."""
     if chosen is not None:
-        return match_column(chosen, table.columns, table.name, option)
+        return match_column(str(chosen), table.columns, table.name, option)
     found = obvious_columns(table, obvious)
     role = obvious[0][0]
-    require(
-        found,
-        f"{table.name} has no column {role!r}. Its columns are {listing(table.columns)}: "
-        f"choose one with {option}, or add a header row if it has none.",
-    )
+    if not found:
+        raise unclear(table, role, option)
     require(len(found) == 1, f"In {table.name}, {listing(found)} could each be the {role}: choose with {option}.")
     return found[0]
 
 
-def choose_text_columns(table: Table, chosen: str | list[str] | None, option: str) -> list[str]:
-    if not chosen:
+def unclear(table: Table, role: str, option: str, likely: Sequence[str] = ()) -> InputError:
+    """The error for a table in which no column is obvious. It shows those that are `likely`."""
+    if table.has_header and not any(map(is_unnamed, table.columns)):
+        found = f"{table.name} has no column {role!r}. Its columns are {listing(table.columns)}"
+    else:
+        found = f"{table.name} does not name its {role}. Its columns are {shown(table, table.columns)}"
+    flags = " or ".join(f"{option} {as_typed(table, [name])}" for name in likely[:4])
+    return InputError(f"{found}: choose {f'with {flags}' if flags else f'one with {option}, by its name or number'}.")
+
+
+def chosen_columns(table: Table, chosen: Choice, option: str) -> list[str]:
+    if not isinstance(chosen, list):
+        chosen = [chosen] if chosen in table.columns else [*str(chosen).split(",")]
+    return [match_column(str(name).strip(), table.columns, table.name, option) for name in chosen]
+
+
+def choose_text_columns(
+    table: Table, chosen: Choice, option: str, warn: Warn, besides: Sequence[str] = ()
+) -> list[str]:
+    """Those that the user chose, the obvious one, or those that plainly hold the texts."""
+    if chosen or chosen == 0:
+        return chosen_columns(table, chosen, option)
+    if obvious_columns(table, TEXT):
         return [choose_column(table, None, TEXT, option)]
-    if isinstance(chosen, str):
-        chosen = [chosen] if chosen in table.columns else chosen.split(",")
-    return [match_column(name.strip(), table.columns, table.name, option) for name in chosen]
+    if not (found := likely_texts(table, besides)):
+        raise unclear(table, "text", option, [own.name for own in profiles(table, table.columns) if own.is_text])
+    warn(f"{table.name}: the text is taken from {shown(table, found)}. To change that, set {option}.")
+    return found
 
 
-def column_names(chosen: str | list[str] | None) -> list[str]:
-    """Every name that a choice of text columns may mean."""
-    return [chosen, *chosen.split(",")] if isinstance(chosen, str) else chosen or []
+def column_names(chosen: Choice | list[str]) -> list[str]:
+    """Every name that a choice of columns may mean."""
+    if isinstance(chosen, list):
+        return list(map(str, chosen))
+    return [] if chosen is None else [str(chosen), *str(chosen).split(",")]

@@ -33,7 +33,8 @@ def open_delimited(path: Path, usual: str, encoding: str | None, hint: HeaderHin
     def records() -> Iterator[Record]:
         return itertools.islice(_records(lines(), delimiter, quoted, str(path)), bool(declared), None)
 
-    return grid_table(str(path), records, hint, warn, "line", folder=path.parent, delimiter=delimiter)
+    kind = "a TSV table" if delimiter == "\t" else "a CSV table"
+    return grid_table(str(path), records, hint, warn, "line", folder=path.parent, delimiter=delimiter, kind=kind)
 
 
 def _records(lines: Iterable[str], delimiter: str, quoted: bool, name: str) -> Iterator[Record]:

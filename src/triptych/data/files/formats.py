@@ -1,105 +1,78 @@
-"""Telling a file's kind by its name, and opening a table. JSON is read here, and each other format in its own file."""
+"""Opening a table of any format, and finding the splits in a file that holds several."""
 
 import itertools
-import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from triptych.data.files.delimited import open_delimited
-from triptych.data.files.table import HeaderHint, Row, Table, plain
+from triptych.data.files.kinds import IMAGE_SUFFIXES, WORKBOOKS, is_table, is_text_file, refuse_unsupported, suffix_of
+from triptych.data.files.records import json_sections, open_json
+from triptych.data.files.table import HeaderHint, Row, Table
 from triptych.data.text import Warn, read_lines
-from triptych.errors import InputError, require
+from triptych.errors import require
 
-IMAGE_SUFFIXES = frozenset(
-    {".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pbm", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
-)
-
-TABLE_SUFFIXES = frozenset({".csv", ".tsv", ".tab", ".jsonl", ".ndjson", ".json", ".parquet", ".xlsx", ".xlsm"})
-_OFFICE = {".pdf", ".doc", ".docx", ".odt", ".xls", ".xlsx", ".ppt", ".pptx"}
-_NOT_TEXT = IMAGE_SUFFIXES | _OFFICE | {".heic", ".heif", ".zip", ".parquet"}
-_RECORDS_THAT_NAME_COLUMNS = 10_000
-
-
-def is_text_file(file: Path) -> bool:
-    return suffix_of(file) not in _NOT_TEXT
-
-
-def suffix_of(path: Path) -> str:
-    """In lower case, and from under a .gz."""
-    return Path(path.name.lower().removesuffix(".gz")).suffix
-
-
-def is_table(path: Path) -> bool:
-    return suffix_of(path) in TABLE_SUFFIXES and not path.is_dir()
+_LABEL = re.compile(r"(?<!\S)__label__(\S+)\s*")
 
 
 def open_table(
-    path: Path, hint: HeaderHint, warn: Warn, encoding: str | None = None, sheet: str | None = None
+    path: Path, hint: HeaderHint, warn: Warn, encoding: str | None = None, section: str | None = None
 ) -> Table:
-    # The binary formats' libraries take a second to import, and most runs need neither.
-    match suffix_of(path):
+    """`section` is one of its `sections`."""
+    refuse_unsupported([path])
+    # The binary formats' libraries take a second to import, and most runs need none.
+    match suffix := suffix_of(path):
         case ".csv":
             return open_delimited(path, ",", encoding, hint, warn)
-        case ".tsv" | ".tab" | ".txt":
-            return open_delimited(path, "\t", encoding, hint, warn)
         case ".jsonl" | ".ndjson" | ".json":
-            return open_json(path, encoding, warn)
-        case ".parquet":
-            from triptych.data.files.arrow import open_parquet
+            return open_json(path, encoding, warn, section)
+        case ".parquet" | ".arrow" | ".feather":
+            from triptych.data.files.arrow import open_arrow, open_parquet
 
-            return open_parquet(path)
+            return open_parquet(path) if suffix == ".parquet" else open_arrow(path)
+        case ".npz":
+            from triptych.data.files.arrays import open_arrays
+
+            return open_arrays(path, section)
         case ".xlsx" | ".xlsm":
             from triptych.data.files.workbook import open_workbook
 
-            return open_workbook(path, sheet, hint, warn)
-    raise InputError(
-        f"{path} is not a kind of table that can be read: save it as CSV, TSV, JSON Lines, Parquet or xlsx."
+            return open_workbook(path, section, hint, warn)
+    if has_fasttext_lines(path, encoding):
+        return _open_fasttext(path, encoding, warn)
+    require(
+        suffix not in IMAGE_SUFFIXES | {".xml", ".sgm", ".tmx", ".html", ".arff"},
+        f"{path} is not a kind of table that can be read: save it as CSV, TSV, JSON Lines, Parquet or xlsx.",
     )
+    return open_delimited(path, "\t", encoding, hint, warn)
 
 
-def open_json(path: Path, encoding: str | None, warn: Warn) -> Table:
-    def lines() -> Iterator[str]:
-        return read_lines(path, encoding, warn)
+def sections(path: Path, encoding: str | None = None) -> list[str]:
+    """The names of the tables in one file: its sheets, its lists of records, or its sets of arrays."""
+    if (suffix := suffix_of(path)) in WORKBOOKS:
+        from triptych.data.files.workbook import sheet_names
 
-    def parsed() -> Iterator[Row]:
-        if next(filter(str.strip, lines()), "").lstrip().startswith("["):
-            return _list_rows(path, "\n".join(lines()))
-        return (_line_row(f"{path}, line {number}", line) for number, line in enumerate(lines(), 1))
+        return sheet_names(path)
+    if suffix == ".npz":
+        from triptych.data.files.arrays import array_sections
 
-    keys = dict.fromkeys(key for row in itertools.islice(parsed(), _RECORDS_THAT_NAME_COLUMNS) for key in row.cells)
-    if not keys:
-        faulty = next((row for row in parsed() if row.problem), None)
-        raise InputError(f"{faulty.place}: {faulty.problem}." if faulty else f"{path} is empty.")
-    spelling = {plain(key): key for key in reversed(keys)}
+        return array_sections(path)
+    return json_sections(path, encoding) if suffix == ".json" else []
 
+
+def has_fasttext_lines(path: Path, encoding: str | None) -> bool:
+    if not path.is_file() or is_table(path) or not is_text_file(path):
+        return False
+    lines = itertools.islice(filter(str.strip, read_lines(path, encoding, lambda _: None)), 1)
+    return any(line.startswith("__label__") or _LABEL.fullmatch(line.split()[-1]) for line in lines)
+
+
+def _open_fasttext(path: Path, encoding: str | None, warn: Warn) -> Table:
     def rows() -> Iterator[Row]:
-        for row in parsed():
-            # A key in another case is the same column, unless one record has both.
-            cells = {spelling.get(plain(key), key): value for key, value in row.cells.items()}
-            yield row._replace(cells=cells) if len(cells) == len(row.cells) else row
+        for number, line in enumerate(read_lines(path, encoding, warn), 1):
+            labels = _LABEL.findall(line)
+            # fastText's own benchmark sets keep the commas of the CSV files that they were made from.
+            text = _LABEL.sub("", line).strip().removeprefix(", ")
+            yield Row(f"{path}, line {number}", {"label": labels if labels[1:] else "".join(labels), "text": text})
 
-    columns = dict.fromkeys(key for row in itertools.islice(rows(), _RECORDS_THAT_NAME_COLUMNS) for key in row.cells)
-    return Table(str(path), list(columns), rows, folder=path.parent)
-
-
-def _line_row(place: str, line: str) -> Row:
-    try:
-        return _row(place, json.loads(line, strict=False) if line.strip() else {})
-    except (ValueError, RecursionError) as error:
-        return Row(place, {}, f"it is not one JSON object ({getattr(error, 'msg', error)})")
-
-
-def _list_rows(path: Path, text: str) -> Iterator[Row]:
-    try:
-        records = json.loads(text, strict=False)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is neither a JSON list of objects nor one object a line ({error}).") from error
-    require(records, f"{path} is empty.")
-    return (_row(f"{path}, record {number}", record) for number, record in enumerate(records, 1))
-
-
-def _row(place: str, record: Any) -> Row:
-    if not isinstance(record, dict):
-        return Row(place, {}, "it is not a JSON object")
-    return Row(place, {key.strip(): value for key, value in record.items()})
+    return Table(str(path), ["label", "text"], rows, folder=path.parent, kind="fastText's lines")

@@ -2,10 +2,11 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
-from triptych.data.files.formats import is_table, suffix_of
+from triptych.data.files.archives import is_archive, plain_name, unpacked
+from triptych.data.files.kinds import is_table, suffix_of
 from triptych.data.text import Warn
 from triptych.errors import listing, require
 from triptych.ownership import without_runs
@@ -24,8 +25,11 @@ _FOLDER_WORDS = {
 }
 _FILLER = "(?:data|sets?|splits?|images?|imgs?|files?|folder|dir|samples?|docs?|texts?)*"
 _FOLDER_WORD = re.compile(f"{_FILLER}({'|'.join(_FOLDER_WORDS)}){_FILLER}")
-_LITTER = re.compile(r"\..*|~\$.*|__macosx|__pycache__|thumbs\.db|desktop\.ini", re.IGNORECASE)
-_PAPERWORK = re.compile(r"(readme|licen[sc]e|citation|dataset_infos?)(\.\w+)?", re.IGNORECASE)
+_LITTER = re.compile(
+    r"\..*|~\$.*|__macosx|__pycache__|thumbs\.db|desktop\.ini|cache-[0-9a-f]{16}.*\.arrow", re.IGNORECASE
+)
+_PAPERWORK = re.compile(r"(readme|licen[sc]e|citation|dataset_(infos?|dict))(\.\w+)?", re.IGNORECASE)
+_MOST_WRAPPERS = 8
 SCRIPTS = frozenset({".py", ".sh", ".yaml", ".yml", ".ipynb"})
 
 
@@ -36,7 +40,8 @@ def entries(folder: Path) -> list[Path]:
 
 
 def is_paperwork(file: Path) -> bool:
-    return bool(_PAPERWORK.fullmatch(file.name))
+    is_state = file.name == "state.json" and file.with_name("dataset_info.json").is_file()  # Of `save_to_disk`.
+    return is_state or bool(_PAPERWORK.fullmatch(file.name))
 
 
 def data_entries(folder: Path) -> list[Path]:
@@ -57,7 +62,48 @@ def walk(path: Path, _above: frozenset[str] = frozenset()) -> Iterator[Path]:
 
 def split_named(name: str) -> str | None:
     """The split that a name such as `dev.csv` or `train-00001-of-00002.parquet` speaks of."""
-    return next((_SPLIT_WORDS[word] for word in re.findall("[a-z]+", name.lower()) if word in _SPLIT_WORDS), None)
+    words = re.findall("[a-z]+", name.lower())
+    if words and words[-1] in ("sgm", "xml"):  # WMT's newstest2014, and IWSLT's tst2010.
+        words = [re.sub("^news|^wmt", "", word).replace("tst", "test") for word in words]
+    return next((_SPLIT_WORDS[word] for word in words if word in _SPLIT_WORDS), None)
+
+
+def sections_by_split(names: Iterable[str]) -> dict[str, str]:
+    """Of the sheets or keys in one file, those that are named for a split and for nothing else."""
+    named = {found[0]: name for name in reversed(list(names)) if not (found := folder_split(Path(name)))[1]}
+    return {split: named[split] for split in SPLITS if split in named}
+
+
+def innermost(path: Path, classes: Collection[str] = (), *, wrappers: bool = True) -> Path:
+    """The data inside an archive and, with `wrappers`, inside folders that hold nothing but another.
+
+    A folder that is named for one of the `classes` is no wrapper.
+    """
+    is_unpacked = False
+    for _ in range(_MOST_WRAPPERS):
+        if is_archive(path):
+            path, is_unpacked = unpacked(path), True
+        content = data_entries(path) if path.is_dir() else []
+        if len(content) != 1 or content[0].name in classes:
+            break
+        if not (is_unpacked or is_archive(content[0]) or (wrappers and _is_wrapper(content[0]))):
+            break
+        path = content[0]
+    return path
+
+
+def _is_wrapper(entry: Path) -> bool:
+    if not entry.is_dir():
+        return False
+    split, rest = folder_split(entry)
+    return not (split and not rest) if _holds_a_split(entry) else not rest and entry.name[0].isalpha()
+
+
+def without_companions(files: list[Path]) -> list[Path]:
+    """A competition ships `sample_submission.csv` and `test_labels.csv` beside its data."""
+    files = [file for file in files if not re.search("submission|solution", file.name.lower())] or files
+    keys = {f"{Path(plain_name(file)).stem.lower()}_labels" for file in files}
+    return [file for file in files if Path(plain_name(file)).stem.lower() not in keys]
 
 
 def folder_split(folder: Path) -> tuple[str | None, str]:
@@ -84,7 +130,10 @@ def find_splits(path: Path, warn: Warn) -> dict[str, list[Path]]:
     # Beside tables, folders may hold the images that those name.
     if unused := [entry.name for entry in content if entry not in used and (splits is folders or not entry.is_dir())]:
         warn(f"{path}: what is named for no split is not read ({listing(unused)}).")
-    return {split: list(map(_unwrapped, found)) for split, found in splits.items()}
+    return {
+        split: [_unwrapped(innermost(part) if is_archive(part) else part) for part in found]
+        for split, found in splits.items()
+    }
 
 
 def require_shards(paths: list[Path]) -> None:

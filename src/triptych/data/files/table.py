@@ -20,9 +20,16 @@ def plain(name: object) -> str:
     return re.sub(r"[\W_]+", "", str(name).casefold()) or str(name)
 
 
+def columns_meant(name: str, columns: Sequence[str]) -> list[str]:
+    """By their name or, failing that, by their number from 1."""
+    named = [name] if name in columns else [column for column in columns if plain(column) == plain(name)]
+    named = named or [column for column in columns if column == f"column {name}"]
+    return named or ([columns[int(name) - 1]] if name.isdecimal() and 0 < int(name) <= len(columns) else [])
+
+
 def match_column(name: str, columns: Sequence[str], place: str, option: str | None = None) -> str:
     """The column that `name` means. An error names `option` as the way out."""
-    matches = [name] if name in columns else [column for column in columns if plain(column) == plain(name)]
+    matches = columns_meant(name, columns)
     way_out = f": choose with {option}." if option else "."
     require(matches, f"{place} has no column {name!r}. Its columns are {listing(columns)}{way_out}")
     require(len(matches) == 1, f"{place} has several columns like {name!r}, {listing(matches)}{way_out}")
@@ -57,6 +64,13 @@ class Table:
     has_header: bool = True
     delimiter: str | None = None
     """Set for CSV and TSV."""
+    kind: str = "a table"
+    """What the summary calls it."""
+
+    def sample(self, count: int = SAMPLE_ROWS) -> list[dict[str, Any]]:
+        """The cells of its first rows that are usable."""
+        usable = (row.cells for row in self.rows() if not row.problem and not row.is_blank)
+        return list(itertools.islice(usable, count))
 
 
 @dataclass(frozen=True)
@@ -117,8 +131,16 @@ def grid_table(
     too_wide = f"it has more cells than the table's {len(columns)} columns"
     too_wide += ", as when a text that holds the delimiter is not quoted" if unit == "line" else ""
 
+    # A spreadsheet that has split the last text at its commas pads the header to the width of those rows.
+    last, delimiter = len(columns) - 1, details.get("delimiter")
+    ends = [cell_text(values[last]) for _, values in sample if len(values) > last]
+    joins = delimiter and header.present and 2 * sum(end.count(" ") > 1 for end in ends) > len(ends)
+
     def rows() -> Iterator[Row]:
         for number, values in itertools.islice(records(), header.position + header.present, None):
+            if joins and len(columns) < _width(values) <= len(cells):
+                warn(f"{name}: cells under no name are joined to the column {columns[-1]!r}, as the rest of its text.")
+                values = [*values[:last], str(delimiter).join(values[last : _width(values)])]
             filled = dict(itertools.zip_longest(columns, values[: len(columns)]))
             yield Row(f"{name}, {unit} {number}", filled, too_wide if _width(values) > len(columns) else None)
 

@@ -10,9 +10,10 @@ from typing import Any
 
 import openpyxl
 
+from triptych.data.files.archives import open_binary
 from triptych.data.files.table import SAMPLE_ROWS, HeaderHint, Record, Table, find_header, grid_table
 from triptych.data.files.writers import Formatted
-from triptych.data.text import Warn, open_binary
+from triptych.data.text import Warn
 from triptych.errors import InputError, listing, require
 
 
@@ -32,7 +33,14 @@ def open_workbook(path: Path, sheet: str | None, hint: HeaderHint, warn: Warn, *
         with _opened(path) as workbook:
             yield from _records(workbook[chosen], formats)
 
-    return grid_table(str(path), records, hint, warn, "row", folder=path.parent)
+    name = f"{path} ({sheet})" if sheet and len(headers) > 1 else str(path)
+    return grid_table(name, records, hint, warn, "row", folder=path.parent, kind="a workbook's sheet")
+
+
+def sheet_names(path: Path) -> list[str]:
+    """Of those that hold data."""
+    with _opened(path) as workbook:
+        return [sheet.title for sheet in workbook.worksheets if next(_records(sheet), None)]
 
 
 def _records(sheet: "openpyxl.worksheet.worksheet.Worksheet", formats: bool = False) -> Iterator[Record]:

@@ -1,5 +1,6 @@
 """The classes of a model, and from its logits to its answers."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -29,6 +30,8 @@ class Classes:
     examples: int
     """Training examples in all."""
     multilabel: bool
+    scale: tuple[float, float] | None = None
+    """In regression, the mean and deviation of the target, which the one label names. The output is standardised."""
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -41,13 +44,24 @@ class Classes:
     def index(self) -> dict[str, int]:
         return {key: position for position, key in enumerate(self.keys)}
 
+    def values(self, outputs: Tensor) -> Tensor:
+        """A regressor's outputs, in the target's own units."""
+        mean, deviation = self.scale or (0, 1)
+        return outputs * deviation + mean
+
+    def shown(self, value: float) -> str:
+        """With enough decimals to tell a ten-thousandth of the deviation."""
+        return f"{value:.{max(0, 4 - math.floor(math.log10((self.scale or (0, 1))[1])))}f}"
+
     def balanced_weights(self) -> Tensor:
         """One label: weights whose mean over training is 1. Several: each class's odds against, for its positives."""
         counts, examples = torch.tensor(self.counts).clamp(min=1), self.examples
         return (examples - counts).clamp(min=1) / counts if self.multilabel else examples / (len(counts) * counts)
 
     def targets(self, keys: list[list[str]]) -> Tensor:
-        """(examples, classes), True at each example's labels."""
+        """(examples, classes), True at each example's labels. In regression, the standardised targets."""
+        if self.scale:
+            return torch.tensor([[(float(key) - self.scale[0]) / self.scale[1]] for (key,) in keys])
         targets = torch.zeros(len(keys), len(self), dtype=torch.bool)
         rows = [row for row, labels in enumerate(keys) for _ in labels]
         targets[rows, [self.index[key] for labels in keys for key in labels]] = True
@@ -69,7 +83,7 @@ def head_rows(old: Classes, new: Classes) -> list[int]:
     """Each new class's row in the old head, if the two have the same names but for order and case. Else nothing."""
     for spelling in (str, str.casefold):
         rows = {spelling(key): row for row, key in enumerate(old.keys)}
-        is_alike = old.multilabel == new.multilabel and len(old) == len(new)
+        is_alike = (old.multilabel, len(old), not old.scale) == (new.multilabel, len(new), not new.scale)
         if is_alike and sorted(rows) == sorted(map(spelling, new.keys)):
             return [rows[spelling(key)] for key in new.keys]
     return []
@@ -80,8 +94,10 @@ def published_classes(model: Published) -> Classes:
         return Classes([], [], 0, multilabel=False)
     names = model.config.get("id2label") or {str(i): f"LABEL_{i}" for i in range(model.config.get("num_labels", 2))}
     problem = model.config.get("problem_type") or ("regression" if len(names) == 1 else "")
-    require(problem != "regression", f"{model.name}: its problem_type is regression, and Triptych classifies.")
     labels = [names[str(i)] for i in range(len(names))]
+    if problem == "regression":
+        require(len(names) == 1, f"{model.name} is a regression of {len(names)} numbers, and Triptych predicts one.")
+        return Classes(labels, [0], 0, multilabel=False, scale=(0.0, 1.0))
     return Classes(labels, [0] * len(labels), 0, multilabel=problem == "multi_label_classification")
 
 
@@ -90,11 +106,21 @@ def publish_classes(draft: Draft) -> dict[str, Any]:
     classes = draft.description.classes
     require(classes, "This model has no classification head to export: train one, with --model.pretrained.")
     draft.weights |= {name: draft.weights[name] / draft.temperature for name in LAST_LAYER}
+    kind = f"{'multi' if classes.multilabel else 'single'}_label_classification"
+    if classes.scale:
+        rescale(draft.weights, classes.scale, (0, 1))
     return {
         "id2label": dict(enumerate(classes.keys)),
         "label2id": classes.index,
-        "problem_type": f"{'multi' if classes.multilabel else 'single'}_label_classification",
+        "problem_type": "regression" if classes.scale else kind,
     }
+
+
+def rescale(weights: dict[str, Tensor], old: tuple[float, float], new: tuple[float, float]) -> None:
+    """Has a regressor's last layer give the same values under another mean and deviation."""
+    matrix, bias = LAST_LAYER
+    weights[matrix] = weights[matrix] * (old[1] / new[1])
+    weights[bias] = ((weights[bias].double() * old[1] + old[0] - new[0]) / new[1]).float()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,7 +14,8 @@ from triptych.tasks.classification.classes import Label, label_key
 MAX_CLASSES = 30_000
 _MOST_FRACTIONS = 10
 """Ratings in half stars or tenths are still classes. More fractions than this are a quantity."""
-_MOST_RATINGS = 21
+_MOST_RATINGS, _MOST_CODES = 21, 100
+_AS_A_NUMBER = "To predict a number, set --data.regression true."
 _SPELLED = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0} | dict.fromkeys(("none", "null", "nan"), math.nan)
 _AS_WRITTEN = "To take each value for the name of a class, set --data.literal_labels true."
 _NUMBER = re.compile(r"[-+−$€£]*(?:\d+(?:,\d{3})+(?=\.)|\d*)(?:[.,](\d*))?(e[-+]?\d+)? ?[%$€£]?", re.IGNORECASE)
@@ -23,6 +24,29 @@ _NUMBER = re.compile(r"[-+−$€£]*(?:\d+(?:,\d{3})+(?=\.)|\d*)(?:[.,](\d*))?(
 def _is_fraction(key: str) -> bool:
     number = _NUMBER.fullmatch(key)
     return bool(number and ((number[1] or "").strip("0") or "-" in (number[2] or "")))
+
+
+def _number(text: str, has_decimal_comma: bool) -> float | None:
+    """Of a text such as `-3`, `$1,200.50`, `1.200,50 €` or `45%`."""
+    bare = re.sub(r"[\s$€£%]", "", text).replace("−", "-")
+    group, point = ".," if has_decimal_comma else ",."
+    if re.fullmatch(rf"[-+]?[1-9]\d{{0,2}}([{group}]\d{{3}})+([{point}]\d*)?", bare):
+        bare = bare.replace(group, "")
+    is_number = re.fullmatch(rf"[-+]?(\d+[{point}]?\d*|[{point}]\d+)(e[-+]?\d+)?", bare, re.IGNORECASE)
+    return value if is_number and math.isfinite(value := float(bare.replace(point, "."))) else None
+
+
+def _has_decimal_comma(texts: Sequence[str], place: str) -> bool:
+    with_point, with_comma = ([_number(text, comma) for text in texts] for comma in (False, True))
+    if (lead := with_point.count(None) - with_comma.count(None)) or not any("," in text for text in texts):
+        return lead > 0
+    # Each is a number either way, as 1,200 is. Others without a comma show that it marks the thousands.
+    numbers = [text for text, value in zip(texts, with_point, strict=True) if value is not None]
+    require(
+        not numbers or any("," not in text for text in numbers),
+        f"{place}: in {listing(numbers, 2)}, the comma may mark the thousands or the decimals. Save them without it.",
+    )
+    return False
 
 
 def _vector(cell: Any, separator: str | None) -> list[float] | None:
@@ -51,6 +75,9 @@ class LabelSet:
         self.multilabel = separator is not None
         self.places: list[Label] = []
         """If cells are vectors of 0 and 1, the class that each place stands for."""
+        self.quantity: str | None = None
+        """In regression, what the number is called."""
+        self.has_decimal_comma = False
         self.written: dict[str, Label] = {}
         self._keys_by_form: dict[str, list[str]] = defaultdict(list)
 
@@ -70,8 +97,30 @@ class LabelSet:
             )
         self.places = list(class_names if class_names and len(class_names) == width else range(width))
 
+    def look_like_a_quantity(self, cells: Sequence[Any]) -> bool:
+        """Whether many have fractions, or all but a few are different and far apart, as prices are."""
+        if self.places or self.multilabel or any(isinstance(cell, list | dict) for cell in cells):
+            return False
+        texts = list(filter(None, map(cell_text, cells)))
+        numbers = {text for text in texts if any(_number(text, comma) is not None for comma in (False, True))}
+        if len(numbers) <= 4 * len(set(texts) - numbers):
+            return False
+        whole = [int(text) for text in numbers if re.fullmatch(r"-?[1-9]\d{0,17}", text)]
+        is_scattered = len(whole) > max(_MOST_CODES, len(texts) / 2) and max(whole) - min(whole) > 3 * len(whole)
+        fractions = sum(any((_number(text, comma) or 0) % 1 for comma in (False, True)) for text in numbers)
+        return is_scattered or fractions > _MOST_FRACTIONS
+
+    def read_as_quantity(self, name: str, cells: Sequence[Any], place: str) -> None:
+        self.quantity = self.quantity or name
+        self.has_decimal_comma = _has_decimal_comma([cell.strip() for cell in cells if isinstance(cell, str)], place)
+
+    def _value(self, cell: Any) -> float | None:
+        return _number(cell_text(cell), self.has_decimal_comma and isinstance(cell, str))
+
     def fault(self, cell: Any) -> str | None:
-        """Why a cell is not a label vector like the others."""
+        """Why a cell is not a number or a label vector like the others."""
+        if self.quantity and cell_text(cell) and self._value(cell) is None:
+            return f"its target {cell_text(cell)[:30]!r} is not a number"
         if not self.places or not cell_text(cell):
             return None
         vector = _vector(cell, self.separator) or []
@@ -80,6 +129,8 @@ class LabelSet:
 
     def parse(self, cell: Any, class_names: Sequence[str] | None = None) -> list[Label] | None:
         """A cell's labels, or None if it lacks one that it should have."""
+        if self.quantity:
+            return None if (value := self._value(cell)) is None else [value]
         if self.places and (vector := _vector(cell, self.separator)):
             marked = [label for label, value in zip(self.places, vector, strict=False) if value == 1]
             self.multilabel |= len(marked) != 1
@@ -100,7 +151,7 @@ class LabelSet:
         return labels if labels or self.separator or isinstance(cell, list) else None
 
     def add(self, labels: list[Label], place: str) -> None:
-        for label in labels:
+        for label in [] if self.quantity else labels:
             if (key := label_key(label)) not in self.written:
                 self.written[key] = label
                 self._keys_by_form[_form(key)].append(key)
@@ -110,21 +161,20 @@ class LabelSet:
             )
 
     def require_classes(self, place: str, warn: Warn) -> None:
-        """Refuses labels that are a quantity to predict. Whole numbers are ratings or codes, and stay classes."""
+        """Refuses real numbers that the first rows did not show. Whole numbers are ratings or codes."""
         fractions = list(filter(_is_fraction, self.written))
         words = sum(not _NUMBER.fullmatch(key) for key in self.written)  # Such as NA.
         if len(fractions) > max(1, 4 * words) and not self.multilabel:
             found = f"{place} holds real numbers ({listing(fractions, 3)})"
             require(
                 len(fractions) <= _MOST_FRACTIONS,
-                f"{found}, which would be {len(self.written):,} classes, and regression is not supported: "
-                f"group them into a few classes, or choose another --data.label_column. {_AS_WRITTEN}",
+                f"{found}, which would be {len(self.written):,} classes. {_AS_A_NUMBER} {_AS_WRITTEN}",
             )
-            warn(f"{found}. Each is taken for a class, and their order plays no part.")
+            warn(f"{found}. Each is taken for a class, and their order plays no part. {_AS_A_NUMBER}")
         elif len(self.written) - words > max(_MOST_RATINGS, 4 * words) and not self.multilabel:
             warn(
-                f"{place} holds {len(self.written) - words:,} different numbers. Each is taken for a class, since "
-                "regression is not supported. If they are codes of classes, set --data.literal_labels true."
+                f"{place} holds {len(self.written) - words:,} different numbers. Each is taken for a class. "
+                f"{_AS_A_NUMBER} If they are codes of classes, set --data.literal_labels true."
             )
 
     def as_known(self, label: Label) -> Label:

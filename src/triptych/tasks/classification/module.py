@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from triptych.data.loader import Batch
 from triptych.data.module import DataModule
 from triptych.errors import InputError
-from triptych.tasks.classification.classes import LAST_LAYER, ClassifierDescription, head_rows
-from triptych.tasks.classification.probe import features_of, fit_probe, pass_through, probe_rows
+from triptych.tasks.classification.classes import LAST_LAYER, ClassifierDescription, head_rows, rescale
+from triptych.tasks.classification.probe import features_of, fit_probe, fit_ridge, pass_through, probe_rows
 from triptych.training.module import SmoothedConfig, TaskModule
 from triptych.training.unused import Rule, replaced_by_own_loss
 
@@ -38,9 +38,20 @@ Described = TypeVar("Described", bound=ClassifierDescription)
 
 
 class ClassificationModule(TaskModule[Config, Described]):
-    """Its targets are (batch, classes) probabilities or, from a DataLoader of your own, class numbers."""
+    """Its targets are (batch, classes) probabilities or, from a DataLoader of your own, class numbers.
 
-    unused_rules: ClassVar[Sequence[Rule]] = (replaced_by_own_loss(r"model\.class_weights"),)
+    In regression they are (batch, 1) standardised values.
+    """
+
+    unused_rules: ClassVar[Sequence[Rule]] = (
+        replaced_by_own_loss(r"model\.class_weights"),
+        Rule(
+            r"model\.(class_weights|label_smoothing)",
+            lambda f: f.data.description.classes.scale,
+            "the target is a number",
+            refuses=True,
+        ),
+    )
 
     plain_settings: ClassVar[Mapping[str, Any]] = {"label_smoothing": 0.0, "class_weights": "none"}
     few_shot_preset: ClassVar[str | None] = None
@@ -71,6 +82,8 @@ class ClassificationModule(TaskModule[Config, Described]):
         return super().tokens_in(batch) if self._features is None else 0
 
     def loss_of(self, logits: Tensor, targets: Tensor) -> Tensor:
+        if self.description.classes.scale:
+            return F.mse_loss(logits.float(), targets.float().view_as(logits), reduction="sum")
         targets = F.one_hot(targets, logits.shape[1]) if targets.ndim == 1 else targets
         logits, targets = logits.float(), targets.float()
         smoothing, weights = self.config.label_smoothing, self.class_weights
@@ -86,6 +99,8 @@ class ClassificationModule(TaskModule[Config, Described]):
     def adapt_weights(self, weights: dict[str, Tensor], origin: Described) -> str:
         if rows := head_rows(origin.classes, self.description.classes):
             weights |= {name: weights[name][rows] for name in LAST_LAYER}
+            if origin.classes.scale and (scale := self.description.classes.scale):
+                rescale(weights, origin.classes.scale, scale)
             self.validates_start = self.config.probe_first
             return ", with its own head, whose classes are yours"
         # From zero, a new head sends no random gradient into the pretrained layers.
@@ -146,6 +161,12 @@ class ClassificationModule(TaskModule[Config, Described]):
         inputs = pass_through(head.eval(), features.to(head.output.weight)).float().cpu()
         head.train(was_training)
         targets, goes_on = classes.targets(data.corpus.take("target", rows)), not self._trains_head_alone
+        if classes.scale:
+            weight, bias, rmse = fit_ridge(inputs, targets)
+            head.output.load_state_dict({"weight": weight, "bias": bias})
+            self.facts["probe"] = {"examples": len(rows), "cross_validated_rmse": (rmse := rmse * classes.scale[1])}
+            logger.info(f"The head starts as a linear probe, with an RMSE of {rmse:.4g} in cross-validation.")
+            return
         probe = fit_probe(inputs, targets, classes.multilabel, self.class_weights, soft=goes_on)
         head.output.load_state_dict({"weight": probe.weight, "bias": probe.bias})
         self.facts["probe"] = {"examples": len(rows), "C": probe.strength, "cross_validated_accuracy": probe.accuracy}

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from triptych.errors import require
 from triptych.hardware import full_precision
-from triptych.inference.predictor import BATCH_SIZE, Predictor, ranked_cells, ranked_columns
+from triptych.inference.predictor import BATCH_SIZE, OnnxGraph, Predictor, ranked_cells, ranked_columns
 from triptych.inspection.subjects import Labels, Subject, Wording, leading_logit
 from triptych.nn.config import ModelConfig
 from triptych.tasks.classification.classes import Classes, ClassifierDescription, decide, label_key, probabilities
@@ -71,6 +71,8 @@ class Classifier(Predictor[Config, Described, Any]):
 
     def describe(self, logits: Tensor, top_k: int | None = None) -> list[dict[str, Any]]:
         """The result for each row of logits."""
+        if self.classes.scale:
+            return [{"value": value} for value in self.classes.values(logits[:, 0].double()).tolist()]
         require(top_k is None or top_k >= 1, f"top_k must be at least 1, not {top_k}.")
         multilabel, labels = self.classes.multilabel, self.classes.labels
         chosen_counts = decide(logits, multilabel).sum(1).tolist()
@@ -87,6 +89,11 @@ class Classifier(Predictor[Config, Described, Any]):
             results.append(result | ({"top_k": ranked[:top_k]} if top_k else {}))
         return results
 
+    def check_options(self, options: dict[str, Any], *, shows_scores: bool = True) -> None:
+        require(
+            not (self.classes.scale and options.get("top_k")), "top_k is for classes, and this model gives a number."
+        )
+
     def predict_chunk(
         self, inputs: list[Any], first: int, batch_size: int, *, top_k: int | None = None, **options: Any
     ) -> list[dict[str, Any]]:
@@ -100,16 +107,23 @@ class Classifier(Predictor[Config, Described, Any]):
 
     def result_columns(self, options: dict[str, Any]) -> list[str]:
         self.require_head()
+        if self.classes.scale:
+            return ["prediction"]
         ranks = min(options.get("top_k", 0), len(self.classes))
         if self.classes.multilabel:
             return ["predictions", "probabilities", *ranked_columns(self.columns, ranks, first=1)]
         return [*self.columns, *ranked_columns(self.columns, ranks)]
 
     def result_cells(self, result: dict[str, Any]) -> list[Any]:
+        if self.classes.scale:
+            return [None if result["value"] is None else float(self.classes.shown(result["value"]))]
         if not self.classes.multilabel:
             return ranked_cells(result.get("top_k") or [result])
         labels, values = map(label_key, result["labels"]), (f"{value:.4f}" for value in result["probabilities"])
         return ["; ".join(labels), "; ".join(values), *ranked_cells(result.get("top_k", []))]
+
+    def result_line(self, given: str, cells: list[Any], options: dict[str, Any]) -> list[Any]:
+        return [self.classes.shown(cells[0])] if self.classes.scale and cells[0] is not None else cells
 
     def _subject(
         self, item: Any, inputs: Tensor, labels: Labels, readout: Tensor, without: Callable[[list[Tensor]], Tensor]
@@ -121,6 +135,8 @@ class Classifier(Predictor[Config, Described, Any]):
             if not self.classes:
                 return ""
             (result,) = self([item])
+            if self.classes.scale:
+                return self.classes.shown(result["value"])
             found = zip(*result.values(), strict=True) if multilabel else [tuple(result.values())]
             return ", ".join(f"{label} ({probability:.1%})" for label, probability in found) or "no label"
 
@@ -130,16 +146,18 @@ class Classifier(Predictor[Config, Described, Any]):
             self.require_head()
             return probabilities(self.network(without(masks).to(self.device)).cpu() / self.temperature, multilabel)
 
-        explained = None if not self.classes else torch.Tensor.max if multilabel else leading_logit
+        explained = (
+            None if not self.classes else torch.Tensor.max if multilabel or self.classes.scale else leading_logit
+        )
         subject = Subject(
             (inputs,), {"encoder": (labels, labels)}, predict, readout, wording=Wording(shades_input=True)
         )
-        return replace(subject, explained=explained, without=probabilities_without)
+        return replace(subject, explained=explained, without=None if self.classes.scale else probabilities_without)
 
     def _calibrated(self, prepare: Callable[[Tensor], Tensor] = lambda inputs: inputs) -> nn.Module:
-        """For ONNX: from inputs to calibrated probabilities."""
+        """For ONNX: from inputs to calibrated probabilities, or to a regressor's values."""
         self.require_head()
-        network, temperature, multilabel = self.network, self.temperature, self.classes.multilabel
+        network, temperature, classes = self.network, self.temperature, self.classes
 
         class Calibrated(nn.Module):
             def __init__(self) -> None:
@@ -147,6 +165,15 @@ class Classifier(Predictor[Config, Described, Any]):
                 self.network = network
 
             def forward(self, inputs: Tensor) -> Tensor:
-                return probabilities(self.network(prepare(inputs)) / temperature, multilabel)
+                outputs = self.network(prepare(inputs))
+                return (
+                    classes.values(outputs)
+                    if classes.scale
+                    else probabilities(outputs / temperature, classes.multilabel)
+                )
 
         return Calibrated()
+
+    def _graph(self, graph: OnnxGraph) -> OnnxGraph:
+        gives = "`values`: float32 (batch, 1), in the target's own units"
+        return graph._replace(output_name="values", gives=gives) if self.classes.scale else graph

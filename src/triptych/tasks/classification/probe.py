@@ -1,4 +1,4 @@
-"""A linear probe: logistic regression on a frozen model's features, with its penalty chosen by cross-validation."""
+"""A linear probe: logistic or ridge regression on a frozen model's features, with a cross-validated penalty."""
 
 import itertools
 from collections.abc import Iterable
@@ -107,6 +107,17 @@ def fit_probe(
         gain = max((place for place in range(gain + 1) if loss(_GAINS[place] * fitted, y) >= least), default=0)
     weight, bias = _GAINS[gain] * matrix[:, :-1] / length, _GAINS[gain] * matrix[:, -1]
     return Probe(weight, bias - weight @ centre, STRENGTHS[best], accuracy)
+
+
+def fit_ridge(features: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, float]:
+    """For (examples, 1) numbers: the weight, the bias, and the RMSE when each example is left out in turn."""
+    from sklearn.linear_model import RidgeCV
+
+    x = features.double()
+    spread = float((x - x.mean(0)).square().sum(1).mean().clamp(min=1e-24))
+    model = RidgeCV(alphas=spread * np.logspace(-3, 3, 13)).fit(x.numpy(), targets[:, 0].double().numpy())
+    weight, bias = torch.tensor(model.coef_)[None].float(), torch.tensor([model.intercept_]).float()
+    return weight, bias, float(-model.best_score_) ** 0.5
 
 
 @torch.no_grad()

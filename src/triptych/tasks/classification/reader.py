@@ -1,34 +1,43 @@
 """What document and image data share: labelled tables, one folder per class, and the summary of the classes."""
 
+import copy
 import itertools
 import re
 import shlex
 from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
+import numpy as np
+
 from triptych.data.corpus import Corpus, CorpusFacts
 from triptych.data.files import columns
-from triptych.data.files.formats import is_table
-from triptych.data.files.layout import data_entries, folder_split, require_shards, walk
-from triptych.data.files.table import HeaderHint, Row, Table, plain
-from triptych.data.options import USUAL_FRACTION, DataOptions, option
-from triptych.data.reader import Example, Reader
-from triptych.data.sources import Part
+from triptych.data.files.formats import has_fasttext_lines
+from triptych.data.files.kinds import is_table, refuse_unsupported
+from triptych.data.files.layout import data_entries, folder_split, require_shards, walk, without_companions
+from triptych.data.files.table import Row, Table
+from triptych.data.options import USUAL_FRACTION, having_role, option
+from triptych.data.reader import Example
+from triptych.data.sources import Part, Source, locate
+from triptych.data.text import cell_text
 from triptych.errors import InputError, listing, require, require_range
 from triptych.tasks.classification.classes import Classes, Label, label_key
 from triptych.tasks.classification.labels import LabelSet
+from triptych.tasks.classification.tables import LabelledTables, TableOptions
 
-_ROWS_THAT_SHOW_VECTORS = 1000
+_ROWS_THAT_SHOW_LABELS = 1000
+_CLASS_IN_NAME = re.compile(r"(.*?[^\W\d_])[\s._(-]*\d+\)?|(\d{1,3})[_.-]\d+")
+_NO_CLASS = re.compile(r"im(a?ge?)?|dsc\w?|pxl|photo|pic(ture)?|screenshot|frame|file|doc|train|test", re.IGNORECASE)
 _IMBALANCE = 5
 
 
 @dataclass(frozen=True, kw_only=True)
-class ClassificationOptions(DataOptions):
-    label_column: str | None = option(None, "table", "column")
-    """Default: the column named label, class, category or the like."""
+class ClassificationOptions(TableOptions):
+    regression: bool | None = option(None, "preparation")
+    """Whether the label is a number to predict. Default: if its values are plainly not classes."""
     label_separator: str | None = None
     """Splits a cell into several labels, such as ';'. Cells that hold lists need none."""
     literal_labels: bool = option(False, "kept", former=True)
@@ -45,6 +54,8 @@ class ClassificationOptions(DataOptions):
         require_range(self, "data.", "batch_size", low=1)
         require(self.label_separator != "", "data.label_separator cannot be empty.")
         require_range(self, "data.", "min_validation", low=0)
+        for name in ("label_separator", "literal_labels"):
+            require(not (self.regression and getattr(self, name)), f"data.{name} is for classes, not data.regression.")
 
     def carves_validation(self, examples: int) -> bool:
         return self.validation_fraction != USUAL_FRACTION or examples * USUAL_FRACTION >= self.min_validation
@@ -53,28 +64,27 @@ class ClassificationOptions(DataOptions):
 Options = TypeVar("Options", bound=ClassificationOptions)
 
 
-class ClassificationReader(Reader[Options]):
-    input_role: str
+class ClassificationReader(LabelledTables[Options]):
     files_read = "A folder's table is read with the files that it names or, without one, the examples in class folders."
 
     def __init__(self, options: Options, known: Classes | None = None) -> None:
-        """With `known`, as when scoring a trained model, no split may add a class."""
-        super().__init__(options)
+        super().__init__(options, known)
         self.labels = LabelSet(options.label_separator)
-        self.is_closed = known is not None
         self._excluded = {name.strip() for name in columns.column_names(options.exclude_classes)}
         self._excluded_found: set[str] = set()
         self._may_be_quantity = False
         if known:
+            self.labels.quantity = known.keys[0] if known.scale else None
             self.labels.add(known.labels, "")
             self.labels.multilabel |= known.multilabel
 
     @property
-    @abstractmethod
-    def header_hint(self) -> HeaderHint: ...
+    def has_classes(self) -> bool:  # type: ignore[override]
+        return not self.labels.quantity
 
-    @abstractmethod
-    def _input_columns(self, table: Table) -> list[str]: ...
+    @cached_property
+    def source(self) -> Source:
+        return locate(self.options, self.report.warn, self.known.keys if self.known else ())
 
     @abstractmethod
     def _row_input(self, table: Table, values: list[Any]) -> Any:
@@ -88,8 +98,9 @@ class ClassificationReader(Reader[Options]):
         """From what `_row_input` gave, or a class folder's file. Raises InputError with the cause if it is unusable."""
 
     def read(self, split: str) -> Iterator[Example]:
-        adds_no_class = self.is_closed or split != "train"
+        is_training = not self.is_closed and split == "train"
         for place, raw, written, group, _ in self._to_load(split):
+            adds_no_class = self.has_classes and not is_training
             labels = list(map(self.labels.as_known, written)) if written and adds_no_class else written
             keys = list(dict.fromkeys(map(label_key, labels or [])))
             unseen = [key for key in keys if key not in self.labels.written]
@@ -102,7 +113,7 @@ class ClassificationReader(Reader[Options]):
             elif (loaded := self._guarded(place, raw)) is not None:
                 self.labels.add(labels, place)
                 yield Example(place, loaded, keys, group)
-        if not adds_no_class:
+        if is_training:
             self._settle_classes()
 
     def examples(self, split: str) -> Iterator[Example]:
@@ -111,15 +122,14 @@ class ClassificationReader(Reader[Options]):
             if isinstance(part, Path) and part.is_dir():
                 yield from self._from_class_folders(part, split)
             else:
-                yield from self._from_table(self._open(part, self.header_hint), split)
+                yield from self._from_table(*self._labelled(part, split), split)
 
     def _to_load(self, split: str) -> Iterator[Example]:
         return self._drawn(split, type(self).examples)
 
     def _lookahead(self) -> Self:
         reader = super()._lookahead()
-        reader.labels.places, reader.is_closed = self.labels.places, self.is_closed
-        reader.familiar_columns = self.familiar_columns
+        reader.labels = copy.deepcopy(self.labels)
         return reader
 
     def _is_excluded(self, label: Label) -> bool:
@@ -144,63 +154,82 @@ class ClassificationReader(Reader[Options]):
 
     def _parts(self, split: str) -> list[Part]:
         """The split's tables if it has any, else its folders of classes."""
-        parts: list[Part] = []
+        parts, encoding = list[Part](), self.options.encoding
         for part in self.source.parts[split]:
             content = data_entries(part) if isinstance(part, Path) and part.is_dir() else []
-            parts += [entry for entry in content if is_table(entry)] or [part]
-        if paths := [part for part in parts if isinstance(part, Path)]:
+            tables = [entry for entry in content if is_table(entry)]
+            tables = tables or [file for file in content if len(content) == 1 and has_fasttext_lines(file, encoding)]
+            if tables and self._may_be_classes([entry for entry in content if entry.is_dir()]):
+                tables = [table for table in tables if self._names_its_columns(table, split)]
+            parts += tables or [part]
+        if paths := without_companions([part for part in parts if isinstance(part, Path)]):
             require_shards(paths)
-        return parts
+        return [part for part in parts if isinstance(part, Table) or part in paths]
 
-    def _from_table(self, table: Table, split: str) -> Iterator[Example]:
-        inputs, chosen = self._input_columns(table), self._chosen("label_column", table)
-        if split == "test" and not self.is_closed and not self._has_labels(table):
-            self.report.warn(f"{table.name} has no labels, so it is not read: a test split is carved from train.")
-            if Path(table.name) in self.source.files():
-                self.report.passed_over.add(table.name)
-            return
-        label = columns.choose_column(table, chosen, columns.LABEL, "--data.label_column")
-        require(label not in inputs, f"The column {label!r} cannot be both the {self.input_role} and the label.")
-        class_names = table.class_names.get(label)
-        if (split == "train" or self.is_closed) and not self.options.literal_labels and not self.labels.places:
-            cells = (row.cells.get(label) for row in itertools.islice(table.rows(), _ROWS_THAT_SHOW_VECTORS))
-            self.labels.detect_vectors(cells, class_names, f"{table.name}: the column {label!r}")
-            self._may_be_quantity = class_names is None
-        for row, group in self._rows(table, split, **{self.input_role: inputs, "label": [label]}):
-            if self._repeats_header(row, [*inputs, label]):
+    def _may_be_classes(self, folders: list[Path]) -> bool:
+        """Splits are none, and nor are `images_part_1` and `images_part_2`."""
+        own = [folder for folder in folders if not folder_split(folder)[0] and any(map(self._is_example, walk(folder)))]
+        stems = {re.sub(r"\d+", "", folder.name.lower()) for folder in own}
+        return len(own) > 1 and (len(stems) > 1 or not re.search("part|batch|ima?g", stems.pop()))
+
+    def _names_its_columns(self, file: Path, split: str) -> bool:
+        """Beside class folders, a table holds the data only if its labels need no guess."""
+        if any(getattr(self.options, name) is not None for name in having_role(self.options, "column")):
+            return True
+        reader = self._lookahead()
+        try:
+            table = reader._open(file, self.header_hint, split)
+            return bool(reader._named_labels(table) and reader._input_columns(table))
+        except InputError:
+            return False
+
+    def _from_table(self, table: Table, inputs: list[str], names: list[str], split: str) -> Iterator[Example]:
+        class_names = table.class_names.get(names[0]) if len(names) == 1 else None
+        if split == "test" and not self.is_closed:
+            cells = (row.cells.get(name) for row in table.rows() for name in names)
+            if not names or not any(LabelSet(None).parse(cell, class_names) for cell in cells):
+                self.report.warn(f"{table.name} has no labels, so it is not read: a test split is carved from train.")
+                if Path(table.name) in self.source.files():
+                    self.report.passed_over.add(table.name)
+                return
+        if names[1:]:
+            require(not self.options.regression, "data.regression predicts one number: give one --data.label_column.")
+            self.labels.places = list(names)
+            self.report.found("a column for each label")
+        else:
+            self._detect_labels(table, names[0], class_names, split)
+        for row, group in self._rows(table, split, **self._roles(inputs), label=names):
+            if self._repeats_header(row, [*inputs, *names]):
                 self.report.warn(f"{row.place} repeats the header, and is not read.", kind="rows repeat the header")
                 continue
             raw = self._row_input(table, [row.cells.get(name) for name in inputs])
-            if fault := self.labels.fault(row.cells.get(label)):
+            cell = [row.cells.get(name) or 0 for name in names] if names[1:] else row.cells.get(names[0])
+            if not self.has_classes and self._is_excluded(cell_text(cell)):
+                continue
+            if fault := self.labels.fault(cell):
                 self.report.bad(row.place, fault)
                 continue
-            labels = self.labels.parse(row.cells.get(label), class_names)
+            labels = self.labels.parse(cell, class_names)
             kept = labels and [label for label in labels if not self._is_excluded(label)]
             if kept or not labels:
                 yield Example(row.place, raw, kept, group)
 
-    def _chosen(self, option: str, table: Table) -> Any:
-        familiar = self.familiar_columns.get(option)
-        names = columns.column_names(familiar)
-        # Joined columns have no obvious stand-in: with one of them missing, the scores would fall unexplained.
-        applies = len(set(names)) > 1 or any(plain(name) in map(plain, table.columns) for name in names)
-        return getattr(self.options, option) or (familiar if applies else None)
+    def _roles(self, inputs: list[str]) -> dict[str, list[str]]:
+        return {self.input_role: inputs}
 
-    def _named_columns(self, *options: str) -> list[str]:
-        choices = [*(getattr(self.options, option) for option in options), *self.familiar_columns.values()]
-        return [name for choice in choices for name in columns.column_names(choice)]
-
-    def _has_labels(self, table: Table) -> bool:
-        """False for a competition's test set, whose label column is absent or empty."""
-        chosen = self.options.label_column
-        found = columns.obvious_columns(table, [[plain(chosen)]] if chosen else columns.LABEL)
-        if not found:
-            return len(table.columns) >= self._training_width
-        return any(self.labels.parse(row.cells.get(found[0]), table.class_names.get(found[0])) for row in table.rows())
-
-    @property
-    def _training_width(self) -> int:
-        return sum(map(len, self.report.columns.values())) + len(self.report.ignored_columns)
+    def _detect_labels(self, table: Table, name: str, class_names: list[str] | None, split: str) -> None:
+        """Whether the column holds vectors, or a number to predict."""
+        labels, options, place = self.labels, self.options, f"{table.name}: the column {name!r}"
+        may_change = (split == "train" or self.is_closed) and not options.literal_labels and not labels.places
+        if not (may_change or labels.quantity):
+            return
+        cells = [row.cells.get(name) for row in itertools.islice(table.rows(), _ROWS_THAT_SHOW_LABELS)]
+        if not (labels.quantity or options.regression):
+            labels.detect_vectors(cells, class_names, place)
+            self._may_be_quantity = class_names is None and options.regression is None
+        is_open = self._may_be_quantity and not self.is_closed and not labels.written
+        if labels.quantity or options.regression or (is_open and labels.look_like_a_quantity(cells)):
+            labels.read_as_quantity(name, cells, place)
 
     @staticmethod
     def _repeats_header(row: Row, names: list[str]) -> bool:
@@ -209,13 +238,27 @@ class ClassificationReader(Reader[Options]):
     def _from_class_folders(self, folder: Path, split: str) -> Iterator[Example]:
         self._require_no_groups()
         classes = [entry for entry in data_entries(folder) if entry.is_dir()]
+        if self.options.regression and not self.is_closed:
+            self.labels.quantity = "value"
+        if not classes and (named := self._classes_in_names(folder, split)):
+            self.report.found("classes in the files' names")
+            for file, name in named.items():
+                if not self._is_excluded(name):
+                    yield Example(str(file), self._use(file), self.labels.parse(name))
+            return
         if not classes and split == "test" and not self.is_closed:
             self.report.warn(f"{folder} has no class folders, so it is not read: a test split is carved from train.")
             self._pass_over([folder])
             return
+        if not any(self._is_example(file) for class_folder in classes for file in walk(class_folder)):
+            refuse_unsupported(walk(folder))
+        is_unlabelled = not classes and any(map(self._is_example, data_entries(folder)))
+        why = " Nor do its files' names show a class, as cat.1.jpg would." * is_unlabelled
         require(
-            classes, f"{folder} holds neither a table (CSV, TSV, JSON Lines, Parquet, xlsx) nor a folder per class."
+            classes,
+            f"{folder} holds neither a table (CSV, TSV, JSON Lines, Parquet, xlsx) nor a folder per class.{why}",
         )
+        self.report.found("a folder for each class")
         self._check_class_folders(folder, classes)
         require(
             any(self._is_example(file) for class_folder in classes for file in walk(class_folder)),
@@ -230,6 +273,19 @@ class ClassificationReader(Reader[Options]):
                 self.report.warn(f"{class_folder} is empty.", kind="folders are empty")
             for file in filter(self._is_example, files):
                 yield Example(str(file), self._use(file), self.labels.parse(class_folder.name))
+
+    def _classes_in_names(self, folder: Path, split: str) -> dict[Path, str]:
+        """As in `cat.0.jpg` and `great_dane_12.jpg`, if every example is named so."""
+        files = [file for file in data_entries(folder) if self._is_example(file)]
+        matches = [_CLASS_IN_NAME.fullmatch(file.stem) for file in files]
+        names = [match[1] or match[2] for match in matches if match]
+        if len(names) < len(files) or any(map(_NO_CLASS.fullmatch, names)):
+            return {}
+        if self.is_closed or split != "train":
+            fits = any(name in self.labels.written for name in names)
+        else:
+            fits = 1 < len(set(names)) <= len(names) / 2
+        return dict(zip(files, names, strict=True)) if fits else {}
 
     def _check_class_folders(self, folder: Path, classes: list[Path]) -> None:
         """Splits that were not recognised must not pass for classes."""
@@ -261,6 +317,8 @@ def describe_classes(
     reader: ClassificationReader[Any], corpus: Corpus, facts: CorpusFacts
 ) -> tuple[Classes, dict[str, Any]]:
     """The classes, and what the summary says of them."""
+    if name := reader.labels.quantity:
+        return _describe_quantity(name, reader.options.path, corpus)
     labels, multilabel = reader.labels.in_order(), reader.labels.multilabel
     keys = list(map(label_key, labels))
     counts = {split: [found.get(key, 0) for key in keys] for split, found in facts.label_counts.items()}
@@ -286,3 +344,12 @@ def describe_classes(
         )
     classes = Classes(labels, counts["train"], len(corpus.splits["train"]), multilabel)
     return classes, {"labels": labels, "label_counts": counts, "multilabel": multilabel}
+
+
+def _describe_quantity(name: str, path: str, corpus: Corpus) -> tuple[Classes, dict[str, Any]]:
+    values = np.fromiter((float(key) for (key,) in corpus.stream("target", corpus.splits["train"])), np.float64)
+    low, high, mean, deviation = (float(measure(values)) for measure in (np.min, np.max, np.mean, np.std))
+    require(low < high, f"{path}: every training target is {low:g}, so there is nothing to learn.")
+    require(1e-30 < deviation < 1e30, f"{path}: its targets differ by about {deviation:g}. Give them in other units.")
+    target = {"name": name, "mean": mean, "deviation": deviation, "lowest": low, "highest": high}
+    return Classes([name], [len(values)], len(values), False, (mean, deviation)), {"target": target}

@@ -1,6 +1,7 @@
 """The scorer of both classifiers, with the baselines that they share."""
 
 import logging
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
@@ -31,17 +32,79 @@ def majority(classes: Classes, examples: int) -> list[np.ndarray]:
 
 
 Model = TypeVar("Model", bound=Classifier[Any, Any])
-_MISTAKES, _EXCERPT, _LOGITS_AT_ONCE = 10, 200, 1 << 21
+MISTAKES, _EXCERPT, _LOGITS_AT_ONCE = 10, 200, 1 << 21
 
 
 class Scored(NamedTuple):
-    record: Record
+    record: Any
     place: str
     text: str | None
     """Its start, to show among the mistakes."""
 
 
-class ClassificationScorer(Scorer[Model, Scored]):
+class HeadScorer(Scorer[Model, Scored]):
+    """What scoring classes and scoring a number share."""
+
+    @abstractmethod
+    def _records(self, outputs: Tensor, targets: list[list[str]]) -> Sequence[Any]: ...
+
+    @abstractmethod
+    def _answer(self, record: Any) -> str: ...
+
+    def records(self, examples: list[Example], features: Tensor | None = None) -> list[Scored]:
+        """`features` are the examples', if those are known already."""
+        predictor, labels = self.predictor, [example.target for example in examples]
+        predictor.require_head()
+        options = {name: value for name, value in self.chosen.items() if name in predictor.options}
+        encoded, records = predictor.encode([example.input for example in examples if features is None]), list[Any]()
+        for start in range(0, len(labels), size := max(1, _LOGITS_AT_ONCE // len(predictor.classes))):
+            if features is None:
+                logits = predictor.logits(encoded[start : start + size], self.batch_size, **options)
+            else:
+                logits = predictor.network.head(features[start : start + size].to(predictor.device)).cpu()
+            records += self._records(logits, labels[start : start + size])
+        texts = (example.input[:_EXCERPT] if isinstance(example.input, str) else None for example in examples)
+        return list(map(Scored, records, (example.place for example in examples), texts))
+
+    def baselines(self, data: EvaluationData, count: int) -> dict[str, Any]:
+        """By name, what each predicts for the `count` examples."""
+        if data.pretrained and not self.chosen.get("no_baseline"):
+            try:
+                return {"linear_probe": self._probe(data, *self._probe_inputs(data, data.pretrained))}
+            except (InputError, OSError) as error:
+                logger.warning(f"The linear probe is left out: {error}")
+        return {}
+
+    @abstractmethod
+    def _probe(self, data: EvaluationData, known: Tensor, targets: Tensor, unseen: Tensor) -> Any: ...
+
+    def _probe_inputs(self, data: EvaluationData, name: str) -> tuple[Tensor, Tensor, Tensor]:
+        """The features are those of the model that the run started from, scaled to length 1."""
+        own, origin = data.own, open_model(name, self.predictor.task)
+        rows, description = probe_rows(own), self.predictor.description
+        logger.info(f"Fitting a linear probe on {name}; --no_baseline skips it.")
+        frozen: Any = module_over(origin, name, description).to(self.predictor.device).predictors()[""]
+        frozen.warns = False
+        known, unseen = (
+            F.normalize(features_of(frozen, part)) for part in (own.examples(rows), data.examples(quietly=True))
+        )
+        return known, self.predictor.classes.targets(own.corpus.take("target", rows)), unseen
+
+    def samples(self, examples: list[Example], records: list[Scored]) -> list[Sample]:
+        return [
+            {"input": self.shown(own.input), "expected": ", ".join(own.target), "predicted": self._answer(found.record)}
+            for own, found in zip(examples, records, strict=True)
+        ]
+
+    def shown(self, item: Any) -> Any:
+        return item[:1000]
+
+    def panel(self, sample: Sample) -> tuple[Subject, str]:
+        subject, is_right = self.predictor.subject(sample["input"]), sample["predicted"] == sample["expected"]
+        return subject, subject.predict() + (", right" if is_right else f", but it is {sample['expected']}")
+
+
+class ClassificationScorer(HeadScorer[Model]):
     reports_top_k: ClassVar[bool] = False
     """Whether its metrics include top-5 accuracy, given enough classes."""
 
@@ -56,26 +119,17 @@ class ClassificationScorer(Scorer[Model, Scored]):
         return [Metric("accuracy", higher_is_better=True), LOSS]
 
     @property
-    def has_confusion(self) -> bool:
+    def has_picture(self) -> bool:
         return not self.predictor.classes.multilabel
 
-    def records(self, examples: list[Example], features: Tensor | None = None) -> list[Scored]:
-        """`features` are the examples', if those are known already."""
-        predictor, labels = self.predictor, [example.target for example in examples]
-        predictor.require_head()
-        classes, options = predictor.classes, {k: v for k, v in self.chosen.items() if k in predictor.options}
-        if not classes.multilabel and not all(len(keys) == 1 for keys in labels):
+    def _records(self, outputs: Tensor, targets: list[list[str]]) -> list[Record]:
+        classes = self.predictor.classes
+        if not classes.multilabel and not all(len(keys) == 1 for keys in targets):
             raise InputError("This model gives one label an example, and the data has several.")
-        encoded, records = predictor.encode([example.input for example in examples if features is None]), []
-        for start in range(0, len(labels), size := max(1, _LOGITS_AT_ONCE // len(classes))):
-            if features is None:
-                logits = predictor.logits(encoded[start : start + size], self.batch_size, **options)
-            else:
-                logits = predictor.network.head(features[start : start + size].to(predictor.device)).cpu()
-            targets = classes.targets(labels[start : start + size])
-            records += record_batch(logits, targets, classes.multilabel, predictor.temperature)
-        texts = (example.input[:_EXCERPT] if isinstance(example.input, str) else None for example in examples)
-        return list(map(Scored, records, (example.place for example in examples), texts))
+        return record_batch(outputs, classes.targets(targets), classes.multilabel, self.predictor.temperature)
+
+    def _answer(self, record: Record) -> str:
+        return ", ".join(self.predictor.classes.keys[number] for number in record.predicted)
 
     def score(self, records: Sequence[Scored]) -> dict[str, float]:
         return self._scores(records).metrics
@@ -88,27 +142,12 @@ class ClassificationScorer(Scorer[Model, Scored]):
         return self._scores(records).temperature()
 
     def baselines(self, data: EvaluationData, count: int) -> dict[str, list[np.ndarray]]:
-        """By name, the classes that each predicts for the `count` examples."""
-        baselines = {"majority": majority(self.predictor.classes, count)}
-        if data.pretrained and not self.chosen.get("no_baseline"):
-            try:
-                baselines["linear_probe"] = self._probe_baseline(data, data.pretrained)
-            except (InputError, OSError) as error:
-                logger.warning(f"The linear probe is left out: {error}")
-        return baselines
+        return {"majority": majority(self.predictor.classes, count)} | super().baselines(data, count)
 
-    def _probe_baseline(self, data: EvaluationData, name: str) -> list[np.ndarray]:
-        """On the features of the model that the run started from, scaled to length 1."""
-        classes, own, origin = self.predictor.classes, data.own, open_model(name, self.predictor.task)
-        rows, description = probe_rows(own), self.predictor.description
-        logger.info(f"Fitting a linear probe on {name}; --no_baseline skips it.")
-        frozen: Any = module_over(origin, name, description).to(self.predictor.device).predictors()[""]
-        frozen.warns = False
-        known, unseen = (
-            F.normalize(features_of(frozen, part)) for part in (own.examples(rows), data.examples(quietly=True))
-        )
+    def _probe(self, data: EvaluationData, known: Tensor, targets: Tensor, unseen: Tensor) -> list[np.ndarray]:
+        classes = self.predictor.classes
         weights = classes.balanced_weights() if data.model_settings.get("class_weights") == "balanced" else None
-        probe = fit_probe(known, classes.targets(own.corpus.take("target", rows)), classes.multilabel, weights)
+        probe = fit_probe(known, targets, classes.multilabel, weights)
         parts = unseen.split(max(1, _LOGITS_AT_ONCE // len(classes)))
         return [row for part in parts for row in class_numbers(decide(F.linear(part, *probe[:2]), classes.multilabel))]
 
@@ -125,27 +164,9 @@ class ClassificationScorer(Scorer[Model, Scored]):
             "per_class": scores.per_class(),
             "mistakes": [
                 {"place": records[row].place, "text": records[row].text, **mistake}
-                for row, mistake in scores.mistakes(_MISTAKES).items()
+                for row, mistake in scores.mistakes(MISTAKES).items()
             ],
         }
-
-    def samples(self, examples: list[Example], records: list[Scored]) -> list[Sample]:
-        names = self.predictor.classes.keys
-        return [
-            {
-                "input": self.shown(example.input),
-                "expected": ", ".join(example.target),
-                "predicted": ", ".join(names[number] for number in scored.record.predicted),
-            }
-            for example, scored in zip(examples, records, strict=True)
-        ]
-
-    def shown(self, item: Any) -> Any:
-        return item[:1000]
-
-    def panel(self, sample: Sample) -> tuple[Subject, str]:
-        subject, is_right = self.predictor.subject(sample["input"]), sample["predicted"] == sample["expected"]
-        return subject, subject.predict() + (", right" if is_right else f", but it is {sample['expected']}")
 
     def _scores(self, records: Sequence[Scored]) -> Scores:
         return Scores([scored.record for scored in records], self.predictor.classes, top_k=self.reports_top_k)

@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 
 from triptych.core import CoreConfig
@@ -11,7 +12,7 @@ from triptych.data.tokenizer import Tokenizer
 from triptych.inference.forms import POSITIONS
 from triptych.inference.published import DRAFT, Draft, Family, Published, published_activation
 from triptych.inference.weights import Reading, Weights
-from triptych.tasks.documents.model import DocumentClassifierConfig, DocumentDescription
+from triptych.tasks.documents.model import SEGMENT, DocumentClassifierConfig, DocumentDescription
 from triptych.tasks.documents.published import (
     MEAN_BLOCK,
     describe_documents,
@@ -75,6 +76,7 @@ def _describe(model: Published) -> tuple[DocumentClassifierConfig, DocumentDescr
         pooling="mean" if takes_mean else model.pooling(),
         head_norm=False,
         head_activation="relu" if is_distilled else "tanh",
+        segments=not is_distilled and theirs.get("type_vocab_size", 2) > 1,
     )
     skipped = _skipped_positions(kind, theirs.get("pad_token_id", 1) or 0)
     return config, *describe_documents(model, theirs["max_position_embeddings"] - skipped)
@@ -88,12 +90,13 @@ def _convert(kind: str, weights: Weights, config: DocumentClassifierConfig, data
         weights.pair(POSITIONS, positions)
         block, blocks, head = _DISTILBERT_BLOCK, "transformer.layer", ("pre_classifier", "classifier")
     else:
-        # A document is one segment, so the first segment's vector is simply part of every position's.
+        # The first segment's vector is part of every position's, and the second is kept as its difference from that.
+        count = 1 + bool(config.segments)
         weights.link(
-            [POSITIONS],
+            [POSITIONS, SEGMENT][:count],
             [positions, "embeddings.token_type_embeddings.weight"],
-            lambda table, segments: [table[skipped:] + segments[0]],
-            lambda table: [F.pad(table, (0, 0, skipped, 0)), table.new_zeros(1, table.shape[1])],
+            lambda table, rows: [table[skipped:] + rows[0], *(rows[1:count] - rows[0])],
+            lambda table, *second: [F.pad(table, (0, 0, skipped, 0)), torch.stack([0 * table[0], *second])],
         )
         block, blocks = _BERT_BLOCK, "encoder.layer"
         head = ("classifier.dense", "classifier.out_proj") if skipped else ("pooler.dense", "classifier")
@@ -120,7 +123,11 @@ def _publish(kind: str, draft: Draft) -> dict[str, Any]:
             | {"activation": activation}
         )
     options |= {name: getattr(core, ours) for ours, name in _BERT_SIZES.items()}
-    return options | {"hidden_act": activation, "layer_norm_eps": core.norm_epsilon, "type_vocab_size": 1}
+    return options | {
+        "hidden_act": activation,
+        "layer_norm_eps": core.norm_epsilon,
+        "type_vocab_size": 1 + draft.config.segments,
+    }
 
 
 def _family(kind: str, name: str, backbone: str) -> Family:

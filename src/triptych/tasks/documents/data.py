@@ -1,10 +1,10 @@
 """Labelled documents, from a table or from a folder for each class."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -12,7 +12,7 @@ import torch
 
 from triptych.data.corpus import Corpus, CorpusFacts, TokenStore, percentiles, write_tokens
 from triptych.data.files import columns
-from triptych.data.files.formats import is_text_file
+from triptych.data.files.kinds import is_text_file
 from triptych.data.files.table import HeaderHint, Row, Table, plain
 from triptych.data.loader import Batch
 from triptych.data.module import Length
@@ -20,11 +20,12 @@ from triptych.data.options import option
 from triptych.data.plan import ExamplePlan
 from triptych.data.sources import Source
 from triptych.data.text import join_fields, read_document
-from triptych.errors import InputError, require, require_range
+from triptych.errors import InputError, listing, require, require_range
 from triptych.nn.tokens import Tokens, both_ends
 from triptych.places import cache_root
 from triptych.tasks.classification.reader import ClassificationOptions, ClassificationReader, describe_classes
 from triptych.tasks.documents.model import DocumentDescription, LongDocuments
+from triptych.tasks.documents.pairs import Pair, joined, kept_places
 from triptych.tasks.text import TextDataModule, TextOptions, encode_column
 
 NEWSGROUPS = "sklearn:20newsgroups"
@@ -34,8 +35,10 @@ _HEADINGS = ("subject", "title", "headline")
 
 @dataclass(frozen=True, kw_only=True)
 class DocumentOptions(ClassificationOptions, TextOptions):
-    text_column: str | list[str] | None = option(None, "table", "column")
+    text_column: columns.Choice = option(None, "table", "column")
     """The text's column, or several to join: subject,body. Default: the column named text, body or the like."""
+    pair_column: str | int | None = option(None, "table", "column")
+    """The second text of each pair. Default: that of premise and hypothesis, sentence1 and sentence2, or the like."""
     max_length: int = option(1000, "model")
     """Most tokens that the model takes at once."""
     long_documents: LongDocuments = option("truncate", "model")
@@ -73,6 +76,8 @@ def _newsgroups_table(split: str) -> Table:
 
 class DocumentReader(ClassificationReader[DocumentOptions]):
     input_role = "text"
+    reads_pairs: bool | None = None
+    """None until the model or the first table has settled it."""
 
     @cached_property
     def source(self) -> Source:
@@ -80,18 +85,40 @@ class DocumentReader(ClassificationReader[DocumentOptions]):
 
     @property
     def header_hint(self) -> HeaderHint:
-        return columns.header_hint(
-            columns.TEXT, columns.LABEL, chosen=self._named_columns("text_column", "label_column")
-        )
+        named = self._named_columns("text_column", "pair_column", "label_column")
+        return columns.header_hint(columns.TEXT, columns.LABEL, columns.PAIRS, chosen=named)
+
+    def _lookahead(self) -> Self:
+        reader = super()._lookahead()
+        reader.reads_pairs = self.reads_pairs
+        return reader
 
     def _input_columns(self, table: Table) -> list[str]:
-        chosen = self._chosen("text_column", table)
-        names = columns.choose_text_columns(table, chosen, "--data.text_column")
-        if not chosen and (heading := next((name for name in table.columns if plain(name) in _HEADINGS), None)):
-            self.report.warn(
-                f"The column {heading!r} is not read. To add it, set --data.text_column '{heading},{names[0]}'."
+        """The last is the second text, if it `reads_pairs`."""
+        chosen, second = (self._chosen(name, table) for name in ("text_column", "pair_column"))
+        may_pair = self.reads_pairs is not False and self.options.detect_layout
+        if may_pair and chosen is None and second is None and (pair := columns.obvious_pair(table)):
+            chosen, second = [pair[0]], pair[1]
+        if self.reads_pairs not in (None, second is not None):
+            raise InputError(
+                f"{table.name}: this model reads pairs, so give --data.text_column and --data.pair_column."
+                if self.reads_pairs
+                else "This model was trained on single texts: leave out --data.pair_column."
             )
-        return names
+        self.reads_pairs = second is not None
+        last = [] if second is None else columns.chosen_columns(table, [second], "--data.pair_column")  # type: ignore[list-item]
+        rest = replace(table, columns=[name for name in table.columns if chosen is not None or name not in last])
+        names = columns.choose_text_columns(rest, chosen, "--data.text_column", self.report.warn)
+        require(not set(last) & set(names), f"The column {listing(last)} cannot be both texts of a pair.")
+        headings = [name for name in rest.columns if plain(name) in _HEADINGS and name not in names]
+        if headings and not chosen:
+            self.report.warn(
+                f"The column {headings[0]!r} is not read. To add it, set --data.text_column '{headings[0]},{names[0]}'."
+            )
+        return [*names, *last]
+
+    def _roles(self, inputs: list[str]) -> dict[str, list[str]]:
+        return {"text": inputs[:-1], "pair": inputs[-1:]} if self.reads_pairs else {"text": inputs}
 
     def _row_input(self, table: Table, values: list[Any]) -> list[Any]:
         return values
@@ -101,10 +128,12 @@ class DocumentReader(ClassificationReader[DocumentOptions]):
 
     def _load(self, raw: Path | list[Any]) -> str:
         if isinstance(raw, Path):
+            require(not self.reads_pairs, "it is one text, and this model reads pairs from a table")
             text = read_document(raw, self.options.encoding, lambda m: self.report.warn(m, "files are not UTF-8"))
         else:
             require(not any(isinstance(value, dict | list | bytes) for value in raw), "its text is not a string")
-            text = join_fields(raw)
+            text = Pair.of(raw) if self.reads_pairs else join_fields(raw)
+            require(all(text.split("\t")) or not self.reads_pairs, "one text of its pair is empty")
         require(text, "it has no text")
         return text
 
@@ -119,6 +148,9 @@ class DocumentData(TextDataModule[DocumentOptions, DocumentDescription]):
         reader = DocumentReader(self.options, description.classes if description else None)
         if description and description.text_columns:
             reader.familiar_columns["text_column"] = description.text_columns
+        if description and (description.pair_column or not description.may_read_pairs):
+            reader.reads_pairs = bool(description.pair_column)
+            reader.familiar_columns["pair_column"] = description.pair_column
         return reader
 
     @cached_property
@@ -144,10 +176,12 @@ class DocumentData(TextDataModule[DocumentOptions, DocumentDescription]):
         return {"inputs": self.description.batch(documents), "targets": targets.float()}
 
     def _augment(self, tokens: np.ndarray) -> Tokens:
-        options = self.options
+        options, data = self.options, self.description
         if options.token_dropout:
-            kept = tokens[(torch.rand(len(tokens)) >= options.token_dropout).numpy()]
+            kept = tokens[(torch.rand(len(tokens)) >= options.token_dropout).numpy() | (tokens == data.control.end)]
             tokens = kept if len(kept) else tokens
+        if data.pair_column:
+            return tokens[kept_places(tokens, data.room, data.control)]
         length = min(options.train_crop or options.max_length, self.description.room)
         if options.long_documents == "ends" and not options.train_crop:
             return both_ends(tokens, length)
@@ -166,18 +200,29 @@ class DocumentData(TextDataModule[DocumentOptions, DocumentDescription]):
             max_length=options.max_length,
             long_documents=options.long_documents,
             text_columns=reader.report.columns.get("text", []),
+            pair_column=reader.report.columns.get("pair", [None])[0],
             classes=classes,
             control=self.control,
         )
         require(description.room >= 1, "data.max_length leaves no room between this model's start and end tokens.")
-        encoded = encode_column(tokenizer, corpus.stream("input"), "texts", reader.report.warn)
+        texts = corpus.stream("input")
+        if description.pair_column:
+            require(
+                options.long_documents == "truncate", "A long pair is cut, so data.long_documents must be truncate."
+            )
+            require(description.room >= 4, "data.max_length leaves no room for both texts of a pair.")
+            texts = (side for text in texts for side in text.split("\t"))
+        encoded = encode_column(tokenizer, texts, "texts", reader.report.warn)
+        if description.pair_column:
+            encoded = (joined(*sides, self.control) for sides in zip(encoded, encoded, strict=True))
         lengths = write_tokens(folder, "input", encoded).lengths
         excess = (lengths - description.room).clip(0)
         truncated = {"examples": int(np.count_nonzero(excess)), "token_share": float(excess.sum() / lengths.sum())}
         if truncated["examples"] and options.long_documents == "truncate":
+            way = "raise --data.max_length" if description.pair_column else "set --data.long_documents windows"
             reader.report.warn(
                 f"{truncated['examples']:,} documents are cut to {options.max_length:,} tokens, which loses "
-                f"{truncated['token_share']:.1%} of all tokens. To read them whole, set --data.long_documents windows."
+                f"{truncated['token_share']:.1%} of all tokens. To read them whole, {way}."
             )
         text = {"vocabulary_size": len(tokenizer), "max_length": options.max_length, "truncated": truncated}
         return description, {**details, **text, "lengths": {"text": percentiles(lengths)}}

@@ -23,6 +23,7 @@ _ROW_WIDTH = 8
 """Narrow, since the optimiser passes over the whole table at every step."""
 _HASH_PRIME = 1_000_003
 """Stored models depend on it."""
+SEGMENT = "embedding_segment"
 _HEAD_ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "gelu": nn.GELU}
 LongDocuments = Literal["truncate", "ends", "windows"]
 
@@ -31,10 +32,17 @@ LongDocuments = Literal["truncate", "ends", "windows"]
 class DocumentDescription(TextDescription, ClassifierDescription):
     long_documents: LongDocuments
     text_columns: list[str]
+    pair_column: str | None = None
+    """Set if each input is a pair of texts."""
 
     @property
     def input_columns(self) -> list[str]:
-        return self.text_columns
+        return [*self.text_columns, *filter(None, [self.pair_column])]
+
+    @property
+    def may_read_pairs(self) -> bool:
+        """A published model does not say whether it was trained on them."""
+        return bool(self.pair_column) or (self.control.frame_documents and not self.classes.examples)
 
     def batch(self, documents: Sequence[Tokens]) -> Tensor:
         return pad(documents, self.control, start=self.control.frame_documents, end=self.control.frame_documents)
@@ -75,6 +83,8 @@ class DocumentClassifierConfig(TextModelConfig):
     """Rows in a hashed table of token pairs, such as 262144, whose vectors are added to the tokens'."""
     embedding_offset: float = 0.0
     """Add to every token one learned vector that starts with this deviation, such as 1."""
+    segments: bool | None = None
+    """Add a learned vector to the second text of a pair. Default: as the pretrained model does, or else yes."""
 
     def __post_init__(self) -> None:
         require_range(self, "model.", "bigram_buckets", low=0, high=MAX_BUCKETS)
@@ -98,6 +108,8 @@ class DocumentClassifier(nn.Module):
         # LayerNorm scales a rare word's small embedding up to the size of a common one, unless both share a vector.
         offset = config.embedding_offset
         self.embedding_offset = nn.Parameter(offset * torch.randn(core.width)) if offset else None
+        has_segments = bool(data.pair_column) if config.segments is None else config.segments
+        self.embedding_segment = nn.Parameter(torch.zeros(core.width)) if has_segments else None
         self.encoder = encoder or Stack(core)
         self.head = nn.Sequential(
             OrderedDict(
@@ -122,7 +134,11 @@ class DocumentClassifier(nn.Module):
         if self.adds_cls:
             tokens = F.pad(tokens, (1, 0), value=self.control.start)
         real = tokens != self.control.pad
-        x = self.embedding(tokens)
+        if self.embedding_segment is None:
+            x = self.embedding(tokens)
+        else:
+            is_end = (tokens == self.control.end).long()
+            x = self.embedding(tokens, added=(is_end.cumsum(1) > is_end)[..., None] * self.embedding_segment)
         if noise is not None:
             x = x + noise * (x.detach() * real[..., None]).norm(dim=(1, 2), keepdim=True)
         if self.embedding_offset is not None:

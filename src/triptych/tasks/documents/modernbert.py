@@ -46,6 +46,7 @@ def _describe(model: Published) -> tuple[DocumentClassifierConfig, DocumentDescr
         embedding_norm=True,
         pooling=model.pooling(theirs.get("classifier_pooling", "cls")),
         global_cls=False,
+        segments=False,
         head_norm="last",
         head_activation=model.activation("classifier_activation", "gelu", _HEAD_ACTIVATIONS),
     )

@@ -3,8 +3,8 @@
 import logging
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -15,12 +15,13 @@ from triptych.data.text import fitting_bleu_tokenizer
 from triptych.errors import InputError, require_range
 from triptych.tasks.classification.classes import Classes, decide
 from triptych.tasks.classification.module import ClassificationConfig, ClassificationModule
-from triptych.tasks.classification.scorer import ClassificationScorer
+from triptych.tasks.classification.regression import RegressionScorer
+from triptych.tasks.classification.scorer import ClassificationScorer, HeadScorer
 from triptych.tasks.classification.scores import class_numbers, indicator
-from triptych.tasks.documents.model import DocumentClassifier, DocumentClassifierConfig, DocumentDescription
+from triptych.tasks.documents.model import SEGMENT, DocumentClassifier, DocumentClassifierConfig, DocumentDescription
 from triptych.tasks.documents.predictor import DocumentPredictor
 from triptych.training.evaluation_data import EvaluationData
-from triptych.training.unused import needs, replaced_by_own_loss
+from triptych.training.unused import Rule, needs, replaced_by_own_loss
 
 logger = logging.getLogger(__name__)
 
@@ -47,11 +48,21 @@ class DocumentModule(ClassificationModule[DocumentTaskConfig, DocumentDescriptio
         *ClassificationModule.unused_rules,
         replaced_by_own_loss(r"model\.adversarial_noise"),
         needs(r"model\.global_cls", "model.pooling", "cls"),
+        Rule(r"model\.segments", lambda f: not f.data.description.pair_column, "the data has no pairs of texts"),
+        Rule(r"data\.train_crop", lambda f: f.data.description.pair_column, "a pair is read from its starts"),
     )
 
     @property
     def why_not_sharded(self) -> str | None:
         return "model.adversarial_noise, which takes two backward passes" if self.config.adversarial_noise else None
+
+    def adapt_weights(self, weights: dict[str, Tensor], origin: DocumentDescription) -> str:
+        fresh = self.network.state_dict()
+        if SEGMENT in fresh:
+            weights.setdefault(SEGMENT, torch.zeros(fresh[SEGMENT].shape))
+        elif self.config.segments is None:
+            weights.pop(SEGMENT, None)
+        return super().adapt_weights(weights, origin)
 
     def summed_loss(self, batch: Batch) -> Tensor:
         if not self.config.adversarial_noise or not torch.is_grad_enabled():
@@ -70,10 +81,10 @@ class DocumentModule(ClassificationModule[DocumentTaskConfig, DocumentDescriptio
         return self.config.adversarial_noise * F.normalize(slope.flatten(1), eps=1e-20).view(shape)
 
 
-class DocumentScorer(ClassificationScorer[DocumentPredictor]):
+class _OnDocuments(HeadScorer[DocumentPredictor]):
     options = ("long_documents", "no_baseline")
 
-    def baselines(self, data: EvaluationData, count: int) -> dict[str, list[np.ndarray]]:
+    def baselines(self, data: EvaluationData, count: int) -> dict[str, Any]:
         baselines = super().baselines(data, count)
         if self.chosen.get("no_baseline"):
             return baselines
@@ -93,6 +104,16 @@ class DocumentScorer(ClassificationScorer[DocumentPredictor]):
         return baselines
 
 
+class DocumentRegressionScorer(_OnDocuments, RegressionScorer[DocumentPredictor]):
+    pass
+
+
+class DocumentScorer(_OnDocuments, ClassificationScorer[DocumentPredictor]):
+    @classmethod
+    def suited_to(cls, description: DocumentDescription) -> type[HeadScorer[DocumentPredictor]]:
+        return DocumentRegressionScorer if description.classes.scale else cls
+
+
 def tfidf_linear(
     train_texts: Iterable[str],
     train_labels: list[list[str]],
@@ -100,10 +121,11 @@ def tfidf_linear(
     classes: Classes,
     *,
     spaced: bool = True,
-) -> list[np.ndarray]:
-    """A linear SVM on TF-IDF of 1- and 2-grams: of words or, for a script that is not `spaced`, of characters."""
+) -> Any:
+    """A linear SVM, or ridge regression, on TF-IDF of 1- and 2-grams of words or, if not `spaced`, of characters."""
     # Importing scikit-learn takes a second, and training never needs it.
     from sklearn.feature_extraction.text import TfidfVectorizer
+    from sklearn.linear_model import Ridge
     from sklearn.multiclass import OneVsRestClassifier
     from sklearn.svm import LinearSVC
 
@@ -114,6 +136,8 @@ def tfidf_linear(
         min_df=2 if len(train_labels) >= 1000 else 1,
     )
     features = vectorizer.fit_transform(train_texts)
+    if classes.scale:
+        return Ridge().fit(features, [float(key) for (key,) in train_labels]).predict(vectorizer.transform(texts))
     # Each class takes a weight for every feature, and a pass over every example.
     if len(classes) > _FEW_CLASSES and len(classes) * sum(features.shape) > _MOST_NUMBERS:
         raise InputError(f"an SVM for each of {len(classes):,} classes would take too much time and memory.")

@@ -1,6 +1,8 @@
 import logging
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
 from os import PathLike
 from pathlib import Path
 from typing import Any, get_args
@@ -9,10 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from triptych.data.files.table import match_column
+from triptych.data.files.columns import PAIRS, choose_text_columns, chosen_columns, header_hint, obvious_pair
+from triptych.data.files.table import HeaderHint, Table, match_column
 from triptych.data.text import join_fields, read_document
 from triptych.data.tokenizer import Tokenizer
 from triptych.errors import InputError, listing, require
+from triptych.inference.inputs import InputReader
 from triptych.inference.predictor import BATCH_SIZE, Card, OnnxGraph
 from triptych.inspection.subjects import Labels, Subject, encode_spans, one_hot
 from triptych.nn.tokens import Tokens, both_ends
@@ -23,6 +27,7 @@ from triptych.tasks.documents.model import (
     DocumentDescription,
     LongDocuments,
 )
+from triptych.tasks.documents.pairs import Pair, joined, kept_places
 
 logger = logging.getLogger(__name__)
 
@@ -35,11 +40,45 @@ class _Start(list[int]):
         self.text = text
 
 
+class DocumentInputs(InputReader):
+    """A pair comes from two columns, or from a line with a tab in it."""
+
+    takes_pairs = True
+
+    def header_hint(self) -> HeaderHint:
+        return HeaderHint(super().header_hint().names | header_hint(PAIRS, chosen=[self.pair_column]).names)
+
+    def input_columns(self, table: Table) -> list[str]:
+        data = self.description
+        require(data.may_read_pairs or not self.pair_column, "--pair_column is for a model that reads pairs.")
+        if self.pair_column:
+            second = chosen_columns(table, [self.pair_column], "--pair_column")
+            rest = replace(table, columns=[name for name in table.columns if name not in second])
+            names = [*choose_text_columns(table if self.column else rest, self.column, "--column", self.warn), *second]
+        else:
+            is_familiar = self.column or (data.pair_column and set(data.input_columns) <= set(table.columns))
+            names = obvious_pair(table) if data.may_read_pairs and not is_familiar else []
+        is_pair = bool(names or data.pair_column)
+        names = names or super().input_columns(table)
+        require(names[1:] or not is_pair, f"{table.name}: this model reads pairs, so give --column and --pair_column.")
+        self._has_pairs[table.name] = is_pair
+        return names
+
+    def from_cells(self, table: Table, place: str, cells: list[Any]) -> str:
+        text = super().from_cells(table, place, cells)
+        return Pair.of(cells) if text and self._has_pairs[table.name] else text
+
+    @cached_property
+    def _has_pairs(self) -> dict[str, bool]:
+        return {}
+
+
 class DocumentPredictor(Classifier[DocumentClassifierConfig, DocumentDescription]):
-    """Takes strings, paths of text files, or rows that hold the text columns of training."""
+    """Takes strings, paths of text files, pairs of strings, or rows that hold the text columns of training."""
 
     config_type = DocumentClassifierConfig
     description_type = DocumentDescription
+    reader_type = DocumentInputs
     network_type = DocumentClassifier
     options = ("top_k", "long_documents")
     card = Card("text-classification", "A document classifier", '"A text to classify."')
@@ -47,11 +86,15 @@ class DocumentPredictor(Classifier[DocumentClassifierConfig, DocumentDescription
 
     def encode(self, inputs: list[Any], first: int = 1) -> list[Any]:
         texts = [self.text_of(item, number) for number, item in enumerate(inputs, first)]
-        starts = [self.needed_text(text, "truncate") for text in texts]
-        return [
-            tokens if len(start) == len(text) else _Start(tokens, text)
-            for tokens, start, text in zip(self.tokenizer.encode(starts), starts, texts, strict=True)
-        ]
+        starts = [[self.needed_text(side, "truncate") for side in _sides(text)] for text in texts]
+        encoded = iter(self.tokenizer.encode([side for sides in starts for side in sides]))
+
+        def tokens(text: str, sides: list[str]) -> list[int]:
+            if sides[1:]:
+                return joined(next(encoded), next(encoded), self.description.control)
+            return next(encoded) if len(sides[0]) == len(text) else _Start(next(encoded), text)
+
+        return list(map(tokens, texts, starts))
 
     def needed_text(self, text: str, mode: str) -> str:
         """As much of a document as gives the same `windows`."""
@@ -81,8 +124,17 @@ class DocumentPredictor(Classifier[DocumentClassifierConfig, DocumentDescription
         """The runs of tokens that the network is given for a document."""
         if isinstance(tokens, _Start) and mode != "truncate":
             (tokens,) = self.tokenizer.encode([self.needed_text(tokens.text, mode)])
-        size = self.description.room
-        if len(tokens) <= size:
+        size, control = self.description.room, self.description.control
+        if len(tokens) <= size or control.end not in tokens:
+            return self._runs(tokens, mode)
+        require(mode == "truncate", "A long pair is cut, so long_documents must be truncate.")
+        if self.warns:
+            self.warns = False
+            logger.warning(f"Pairs longer than {size:,} tokens lose the end of their longer text.")
+        return [np.asarray(tokens)[kept_places(tokens, size, control)].tolist()]
+
+    def _runs(self, tokens: Tokens, mode: str) -> Sequence[Tokens]:
+        if len(tokens) <= (size := self.description.room):
             return [tokens]
         if mode == "ends":
             return [both_ends(tokens, size)]
@@ -98,29 +150,50 @@ class DocumentPredictor(Classifier[DocumentClassifierConfig, DocumentDescription
         return [tokens[:size]]
 
     def text_of(self, item: object, number: int = 1) -> str:
-        if isinstance(item, PathLike):
-            return read_document(Path(item))
+        """A `Pair` if it is one."""
+        data = self.description
         if isinstance(item, Mapping):
-            names = self.description.text_columns or ["text"]
-            return join_fields(item[match_column(name, list(item), f"Input {number}")] for name in names)
+            names = data.input_columns or ["text"]
+            item = [item[match_column(name, list(item), f"Input {number}")] for name in names]
+            return Pair.of(item) if data.pair_column else join_fields(item)
+        if isinstance(item, PathLike):
+            item = read_document(Path(item))
+        # Most published models with one output rank passages for a query.
+        splits_at_tab = data.pair_column or (data.may_read_pairs and data.classes.scale)
+        if isinstance(item, Pair) or (splits_at_tab and isinstance(item, str) and item.strip().count("\t") == 1):
+            item = item.split("\t") if isinstance(item, Pair) else item.strip().split("\t")
+        if isinstance(item, tuple | list) and len(item) == 2 and all(isinstance(side, str) for side in item):
+            require(data.may_read_pairs, f"Input {number} is a pair, and this model was trained on single texts.")
+            return Pair.of(item)
         if item is None or isinstance(item, str):
-            return join_fields([item])
+            text = join_fields([item])
+            require(not (text and data.pair_column), f"Input {number} is not a pair: give two texts, a tab apart.")
+            return text
         raise InputError(
-            f"Input {number} is of type {type(item).__name__}: give a string, a Path or a dict of columns."
+            f"Input {number} is of type {type(item).__name__}: give a string, a Path, a pair or a dict of columns."
         )
 
     def subject(self, item: Any) -> Subject:
         self.require_part("has_cls")
         data, network = self.description, self.network
-        text = self.needed_text(self.text_of(item), data.long_documents)
-        ids, spans = encode_spans(self.tokenizer, text)
+        is_pair = isinstance(text := self.text_of(item), Pair)
+        sides = [self.needed_text(side, data.long_documents) for side in _sides(text)]
+        encoded, spans = zip(*(encode_spans(self.tokenizer, side) for side in sides), strict=True)
+        ids = joined(encoded[0], encoded[1], data.control) if is_pair else encoded[0]
         should_warn, self.warns = self.warns and len(ids) > data.room, self.warns and len(ids) <= data.room
-        kept = self.windows(np.arange(len(ids)), data.long_documents)[0]
+        if is_pair:
+            kept: Any = kept_places(ids, data.room, data.control)
+            between = Labels.control(*["[SEP]"] * data.control.separators)
+            whole = Labels.from_spans(sides[0], spans[0]) + between + Labels.from_spans(sides[1], spans[1])
+            labels = Labels([whole.items[i] for i in kept])
+        else:
+            kept = self._runs(np.arange(len(ids)), data.long_documents)[0]
+            labels = Labels.from_spans(sides[0], [spans[0][i] for i in kept])
         if should_warn:
             logger.warning(
                 f"A document has more tokens than the model reads at once, and only {len(kept):,} are shown."
             )
-        tokens, labels = torch.tensor([ids[i] for i in kept]), Labels.from_spans(text, [spans[i] for i in kept])
+        tokens = torch.tensor([ids[i] for i in kept])
         if data.control.frame_documents:
             labels = Labels.control("[CLS]") + labels + Labels.control("[SEP]")
         elif network.adds_cls:
@@ -128,7 +201,8 @@ class DocumentPredictor(Classifier[DocumentClassifierConfig, DocumentDescription
         readout = one_hot(0, len(labels)) if network.has_cls else torch.full((len(labels),), 1 / len(labels))
 
         def without(masks: list[Tensor]) -> Tensor:
-            return data.batch([tokens[~mask].tolist() for mask in masks])
+            is_text = tokens != data.control.end
+            return data.batch([tokens[~is_text.masked_scatter(is_text, mask)].tolist() for mask in masks])
 
         return self._subject(item, data.batch([tokens.tolist()]), labels, readout, without)
 
@@ -138,4 +212,10 @@ class DocumentPredictor(Classifier[DocumentClassifierConfig, DocumentDescription
             "`tokens`: int64 (batch, length), the ids that `tokenizer.json` gives with `encode_special_tokens` on, cut "
             "to `max_length` and padded on the right with `control.pad`"
         )
-        return OnnxGraph(self._calibrated(), "tokens", torch.full((3, 2), 5), axes, usage)
+        if self.description.pair_column:
+            usage += ". Between the texts of a pair, `control.end` stands `control.separators` times"
+        return self._graph(OnnxGraph(self._calibrated(), "tokens", torch.full((3, 2), 5), axes, usage))
+
+
+def _sides(text: str) -> list[str]:
+    return text.split("\t") if isinstance(text, Pair) else [text]

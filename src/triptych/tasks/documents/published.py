@@ -16,7 +16,7 @@ from triptych.inference.vocabulary import read_tokenizer, write_tokenizer
 from triptych.inference.weights import Reading
 from triptych.nn.tokens import ControlTokens
 from triptych.tasks.classification.classes import publish_classes, published_classes
-from triptych.tasks.documents.model import DocumentDescription
+from triptych.tasks.documents.model import SEGMENT, DocumentDescription
 
 _UNFRAMED = "triptych_unframed"
 """Marks a tokenizer that does not put both a start and an end token around a text."""
@@ -41,7 +41,9 @@ def describe_documents(model: Published, max_length: int) -> tuple[DocumentDescr
         long_documents="truncate",
         text_columns=[],
         classes=published_classes(model),
-        control=ControlTokens(pad, start, end, frame_documents=True),
+        control=ControlTokens(
+            pad, start, end, frame_documents=True, separators=1 + model.config["model_type"].endswith("roberta")
+        ),
     )
     return description, tokenizer
 
@@ -52,9 +54,12 @@ def publish_documents(draft: Draft) -> dict[str, Any]:
     adds_cls = draft.config.pooling == "cls" and not is_framed
     fold_embedding_scale(draft)
     tabulate_positions(draft, data.max_length + adds_cls)
-    write_tokenizer(
-        draft, start=is_framed or adds_cls, end=is_framed, strip=True, model_max_length=data.max_length + adds_cls
-    )
+    draft.change(segments=SEGMENT in draft.weights)
+    inputs = ["input_ids", *["token_type_ids"] * draft.config.segments, "attention_mask"]
+    settings = {"model_max_length": data.max_length + adds_cls, "model_input_names": inputs}
+    write_tokenizer(draft, start=is_framed or adds_cls, end=is_framed, strip=True, **settings)
+    if data.pair_column:
+        draft.caveats.append('It reads pairs: give a pipeline {"text": ..., "text_pair": ...}.')
     if len(data.text_columns) > 1:
         draft.caveats.append(
             f"Join the columns {listing(data.text_columns)} into one text, with a line feed between them."

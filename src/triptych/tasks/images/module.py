@@ -10,7 +10,8 @@ from torch import Tensor
 
 from triptych.data.loader import Batch
 from triptych.tasks.classification.module import ClassificationConfig, ClassificationModule
-from triptych.tasks.classification.scorer import ClassificationScorer
+from triptych.tasks.classification.regression import RegressionScorer
+from triptych.tasks.classification.scorer import ClassificationScorer, HeadScorer
 from triptych.tasks.classification.scores import TOP_K_ACCURACY
 from triptych.tasks.images.model import (
     ImageDescription,
@@ -52,10 +53,7 @@ class ImageModule(ClassificationModule[ImageTaskConfig, ImageDescription]):
         return next((math.prod(found.grid or ()) + found.global_tokens for found in embeddings), 0)
 
 
-class ImageScorer(ClassificationScorer[ImagePredictor]):
-    reports_top_k = True
-    constant_metrics = (TOP_K_ACCURACY,)
-
+class _OnImages(HeadScorer[ImagePredictor]):
     @classmethod
     def options_for(cls, data: Any) -> tuple[str, ...]:
         return ("no_baseline",) if data.pretrained else ()
@@ -63,3 +61,16 @@ class ImageScorer(ClassificationScorer[ImagePredictor]):
     def shown(self, item: np.ndarray) -> Image.Image:
         # A run keeps some as files to predict on, which must not be cropped a second time.
         return to_image(with_margin(item, self.predictor.description.image.center_crop))
+
+
+class ImageRegressionScorer(_OnImages, RegressionScorer[ImagePredictor]):
+    pass
+
+
+class ImageScorer(_OnImages, ClassificationScorer[ImagePredictor]):
+    reports_top_k = True
+    constant_metrics = (TOP_K_ACCURACY,)
+
+    @classmethod
+    def suited_to(cls, description: ImageDescription) -> type[HeadScorer[ImagePredictor]]:
+        return ImageRegressionScorer if description.classes.scale else cls

@@ -1,20 +1,20 @@
 """From any picture to the pixels that a model takes."""
 
+import importlib
 import io
 import os
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
-from triptych.data.files.formats import IMAGE_SUFFIXES
-from triptych.data.files.table import Table
-from triptych.data.text import cell_text
+from triptych.data.files.kinds import IMAGE_SUFFIXES
 from triptych.errors import InputError
 
 if TYPE_CHECKING:  # The processes that decode images start faster without torch.
@@ -22,7 +22,7 @@ if TYPE_CHECKING:  # The processes that decode images start faster without torch
 
 MAX_PIXELS = 250_000_000
 # Named so that Pillow never tries a format that starts another program, as EPS does.
-_FORMATS = ["PNG", "JPEG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF"]
+_FORMATS = ["PNG", "JPEG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF", "HEIF"]
 _GREY_MODES = frozenset({"1", "L", "LA", "I", "I;16", "I;16B", "I;16L", "F"})
 _PIXELS_AT_ONCE, _LONGEST_ASPECT = 1 << 22, 100
 _ORIGINAL_SIDES = 4
@@ -134,7 +134,7 @@ def keep_original(source: ImageSource, size: int, channels: int, value_range: Va
         shape = round(image.width * scale), round(image.height * scale)
         image = _resized(image, shape, (0, 0, *image.size), channels, "bicubic", value_range)
         image.info.clear()
-        if kind in ("JPEG", "MPO"):  # A photo would take several times as long to load from a PNG.
+        if kind in ("JPEG", "MPO", "HEIF"):  # A photo would take several times as long to load from a PNG.
             image.save(file := io.BytesIO(), "jpeg", quality=95, subsampling=0)
         else:
             image.save(file := io.BytesIO(), "png", compress_level=1)
@@ -250,9 +250,21 @@ def _opaque(image: Image.Image) -> Image.Image:
     return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
 
 
+@cache
+def _load_decoders() -> None:
+    Image.init()
+    with suppress(ImportError):
+        importlib.import_module("pillow_heif").register_heif_opener()
+
+
+def _is_heic(source: Any) -> bool:
+    with io.BytesIO(source) if isinstance(source, bytes) else Path(source).open("rb") as file:
+        return file.read(12)[4:] in (b"ftypheic", b"ftypheix", b"ftypmif1", b"ftypmsf1")
+
+
 @contextmanager
 def _opened(source: ImageSource) -> Iterator[Image.Image]:
-    Image.init()
+    _load_decoders()
     formats = [name for name in _FORMATS if name in Image.OPEN]  # Pillow has AVIF from version 11.2.
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -264,21 +276,12 @@ def _opened(source: ImageSource) -> Iterator[Image.Image]:
     except Image.DecompressionBombError as error:
         raise InputError(f"the image is past the limit of {MAX_PIXELS:,} pixels") from error
     except Image.UnidentifiedImageError as error:
+        if "HEIF" not in formats and _is_heic(source):
+            raise InputError("HEIC needs the heic extra: in Triptych's folder, run pip install -e '.[heic]'") from error
         raise InputError(f"it is not an image in a format that can be read ({', '.join(formats)})") from error
-    except (OSError, SyntaxError, ValueError) as error:
+    except (OSError, SyntaxError, ValueError, EOFError) as error:
         raise InputError(f"the image cannot be read ({getattr(error, 'strerror', None) or error})") from error
 
 
 def is_image_file(file: Path) -> bool:
-    # HEIC cannot be decoded, but must be refused by name and not passed over.
-    return file.suffix.lower() in IMAGE_SUFFIXES | {".heic", ".heif"}
-
-
-def image_in_cell(table: Table, cell: Any) -> ImageSource | None:
-    """The bytes or path that a cell holds. The hub's cells are {"bytes": ..., "path": ...}."""
-    if isinstance(cell, dict):
-        cell = cell.get("bytes") or cell.get("path")
-    if isinstance(cell, bytes) or hasattr(cell, "getbands"):
-        return cell
-    written = cell_text(cell)
-    return table.folder / Path(written.replace("\\", "/")).expanduser() if written else None
+    return file.suffix.lower() in IMAGE_SUFFIXES

@@ -1,6 +1,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -10,15 +11,16 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from triptych.data.files.columns import IMAGE, choose_column
 from triptych.data.files.table import Table
 from triptych.errors import InputError, require
 from triptych.inference.inputs import InputReader
 from triptych.inference.predictor import BATCH_SIZE, Card, OnnxGraph
 from triptych.inspection.subjects import Label, Labels, Subject, one_hot
 from triptych.tasks.classification.predictor import Classifier
+from triptych.tasks.images.cells import ImageCells
 from triptych.tasks.images.model import ImageDescription, VisionTransformer, VisionTransformerConfig
-from triptych.tasks.images.pixels import NamedImage, image_in_cell, is_image_file, load_pixels
+from triptych.tasks.images.numbers import with_pictures
+from triptych.tasks.images.pixels import NamedImage, is_image_file, load_pixels
 
 logger = logging.getLogger(__name__)
 
@@ -39,13 +41,23 @@ class ImageInputs(InputReader):
         return file
 
     def from_cells(self, table: Table, place: str, cells: list[Any]) -> NamedImage | None:
-        image = image_in_cell(table, cells[0])
+        image = self._cells(table).image(cells[0])
         if isinstance(image, Path):
             place = f"{place}, {self.from_file(image)}"
         return NamedImage(place, image) if image else None
 
+    def open_table(self, path: Path, section: str | None) -> Table:
+        return with_pictures(super().open_table(path, section))
+
     def obvious_column(self, table: Table) -> str:
-        return choose_column(table, None, IMAGE, "--column")
+        return self._cells(table).column("--column")
+
+    def _cells(self, table: Table) -> ImageCells:
+        return self._known.get(table.name) or self._known.setdefault(table.name, ImageCells(table))
+
+    @cached_property
+    def _known(self) -> dict[str, ImageCells]:
+        return {}
 
 
 class ImagePredictor(Classifier[VisionTransformerConfig, ImageDescription]):
@@ -105,7 +117,8 @@ class ImagePredictor(Classifier[VisionTransformerConfig, ImageDescription]):
             "`pixels`: uint8 (batch, channels, size, size), RGB or grey and not normalised. Turn the image upright, "
             f"put any transparency on white, and {how}: bicubically, unless `resize` below is bilinear"
         )
-        return OnnxGraph(self._calibrated(image.normalise), "pixels", example, {0: torch.export.Dim("batch")}, usage)
+        axes = {0: torch.export.Dim("batch")}
+        return self._graph(OnnxGraph(self._calibrated(image.normalise), "pixels", example, axes, usage))
 
     def _readable(self, item: Any, number: int) -> np.ndarray | None:
         try:

@@ -17,15 +17,17 @@ from PIL import Image
 
 from triptych.data.cache import cache_key
 from triptych.data.files import columns
-from triptych.data.files.table import HeaderHint, Row, Table, plain
+from triptych.data.files.table import HeaderHint, Row, Table, match_column, plain
 from triptych.data.options import option
 from triptych.data.reader import Example, Stored
 from triptych.data.shards import Shards
-from triptych.data.sources import Source, locate
+from triptych.data.sources import Source
 from triptych.errors import InputError, listing, require, require_range
 from triptych.places import cache_root
 from triptych.tasks.classification.reader import ClassificationOptions, ClassificationReader
 from triptych.tasks.images import pixels
+from triptych.tasks.images.cells import ImageCells
+from triptych.tasks.images.numbers import with_pictures
 from triptych.tasks.images.pixels import ImageFormat, ImageSource, Resize, ValueRange
 from triptych.tasks.images.store import Decoder, Decoding, Measuring, address, in_groups
 
@@ -66,7 +68,7 @@ class Augmentation:
 
 @dataclass(frozen=True, kw_only=True)
 class ImageOptions(ClassificationOptions):
-    image_column: str | None = option(None, "table", "column")
+    image_column: str | int | None = option(None, "table", "column")
     """The column of images or of their paths. Default: the one named image, path, file or the like."""
     image_size: int | None = option(None, "preparation")
     """Side of the square that images are resized to. Default: their median side, up to 64, or a pretrained model's."""
@@ -132,6 +134,7 @@ class ImageReader(ClassificationReader[ImageOptions]):
     input_role = "image"
     resize: Resize = "quick"
     shards: Shards | None = None
+    _last_cells: ImageCells | None = None
 
     def fit(self, image: ImageFormat) -> None:
         """Has images read as a trained model takes them."""
@@ -146,7 +149,7 @@ class ImageReader(ClassificationReader[ImageOptions]):
 
     @cached_property
     def source(self) -> Source:
-        return built_in_source(self.options.path) or locate(self.options.path, self.options.subset, self.report.warn)
+        return built_in_source(self.options.path) or super().source
 
     @property
     def header_hint(self) -> HeaderHint:
@@ -163,19 +166,21 @@ class ImageReader(ClassificationReader[ImageOptions]):
 
     def _named_files(self) -> Iterator[Path]:
         """Those that tables name. A table that holds all its images is large, so that is noted and not found anew."""
-        reader = self._lookahead()
-        for part in itertools.chain.from_iterable(map(self._parts, self.source.parts)):
+        reader, options = self._lookahead(), self.options
+        for split, part in ((name, own) for name in self.source.parts for own in self._parts(name)):
             if isinstance(part, Path) and part.is_dir():
                 continue
-            table = reader._open(part, self.header_hint)
-            (column,) = reader._input_columns(table)
-            settings = [table.name, column, self.options.sheet, self.source.versions]
+            settings = [part.name, split, options.image_column, options.sheet, options.header, self.source.versions]
             note = cache_root() / "self-contained" / cache_key(settings, [part] if isinstance(part, Path) else [])
             if note.exists():
                 continue
+            try:
+                (column,) = reader._input_columns(table := reader._table(part, split))
+            except InputError:  # Reading it says what is wrong, or sets it aside.
+                continue
             names_files = False
             for row in table.rows():
-                image = pixels.image_in_cell(table, row.cells.get(column))
+                image = reader._cells(table).image(row.cells.get(column))
                 if isinstance(image, Image.Image):  # torchvision's sets give nothing else, and are slow to read.
                     break
                 if isinstance(image, Path):
@@ -253,10 +258,20 @@ class ImageReader(ClassificationReader[ImageOptions]):
         return (example.input for example in self._lookahead().examples(split) if example.input is not None)
 
     def _input_columns(self, table: Table) -> list[str]:
-        return [columns.choose_column(table, self._chosen("image_column", table), columns.IMAGE, "--data.image_column")]
+        if (chosen := self._chosen("image_column", table)) is None:
+            return [self._cells(table).column("--data.image_column")]
+        return [match_column(str(chosen), table.columns, table.name, "--data.image_column")]
+
+    def _shaped(self, table: Table) -> Table:
+        return with_pictures(table, self.options.label_column)
+
+    def _cells(self, table: Table) -> ImageCells:
+        if self._last_cells is None or self._last_cells.table is not table:
+            self._last_cells = ImageCells(table)
+        return self._last_cells
 
     def _row_input(self, table: Table, values: list[Any]) -> ImageSource | None:
-        image = pixels.image_in_cell(table, values[0])
+        image = self._cells(table).image(values[0])
         return self._use(image) if isinstance(image, Path) else image
 
     def _is_example(self, file: Path) -> bool:

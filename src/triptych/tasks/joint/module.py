@@ -87,8 +87,9 @@ class JointModule(TaskModule[Any, Any]):
     def combine(self, parts: dict[str, Evaluation]) -> Evaluation:
         """Beside each task's metrics: `score`, the mean of their main ones from 0 to 1, and their mean loss."""
         main = {task: self.members[task].metrics[0] for task in parts}
+        shares = {task: part.metrics[main[task].name] / main[task].scale for task, part in parts.items()}
         metrics = {
-            "score": float(np.mean([part.metrics[main[task].name] / main[task].scale for task, part in parts.items()])),
+            "score": float(np.mean([own if main[task].higher_is_better else 1 - own for task, own in shares.items()])),
             "loss": float(np.mean([part.metrics["loss"] for part in parts.values()])),
         }
         metrics |= {f"{task}/{name}": value for task, part in parts.items() for name, value in part.metrics.items()}

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +11,16 @@ import numpy as np
 
 from triptych.data.corpus import Corpus, CorpusFacts, TokenStore, encode_texts, write_tokens
 from triptych.data.files import columns
-from triptych.data.files.formats import is_table, is_text_file
-from triptych.data.files.layout import data_entries, entries, is_paperwork, require_shards, walk
+from triptych.data.files.kinds import is_table, is_text_file, refuse_unsupported, suffix_of
+from triptych.data.files.layout import data_entries, entries, innermost, is_paperwork, require_shards, walk
+from triptych.data.files.profiles import opened
 from triptych.data.files.table import Table
 from triptych.data.loader import Batch
 from triptych.data.options import option
 from triptych.data.plan import ExamplePlan, Shard, evaluation_shards
 from triptych.data.reader import Example, Reader
-from triptych.data.text import join_fields, read_lines
+from triptych.data.sources import Source, locate
+from triptych.data.text import Unended, join_fields, read_lines
 from triptych.errors import require, require_range
 from triptych.tasks.language_model.model import LanguageModelDescription, inputs_and_targets, pack
 from triptych.tasks.text import TextDataModule, TextOptions
@@ -29,14 +31,24 @@ _PASSAGE = 1000
 # Just before white space, where tokenizers cut anyway, so that passages have the tokens of the whole text.
 _CUTS = [re.compile(r"(?<=\S)[^\S\n]*\n"), re.compile(r"(?<=\S)\s")]
 
+_CODE = set(
+    """.py .pyi .c .h .cc .cpp .hpp .cu .rs .go .java .kt .scala .swift .js .jsx .ts .tsx .rb .php .lua .jl .r .hs
+    .ex .sh .sql .css .scss""".split()  # noqa: SIM905
+)
+_PROSE = {".md", ".markdown", ".rst", ".txt", ".toml", ".yaml", ".yml", ".cfg", ".html", ".cs", ".pl", ".ml"}
+"""What is read with source code. The last three are also the codes of languages, and so do not show a tree of it."""
+_CODE_LAYOUT = "a tree of source code"
+
 END_OF_TEXT = "<|endoftext|>"
 _TOKENS_IN_EVALUATION_BATCH = 8192
 
 
 @dataclass(frozen=True, kw_only=True)
 class LanguageOptions(TextOptions):
-    text_column: str | list[str] | None = option(None, "table", "kept")
+    text_column: columns.Choice = option(None, "table", "kept")
     """In a table, the text's column, or several to join. Default: the column named text, body or the like."""
+    header: bool | None = option(None, "table")
+    """Whether a table's first row names its columns. Default: as it looks."""
     batch_tokens: int = option(4096, "batches")
     """Tokens in a batch, as whole windows of max_length, over all devices together."""
 
@@ -47,9 +59,10 @@ class LanguageOptions(TextOptions):
 
 def passages(lines: Iterable[str]) -> Iterator[str]:
     """Pieces of 1,000 to 3,000 characters, cut at a line's end if there is one. Joined, they are the stripped text."""
-    text = ""
+    text, gap = "", ""
     for line in lines:
-        text, start = f"{text}\n{line}" if text else line.lstrip(), 0
+        text, start = f"{text}{gap}{line}" if text else line.lstrip(), 0
+        gap = "" if isinstance(line, Unended) else "\n"
         while len(text) - start > 3 * _PASSAGE:
             found = (cut.search(text, start + _PASSAGE, start + 3 * _PASSAGE) for cut in _CUTS)
             end = next((match.start() for match in found if match), start + 3 * _PASSAGE)
@@ -64,20 +77,33 @@ class TextReader(Reader[LanguageOptions]):
     least_needed = "Running text is cut into passages of 1,000 characters or more, so give at least 6,000."
     files_read = "Text files are read, but not the scripts beside them; tables are read only if there is no text file."
 
+    @cached_property
+    def source(self) -> Source:
+        """In a tree of source code, `tests/` and `train.py` are no splits."""
+        path = Path(self.options.path).expanduser()
+        inner = innermost(path, wrappers=False) if self.options.detect_layout and path.exists() else None
+        if inner and inner.is_dir() and not (inner / "train").is_dir() and _is_code(list(walk(inner))):
+            return Source({"train": [inner]}, folder=inner, layout=[_CODE_LAYOUT])
+        return locate(self.options, self.report.warn, wrappers=False)
+
     def examples(self, split: str) -> Iterator[Example]:
         for part in self._parts(split):
             if isinstance(part, Table) or is_table(part):
                 hint = columns.header_hint(columns.TEXT, chosen=columns.column_names(self.options.text_column))
-                yield from self._from_table(self._open(part, hint), split)
+                table = opened(partial(self._open, part, split=split), hint, self.options.header)
+                yield from self._from_table(table, split)
             else:
                 self._require_no_groups()
-                self._use(part)
-                lines = read_lines(part, self.options.encoding, lambda m: self.report.warn(m, "files are not UTF-8"))
-                yield from _document(str(part), (line.replace("\xa0", " ") for line in lines))
+                self.report.found("text files")
+                warn = partial(self.report.warn, kind="files are not UTF-8")
+                lines = read_lines(self._use(part), self.options.encoding, warn, any_length=True)
+                yield from _document(str(part), (type(line)(line.replace("\xa0", " ")) for line in lines))
 
     def _parts(self, split: str) -> list[Path | Table]:
         parts = self.source.parts[split]
         paths = [part for part in parts if isinstance(part, Path)]
+        if _CODE_LAYOUT in self.source.layout:
+            return [file for file in walk(paths[0]) if suffix_of(file) in _CODE | _PROSE]
         content = [entry for path in paths for entry in (data_entries(path) if path.is_dir() else [path])]
         files = [file for entry in content for file in walk(entry)]
         # Beside text files, a table is usually their catalogue.
@@ -87,19 +113,29 @@ class TextReader(Reader[LanguageOptions]):
             if notes := {file for file in beside if file.suffix.lower() == ".md" and not is_paperwork(file)}:
                 texts = sorted(notes.union(texts))
         used = texts or list(filter(is_table, files))
+        refuse_unsupported([] if used else files)
         require(used or not paths, f"{self.options.path} holds neither text files nor a table.")
         if used and not texts:
             require_shards(used)
         return [*(part for part in parts if isinstance(part, Table)), *used]
 
     def _from_table(self, table: Table, split: str) -> Iterator[Example]:
-        names = columns.choose_text_columns(table, self.options.text_column, "--data.text_column")
+        names = columns.choose_text_columns(table, self.options.text_column, "--data.text_column", self.report.warn)
         for row, group in self._rows(table, split, text=names):
             cells = [row.cells.get(name) for name in names]
             if any(isinstance(cell, dict | list | bytes) for cell in cells):
                 self.report.bad(row.place, "its text is not a string")
             else:
                 yield from _document(row.place, [join_fields(cells)], group)
+
+
+def _is_code(files: list[Path]) -> bool:
+    """Whether there is more of it than of other text. Markdown counts as such only beside a script or two."""
+    code = [file for file in files if suffix_of(file) in _CODE]
+    kinds = {"", ".txt", ".raw", ".tokens", *[".md"] * (len(code) < 3)}
+    others = [file for file in files if (is_table(file) or suffix_of(file) in kinds) and not is_paperwork(file)]
+    ours, theirs = (sum(file.stat().st_size for file in own if file.is_file()) for own in (code, others))
+    return ours > theirs
 
 
 def _document(place: str, lines: Iterable[str], group: str = "") -> Iterator[Example]:

@@ -2,14 +2,16 @@ import heapq
 import itertools
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import fields, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from triptych.data.files.columns import TEXT, obvious_columns
+from triptych.data.files.kinds import is_table, suffix_of
 from triptych.data.files.table import HeaderHint, Table
 from triptych.data.text import one_line
 from triptych.data.tokenizer import Tokenizer
@@ -20,6 +22,7 @@ from triptych.inspection.subjects import Labels, Subject, Wording, encode_spans
 from triptych.nn.beam import Hypothesis, SearchConfig, beam_search
 from triptych.nn.token_loss import sequence_losses
 from triptych.nn.tokens import OWN_CONTROL, Tokens, pad
+from triptych.tasks.translation import markup
 from triptych.tasks.translation.languages import CODES, code, sentences, with_prefix
 from triptych.tasks.translation.model import TranslationDescription, Translator, TranslatorConfig, TranslatorStepper
 
@@ -35,6 +38,19 @@ class SourceInputs(InputReader):
     """A table's source is found by its language, and its first column serves if it has no header."""
 
     takes_whole_files, allows_any_suffix = False, True
+
+    def is_table(self, file: Path) -> bool:
+        return markup.holds_pairs(file) or is_table(file)
+
+    def is_input_file(self, file: Path) -> bool:
+        return super().is_input_file(file) and not self.is_table(file)
+
+    def open_table(self, path: Path, section: str | None) -> Table:
+        return markup.open_pairs(path) if markup.holds_pairs(path) else super().open_table(path, section)
+
+    def lines_of(self, file: Path) -> Iterator[str]:
+        is_marked_up = suffix_of(file) in markup.SUFFIXES
+        return markup.segments(file, self.encoding, self.warn) if is_marked_up else super().lines_of(file)
 
     def from_cells(self, table: Table, place: str, cells: list[Any]) -> str:
         if isinstance(cells[0], dict):  # The hub's `translation` records.

@@ -13,16 +13,18 @@ from typing import Any, Literal, Self
 import requests
 
 from triptych import atomic
-from triptych.data.files.formats import is_table, suffix_of
+from triptych.data.files.archives import is_archive, plain_name
+from triptych.data.files.kinds import is_table, refuse_unsupported, suffix_of
 from triptych.data.files.layout import data_entries, require_shards
 from triptych.data.files.table import HeaderHint, Table, plain
 from triptych.data.options import option
 from triptych.data.reader import Example, Reader
-from triptych.data.sources import Source, locate
+from triptych.data.sources import Part, Source, locate
 from triptych.data.text import fitting_bleu_tokenizer, one_line, read_lines
 from triptych.errors import InputError, listing, require, require_range
 from triptych.places import cache_root
 from triptych.tasks.text import TextOptions
+from triptych.tasks.translation import markup
 from triptych.tasks.translation.languages import CODES, choose_sides, code, group_references
 
 MULTI30K = "github:multi30k-tokenised"
@@ -93,12 +95,12 @@ class TranslationReader(Reader[TranslationOptions]):
         if self.options.path == MULTI30K:
             return multi30k_source()
         path = Path(self.options.path).expanduser()
-        if path.parent.is_dir() and not path.is_dir() and not is_table(path):
+        if path.parent.is_dir() and not (path.is_dir() or _has_both_sides(path) or is_archive(path)):
             stem = _stem_and_side(path)[0] if path.exists() else path.name
             sides = [file for file in data_entries(path.parent) if _stem_and_side(file)[0] == stem and file.is_file()]
             if len(sides) >= 2 and (stem or all(plain(_stem_and_side(file)[1]) in CODES for file in sides)):
                 return Source({"train": sides})
-        return locate(self.options.path, self.options.subset, self.report.warn)
+        return locate(self.options, self.report.warn)
 
     def _lookahead(self) -> Self:
         reader = super()._lookahead()
@@ -128,18 +130,24 @@ class TranslationReader(Reader[TranslationOptions]):
         # Tatoeba ships its table beside an _about.txt.
         files = [file for file in files if not file.name.startswith("_")]
         require(files or tables, f"{self.options.path} holds neither two aligned files nor a table of sentence pairs.")
-        if len(files) > 1 and not any(map(is_table, files)):
+        if len(files) > 1 and not any(map(_has_both_sides, files)):
             yield from self._from_aligned_files(files, split)
             return
         if files:
-            files = list(filter(is_table, files)) or files
+            files = list(filter(_has_both_sides, files)) or files
+            refuse_unsupported(files)
             require_shards(files)
             require(
-                is_table(files[0]) or suffix_of(files[0]) == ".txt",
+                _has_both_sides(files[0]) or suffix_of(files[0]) == ".txt",
                 f"{files[0]} has no other side beside it: a corpus is two files such as train.en and train.de.",
             )
         for part in tables or files:
-            yield from self._from_table(self._open(part, self._header_hint()), split)
+            yield from self._from_table(self._open(part, self._header_hint(), split), split)
+
+    def _open(self, part: Part, hint: HeaderHint, split: str = "train") -> Table:
+        if isinstance(part, Path) and markup.holds_pairs(part):
+            return markup.open_pairs(self._use(part))
+        return super()._open(part, hint, split)
 
     def _header_hint(self) -> HeaderHint:
         chosen = [self.options.source_lang, self.options.target_lang, self.options.group_column]
@@ -237,6 +245,12 @@ class TranslationReader(Reader[TranslationOptions]):
         for file in files:
             stem, side = _stem_and_side(file)
             corpora[stem][side] = file
+        if any(stem.startswith("train.tags") for stem in corpora):  # IWSLT adds the target's side alone, as train.en.
+            corpora = {stem: sides for stem, sides in corpora.items() if stem != "train"}
+        sources = [_stem_and_side(file)[1] for file in files if "-src." in file.name]
+        if len(set(sources)) == 1 and not (self.source_lang or self.target_lang):
+            self.source_lang = sources[0]
+        self.report.found("aligned files")
         require_shards([file.with_name(stem or "corpus") for stem, sides in corpora.items() for file in sides.values()])
         for sides in corpora.values():
             names = listing(file.name for file in sides.values())
@@ -246,7 +260,8 @@ class TranslationReader(Reader[TranslationOptions]):
 
     def _aligned(self, files: list[Path]) -> Iterator[Example]:
         def lines(path: Path) -> Iterator[str]:
-            return read_lines(path, self.options.encoding, self.report.warn)
+            read = markup.segments if suffix_of(path) in markup.SUFFIXES else read_lines
+            return read(path, self.options.encoding, self.report.warn)
 
         # Counted first: one missing line shifts all later pairs, and that is the error to name.
         counts = [max((n for n, line in enumerate(lines(path), 1) if line.strip()), default=0) for path in files]
@@ -256,7 +271,7 @@ class TranslationReader(Reader[TranslationOptions]):
                 f"{files[0]} has {counts[0]:,} lines and {file} has {count:,}: the sides are not aligned, "
                 f"and line {min(counts[0], count) + 1} has no partner.",
             )
-        is_tagged, markup = False, []
+        is_tagged, tagged = False, []
         for number, sides in enumerate(itertools.zip_longest(*map(lines, files), fillvalue=""), 1):
             elements = [found for side in sides if (found := _ELEMENT.fullmatch(side.strip()))]
             if len(elements) == len(sides):
@@ -264,17 +279,22 @@ class TranslationReader(Reader[TranslationOptions]):
                 if tag == "seg":
                     sides = tuple(html.unescape(element[2] or "") for element in elements)
                 elif is_tagged:
-                    markup.append(number)
+                    tagged.append(number)
                     continue
             yield Example(f"{files[0]} and {files[1].name}, line {number}", sides[0], sides[1], "", sides[2:])
-        if markup:
-            self.report.warn(f"{files[0]}: {len(markup):,} lines of markup are not read, from line {markup[0]} on.")
+        if tagged:
+            self.report.warn(f"{files[0]}: {len(tagged):,} lines of markup are not read, from line {tagged[0]} on.")
+
+
+def _has_both_sides(file: Path) -> bool:
+    return is_table(file) or markup.holds_pairs(file)
 
 
 def _stem_and_side(file: Path) -> tuple[str, str]:
     """`train.en`, `train.en.txt` and `train_en.txt` → ("train", "en"); `en.txt` → ("", "en")."""
-    name = file.name.removesuffix(".gz")
-    name = name[:-4] if name.lower().endswith(".txt") else name
+    name = re.sub(r"\.txt$", "", plain_name(file), flags=re.IGNORECASE)
+    if suffix_of(file) in markup.SUFFIXES and "." in Path(name).stem:  # As in newstest2014-deen-src.en.sgm.
+        name = re.sub(r"-(src|ref)(?=\.)", "", Path(name).stem)
     # A further reference: `test.de.1` and `test.de.ref1` are read as `test.de1` is.
     numbered = re.fullmatch(r"(.*?)[._]([^\W\d_]+)((?:[._-]?ref|\.)\d+)", name)
     if numbered and plain(numbered[2]) in CODES:

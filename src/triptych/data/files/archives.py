@@ -1,0 +1,190 @@
+"""Compressed files, which are read as streams, and archives, which are unpacked into the cache."""
+
+import bz2
+import gzip
+import io
+import lzma
+import os
+import posixpath
+import re
+import shutil
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from triptych.errors import InputError, require
+from triptych.places import cache_root
+
+FREE_EXPANSION, MOST_EXPANSION = 512 << 20, 200
+"""A file may expand to so many bytes, or to so many times its size if that is more."""
+_BYTES_OF_AN_ENTRY = 4096
+_DEEPEST_NESTING = 2
+_ARCHIVE = re.compile(r"\.(zip|tgz|tbz2?|txz|tzst|tar(\.(gz|bz2|xz|zst))?)$", re.IGNORECASE)
+_DAMAGE = (EOFError, zlib.error, lzma.LZMAError, tarfile.TarError, zipfile.BadZipFile, NotImplementedError)
+
+
+def _open_zstandard(path: Path) -> Any:
+    import pyarrow as pa
+
+    return pa.input_stream(path.open("rb"), compression="zstd")
+
+
+_COMPRESSIONS: dict[str, tuple[str, Callable[[Path], Any]]] = {
+    **dict.fromkeys([".gz", ".tgz"], ("gzip", gzip.open)),
+    **dict.fromkeys([".bz2", ".tbz", ".tbz2"], ("bzip2", bz2.open)),
+    **dict.fromkeys([".xz", ".txz"], ("xz", lzma.open)),
+    **dict.fromkeys([".zst", ".tzst"], ("Zstandard", _open_zstandard)),
+}
+
+
+def plain_name(path: Path) -> str:
+    """Without the suffix of its compression."""
+    return re.sub(r"\.(gz|bz2|xz|zst)$", "", path.name, flags=re.IGNORECASE)
+
+
+def is_archive(path: Path) -> bool:
+    return bool(_ARCHIVE.search(path.name)) and path.is_file()
+
+
+class Allowance:
+    """The bytes that a file may still expand to."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.limit = self.left = max(FREE_EXPANSION, MOST_EXPANSION * path.stat().st_size)
+
+    def spend(self, size: int) -> None:
+        self.left -= size
+        if self.left < 0:
+            raise InputError(
+                f"{self.path} expands past the limit of {self.limit >> 20:,} MiB for a file of its size. If that is "
+                "as it should be, unpack it yourself."
+            )
+
+
+class _Expanding(io.RawIOBase):
+    def __init__(self, path: Path) -> None:
+        self.kind, opener = _COMPRESSIONS[path.suffix.lower()]
+        self.allowance, self.stream = Allowance(path), opener(path)
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            content = self.stream.read(len(buffer))
+        except (*_DAMAGE, OSError) as error:
+            raise InputError(f"{self.allowance.path} is not a whole {self.kind} file ({error}).") from error
+        self.allowance.spend(len(content))
+        buffer[: len(content)] = content
+        return len(content)
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        place = self.stream.seek(offset, whence)
+        self.allowance.left = self.allowance.limit
+        self.allowance.spend(place)
+        return place
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return self.stream.seekable()
+
+    def close(self) -> None:
+        if hasattr(self, "stream"):
+            self.stream.close()
+        super().close()
+
+
+def open_binary(path: Path) -> IO[bytes]:
+    return io.BufferedReader(_Expanding(path), 1 << 16) if path.suffix.lower() in _COMPRESSIONS else path.open("rb")
+
+
+def unpacked_root() -> Path:
+    return cache_root() / "unpacked"
+
+
+def as_packed(path: Path) -> Path:
+    """The name to show for an unpacked file: its archive's, and then its own in there."""
+    return Path(*path.relative_to(unpacked_root()).parts[1:]) if path.is_relative_to(unpacked_root()) else path
+
+
+def unpacked(archive: Path) -> Path:
+    """The folder in the cache that holds its content, and has its name."""
+    from filelock import FileLock
+
+    from triptych.data.cache import cache_key, naming_the_cache
+
+    home = unpacked_root() / cache_key("archive", [archive])
+    if not (folder := home / archive.name).is_dir():
+        with naming_the_cache():
+            home.mkdir(parents=True, exist_ok=True)
+            with FileLock(home / ".lock"):
+                shutil.rmtree(partial := home / ".partial", ignore_errors=True)
+                try:
+                    if not folder.is_dir():
+                        _unpack(archive, partial, Allowance(archive))
+                        partial.rename(folder)
+                finally:
+                    shutil.rmtree(partial, ignore_errors=True)
+    return folder
+
+
+def _unpack(archive: Path, folder: Path, allowance: Allowance, depth: int = 1) -> None:
+    """It writes plain files only, so no link or device can lead out of the folder."""
+    folder.mkdir(parents=True, exist_ok=True)
+    name = str(allowance.path) + f" ({archive.name})" * (depth > 1)
+    links, inner = {}, []
+
+    def inside(member: str) -> Path:
+        parts = [part for part in re.split(r"[/\\]", member) if part not in ("", ".")]
+        is_safe = parts and ".." not in parts and not re.match(r"[/\\]|[a-zA-Z]:", member)
+        path = folder.joinpath(*parts)
+        require(is_safe and path.is_relative_to(folder), f"{name} is not unpacked: {member!r} leads out of it.")
+        return path
+
+    try:
+        for member, size, content in _members(archive, allowance):
+            allowance.spend(size + _BYTES_OF_AN_ENTRY)
+            (path := inside(member)).parent.mkdir(parents=True, exist_ok=True)
+            if isinstance(content, str):
+                links[path] = inside(content)
+                continue
+            with path.open("wb") as file:
+                shutil.copyfileobj(content, file)
+            inner += [path] * (depth < _DEEPEST_NESTING and is_archive(path) and not path.name.startswith("."))
+    except (*_DAMAGE, FileExistsError, NotADirectoryError, IsADirectoryError) as error:
+        raise InputError(f"{name} cannot be unpacked ({error}): download it again, or unpack it yourself.") from error
+    for path, original in links.items():
+        require(original.is_file(), f"{name} holds a link, {path.name!r}, that is not to a file: unpack it yourself.")
+        allowance.spend(original.stat().st_size)
+        shutil.copyfile(original, path)
+    for path in dict.fromkeys(inner):  # A competition's download holds an archive for each split.
+        _unpack(path, place := path.with_name(f".{path.name}"), allowance, depth + 1)
+        found = [entry for entry in place.iterdir() if entry.name != "__MACOSX"]
+        stem = path.with_name(_ARCHIVE.sub("", path.name))
+        if not stem.exists():
+            (found[0] if [entry.name for entry in found] == [stem.name] else place).rename(stem)
+            path.unlink()
+        shutil.rmtree(place, ignore_errors=True)
+
+
+def _members(archive: Path, allowance: Allowance) -> Iterator[tuple[str, int, IO[bytes] | str]]:
+    """Each file's name, its size, and its content or the name that it links to."""
+    if archive.suffix.lower() == ".zip":
+        with zipfile.ZipFile(archive) as zipped:
+            files = [entry for entry in zipped.infolist() if not entry.filename.endswith(("/", "\\"))]
+            allowance.spend(sum(entry.file_size for entry in files))
+            for entry in files:
+                require(not entry.flag_bits & 1, f"{allowance.path} needs a password: unpack it yourself.")
+                with zipped.open(entry) as content:
+                    yield entry.filename, 0, content
+        return
+    with open_binary(archive) as file, tarfile.open(fileobj=file, mode="r|*") as stream:
+        for member in stream:
+            if member.islnk() or member.issym():
+                base = posixpath.dirname(member.name) * member.issym()
+                yield member.name, 0, posixpath.normpath(posixpath.join(base, member.linkname))
+            elif member.isfile() and (own := stream.extractfile(member)):
+                yield member.name, member.size, own

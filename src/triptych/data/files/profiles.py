@@ -1,0 +1,120 @@
+"""What a table's columns hold, for when their names do not say: whether it has a header, and which are texts."""
+
+import itertools
+import re
+import shlex
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from triptych.data.files.table import HeaderHint, Table, plain
+from triptych.data.text import cell_text
+from triptych.errors import listing
+
+_ROWS, _MOST_CATEGORIES = 2000, 1000
+_LONGEST_NAME, _MOST_WORDS_IN_A_NAME = 40, 4
+_MOST_TEXTS_JOINED = 3
+_NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
+_FLAGS = {"0", "1", "0.0", "1.0", "true", "false"}
+
+
+@dataclass(frozen=True)
+class Profile:
+    name: str
+    values: Counter[str]
+    """Of its filled cells."""
+    rows: int
+
+    def _share(self, holds: Callable[[str], object]) -> float:
+        return sum(count for value, count in self.values.items() if holds(value)) / max(1, self.values.total())
+
+    @cached_property
+    def is_number(self) -> bool:
+        return self._share(_NUMBER.fullmatch) > 0.9
+
+    @property
+    def is_quantity(self) -> bool:
+        """Numbers that cannot be ids."""
+        return self.is_number and self._share(str.isdigit) < 0.9
+
+    @cached_property
+    def is_text(self) -> bool:
+        def reads_as_text(value: str) -> bool:
+            is_date_or_code = 3 * sum(map(str.isdigit, value)) > len(value)
+            return (" " in value or (len(value) > 4 and not value.isascii())) and not is_date_or_code
+
+        is_varied = len(self.values) > self.values.total() / 4
+        return is_varied and 2 * self.values.total() > self.rows and self._share(reads_as_text) > 0.5
+
+    @property
+    def is_category(self) -> bool:
+        is_few = 2 <= len(self.values) <= min(_MOST_CATEGORIES, self.values.total() / 2)
+        return is_few and self.values.total() > 0.9 * self.rows and not self.is_text
+
+    @property
+    def is_flag(self) -> bool:
+        return bool(self.values) and {value.lower() for value in self.values} <= _FLAGS
+
+
+def profiles(table: Table, columns: Sequence[str], skip: int = 0) -> list[Profile]:
+    """From the first rows. A column that never changes in those is read to its end, since it may be sorted."""
+    rows = itertools.islice((row.cells for row in table.rows() if not row.problem and not row.is_blank), skip, None)
+    sample = list(itertools.islice(rows, _ROWS))
+    found = {name: Counter(filter(None, (_text(cells.get(name)) for cells in sample))) for name in columns}
+    constant = [name for name in columns if len(found[name]) == 1]
+    for cells in rows if constant else ():
+        for name in constant:
+            if len(found[name]) <= _MOST_CATEGORIES and (value := _text(cells.get(name))):
+                found[name][value] += 1
+    return [Profile(name, values, len(sample)) for name, values in found.items()]
+
+
+def _text(cell: Any) -> str:
+    return "" if isinstance(cell, bytes | dict) else cell_text(getattr(cell, "value", cell))
+
+
+def opened(open_as: Callable[[HeaderHint], Table], hint: HeaderHint, header: bool | None, usual: bool = True) -> Table:
+    """With a header, without one or, by default, as its first row looks. `usual` serves if that shows nothing."""
+    table = open_as(replace(hint, present=header is not False))
+    if header is not None or hint.matches(table.columns) >= min(2, len(table.columns)):
+        return table
+    bare = open_as(replace(hint, present=False))
+    return table if bare.has_header or _starts_with_names(bare, hint, usual) else bare
+
+
+def _starts_with_names(table: Table, hint: HeaderHint, usual: bool) -> bool:
+    first = {name: _text(cell) for cells in table.sample(1) for name, cell in cells.items()}
+    if list(first.values()) == list(map(str, range(len(first)))):  # pandas numbers columns that have no name.
+        return True
+    columns = [(first[own.name], own) for own in profiles(table, table.columns[:50], skip=1) if first[own.name]]
+    texts = [cell for cell, own in columns if own.is_text]
+    if any(len(cell) > _LONGEST_NAME or len(cell.split()) > _MOST_WORDS_IN_A_NAME for cell in texts):
+        return False
+    if hint.matches(texts) or any(own.is_number and not _NUMBER.fullmatch(cell) for cell, own in columns):
+        return True
+    if any(cell in own.values or own.is_number for cell, own in columns):
+        return False
+    return usual or any(own.is_category for _, own in columns) or hint.matches(list(first.values())) > 0
+
+
+def is_unnamed(column: str) -> bool:
+    return bool(re.fullmatch(r"(v|x|c|f|col|column|field|var|unnamed)?\d+", plain(column)))
+
+
+def likely_texts(table: Table, besides: Iterable[str] = ()) -> list[str]:
+    """The one column of texts. If nothing is named, a few are taken for the parts of one, as a title and a body."""
+    found = [own.name for own in profiles(table, [c for c in table.columns if c not in besides]) if own.is_text]
+    return found if len(found) == 1 or (len(found) <= _MOST_TEXTS_JOINED and all(map(is_unnamed, found))) else []
+
+
+def as_typed(table: Table, columns: Sequence[str]) -> str:
+    """As the value of an option."""
+    return shlex.quote(",".join(c if table.has_header else str(table.columns.index(c) + 1) for c in columns))
+
+
+def shown(table: Table, columns: Sequence[str]) -> str:
+    """With how each starts."""
+    first = next(iter(table.sample(1)), {})
+    return f"{listing(columns, 6)} (as in {listing((_text(first.get(name))[:30] for name in columns), 6)})"

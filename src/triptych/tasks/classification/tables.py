@@ -1,0 +1,142 @@
+"""Which columns of a table hold the inputs, and which the labels."""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple, Self, TypeVar
+
+from triptych.data.files import columns
+from triptych.data.files.profiles import Profile, is_unnamed, opened, profiles, shown
+from triptych.data.files.table import HeaderHint, Table, plain
+from triptych.data.options import DataOptions, option
+from triptych.data.reader import Reader
+from triptych.data.sources import Part
+from triptych.errors import InputError
+from triptych.tasks.classification.classes import Classes
+
+_OPTION = "--data.label_column"
+
+
+@dataclass(frozen=True, kw_only=True)
+class TableOptions(DataOptions):
+    header: bool | None = option(None, "table")
+    """Whether a table's first row names its columns. Default: as it looks."""
+    label_column: columns.Choice = option(None, "table", "column")
+    """By name or number, or several of 0 and 1. Default: the column named label, class, category or the like."""
+
+
+Options = TypeVar("Options", bound=TableOptions)
+
+
+class LabelledTable(NamedTuple):
+    table: Table
+    inputs: list[str]
+    labels: list[str]
+    """One column, or one for each class. A competition's test set has none."""
+
+
+class LabelledTables(Reader[Options]):
+    """What training's first table was found to have, the other splits are expected to have too."""
+
+    input_role: str
+
+    def __init__(self, options: Options, known: Classes | None = None) -> None:
+        """With `known`, as when scoring a trained model, no split may add a class."""
+        super().__init__(options)
+        self.known = known
+        self._first: LabelledTable | None = None
+
+    @property
+    def is_closed(self) -> bool:
+        return self.known is not None
+
+    @property
+    @abstractmethod
+    def header_hint(self) -> HeaderHint: ...
+
+    @abstractmethod
+    def _input_columns(self, table: Table) -> list[str]: ...
+
+    def _shaped(self, table: Table) -> Table:
+        """With each input in the form that `_input_columns` expects."""
+        return table
+
+    def _lookahead(self) -> Self:
+        reader = super()._lookahead()
+        reader.known, reader._first, reader.familiar_columns = self.known, self._first, self.familiar_columns
+        return reader
+
+    def _table(self, part: Part, split: str) -> Table:
+        usual = self._first.table.has_header if self._first else True
+        open_as = partial(self._open, part, split=split)
+        return self._shaped(opened(open_as, self.header_hint, self.options.header, usual))
+
+    def _labelled(self, part: Part, split: str) -> LabelledTable:
+        first, table = self._first, self._table(part, split)
+        if not table.has_header and self.options.header is None and table.delimiter:
+            self.report.warn(f"{table.name} is read without a header. If its first row is one, set --data.header true.")
+        if first and table.columns == first.table.columns:
+            found = first._replace(table=table)
+        elif first and split == "test" and self._lacks_labels(table, first):
+            return LabelledTable(table, [], [])
+        else:
+            inputs = self._input_columns(table)
+            found = LabelledTable(table, inputs, self._label_columns(table, inputs))
+        for label in set(found.labels) & set(found.inputs):
+            raise InputError(f"The column {label!r} cannot be both the {self.input_role} and the label.")
+        self._first = first or found
+        return found
+
+    def _lacks_labels(self, table: Table, first: LabelledTable) -> bool:
+        names = {plain(name) for name in first.labels}
+        is_named = table.has_header and (names & set(map(plain, table.columns)) or self._obvious_labels(table))
+        return not is_named and len(table.columns) < len(first.table.columns)
+
+    def _obvious_labels(self, table: Table) -> list[str]:
+        return [] if self.options.label_column is not None else columns.obvious_columns(table, columns.LABEL)
+
+    def _named_labels(self, table: Table) -> list[str]:
+        """Those that an option, a name or training settles."""
+        if (chosen := self._chosen("label_column", table)) is not None:
+            return columns.chosen_columns(table, chosen, _OPTION)
+        familiar = self._first.labels if self._first else self.known.keys if self.known else []
+        is_familiar = table.has_header and familiar and set(familiar) <= set(table.columns)
+        if self._obvious_labels(table) and not (is_familiar and self.known and self.known.scale):
+            return [columns.choose_column(table, None, columns.LABEL, _OPTION)]
+        return familiar if is_familiar else []
+
+    def _label_columns(self, table: Table, inputs: list[str]) -> list[str]:
+        if named := self._named_labels(table):
+            return named
+        taken = {*map(plain, inputs), plain(self.options.group_column)}
+        found = profiles(table, [name for name in table.columns if plain(name) not in taken])
+        likely = [own.name for own in found if self._may_be_label(own)]
+        flags = [own.name for own in found if own.is_flag]
+        if len(likely) > 1 and set(likely) <= set(flags) and not self.is_closed:
+            likely = flags
+        elif len(likely := likely or [own.name for own in found if own.is_quantity]) != 1:
+            raise columns.unclear(table, "label", _OPTION, likely)
+        what = "each label is taken from its column of 0 and 1," if likely[1:] else "the label is taken from"
+        self.report.warn(f"{table.name}: {what} {shown(table, likely)}. To change that, set {_OPTION}.")
+        return likely
+
+    def _may_be_label(self, column: Profile) -> bool:
+        if not self.known:
+            return column.is_category
+        if self.known.scale:
+            return column.is_number
+        return 2 * sum(column.values[key] for key in self.known.keys) > column.rows
+
+    def _chosen(self, option: str, table: Table) -> columns.Choice:
+        if (own := getattr(self.options, option)) not in (None, "", []):
+            return own
+        names = columns.column_names(familiar := self.familiar_columns.get(option))
+        if table.has_header and all(map(is_unnamed, names)):
+            return familiar if names and set(names) <= set(table.columns) else None
+        # Joined columns have no obvious stand-in: with one of them missing, the scores would fall unexplained.
+        applies = len(set(names)) > 1 or any(plain(name) in map(plain, table.columns) for name in names)
+        return familiar if applies else None
+
+    def _named_columns(self, *options: str) -> list[str]:
+        choices = [*(getattr(self.options, option) for option in options), *self.familiar_columns.values()]
+        return [name for choice in choices for name in columns.column_names(choice)]
