@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 import transformers as hf
 from PIL import Image
 from sklearn.datasets import load_sample_images
@@ -42,7 +43,10 @@ def fetched(name):
     ],
 )
 def test_berts(name):
-    parity.check_documents(fetched(name), [*TEXTS, "Größe 42, 東京 " + " and then some more words" * 14])
+    long = [*TEXTS, "Größe 42, 東京 " + " and then some more words" * 20]
+    if "ModernBERT" in name:  # On a long text, fp32's rounding alone moves its attention weights by 1e-4.
+        parity.check_documents(fetched(name), TEXTS)
+    parity.check_documents(fetched(name), long, torch.float64 if "ModernBERT" in name else torch.float32)
 
 
 def test_a_cross_encoder_has_the_scores_of_transformers():

@@ -28,15 +28,17 @@ def _attentions_agree(ours, theirs, real=None):
 
 
 @torch.no_grad()
-def check_documents(folder, texts):
+def check_documents(folder, texts, attention_type=torch.float32):
     ours, theirs = triptych.load(folder, "cpu"), reference(folder)
     batch = hf.AutoTokenizer.from_pretrained(folder)(texts, padding=True, return_tensors="pt")
     ids, real = batch["input_ids"], batch["attention_mask"].bool()
     assert torch.equal(ours.description.batch(ours.encode(texts)), ids)
-    expected = theirs(ids, real, output_attentions=True)
-    with capture_attention(ours.network) as captured:
+    with capture_attention(ours.network.to(attention_type)) as captured:
         ours.network.features(ids)
-    _attentions_agree(_weights(captured, ""), expected.attentions, real)
+    attentions = theirs.to(attention_type)(ids, real, output_attentions=True).attentions
+    _attentions_agree([own.float() for own in _weights(captured, "")], [own.float() for own in attentions], real)
+    ours.network.float()
+    expected = theirs.float()(ids, real)
     last = theirs.base_model(ids, real).last_hidden_state
     mean = (last * real[..., None]).sum(1) / real.sum(1, keepdim=True)
     agree(ours.embed(texts), mean if ours.config.pooling == "mean" else last[:, 0])

@@ -80,6 +80,28 @@ def test_an_ambiguous_table_shows_the_options_that_settle_it(tmp_path):
     assert content(documents(path, label_column="2", header=True)) == sorted(ROWS[1:])
 
 
+def test_a_name_that_starts_as_a_comment_does_chooses_its_column(configs, tmp_path):
+    path = tiny.write_table(
+        tmp_path / "a.csv", [(*row, n % 2) for n, row in enumerate(ROWS)], ("text", "label", "# stars")
+    )
+    flags = "-c", configs["documents"], "--data.path", path, "--data.label_column", "# stars"
+    assert triptych("data", *flags, "--json").objects[0]["labels"] == ["0", "1"]
+
+
+def test_columns_that_are_left_out_and_matter_are_pointed_out(tmp_path):
+    rows = [(*row, row[0][::-1], "Training") for row in ROWS]
+    found = warnings(documents(tiny.write_table(tmp_path / "a.csv", rows, ("text", "label", "answer", "Usage"))))
+    assert "--data.pair_column answer" in found
+    assert "'Usage' names splits" in found
+
+
+def test_images_beside_their_masks_are_no_two_classes(tmp_path):
+    for folder in ("images", "annotations"):
+        saved(folder + "/{colour}_{n}.png")(tmp_path)
+    with pytest.raises(InputError, match="do not look like classes"):
+        images(tmp_path).prepare_data()
+
+
 def test_a_label_that_changes_only_late_in_a_sorted_table_is_found(tmp_path):
     rows = [("fixed", "ab"[n > 2100], f"some words and {n:x}") for n in range(2200)]
     assert documents(tiny.write_table(tmp_path / "a.csv", rows, None)).summary["labels"] == ["a", "b"]
@@ -177,6 +199,9 @@ IMAGES = {
     "nested twice": saved("archive/Pets/{colour}/{n}.png"),
     "splits, nested twice": saved("x/seg_train/seg_train/{colour}/{n}.png"),
     "in the name": saved("train/{colour}.{n}.png"),
+    "in the name, nested twice": saved(
+        "train/train/{colour}.{n}.png", ("sampleSubmission.csv", ("id", "label"), ("{n}", "{n}"))
+    ),
     "in the name, in brackets": saved("{colour} ({n}).png"),
     "ids": beside_a_test_set,
     "ids in parts": saved("images_part_{half}/i{n}.png", ("meta.csv", ("image_id", "dx"), ("i{n}", "{colour}"))),
@@ -276,12 +301,13 @@ def test_sentence_pairs_in_markup(trained, tmp_path, layout):
 
 
 def test_iwslt_as_it_is_shipped(tmp_path):
+    tmp_path = tmp_path / "en-de"
     for side, language_code in enumerate(("en", "de")):
         write(tmp_path / f"train.tags.en-de.{language_code}", ["<url>x</url>", *(pair[side] for pair in PAIRS[:20])])
         for name, rows in {"dev2010": PAIRS[20:24], "tst2010": PAIRS[24:27], "tst2011": PAIRS[27:]}.items():
             write(tmp_path / f"IWSLT17.TED.{name}.en-de.{language_code}.xml", ["<mteval>", *segments(side, rows)])
     write(tmp_path / "train.de", ["eins"])
-    found = [content(translation(tmp_path), split) for split in ("train", "validation", "test")]
+    found = [content(translation(tmp_path.parent), split) for split in ("train", "validation", "test")]
     assert found == [sorted(PAIRS[:20]), sorted(PAIRS[20:24]), sorted(PAIRS[24:])]
 
 

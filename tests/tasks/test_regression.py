@@ -101,6 +101,11 @@ def test_a_comma_that_could_mean_either_is_refused(tmp_path):
         documents(path).prepare_data()
 
 
+def test_a_point_that_may_mark_thousands_is_pointed_out(tmp_path):
+    path = tiny.write_table(tmp_path / "a.csv", [(text, f"{n + 1}.250 €") for n, text in enumerate(TEXTS)])
+    assert "'1.250 €' is read as 1.25" in warnings(documents(path))
+
+
 def test_ratings_stay_classes_unless_asked(tmp_path):
     path = tiny.write_table(tmp_path / "a.csv", [(text, 1 + n % 5) for n, text in enumerate(TEXTS)])
     assert not documents(path).description.classes.scale
@@ -114,6 +119,11 @@ def test_a_target_that_is_no_number_is_a_bad_example(tmp_path):
     with pytest.raises(InputError, match="line 92: its target 'NaN' is not a number"):
         documents(path).prepare_data()
     assert len(values(documents(path, skip_bad=True))) == len(ROWS)
+
+
+def test_a_row_of_totals_is_pointed_out(tmp_path):
+    path = tiny.write_table(tmp_path / "a.csv", [*ROWS, ("Total", sum(value for _, value in ROWS))])
+    assert "line 92: its target of" in warnings(documents(path))
 
 
 def test_settings_for_classes_are_refused(configs, tables):

@@ -14,7 +14,16 @@ from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 from triptych.data.files.archives import is_archive
 from triptych.data.files.formats import open_table
 from triptych.data.files.kinds import WORKBOOKS, is_table, suffix_of
-from triptych.data.files.layout import SCRIPTS, SPLITS, data_entries, entries, is_paperwork, walk
+from triptych.data.files.layout import (
+    SCRIPTS,
+    SPLITS,
+    data_entries,
+    entries,
+    folder_split,
+    is_paperwork,
+    split_named,
+    walk,
+)
 from triptych.data.files.table import HeaderHint, Row, Table, match_column, plain
 from triptych.data.options import DataOptions
 from triptych.data.sources import Part, Source, locate
@@ -167,7 +176,9 @@ class Reader(ABC, Generic[Options]):
             found = itertools.compress(found, draw(strata, limit, self.options.split_seed))
         yield from found
         unread = self._pass_over(part for part in self.source.parts[split] if isinstance(part, Path))
-        if names := [file.name for file in unread if not is_paperwork(file) and file.suffix not in SCRIPTS]:
+        if names := [
+            _short_name(file, split) for file in unread if not is_paperwork(file) and file.suffix not in SCRIPTS
+        ]:
             count = "1 file is" if len(names) == 1 else f"{len(names):,} files are"
             self.report.warn(f"{count} not read for the {split} split ({listing(names, 3)}). {self.files_read}")
 
@@ -205,11 +216,21 @@ class Reader(ABC, Generic[Options]):
         )
         self.report.found(table.kind + " without a header" * (not table.has_header))
         self.report.use_columns(table.columns, **{role: list(names) for role, names in roles.items()}, group=groups)
+        if len(self.source.parts) == 1 and split == "train":
+            self._warn_of_split_column(table)
         for row in table.rows():
             if row.problem:
                 self.report.bad(row.place, row.problem)
             elif not row.is_blank:
                 yield row, cell_text(row.cells.get(groups[0])) if groups else ""
+
+    def _warn_of_split_column(self, table: Table) -> None:
+        for name in [name for name in table.columns if plain(name) in ("split", "usage", "set", "partition")][:1]:
+            if any(split_named(cell_text(cells.get(name))) for cells in table.sample(5)):
+                self.report.warn(
+                    f"The column {name!r} names splits, and is not followed: all rows are read together. To keep "
+                    "those splits, save each as a file or a sheet of its name."
+                )
 
     def _require_no_groups(self) -> None:
         require(not self.options.group_column, f"data.group_column needs a table, and {self.options.path} holds none.")
@@ -217,3 +238,9 @@ class Reader(ABC, Generic[Options]):
 
 def _identity(file: Path) -> str:
     return os.path.normpath(file.absolute())
+
+
+def _short_name(file: Path, split: str) -> str:
+    """`test/1.png` must not be taken for the `1.png` of train."""
+    other, rest = folder_split(file.parent)
+    return file.name if other in (None, split) or rest else f"{file.parent.name}/{file.name}"

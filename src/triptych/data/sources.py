@@ -49,7 +49,9 @@ class Source:
         )
 
 
-def locate(options: DataOptions, warn: Warn, classes: Collection[str] = (), *, wrappers: bool = True) -> Source:
+def locate(
+    options: DataOptions, warn: Warn, classes: Collection[str] | None = None, *, wrappers: bool = True
+) -> Source:
     """`classes` and `wrappers` are as for `innermost`."""
     path, subset = options.path, options.subset
     if path.startswith("sample:"):

@@ -151,7 +151,7 @@ class InputReader:
         is_numbered = bool(trained) and all(map(is_unnamed, trained)) and not (is_known and table.has_header)
         if is_numbered and self.takes_text and not self.column:
             # Without its label, a table that has no names has its texts in other places.
-            if columns.obvious_columns(table, columns.TEXT):
+            if not trained[1:] and columns.obvious_columns(table, columns.TEXT):
                 return [self.obvious_column(table)]
             if len(table.columns) <= len(trained):
                 return table.columns

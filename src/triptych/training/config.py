@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import jsonargparse
+import yaml
 from lightning import Trainer
 
 from triptych.core import CoreConfig
@@ -83,10 +84,16 @@ class Config:
         return self.spec.module_type(self.model, data)
 
 
+def _load_value(text: str) -> Any:
+    """YAML would take a column such as `# stars` for a comment, and so for null."""
+    return text if text.lstrip().startswith("#") else jsonargparse.get_loader("yaml")(text)
+
+
 @cache
 def build_parser(spec: TaskSpec) -> jsonargparse.ArgumentParser:
+    jsonargparse.set_loader("triptych", _load_value, (yaml.YAMLError,))
     parser = jsonargparse.ArgumentParser(
-        usage=argparse.SUPPRESS, exit_on_error=False, add_help=False, allow_abbrev=False
+        usage=argparse.SUPPRESS, exit_on_error=False, add_help=False, allow_abbrev=False, parser_mode="triptych"
     )
     parser.add_argument("--task", type=str, default=spec.name, help=f"One of {listing(TASKS)}, or FILE.py:SPEC.")
     parser.add_argument("--task_sha256", type=str | None, help="Of the file of a task of your own. A run fills it in.")

@@ -15,6 +15,7 @@ TEXT = [
 LABEL = [
     ["label", "labels"],
     ["class", "classes", "category", "categories", "target", "sentiment", "topic", "intent", "tag", "tags"],
+    ["goldlabel", "emotion"],
 ]
 IMAGE = [
     ["image", "img"],
@@ -22,7 +23,7 @@ IMAGE = [
     ["pixels"],
 ]
 PAIRS = [
-    *[("premise", "hypothesis"), ("query", "passage"), ("question", "sentence")],
+    *[("premise", "hypothesis"), ("query", "passage"), ("question", "passage"), ("question", "sentence")],
     *((f"{stem}{a}", f"{stem}{b}") for stem in ("sentence", "question", "text") for a, b in ("12", "ab")),
 ]
 
@@ -77,16 +78,23 @@ def chosen_columns(table: Table, chosen: Choice, option: str) -> list[str]:
 
 
 def choose_text_columns(
-    table: Table, chosen: Choice, option: str, warn: Warn, besides: Sequence[str] = ()
+    table: Table, chosen: Choice, option: str, warn: Warn, pair_option: str | None = None
 ) -> list[str]:
     """Those that the user chose, the obvious one, or those that plainly hold the texts."""
     if chosen or chosen == 0:
         return chosen_columns(table, chosen, option)
     if obvious_columns(table, TEXT):
         return [choose_column(table, None, TEXT, option)]
-    if not (found := likely_texts(table, besides)):
-        raise unclear(table, "text", option, [own.name for own in profiles(table, table.columns) if own.is_text])
-    warn(f"{table.name}: the text is taken from {shown(table, found)}. To change that, set {option}.")
+    if not (found := likely_texts(table)):
+        likely = [own.name for own in profiles(table, table.columns) if own.is_text]
+        pair = (
+            f" For a pair, add {pair_option} {as_typed(table, likely[1:])} to the first."
+            if pair_option and len(likely) == 2
+            else ""
+        )
+        raise InputError(f"{unclear(table, 'text', option, likely)}{pair}")
+    also = f" and, if they are a pair, {pair_option}" if pair_option and found[1:] else ""
+    warn(f"{table.name}: the text is taken from {shown(table, found)}. To change that, set {option}{also}.")
     return found
 
 

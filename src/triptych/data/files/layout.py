@@ -28,7 +28,10 @@ _FOLDER_WORD = re.compile(f"{_FILLER}({'|'.join(_FOLDER_WORDS)}){_FILLER}")
 _LITTER = re.compile(
     r"\..*|~\$.*|__macosx|__pycache__|thumbs\.db|desktop\.ini|cache-[0-9a-f]{16}.*\.arrow", re.IGNORECASE
 )
-_PAPERWORK = re.compile(r"(readme|licen[sc]e|citation|dataset_(infos?|dict))(\.\w+)?", re.IGNORECASE)
+_PAPERWORK = re.compile(
+    r"(readme|licen[sc]e|citation|dataset_(infos?|dict))(\.\w+)?|(sample[_ -]?submission|submission[_-]format).*",
+    re.IGNORECASE,
+)
 _MOST_WRAPPERS = 8
 SCRIPTS = frozenset({".py", ".sh", ".yaml", ".yml", ".ipynb"})
 
@@ -74,34 +77,35 @@ def sections_by_split(names: Iterable[str]) -> dict[str, str]:
     return {split: named[split] for split in SPLITS if split in named}
 
 
-def innermost(path: Path, classes: Collection[str] = (), *, wrappers: bool = True) -> Path:
+def innermost(path: Path, classes: Collection[str] | None = (), *, wrappers: bool = True) -> Path:
     """The data inside an archive and, with `wrappers`, inside folders that hold nothing but another.
 
-    A folder that is named for one of the `classes` is no wrapper.
+    A folder that is named for one of the `classes` is no wrapper. Where a task has none, any folder may be.
     """
     is_unpacked = False
     for _ in range(_MOST_WRAPPERS):
         if is_archive(path):
             path, is_unpacked = unpacked(path), True
         content = data_entries(path) if path.is_dir() else []
-        if len(content) != 1 or content[0].name in classes:
+        if len(content) != 1 or content[0].name in (classes or ()):
             break
-        if not (is_unpacked or is_archive(content[0]) or (wrappers and _is_wrapper(content[0]))):
+        if not (is_unpacked or is_archive(content[0]) or (wrappers and _is_wrapper(content[0], classes is not None))):
             break
         path = content[0]
     return path
 
 
-def _is_wrapper(entry: Path) -> bool:
+def _is_wrapper(entry: Path, may_be_class: bool) -> bool:
     if not entry.is_dir():
         return False
     split, rest = folder_split(entry)
-    return not (split and not rest) if _holds_a_split(entry) else not rest and entry.name[0].isalpha()
+    return (
+        not (split and not rest) if not may_be_class or _holds_a_split(entry) else not rest and entry.name[0].isalpha()
+    )
 
 
 def without_companions(files: list[Path]) -> list[Path]:
-    """A competition ships `sample_submission.csv` and `test_labels.csv` beside its data."""
-    files = [file for file in files if not re.search("submission|solution", file.name.lower())] or files
+    """A finished competition ships `test_labels.csv` beside `test.csv`."""
     keys = {f"{Path(plain_name(file)).stem.lower()}_labels" for file in files}
     return [file for file in files if Path(plain_name(file)).stem.lower() not in keys]
 
@@ -179,7 +183,7 @@ def _unwrapped(path: Path) -> Path:
     """Unpacking an archive often doubles a folder: `training_set/training_set/cats`."""
     content = data_entries(path) if path.is_dir() else []
     is_doubled = len(content) == 1 and content[0].is_dir() and content[0].name.lower() == path.name.lower()
-    return content[0] if is_doubled and _holds_a_split(content[0]) else path
+    return content[0] if is_doubled else path
 
 
 def _holds_a_split(folder: Path) -> bool:

@@ -4,7 +4,7 @@ import itertools
 import re
 import shlex
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -58,12 +58,12 @@ class Profile:
         return bool(self.values) and {value.lower() for value in self.values} <= _FLAGS
 
 
-def profiles(table: Table, columns: Sequence[str], skip: int = 0) -> list[Profile]:
+def profiles(table: Table, columns: Sequence[str], skip: int = 0, *, to_end: bool = True) -> list[Profile]:
     """From the first rows. A column that never changes in those is read to its end, since it may be sorted."""
     rows = itertools.islice((row.cells for row in table.rows() if not row.problem and not row.is_blank), skip, None)
     sample = list(itertools.islice(rows, _ROWS))
     found = {name: Counter(filter(None, (_text(cells.get(name)) for cells in sample))) for name in columns}
-    constant = [name for name in columns if len(found[name]) == 1]
+    constant = [name for name in columns if len(found[name]) == 1 and to_end]
     for cells in rows if constant else ():
         for name in constant:
             if len(found[name]) <= _MOST_CATEGORIES and (value := _text(cells.get(name))):
@@ -86,7 +86,9 @@ def opened(open_as: Callable[[HeaderHint], Table], hint: HeaderHint, header: boo
 
 def _starts_with_names(table: Table, hint: HeaderHint, usual: bool) -> bool:
     first = {name: _text(cell) for cells in table.sample(1) for name, cell in cells.items()}
-    if list(first.values()) == list(map(str, range(len(first)))):  # pandas numbers columns that have no name.
+    if (filled := list(filter(None, first.values()))) == list(
+        map(str, range(len(filled)))
+    ):  # pandas numbers columns that have no name.
         return True
     columns = [(first[own.name], own) for own in profiles(table, table.columns[:50], skip=1) if first[own.name]]
     texts = [cell for cell, own in columns if own.is_text]
@@ -103,9 +105,9 @@ def is_unnamed(column: str) -> bool:
     return bool(re.fullmatch(r"(v|x|c|f|col|column|field|var|unnamed)?\d+", plain(column)))
 
 
-def likely_texts(table: Table, besides: Iterable[str] = ()) -> list[str]:
+def likely_texts(table: Table) -> list[str]:
     """The one column of texts. If nothing is named, a few are taken for the parts of one, as a title and a body."""
-    found = [own.name for own in profiles(table, [c for c in table.columns if c not in besides]) if own.is_text]
+    found = [own.name for own in profiles(table, table.columns, to_end=False) if own.is_text]
     return found if len(found) == 1 or (len(found) <= _MOST_TEXTS_JOINED and all(map(is_unnamed, found))) else []
 
 

@@ -110,9 +110,15 @@ class LabelSet:
         fractions = sum(any((_number(text, comma) or 0) % 1 for comma in (False, True)) for text in numbers)
         return is_scattered or fractions > _MOST_FRACTIONS
 
-    def read_as_quantity(self, name: str, cells: Sequence[Any], place: str) -> None:
-        self.quantity = self.quantity or name
-        self.has_decimal_comma = _has_decimal_comma([cell.strip() for cell in cells if isinstance(cell, str)], place)
+    def read_as_quantity(self, name: str, cells: Sequence[Any], place: str, warn: Warn) -> None:
+        self.quantity, texts = self.quantity or name, [cell.strip() for cell in cells if isinstance(cell, str)]
+        self.has_decimal_comma = _has_decimal_comma(texts, place)
+        dotted = [text for text in texts if "." in text and not self.has_decimal_comma]
+        may_be_thousands = all(re.fullmatch(r"\D*[1-9]\d{0,2}\.\d{3}\D*", text) for text in dotted)
+        if dotted and may_be_thousands and any("€" in text or re.fullmatch(r"\D*\d{3}\D*", text) for text in texts):
+            warn(
+                f"{place}: {dotted[0]!r} is read as {self._value(dotted[0])}. If its point marks thousands, remove it."
+            )
 
     def _value(self, cell: Any) -> float | None:
         return _number(cell_text(cell), self.has_decimal_comma and isinstance(cell, str))

@@ -3,7 +3,6 @@
 import copy
 import itertools
 import re
-import shlex
 from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,14 +10,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-import numpy as np
-
-from triptych.data.corpus import Corpus, CorpusFacts
 from triptych.data.files import columns
 from triptych.data.files.formats import has_fasttext_lines
 from triptych.data.files.kinds import is_table, refuse_unsupported
 from triptych.data.files.layout import data_entries, folder_split, require_shards, walk, without_companions
-from triptych.data.files.table import Row, Table
+from triptych.data.files.table import Row, Table, plain
 from triptych.data.options import USUAL_FRACTION, having_role, option
 from triptych.data.reader import Example
 from triptych.data.sources import Part, Source, locate
@@ -29,9 +25,9 @@ from triptych.tasks.classification.labels import LabelSet
 from triptych.tasks.classification.tables import LabelledTables, TableOptions
 
 _ROWS_THAT_SHOW_LABELS = 1000
+_ABOUT_IMAGES = {"annotations", "labels", "masks", "segmentations"}
 _CLASS_IN_NAME = re.compile(r"(.*?[^\W\d_])[\s._(-]*\d+\)?|(\d{1,3})[_.-]\d+")
 _NO_CLASS = re.compile(r"im(a?ge?)?|dsc\w?|pxl|photo|pic(ture)?|screenshot|frame|file|doc|train|test", re.IGNORECASE)
-_IMBALANCE = 5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -203,7 +199,7 @@ class ClassificationReader(LabelledTables[Options]):
                 self.report.warn(f"{row.place} repeats the header, and is not read.", kind="rows repeat the header")
                 continue
             raw = self._row_input(table, [row.cells.get(name) for name in inputs])
-            cell = [row.cells.get(name) or 0 for name in names] if names[1:] else row.cells.get(names[0])
+            cell = [row.cells.get(name) for name in names] if names[1:] else row.cells.get(names[0])
             if not self.has_classes and self._is_excluded(cell_text(cell)):
                 continue
             if fault := self.labels.fault(cell):
@@ -229,7 +225,11 @@ class ClassificationReader(LabelledTables[Options]):
             self._may_be_quantity = class_names is None and options.regression is None
         is_open = self._may_be_quantity and not self.is_closed and not labels.written
         if labels.quantity or options.regression or (is_open and labels.look_like_a_quantity(cells)):
-            labels.read_as_quantity(name, cells, place)
+            if not (labels.quantity or options.regression) and 5 * len(set(map(cell_text, cells))) <= len(cells):
+                self.report.warn(
+                    f"{place} is read as a number to predict. If it holds codes, set --data.regression false."
+                )
+            labels.read_as_quantity(name, cells, place, self.report.warn)
 
     @staticmethod
     def _repeats_header(row: Row, names: list[str]) -> bool:
@@ -253,7 +253,8 @@ class ClassificationReader(LabelledTables[Options]):
         if not any(self._is_example(file) for class_folder in classes for file in walk(class_folder)):
             refuse_unsupported(walk(folder))
         is_unlabelled = not classes and any(map(self._is_example, data_entries(folder)))
-        why = " Nor do its files' names show a class, as cat.1.jpg would." * is_unlabelled
+        why = " Nor do its files' names show a class, as cat.1.jpg would. If one is a table, give its own path."
+        why *= is_unlabelled
         require(
             classes,
             f"{folder} holds neither a table (CSV, TSV, JSON Lines, Parquet, xlsx) nor a folder per class.{why}",
@@ -294,6 +295,14 @@ class ClassificationReader(LabelledTables[Options]):
         inner = {path: {entry.name for entry in data_entries(path) if entry.is_dir()} for path in classes}
         named = {path: name[0] for path in classes if (name := folder_split(path))[0] and not name[1]}
         shared = sorted(set.intersection(*inner.values())) if len(classes) > 1 else []
+        names = {plain(path.name): path for path in classes}
+        if (pictures := names.get("images")) and names.keys() & _ABOUT_IMAGES:
+            raise InputError(
+                f"{folder}: {listing(path.name for path in classes)} do not look like classes. Give {pictures} as "
+                "--data.path or, if they are classes, set --data.literal_labels true."
+            )
+        for path in [own / name for own in classes for name in inner[own] if plain(name) in _ABOUT_IMAGES][:1]:
+            self.report.warn(f"What is in {path} is read as examples of its class. Move it away if it is none.")
         how = "Splits are folders named train, validation and test, each with a folder per class."
         if splits := [path.name for path in named if any(inner[path] & inner[c] for c in classes if c != path)]:
             raise InputError(
@@ -302,8 +311,8 @@ class ClassificationReader(LabelledTables[Options]):
             )
         if len(shared) > 1 or len(set(named.values())) > 1:
             inside = f", though each holds {listing(shared, 3)}" if len(shared) > 1 else ""
-            names = listing((path.name for path in (classes if inside else named)), 3)
-            self.report.warn(f"{folder}: the folders {names} are read as classes{inside}. {how}")
+            listed = listing((path.name for path in (classes if inside else named)), 3)
+            self.report.warn(f"{folder}: the folders {listed} are read as classes{inside}. {how}")
 
     def _guarded(self, place: str, raw: Any) -> Any:
         try:
@@ -311,45 +320,3 @@ class ClassificationReader(LabelledTables[Options]):
         except InputError as error:
             self.report.bad(place, str(error).removeprefix(place).lstrip(", ").removesuffix("."))
             return None
-
-
-def describe_classes(
-    reader: ClassificationReader[Any], corpus: Corpus, facts: CorpusFacts
-) -> tuple[Classes, dict[str, Any]]:
-    """The classes, and what the summary says of them."""
-    if name := reader.labels.quantity:
-        return _describe_quantity(name, reader.options.path, corpus)
-    labels, multilabel = reader.labels.in_order(), reader.labels.multilabel
-    keys = list(map(label_key, labels))
-    counts = {split: [found.get(key, 0) for key in keys] for split, found in facts.label_counts.items()}
-    reader.labels.warn_of_lookalikes(reader.report.warn)
-    # A carved split has every class that is large enough, so only the data's own can show that one is amiss.
-    held_out = next(
-        (split for split in ("test", "validation") if split not in facts.carved and len(corpus.splits[split])), None
-    )
-    if held_out:
-        doubtful = [key for key, count in zip(keys, counts[held_out], strict=True) if not count]
-        cause = f"There are no {held_out} examples of {listing(doubtful, 6)}"
-    else:
-        doubtful = [key for key in keys if re.fullmatch("unsup(ervised)?|unlabell?ed", key, re.IGNORECASE)]
-        cause = f"The examples of {listing(doubtful)} may have no label"
-    if doubtful:
-        names = shlex.quote(",".join(doubtful[:6]))
-        reader.report.warn(f"{cause}. To leave out what is not a class, set --data.exclude_classes {names}.")
-    most, fewest = max(counts["train"]), min(counts["train"])
-    if most >= _IMBALANCE * fewest:
-        reader.report.warn(
-            f"Classes have from {fewest:,} to {most:,} training examples. "
-            "The rare ones count for little, unless --model.class_weights is balanced."
-        )
-    classes = Classes(labels, counts["train"], len(corpus.splits["train"]), multilabel)
-    return classes, {"labels": labels, "label_counts": counts, "multilabel": multilabel}
-
-
-def _describe_quantity(name: str, path: str, corpus: Corpus) -> tuple[Classes, dict[str, Any]]:
-    values = np.fromiter((float(key) for (key,) in corpus.stream("target", corpus.splits["train"])), np.float64)
-    low, high, mean, deviation = (float(measure(values)) for measure in (np.min, np.max, np.mean, np.std))
-    require(low < high, f"{path}: every training target is {low:g}, so there is nothing to learn.")
-    require(1e-30 < deviation < 1e30, f"{path}: its targets differ by about {deviation:g}. Give them in other units.")
-    target = {"name": name, "mean": mean, "deviation": deviation, "lowest": low, "highest": high}
-    return Classes([name], [len(values)], len(values), False, (mean, deviation)), {"target": target}

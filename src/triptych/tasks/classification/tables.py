@@ -1,5 +1,6 @@
 """Which columns of a table hold the inputs, and which the labels."""
 
+import re
 from abc import abstractmethod
 from dataclasses import dataclass
 from functools import partial
@@ -11,7 +12,7 @@ from triptych.data.files.table import HeaderHint, Table, plain
 from triptych.data.options import DataOptions, option
 from triptych.data.reader import Reader
 from triptych.data.sources import Part
-from triptych.errors import InputError
+from triptych.errors import InputError, listing, require
 from triptych.tasks.classification.classes import Classes
 
 _OPTION = "--data.label_column"
@@ -75,6 +76,10 @@ class LabelledTables(Reader[Options]):
         first, table = self._first, self._table(part, split)
         if not table.has_header and self.options.header is None and table.delimiter:
             self.report.warn(f"{table.name} is read without a header. If its first row is one, set --data.header true.")
+        elif self.options.header is None and table.delimiter and self._is_nameless(table):
+            self.report.warn(
+                f"{table.name}: its first row is taken for a header. If it is none, set --data.header false."
+            )
         if first and table.columns == first.table.columns:
             found = first._replace(table=table)
         elif first and split == "test" and self._lacks_labels(table, first):
@@ -83,9 +88,15 @@ class LabelledTables(Reader[Options]):
             inputs = self._input_columns(table)
             found = LabelledTable(table, inputs, self._label_columns(table, inputs))
         for label in set(found.labels) & set(found.inputs):
-            raise InputError(f"The column {label!r} cannot be both the {self.input_role} and the label.")
+            raise InputError(
+                f"The column {label!r} cannot be both the {self.input_role} and the label. The columns are "
+                f"{listing(table.columns)}: choose with --data.{self.input_role}_column and {_OPTION}."
+            )
         self._first = first or found
         return found
+
+    def _is_nameless(self, table: Table) -> bool:
+        return not self.header_hint.matches(table.columns) and not any(map(is_unnamed, table.columns))
 
     def _lacks_labels(self, table: Table, first: LabelledTable) -> bool:
         names = {plain(name) for name in first.labels}
@@ -110,12 +121,17 @@ class LabelledTables(Reader[Options]):
             return named
         taken = {*map(plain, inputs), plain(self.options.group_column)}
         found = profiles(table, [name for name in table.columns if plain(name) not in taken])
+        require(found, f"{table.name} has no column for a label: save it with a comma or a tab before or after each.")
+        numbers = [own for own in found if own.is_number and not re.search("(^|[^a-z])id$|index", own.name.lower())]
+        quantities = [own.name for own in numbers if own.is_quantity or (len(found) == 1 and not is_unnamed(own.name))]
         likely = [own.name for own in found if self._may_be_label(own)]
+        if getattr(self.options, "regression", None):
+            likely = [own.name for own in numbers]
         flags = [own.name for own in found if own.is_flag]
         if len(likely) > 1 and set(likely) <= set(flags) and not self.is_closed:
             likely = flags
-        elif len(likely := likely or [own.name for own in found if own.is_quantity]) != 1:
-            raise columns.unclear(table, "label", _OPTION, likely)
+        elif len(likely := likely or quantities) != 1:
+            raise columns.unclear(table, "label", _OPTION, list(dict.fromkeys([*likely, *quantities])))
         what = "each label is taken from its column of 0 and 1," if likely[1:] else "the label is taken from"
         self.report.warn(f"{table.name}: {what} {shown(table, likely)}. To change that, set {_OPTION}.")
         return likely

@@ -13,6 +13,7 @@ import torch
 from triptych.data.corpus import Corpus, CorpusFacts, TokenStore, percentiles, write_tokens
 from triptych.data.files import columns
 from triptych.data.files.kinds import is_text_file
+from triptych.data.files.profiles import as_typed, profiles
 from triptych.data.files.table import HeaderHint, Row, Table, plain
 from triptych.data.loader import Batch
 from triptych.data.module import Length
@@ -23,7 +24,8 @@ from triptych.data.text import join_fields, read_document
 from triptych.errors import InputError, listing, require, require_range
 from triptych.nn.tokens import Tokens, both_ends
 from triptych.places import cache_root
-from triptych.tasks.classification.reader import ClassificationOptions, ClassificationReader, describe_classes
+from triptych.tasks.classification.reader import ClassificationOptions, ClassificationReader
+from triptych.tasks.classification.summary import describe_classes
 from triptych.tasks.documents.model import DocumentDescription, LongDocuments
 from triptych.tasks.documents.pairs import Pair, joined, kept_places
 from triptych.tasks.text import TextDataModule, TextOptions, encode_column
@@ -108,13 +110,22 @@ class DocumentReader(ClassificationReader[DocumentOptions]):
         self.reads_pairs = second is not None
         last = [] if second is None else columns.chosen_columns(table, [second], "--data.pair_column")  # type: ignore[list-item]
         rest = replace(table, columns=[name for name in table.columns if chosen is not None or name not in last])
-        names = columns.choose_text_columns(rest, chosen, "--data.text_column", self.report.warn)
+        names = columns.choose_text_columns(rest, chosen, "--data.text_column", self.report.warn, "--data.pair_column")
         require(not set(last) & set(names), f"The column {listing(last)} cannot be both texts of a pair.")
-        headings = [name for name in rest.columns if plain(name) in _HEADINGS and name not in names]
-        if headings and not chosen:
+        unread = [
+            name for name in rest.columns if name not in names and plain(name) != plain(self.options.group_column)
+        ]
+        if chosen is None and (heading := next((name for name in unread if plain(name) in _HEADINGS), None)):
             self.report.warn(
-                f"The column {headings[0]!r} is not read. To add it, set --data.text_column '{headings[0]},{names[0]}'."
+                f"The column {heading!r} is not read. To add it, set --data.text_column '{heading},{names[0]}'."
             )
+        elif chosen is None and not last and unread[1:]:
+            for other in [own.name for own in profiles(table, unread, to_end=False) if own.is_text][:1]:
+                both, second = as_typed(table, [*names, other]), as_typed(table, [other])
+                self.report.warn(
+                    f"The column {other!r} holds text too, and is not read. Join it with --data.text_column {both}, "
+                    f"or make a pair with --data.pair_column {second}."
+                )
         return [*names, *last]
 
     def _roles(self, inputs: list[str]) -> dict[str, list[str]]:

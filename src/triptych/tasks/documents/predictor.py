@@ -58,6 +58,8 @@ class DocumentInputs(InputReader):
         else:
             is_familiar = self.column or (data.pair_column and set(data.input_columns) <= set(table.columns))
             names = obvious_pair(table) if data.may_read_pairs and not is_familiar else []
+            if data.pair_column and not (names or is_familiar or table.has_header) and len(table.columns) == 2:
+                names = table.columns
         is_pair = bool(names or data.pair_column)
         names = names or super().input_columns(table)
         require(names[1:] or not is_pair, f"{table.name}: this model reads pairs, so give --column and --pair_column.")

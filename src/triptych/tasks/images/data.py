@@ -16,7 +16,7 @@ from triptych.data.module import DataModule, Length
 from triptych.data.reader import Example
 from triptych.data.shards import Shards
 from triptych.errors import require
-from triptych.tasks.classification.reader import describe_classes
+from triptych.tasks.classification.summary import describe_classes
 from triptych.tasks.images.model import ImageDescription
 from triptych.tasks.images.pixels import ImageFormat
 from triptych.tasks.images.reader import Augmentation, ImageOptions, ImageReader
