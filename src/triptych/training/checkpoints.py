@@ -64,6 +64,7 @@ class Checkpoints(Callback):
         self._step = self._saved_step = self._validated_step = 0
         self._started_at = self._saved_at = time.monotonic()
         self.is_out_of_time = False
+        self._stateless: list[torch.optim.Optimizer] = []
 
     @property
     def seconds(self) -> float:
@@ -101,7 +102,13 @@ class Checkpoints(Callback):
         self._step = self._saved_step = checkpoint["global_step"]
         place_loop(checkpoint, *self._position, self._batches_per_epoch)
 
+    def on_fit_start(self, trainer: Trainer, module: Any) -> None:
+        self._stateless = [optimizer for optimizer in trainer.optimizers if not optimizer.state]
+
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
+        # To save or load an optimiser that has no state yet, FSDP2 makes it take an empty step, which Adam would count.
+        for optimizer in self._stateless if not trainer.global_step else []:
+            optimizer.state.clear()
         self._started_at = self._saved_at = time.monotonic()
         self._batches_per_epoch = int(trainer.num_training_batches)
         set_stop_handler(self.stop)  # Lightning's own handler can hang DDP.
