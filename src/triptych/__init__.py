@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from triptych.api import ablate, attend, bench, build, evaluate, load, train
+from triptych.api import ablate, attend, bench, build, evaluate, head_scores, intervene, lens, load, patch, train
 from triptych.errors import InputError
 from triptych.version import __version__
 
@@ -21,8 +21,12 @@ __all__ = [
     "bench",
     "build",
     "evaluate",
+    "head_scores",
+    "intervene",
+    "lens",
     "load",
     "log_scalar",
+    "patch",
     "train",
 ]
 _LAZY = {"TaskSpec": "registry", "add_loss": "core", "log_scalar": "core"}

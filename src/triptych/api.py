@@ -6,8 +6,8 @@ import inspect
 import json
 import os
 import warnings
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from os import PathLike, fspath
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,12 +15,16 @@ from typing import TYPE_CHECKING, Any
 from triptych.errors import InputError, require
 
 if TYPE_CHECKING:
+    from torch import Tensor, nn
+
     from triptych.data.loader import PlannedData
     from triptych.inference.predictor import Predictor
+    from triptych.inspection.activations import Replacement
     from triptych.studies.executors import Executor
     from triptych.studies.variants import Variant
     from triptych.training.config import Config
     from triptych.training.module import TaskModule
+    from triptych.views.interventions import LensView, PatchingView
     from triptych.views.view import AttentionView
 
 Place = str | PathLike[str]
@@ -213,11 +217,72 @@ def attend(
     `layers` keeps only those, counted from 0. A translator also takes a `target` to follow, and a `prefix`.
     """
     from triptych.inspection.attention import inspect_attention
+    from triptych.inspection.heads import with_scores
     from triptych.views.view import AttentionView
 
+    subject = model.subject(item, **_input_options(model, options))
+    return AttentionView(with_scores(inspect_attention(model, subject, layers=layers), model, subject))
+
+
+def intervene(
+    model: Predictor[Any, Any, Any] | nn.Module,
+    read: str | Iterable[str] = (),
+    replace: Mapping[str, Replacement] | None = None,
+) -> AbstractContextManager[dict[str, list[Tensor]]]:
+    """A context in which a model's activations, with names such as decoder.5.heads.1, are read or replaced.
+
+    It gives those that are `read`, as one tensor for each call. A replacement is a number, a tensor or a function.
+    """
+    from triptych.inference.predictor import Predictor
+    from triptych.inspection.activations import intervening
+
+    return intervening(model.network if isinstance(model, Predictor) else model, read, replace)
+
+
+def patch(
+    model: Predictor[Any, Any, Any],
+    clean: Any,
+    changed: Any,
+    *,
+    answer: str | None = None,
+    against: str | None = None,
+    parts: Collection[str] | None = None,
+    span: int | None = None,
+    **options: str,
+) -> PatchingView:
+    """How much of the clean input's answer each activation restores in the changed input, as `triptych patch`."""
+    from triptych.inspection.patching import PARTS, patch_activations
+    from triptych.views.interventions import PatchingView
+
+    subjects = model.questions([clean, changed], **_input_options(model, options))
+    parts = tuple(PARTS) if parts is None else [parts] if isinstance(parts, str) else parts
+    found = patch_activations(model, subjects[0], subjects[1], answer=answer, against=against, parts=parts, span=span)
+    return PatchingView(**vars(found))
+
+
+def lens(
+    model: Predictor[Any, Any, Any], item: Any, *, answer: str | None = None, against: str | None = None, **options: str
+) -> LensView:
+    """The logit lens on one input, and each head's direct share in the answer, as `triptych lens`."""
+    from triptych.inspection.lens import logit_lens
+    from triptych.views.interventions import LensView
+
+    (subject,) = model.questions([item], **_input_options(model, options))
+    return LensView(**vars(logit_lens(model, subject, answer=answer, against=against)))
+
+
+def head_scores(model: Predictor[Any, Any, Any]) -> dict[str, Tensor]:
+    """A language model's previous_token, duplicate_token and induction scores, each (layers, heads), from 0 to 1."""
+    from triptych.inspection.heads import pattern_scores
+
+    require(scores := pattern_scores(model), "These scores are for a language model that reads at least 7 tokens.")
+    return scores
+
+
+def _input_options(model: Predictor[Any, Any, Any], options: dict[str, str]) -> dict[str, str]:
     for name in options.keys() - inspect.signature(model.subject).parameters:
         raise InputError(f"{name} does not apply to a model of the {model.task} task.")
-    return AttentionView(inspect_attention(model, model.subject(item, **options), layers=layers))
+    return options
 
 
 @contextmanager

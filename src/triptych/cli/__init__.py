@@ -16,6 +16,8 @@ COMMANDS = {
     "evaluate": "score a run on its test split or on new data",
     "predict": "translate, classify or continue files, folders or standard input",
     "attend": "see where attention goes on one input, as a page or a picture",
+    "patch": "find which activations carry an answer, by moving them between two inputs",
+    "lens": "read the answer from each layer, with each head's direct share in it",
     "deletion": "test whether what attention points at matters to a classifier",
     "heads": "measure each head, and what is lost without it",
     "ablate": "compare variants across tasks and seeds",

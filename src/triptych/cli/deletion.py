@@ -1,7 +1,7 @@
 import json
 import logging
 
-from triptych.cli.diagnostics import diagnostics_parser, open_diagnostics, save_picture, source_of
+from triptych.cli.diagnostics import diagnostics_parser, open_examples, open_model, save_picture, source_of
 from triptych.errors import listing
 from triptych.terminal import output, print_table
 
@@ -10,15 +10,15 @@ logger = logging.getLogger(__name__)
 
 def main(arguments: list[str]) -> None:
     parser = diagnostics_parser("deletion", "Tests whether removing what attention points at hurts more than chance.")
-    options, data = open_diagnostics(parser, arguments)
+    options, overrides = parser.parse_with_data_options(arguments)
+    data, examples = open_examples(options, open_model(options, "deletion"), overrides)
 
     from triptych.inference.scoring import NO_WIDTH, has_width, interval_text
     from triptych.inspection.attention import METHODS
     from triptych.inspection.deletion import SHARES, deletion_test
-    from triptych.training.evaluation import sample_examples
     from triptych.views.trust import deletion_figure
 
-    predictor, examples = data.predictor, sample_examples(data, options.examples)
+    predictor = data.predictor
     report = deletion_test(predictor, (example.input for example in examples)).report()
     if flat := [order for order in METHODS if not has_width(report[order]["interval"])]:
         logger.warning(f"No interval is given for {listing(flat)}: {NO_WIDTH}.")

@@ -14,7 +14,11 @@ from triptych.ownership import write_own
 from triptych.terminal import quieten_libraries
 
 if TYPE_CHECKING:
+    from triptych.data.reader import Example
+    from triptych.inference.predictor import Predictor
     from triptych.training.evaluation_data import EvaluationData
+
+_EXAMPLES = 200
 
 
 def diagnostics_parser(command: str, description: str) -> Parser:
@@ -22,28 +26,34 @@ def diagnostics_parser(command: str, description: str) -> Parser:
     parser.epilog = "New data takes the reading options of training, such as --data.label_column."
     add_run_arguments(parser)
     parser.add_argument("--data.path", dest="path", metavar="PATH", help="default: the run's validation split")
-    parser.add_argument("--examples", type=int, default=200, metavar="N", help="drawn at random; default: 200")
+    parser.add_argument("--examples", type=int, metavar="N", help=f"drawn at random; default: {_EXAMPLES}")
     parser.add_argument("--picture", type=Path, metavar="FILE", help="a .png or .svg; default: in the run folder")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     return parser
 
 
-def open_diagnostics(parser: Parser, arguments: list[str]) -> tuple[argparse.Namespace, "EvaluationData"]:
-    options, overrides = parser.parse_with_data_options(arguments)
-    require(options.examples >= 1, "--examples must be at least 1.")
-
+def open_model(options: argparse.Namespace, command: str) -> "Predictor[Any, Any, Any]":
     import triptych
-    from triptych.training.evaluation_data import EvaluationData
     from triptych.views.view import FIGURE_SUFFIXES, require_writable
 
     quieten_libraries()
-    folder = RunFolder(options.run)
-    options.picture_name = "-".join(filter(None, [parser.prog.split()[-1], options.task])) + ".png"
+    options.picture_name = "-".join(filter(None, [command, options.task])) + ".png"
     if options.picture:
         require_writable(options.picture, *FIGURE_SUFFIXES)
         require_not_data(options.picture, options.path)
-    predictor = triptych.load(options.run, options.device, task=options.task, trust_code=options.trust_code)
-    return options, EvaluationData(folder, predictor, overrides, own_split="validation")
+    return triptych.load(options.run, options.device, task=options.task, trust_code=options.trust_code)
+
+
+def open_examples(
+    options: argparse.Namespace, predictor: "Predictor[Any, Any, Any]", overrides: list[str]
+) -> tuple["EvaluationData", list["Example"]]:
+    from triptych.training.evaluation import sample_examples
+    from triptych.training.evaluation_data import EvaluationData
+
+    count = _EXAMPLES if options.examples is None else options.examples
+    require(count >= 1, "--examples must be at least 1.")
+    data = EvaluationData(RunFolder(options.run), predictor, overrides, own_split="validation")
+    return data, sample_examples(data, count)
 
 
 def save_picture(figure: Any, options: argparse.Namespace) -> Path:

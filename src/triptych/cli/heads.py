@@ -1,36 +1,82 @@
 import json
 import logging
+import math
 from dataclasses import asdict
 from functools import partial
+from typing import Any
 
-from triptych.cli.diagnostics import diagnostics_parser, open_diagnostics, save_picture, source_of
+from triptych.cli.diagnostics import diagnostics_parser, open_examples, open_model, save_picture, source_of
+from triptych.errors import require
+from triptych.inference.folder import RunFolder
 from triptych.terminal import print_table
 
 logger = logging.getLogger(__name__)
 
 
 def main(arguments: list[str]) -> None:
-    parser = diagnostics_parser("heads", "Gives each head's entropy and distance, and the metric lost without it.")
-    options, data = open_diagnostics(parser, arguments)
+    parser = diagnostics_parser(
+        "heads", "Gives each head's entropy, distance and pattern, and what is lost without it."
+    )
+    options, overrides = parser.parse_with_data_options(arguments)
+    model = open_model(options, "heads")
 
-    from triptych.inference.scoring import format_score
-    from triptych.training.evaluation import sample_examples, survey
+    from triptych.inspection.heads import pattern_scores
     from triptych.views.trust import heads_figure
 
-    examples = sample_examples(data, options.examples)
+    has_data = overrides or options.examples or RunFolder(options.run).config.is_file()
+    if (options.examples == 0 or not has_data) and (patterns := pattern_scores(model)):
+        require(not overrides, "--examples 0 reads no data, so the --data options would have no effect.")
+        heads = [{"kind": "decoder", **place} for place in _by_head(patterns).values()]
+        if options.json:
+            print(json.dumps({"heads": heads}))
+        else:
+            rows = [[head["layer"], head["head"], *(f"{head[name]:.2f}" for name in patterns)] for head in heads]
+            print_table(["layer", "head", *patterns], rows, "On repeated random tokens")
+        figure = heads_figure([], "", patterns)
+    else:
+        figure = _survey(options, *open_examples(options, model, overrides))
+    logger.info(f"Heatmaps: {save_picture(figure, options)}")
+
+
+def _survey(options: Any, data: Any, examples: list[Any]) -> Any:
+    """Prints every head's figures on the examples, and gives their picture."""
+    from triptych.inference.scoring import format_score
+    from triptych.inspection.heads import pattern_scores
+    from triptych.training.evaluation import survey
+    from triptych.views.trust import heads_figure
+
     scorer = data.predictor.spec.scorer_for(data.predictor.description)(data.predictor, quick=True)
-    heads, metrics = survey(scorer, examples)
-    facts, main_metric = data.facts | {"examples": len(examples)}, next(iter(metrics))
+    (heads, metrics), patterns = survey(scorer, examples), pattern_scores(data.predictor)
+    facts, scored = data.facts | {"examples": len(examples)}, _by_head(patterns)
     if options.json:
-        print(json.dumps({"metrics": metrics, "heads": list(map(asdict, heads)), "data": facts}, ensure_ascii=False))
+        listed = [asdict(head) | scored.get((head.layer, head.head), {}) for head in heads]
+        print(json.dumps({"metrics": metrics, "heads": listed, "data": facts}, ensure_ascii=False))
     else:
         rows, show = [], partial(format_score, scorer.headline)
         for head in heads:
             distance = "" if head.distance is None else f"{head.distance:.1f}"
             changes = ["+" * (change > 0) + show(name, change) for name, change in head.change.items()]
-            rows.append([head.kind, head.layer, head.head, f"{head.entropy:.2f}", distance, *changes])
+            own = [f"{scored[head.layer, head.head][name]:.2f}" for name in patterns]
+            rows.append([head.kind, head.layer, head.head, f"{head.entropy:.2f}", distance, *changes, *own])
         scores = ", ".join(f"{name} {show(name, value)}" for name, value in metrics.items())
-        header = ["kind", "layer", "head", "entropy", "distance", *(f"{name} without it" for name in metrics)]
+        header = [
+            "kind",
+            "layer",
+            "head",
+            "entropy",
+            "distance",
+            *(f"{name} without it" for name in metrics),
+            *patterns,
+        ]
         print_table(header, rows, f"{len(examples):,} examples of {source_of(facts)}: {scores}")
-    figure = heads_figure(heads, main_metric, lower_is_better=not scorer.headline[0].higher_is_better)
-    logger.info(f"Heatmaps: {save_picture(figure, options)}")
+    return heads_figure(heads, next(iter(metrics)), patterns, lower_is_better=not scorer.headline[0].higher_is_better)
+
+
+def _by_head(patterns: dict[str, Any]) -> dict[tuple[int, int], dict[str, Any]]:
+    found: dict[tuple[int, int], dict[str, Any]] = {}
+    for name, table in patterns.items():
+        for layer, row in enumerate(table.tolist()):
+            for head, score in enumerate(row):
+                if not math.isnan(score):
+                    found.setdefault((layer, head), {"layer": layer, "head": head})[name] = score
+    return found

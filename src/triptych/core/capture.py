@@ -108,7 +108,8 @@ def _watching(model: nn.Module, watcher: Callable[[AttentionCall], None]) -> Ite
 
     with ExitStack() as hooks:
         for name, mixer, step in attention_steps(model):
-            hooks.enter_context(step.register_forward_hook(partial(hook, name, mixer), with_kwargs=True))
+            # First, so that it sees the step's own output where an intervention replaces that.
+            hooks.enter_context(step.register_forward_hook(partial(hook, name, mixer), prepend=True, with_kwargs=True))
         yield
 
 

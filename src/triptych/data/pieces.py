@@ -42,6 +42,9 @@ class PieceTokenizer(Tokenizer):
     def unknown(self) -> int:
         return self.vocabulary["<unk>"]
 
+    def name(self, token: int) -> str:
+        return next((piece for piece, number in self.vocabulary.items() if number == token), "").replace("▁", " ")
+
     def __len__(self) -> int:
         return len(self.vocabulary)
 

@@ -95,6 +95,18 @@ class Tokenizer:
         """The id that stands for characters outside the vocabulary. Byte-level tokenizers have none."""
         return next((i for i in self._special if self._backend.id_to_token(i) in ("<unk>", "[UNK]")), None)
 
+    def name(self, token: int) -> str:
+        """Its text. A control token, or part of a character, goes by its name in the vocabulary."""
+        (text,) = self.decode([[token]])
+        return text if text and "\ufffd" not in text else (self._backend.id_to_token(token) or f"<{token}>")
+
+    @cached_property
+    def ordinary(self) -> list[int]:
+        """The ids that text is made of: not control tokens, nor the bytes that stand in for rare characters."""
+        vocabulary = {token: i for token, i in self._backend.get_vocab().items() if i not in self._special}
+        whole = [i for token, i in vocabulary.items() if not re.fullmatch("<0x..>", token)]
+        return sorted(whole or (vocabulary[f"<0x{byte:02X}>"] for byte in range(32, 127)))
+
     def __len__(self) -> int:
         return self._backend.get_vocab_size()
 

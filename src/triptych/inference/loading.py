@@ -29,11 +29,15 @@ def load_predictor(
     path: str | PathLike[str], device: str | torch.device = "auto", *, task: str | None = None, trust_code: bool = False
 ) -> Predictor:
     try:
-        return _load_predictor(path, _device(device), task, trust_code)
+        predictor = _load_predictor(path, _device(device), task, trust_code)
     except InputError as error:
         if " is damaged: " in str(error) and RunFolder(Path(path)).best_checkpoint.is_file():
             raise InputError(f"{error} `triptych train --resume {path}` restores it.") from error
         raise
+    # Not the whole path, since a page that names the model may be published.
+    folder = Path(path).expanduser()
+    predictor.name = folder.resolve().name if folder.exists() else str(path)
+    return predictor
 
 
 def _load_predictor(path: str | PathLike[str], place: torch.device, task: str | None, trust_code: bool) -> Predictor:

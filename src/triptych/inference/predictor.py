@@ -24,6 +24,7 @@ from triptych.plugins import Plugin
 from triptych.registry import TaskSpec
 
 if TYPE_CHECKING:
+    from triptych.inspection.answers import Answers
     from triptych.inspection.subjects import Subject
 
 logger = logging.getLogger(__name__)
@@ -78,6 +79,8 @@ class Predictor(ABC, Generic[Config, Described, Network]):
     """That the network was built with."""
     family: str | None = None
     """As in StoredModel."""
+    name = ""
+    """Its folder's name, or its id on the hub."""
 
     def __init__(
         self,
@@ -150,6 +153,20 @@ class Predictor(ABC, Generic[Config, Described, Network]):
     def subject(self, item: Any) -> "Subject":
         """One input as the attention views need it. A task may add keyword options, which `attend` passes on."""
         raise InputError(f"The {self.task} task has no view of attention: give its predictor a `subject` method.")
+
+    def questions(self, items: Sequence[Any], **options: str) -> list["Subject"]:
+        """Inputs for patching and the lens, whose answers are in the last row of the network's output."""
+        return [self.subject(item, **options) for item in items]
+
+    @property
+    def answers(self) -> "Answers":
+        from triptych.inspection.answers import Answers
+
+        return Answers()
+
+    def repeated_tokens(self) -> tuple[Tensor, int] | None:
+        """For a model that continues text: rows that end in random tokens twice over, and the number of those."""
+        return None
 
     def onnx_graph(self) -> OnnxGraph:
         raise InputError("Only the classifiers export to ONNX: export this model without --format.")

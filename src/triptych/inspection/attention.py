@@ -1,21 +1,19 @@
 """One input's attention as plain tensors with their labels, and three estimates of what its prediction drew on."""
 
-import logging
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from triptych.core.capture import AttentionCall, record_attention
+from triptych.core import MultiHeadAttention
+from triptych.core.capture import AttentionCall, attention_steps, record_attention
 from triptych.errors import listing, require
 from triptych.hardware import full_precision
 from triptych.inference.predictor import Predictor
 from triptych.inspection.subjects import Labels, Subject, Wording
-
-logger = logging.getLogger(__name__)
 
 MAX_WEIGHTS = 250_000_000
 """The most that are kept at once: a gigabyte."""
@@ -25,11 +23,19 @@ METHODS = {"attention": "Last layer's attention", "rollout": "Rollout", "relevan
 @dataclass(frozen=True)
 class AttentionMap:
     weights: Tensor
-    """(layers, heads, queries, keys)."""
+    """(layers, heads, queries, keys). Those that a linear or recurrent mixer implies may have any size and sign."""
     layers: list[int]
     """Their numbers in the stack, counted from 0."""
     queries: Labels
     keys: Labels
+    scores: dict[str, Tensor] = field(default_factory=dict)
+    """(layers, heads), by what they measure."""
+
+    def scaled(self) -> Self:
+        """As the views show it: a layer with weights outside 0 to 1 gets each one's signed share of its row."""
+        if _are_shares(self.weights):
+            return self
+        return replace(self, weights=torch.stack([w if _are_shares(w) else w.sign() * shares(w) for w in self.weights]))
 
     def select(self, layer: int | None = None, head: int | None = None) -> Tensor:
         """(queries, keys). Whichever of the two is not given is averaged over."""
@@ -61,6 +67,9 @@ class Attention:
     grid: tuple[int, int] | None = None
     """Rows and columns of its patches, which are the last tokens."""
     wording: Wording = Wording()
+    model: str = ""
+    """Its name and its mixer."""
+    cut: str = ""
 
     def map(self, kind: str | None = None) -> AttentionMap:
         require(kind in (None, *self.maps), f"This model has no {kind} attention here, only {listing(self.maps)}.")
@@ -83,21 +92,16 @@ def inspect_attention(
     kept = _kept(calls, layers)
     weights: dict[str, list[Tensor]] = {kind: [] for kind in subject.axes}
     entropies, means, weighted, readout = {}, list[Tensor](), [], subject.readout
-    is_rescaled = False
     for call, gradient in zip(calls, gradients, strict=True):
-        layer = signed = call.weights()[0]
-        if signed.min() < 0 or signed.max() > 1 + 1e-4:  # As a recurrent mixer's are. No view could show them.
-            layer, is_rescaled = shares(signed), True
+        signed = call.weights()[0]
+        layer = signed if _are_shares(signed) else shares(signed)
         if call.name.startswith("pool."):  # Attention pooling reads the patches by weights of its own.
             readout = torch.cat([torch.zeros(len(means[0]) - layer.shape[-1]), layer.mean(0)[0].cpu()])
             continue
         entropies[f"{call.kind}.{call.layer}"] = float(entropy(layer).mean())
-        weights[call.kind] += [layer.cpu()] if call in kept else []
+        weights[call.kind] += [signed.cpu()] if call in kept else []
         means += [layer.mean(0).cpu()] if readout is not None else []
         weighted += [gradient_weighted(signed, gradient[0], call.value[0]).cpu()] if gradient is not None else []
-    if is_rescaled and predictor.warns:
-        predictor.warns = False
-        logger.warning("Some weights lie outside 0 to 1, so their layers show each key's share of the absolute weight.")
     attributions = {}
     if readout is not None:
         attributions = {"attention": readout @ means[-1], "rollout": rollout(means, readout)}
@@ -107,7 +111,10 @@ def inspect_attention(
         for kind, found in weights.items()
         if found
     }
-    details = subject.pixels, subject.grid, subject.wording
+    mixers = dict.fromkeys(type(mixer).__name__ for _, mixer, _ in attention_steps(predictor.network))
+    unusual = " and ".join(mixers) if [*mixers] != [MultiHeadAttention.__name__] else ""
+    model = " · ".join(filter(None, [predictor.name, unusual]))
+    details = subject.pixels, subject.grid, subject.wording, model, subject.cut
     return Attention(predictor.task, subject.predict(), maps, attributions, entropies, *details)
 
 
@@ -123,7 +130,12 @@ def trace(
         output = predictor.network(*(tensor.to(predictor.device) for tensor in subject.inputs))
         if not with_gradients or subject.explained is None:
             return calls, [None] * len(calls)
-        return calls, torch.autograd.grad(subject.explained(output), [call.output for call in calls])
+        outputs = [call.output for call in calls]
+        return calls, torch.autograd.grad(subject.explained(output), outputs, materialize_grads=True)
+
+
+def _are_shares(weights: Tensor) -> bool:
+    return bool(weights.min() >= 0 and weights.max() <= 1 + 1e-4)
 
 
 def shares(weights: Tensor) -> Tensor:
@@ -142,6 +154,11 @@ def _kept(calls: list[AttentionCall], layers: Collection[int] | None) -> list[At
     for layer in layers or []:
         require(0 <= layer <= deepest, f"There is no layer {layer}: they are 0 to {deepest}.")
     kept = [call for call in in_stacks if layers is None or call.layer in layers]
+    shapes = {(call.kind, call.query.shape[1]) for call in kept}
+    require(
+        len(shapes) == len(dict(shapes)),
+        "These layers differ in their number of heads: choose among them with --layers.",
+    )
     count = max(sum(call.size for call in kept), *(call.size for call in calls))
     require(
         count <= MAX_WEIGHTS,

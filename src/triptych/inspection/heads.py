@@ -1,9 +1,9 @@
-"""Each head's entropy and distance, and what is lost without it."""
+"""Each head's entropy, distance and pattern, and what is lost without it."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -13,9 +13,14 @@ from triptych.core import Mixer
 from triptych.core.capture import AttentionCall, attention_steps
 from triptych.core.steps import step_output
 from triptych.core.visibility import places
+from triptych.errors import InputError
 from triptych.inference.predictor import Predictor
-from triptych.inspection.attention import entropy, trace
+from triptych.inspection.attention import Attention, entropy, shares, trace
+from triptych.inspection.lens import direct_shares
+from triptych.inspection.patching import by_layer
 from triptych.inspection.subjects import Subject
+
+PATTERNS = ("previous_token", "duplicate_token", "induction")
 
 
 @dataclass(frozen=True)
@@ -51,6 +56,40 @@ def survey_heads(
                 distance = None if module.kind == "cross" else float(reach[head])
                 heads.append(Head(module.kind, module.layer, head, float(spread[head]), distance, change))
     return sorted(heads, key=lambda head: ("encoder", "decoder", "cross").index(head.kind)), baseline
+
+
+def pattern_scores(predictor: Predictor) -> dict[str, Tensor]:
+    """(layers, heads) by pattern, on random tokens that repeat (Olsson et al., 2022). Only a language model has them.
+
+    Each is the share of a row's absolute weight that goes to one key: the token before the query, the query's earlier
+    copy, or the token after that copy.
+    """
+    if (repeated := predictor.repeated_tokens()) is None:
+        return {}
+    tokens, period = repeated
+    found: dict[str, dict[int, Tensor]] = {name: {} for name in PATTERNS}
+    for call in trace(predictor, Subject((tokens,), {}, str))[0]:
+        weights = shares(call.weights().float()).mean(0).cpu()
+        # The first token is left out as a key, since many heads rest there.
+        for name, back, queries in zip(
+            PATTERNS, (1, period, period - 1), (2 * period - 1, period, period), strict=True
+        ):
+            found[name][call.layer] = weights.diagonal(-back, 1, 2)[:, -queries:].mean(1)
+    return {name: by_layer(layers) for name, layers in found.items()}
+
+
+def with_scores(attention: Attention, predictor: Predictor, subject: Subject) -> Attention:
+    """Adds what the page can sort heads by."""
+    everywhere, last = pattern_scores(predictor), next(reversed(attention.maps), None)
+    if subject.explained is not None:
+        with suppress(InputError):  # A network that is not built from blocks has no residual stream to follow.
+            direct = direct_shares(predictor, [tensor.to(predictor.device) for tensor in subject.inputs])[0]
+            everywhere |= {"direct_share": direct["heads"]} if "heads" in direct else {}
+    maps = {}
+    for kind, own in attention.maps.items():
+        scores = {name: table[own.layers] for name, table in everywhere.items() if kind == last}
+        maps[kind] = replace(own, scores=scores | {"entropy": torch.stack([entropy(w).mean(-1) for w in own.weights])})
+    return replace(attention, maps=maps)
 
 
 def mean_distance(call: AttentionCall, weights: Tensor) -> Tensor:

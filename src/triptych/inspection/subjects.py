@@ -1,21 +1,22 @@
 """One input as a network reads it, with a label for every token: a stretch of the text, never a tokenizer's symbol."""
 
-import logging
 import unicodedata
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
 import numpy as np
+import regex
 import torch
 from torch import Tensor
 
 from triptych.data.tokenizer import Tokenizer
 from triptych.errors import require
 
-logger = logging.getLogger(__name__)
-
 Span = tuple[int, int]
+CUT = " … "
+"""The gap where text was left out."""
 
 
 class Label(NamedTuple):
@@ -26,12 +27,24 @@ class Label(NamedTuple):
     """Whether it is no part of the text, as [CLS] is."""
     shared: int = 0
     """So many of its first characters are the previous token's too, since each has only some of their bytes."""
+    is_unknown: bool = False
+    """Whether the model reads its one token for whatever the vocabulary lacks."""
 
     @property
     def shown(self) -> str:
         """With white space, and whatever else has no shape, made visible."""
-        text = "".join("↵" if c in "\r\n" else "␣" if c.isspace() else c if c.isprintable() else "�" for c in self.text)
-        return text or "␣"
+        return self.piece(0) or "␣"
+
+    def piece(self, start: int) -> str:
+        """As `shown`, from a character on."""
+        return "".join(map(_visible, regex.findall(r"\X", self.text[start:]))) + "<unk>" * self.is_unknown
+
+
+def _visible(character: str) -> str:
+    """It may be several code points, as a joined emoji is."""
+    if character.isspace():
+        return "↵" if character[0] in "\r\n" else "⇥" if character == "\t" else "␣"
+    return character if any(map(str.isprintable, character)) else "".join(f"<U+{ord(c):04X}>" for c in character)
 
 
 @dataclass(frozen=True)
@@ -53,26 +66,28 @@ class Labels:
         return cls([Label(name, " ", is_control=True) for name in names])
 
     @classmethod
-    def from_spans(cls, text: str, spans: Sequence[Span]) -> Self:
+    def from_spans(cls, text: str, spans: Sequence[Span], unknown: Sequence[bool] = ()) -> Self:
+        """A token that holds part of a character, as a reader counts them, is labelled with the whole of it."""
         labels, done = list[Label](), spans[0][0] if spans else 0
-        starts = {start for start, _ in spans}
-        for start, end in spans:
+        edges = [0, *(match.end() for match in regex.finditer(r"\X", text))]
+        for place, (start, end) in enumerate(spans):
             piece = text[start:end]
             start += len(piece) - len(piece.lstrip()) if piece.strip() or piece == " " else 0
-            # An uncased tokenizer drops accents and vowel signs, which belong to the letter before them.
-            while end < len(text) and end not in starts and unicodedata.category(text[end])[0] == "M":
-                end += 1
+            if start < end and not piece.isspace():
+                start, end = edges[bisect_right(edges, start) - 1], edges[bisect_left(edges, end)]
             between = text[done:start]
-            # What lies between two tokens may also be text that was cut out.
-            gap = " " if between.strip() or not labels else between
-            labels.append(Label(text[start:end], gap, shared=max(0, min(done, end) - start)))
+            gap = (
+                " " if not labels else CUT if regex.search(r"[\p{L}\p{N}]", between) else regex.sub(r"\S", "", between)
+            )
+            shared = max(0, min(done, end) - start) if labels else 0
+            labels.append(Label(text[start:end], gap, shared=shared, is_unknown=bool(unknown) and unknown[place]))
             done = max(done, end)
         return cls(labels)
 
     @classmethod
     def from_ids(cls, tokenizer: Tokenizer, ids: Sequence[int]) -> Self:
         """For tokens that a model wrote, and that so have no place in a given text."""
-        return cls.from_spans(*tokenizer.decode_with_spans(ids))
+        return cls.from_spans(*tokenizer.decode_with_spans(ids), [token == tokenizer.unknown for token in ids])
 
     def words(self) -> tuple[Self, list[int]]:
         """These labels with each word's pieces joined, and for every token the number of its word."""
@@ -80,7 +95,8 @@ class Labels:
         owners = []
         for label in self.items:
             if words and _continues(words[-1], label):
-                words[-1] = words[-1]._replace(text=words[-1].text + label.text[label.shared :])
+                text, is_unknown = words[-1].text + label.text[label.shared :], words[-1].is_unknown or label.is_unknown
+                words[-1] = words[-1]._replace(text=text, is_unknown=is_unknown)
             else:
                 words.append(label)
             owners.append(len(words) - 1)
@@ -90,6 +106,8 @@ class Labels:
 def _continues(word: Label, label: Label) -> bool:
     if word.is_control or label.is_control or label.gap:
         return False
+    if not label.text and label.is_unknown:
+        return True
     return bool(label.shared) or not word.text or (_is_letter(word.text[-1:]) and _is_letter(label.text[:1]))
 
 
@@ -123,6 +141,8 @@ class Subject:
     """From the network's output to the one number whose gradient shows what is relevant."""
     without: Callable[[list[Tensor]], Tensor] | None = field(default=None, repr=False)
     """For the deletion test. Each mask is True at the tokens to remove, and gives a row of class probabilities."""
+    cut: str = ""
+    """A sentence that says which part of the input the model reads, if that is not all."""
 
 
 def encode_spans(tokenizer: Tokenizer, text: str) -> tuple[list[int], list[tuple[int, int]]]:

@@ -17,6 +17,7 @@ from rich import progress
 from triptych.errors import InputError, require_range
 from triptych.inference.folder import RunFolder
 from triptych.inspection.attention import Attention, inspect_attention
+from triptych.inspection.heads import pattern_scores
 from triptych.ownership import write_own
 from triptych.terminal import errors as console
 from triptych.training.checkpoints import Checkpoints
@@ -186,6 +187,8 @@ class PanelConfig:
 
     examples: int = 2
     """Validation examples that are drawn at each validation, and whose entropy is logged. 0 turns both off."""
+    head_scores: bool = False
+    """Log a language model's previous-token, duplicate-token and induction scores at each validation."""
 
     def __post_init__(self) -> None:
         require_range(self, "panels.", "examples", low=0, high=8)
@@ -236,3 +239,22 @@ class AttentionPanels(Callback):
             run_logger.log_metrics(entropies, step=step)
             if isinstance(run_logger, RunLogger):
                 run_logger.log_sample_picture(f"{section}/examples", Image.open(io.BytesIO(png)), step)
+
+
+class HeadScores(Callback):
+    """Logs each head's pattern scores, and the highest of each pattern, in which one sees induction heads form."""
+
+    def on_validation_end(self, trainer: Trainer, module: Any) -> None:
+        if trainer.sanity_checking or not trainer.is_global_zero:
+            return
+        values = {}
+        for scorer in module.scorers.values():
+            for name, scores in pattern_scores(scorer.predictor).items():
+                heads = {
+                    f"{layer}.{head}": float(scores[layer, head])
+                    for layer, head in scores.isfinite().nonzero().tolist()
+                }
+                values |= {f"heads/{name}/{head}": score for head, score in heads.items()}
+                values[f"heads/{name}/max"] = max(heads.values(), default=math.nan)
+        for run_logger in trainer.loggers:
+            run_logger.log_metrics(values, step=trainer.global_step)

@@ -17,6 +17,7 @@ from PIL import Image
 from triptych.data.summary import log_short_summary
 from triptych.errors import listing, require
 from triptych.inference.folder import RunFolder
+from triptych.inference.predictor import Predictor
 from triptych.inference.scoring import LOSS, Evaluation, Metric, Sample
 from triptych.ownership import write_own
 from triptych.places import provenance
@@ -26,7 +27,7 @@ from triptych.seeds import LIGHTNING_SEED
 from triptych.terminal import printable
 from triptych.training import checks
 from triptych.training.acceleration import ReuseMemory
-from triptych.training.callbacks import AttentionPanels, Divergence, Monitor, Progress
+from triptych.training.callbacks import AttentionPanels, Divergence, HeadScores, Monitor, Progress
 from triptych.training.checkpoints import Checkpoints
 from triptych.training.config import Config
 from triptych.training.continuation import BUDGET, Start, begin_in
@@ -74,6 +75,12 @@ class Run:
         checks.check_plugins(self.module)
         checks.check_trainer(self.trainer, self.module, self.data)
         self.monitored = self._monitored_metric()
+        if self.config.panels.head_scores:
+            own = self.config.spec.predictor_type.repeated_tokens if self.module.members.get("") else None
+            require(own not in (None, Predictor.repeated_tokens), "panels.head_scores is for language models.")
+            require(
+                self.trainer.limit_val_batches, "panels.head_scores logs at each validation, and this run has none."
+            )
 
     def announce(self) -> None:
         """Tells of the data, and of settings that have no effect."""
@@ -128,7 +135,8 @@ class Run:
         shows = trainer.is_global_zero and settings["enable_progress_bar"] is not False
         progress = [Progress(monitor, checkpoints)] if shows else []
         panels, allocator = AttentionPanels(self.config.panels, folder), [ReuseMemory()] if device.type == "cpu" else []
-        add_callbacks(trainer, [Divergence(), panels, monitor, *progress, *allocator, checkpoints])
+        heads = [HeadScores()] if self.config.panels.head_scores else []
+        add_callbacks(trainer, [Divergence(), panels, *heads, monitor, *progress, *allocator, checkpoints])
         has_code = bool(code_in(self.config.settings))
         module.logs_itself, module.has_listeners = False, has_code or bool(settings["callbacks"])
         module.validates_start &= not start.step

@@ -19,14 +19,14 @@ from matplotlib.image import AxesImage
 from matplotlib.textpath import text_to_path
 from torch import Tensor
 
-from triptych.inspection.subjects import Labels
+from triptych.inspection.subjects import CUT, Labels
 
 logger = logging.getLogger(__name__)
 
 DPI = 130
 _WIDER_FONTS = re.compile(r"Noto Sans( CJK \w+| [A-Z][a-z]+)?|Microsoft YaHei|Nirmala UI|PingFang SC|Arial Unicode MS")
 _MOST_FONTS = 40
-COLOURS = "Blues"
+COLOURS, SIGNED_COLOURS = "Blues", "RdBu"
 FONT_SIZE, LINE_HEIGHT = 9, 15.5
 """In points."""
 LONGEST_LABEL, MOST_LABELS = 14, 80
@@ -74,14 +74,26 @@ def shortened(text: str, limit: int) -> str:
     return text if len(text) <= limit else f"{text[: limit - 1]}…"
 
 
+def colour_scale(top: float, *, is_signed: bool) -> dict[str, Any]:
+    """Blue is positive, and red negative."""
+    return {"cmap": SIGNED_COLOURS if is_signed else COLOURS, "vmin": -top * is_signed, "vmax": top}
+
+
 def draw_matrix(
-    axes: Axes, weights: Tensor, rows: list[str], columns: list[str], most_labels: int = MOST_LABELS
+    axes: Axes,
+    weights: Tensor,
+    rows: list[str],
+    columns: list[str],
+    most_labels: int = MOST_LABELS,
+    *,
+    scaled_by: list[bool] | None = None,
 ) -> AxesImage:
     """Of more than `most_labels` rows or columns, evenly spaced ones are named."""
     # Under a causal mask the first row is all in the first column, and most heads rest there, so it sets no scale.
     is_causal = len(weights) > 1 and weights.shape[0] == weights.shape[1] and not weights.triu(1).any()
-    top = float(weights[:, int(is_causal) :].max()) or 1
-    image = axes.imshow(weights.numpy(), cmap=COLOURS, vmin=0, vmax=top, aspect="auto", interpolation="nearest")
+    counted = weights[:, scaled_by] if scaled_by and any(scaled_by) else weights[:, int(is_causal) :]
+    scale = colour_scale(float(counted.abs().max()) or 1, is_signed=bool(weights.min() < 0))
+    image = axes.imshow(weights.numpy(), aspect="auto", interpolation="nearest", **scale)
     frame(axes)
     # Plain texts, since ticks take several times as long to draw.
     style = {"fontsize": FONT_SIZE - 1, "va": "center", "rotation_mode": "anchor", "color": "0.15", **plain_text()}
@@ -98,9 +110,9 @@ def lay_out(labels: Labels, width: float) -> list[Placed]:
     placed: list[Placed] = []
     left, line = 0.0, 0
     for number, label in enumerate(labels.items):
-        if label.is_control or not (text := label.shown[label.shared :]) or label.text.isspace():
+        if label.is_control or not (text := label.piece(label.shared)) or label.text.isspace():
             continue
-        size = _width(text := shortened(text, _LONGEST_WORD))
+        size = _width(text := "… " * (label.gap == CUT) + shortened(text, _LONGEST_WORD))
         is_apart = label.gap or labels.items[number - 1].text.isspace()
         left += 0.5 * FONT_SIZE if is_apart and placed else 0
         # An opening bracket goes down with its word, which is taken to be of a usual length.
@@ -142,7 +154,8 @@ def draw_image(axes: Axes, pixels: np.ndarray, grid: tuple[int, int], shares: Te
         return
     axes.imshow(picture.mean(-1), cmap="gray", vmin=0, vmax=255, extent=extent, interpolation="nearest")
     heat = shares[-grid[0] * grid[1] :].view(grid).numpy()
-    axes.imshow(heat, cmap="inferno", alpha=0.6, extent=extent, interpolation="nearest")
+    scale = colour_scale(np.abs(heat).max(), is_signed=True) if heat.min() < 0 else {"cmap": "inferno"}
+    axes.imshow(heat, alpha=0.6, extent=extent, interpolation="nearest", **scale)
 
 
 def frame(axes: Axes) -> None:

@@ -23,23 +23,28 @@ def heatmap(
     attention: Attention, kind: str | None = None, layer: int | None = None, head: int | None = None
 ) -> Picture:
     """Each row is a token, and shows where it looks. Whichever of `layer` and `head` is not given is averaged over."""
-    chosen, kind = attention.map(kind), kind or next(iter(attention.maps))
+    chosen, kind = attention.map(kind).scaled(), kind or next(iter(attention.maps))
     layers = chosen.layers if layer is None else [layer]
     where = f"layer {layers[0]}" if len(layers) == 1 else f"mean of {len(layers)} layers"
     title = f"{_KINDS[kind]}: {where}, {'mean of heads' if head is None else f'head {head}'}"
-    return matrix(chosen.select(layer, head), chosen.queries.texts, chosen.keys.texts, title)
+    in_text = [not label.is_control for label in chosen.keys.items] if kind == "cross" else None
+    return matrix(chosen.select(layer, head), chosen.queries.texts, chosen.keys.texts, title, in_text)
 
 
-def matrix(weights: Tensor, rows: list[str], columns: list[str], title: str = "") -> Picture:
-    """Any (queries, keys) weights."""
+def matrix(
+    weights: Tensor, rows: list[str], columns: list[str], title: str = "", scaled_by: list[bool] | None = None
+) -> Picture:
+    """Any (queries, keys) weights. `scaled_by` marks the columns that set the colour scale."""
     height, width = (min(_LARGEST_MATRIX, max(1.6, _CELL_INCHES * side)) for side in weights.shape)
     figure = Picture(figsize=(width, height))
-    image = canvas.draw_matrix(axes := figure.add_axes((0, 0, 1, 1)), weights.detach().cpu(), rows, columns)
+    axes = figure.add_axes((0, 0, 1, 1))
+    image = canvas.draw_matrix(axes, weights.detach().cpu(), rows, columns, scaled_by=scaled_by)
     is_thinned = max(weights.shape) > canvas.MOST_LABELS
     _title(axes, title + " (not every token is named)" * is_thinned)
-    beyond = "max" if weights.max() > image.get_clim()[1] else "neither"
+    is_signed = image.get_clim()[0] < 0
+    beyond = "neither" if weights.abs().max() <= image.get_clim()[1] else "both" if is_signed else "max"
     bar = figure.colorbar(image, cax=figure.add_axes((1 + 0.12 / width, 0, 0.1 / width, 1)), extend=beyond)
-    bar.set_label("Share of the row's attention", fontsize=8, color="0.3")
+    bar.set_label("Signed share of the row" if is_signed else "Share of the row's attention", fontsize=8, color="0.3")
     bar.ax.tick_params(labelsize=8, length=0, colors="0.3")
     bar.outline.set_visible(False)
     return figure
@@ -47,7 +52,7 @@ def matrix(weights: Tensor, rows: list[str], columns: list[str], title: str = ""
 
 def head_grid(attention: Attention, kind: str | None = None) -> Picture:
     """Every head of every kept layer, each on its own scale. For an image, where CLS or the average patch looks."""
-    chosen, kind = attention.map(kind), kind or next(iter(attention.maps))
+    chosen, kind = attention.map(kind).scaled(), kind or next(iter(attention.maps))
     layers, heads = chosen.weights.shape[:2]
     require(layers * heads <= _MOST_HEADS_IN_GRID, f"A grid holds up to {_MOST_HEADS_IN_GRID:,} heads: use --layers.")
     side = max(0.75, min(1.5, 7 / heads))
@@ -68,6 +73,7 @@ def head_grid(attention: Attention, kind: str | None = None) -> Picture:
     what = "each row is where a token looks"
     if attention.grid:
         what = f"where {'CLS' if has_cls else 'the average patch'} looks"
+    what += ". Red is negative" * bool(chosen.weights.min() < 0)
     figure.text(0, 1 + 0.3 / (side * layers), f"{_KINDS[kind]}: {what}", fontsize=10, fontweight="bold")
     return figure
 
@@ -133,7 +139,7 @@ def side_by_side(attentions: Sequence[Attention], titles: Sequence[str], caption
             canvas.draw_image(axes, each.pixels, each.grid, list(each.attributions.values())[-1])
             canvas.draw_image(axes.inset_axes((-0.335, 0.69, 0.31, 0.31)), each.pixels, each.grid)
         else:
-            canvas.draw_matrix(axes, chosen.select(), chosen.queries.texts, chosen.keys.texts, most_labels=22)
+            canvas.draw_matrix(axes, chosen.scaled().select(), chosen.queries.texts, chosen.keys.texts, most_labels=22)
         figure.text(left / width, 1 - (top - 9) / height, _one_line(title, 42), fontsize=9, **plain_text())
     figure.text(gap / width, 9 / height, caption, fontsize=8, color="0.4")
     return figure

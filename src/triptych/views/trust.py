@@ -1,18 +1,19 @@
 """Figures of the deletion test and of the survey of heads."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from matplotlib.ticker import PercentFormatter
+from torch import Tensor
 
 from triptych.inspection.attention import METHODS
 from triptych.inspection.deletion import SHARES
 from triptych.inspection.heads import Head
 from triptych.views.canvas import Picture
+from triptych.views.heatmaps import Heatmap, heatmaps
 
 _LINES = {"attention": "#c2571a", "rollout": "#1b7f5c", "relevance": "#1f5fa8", "random": "0.45"}
-_MOST_CELLS_WITH_FIGURES = 200
 
 
 def deletion_figure(report: dict[str, dict[str, Any]], unit: str) -> Picture:
@@ -31,37 +32,31 @@ def deletion_figure(report: dict[str, dict[str, Any]], unit: str) -> Picture:
     return figure
 
 
-def heads_figure(heads: Sequence[Head], metric: str, *, lower_is_better: bool) -> Picture:
-    """A heatmap each of entropy, distance and the change in `metric`, with a row for every layer."""
-    rows = list(dict.fromkeys((head.kind, head.layer) for head in heads))
-    count = len(heads) // len(rows)
-    change = np.array([head.change[metric] for head in heads])
-    reach = max(np.abs(change).max(), 1e-9)
-    tables: dict[str, tuple[Any, dict[str, Any]]] = {
-        "Entropy (nats)": ([head.entropy for head in heads], {"cmap": "Blues"}),
-        "Mean distance": ([head.distance for head in heads], {"cmap": "Greens"}),
-        f"Change in {metric.replace('bleu', 'BLEU')} without it": (
-            change,
-            {"cmap": "RdBu_r" if lower_is_better else "RdBu", "vmin": -reach, "vmax": reach},
-        ),
-    }
-    figure = Picture(figsize=(3 * max(2.6, 0.5 * count) + 1, 0.36 * len(rows) + 1.1), layout="constrained")
-    has_kinds = len({kind for kind, _ in rows}) > 1
-    for axes, (title, (values, scale)) in zip(figure.subplots(1, 3, sharey=True), tables.items(), strict=True):
-        table = np.array(values, dtype=float).reshape(len(rows), count)
-        image = axes.imshow(table, aspect="auto", **scale)
-        axes.set_xticks(range(count))
-        axes.set_yticks(range(len(rows)), [f"{kind if has_kinds else 'layer'} {layer}" for kind, layer in rows])
-        axes.set_xlabel("head", fontsize=8)
-        axes.set_title(title, loc="left", fontweight="bold", fontsize=9.5)
-        axes.tick_params(length=0, labelsize=8)
-        axes.spines[:].set_visible(False)
-        if table.size > _MOST_CELLS_WITH_FIGURES:
-            figure.colorbar(image).outline.set_visible(False)
-            continue
-        digits = 3 if np.nanmax(np.abs(table)) < 0.5 else 2 if np.nanmax(np.abs(table)) < 10 else 1
-        for row, column in np.argwhere(~np.isnan(table)):
-            is_dark = sum(image.to_rgba(table[row, column])[:3]) < 1.5
-            style: dict[str, Any] = {"color": "white" if is_dark else "0.15", "fontsize": 7.5}
-            axes.text(column, row, f"{table[row, column]:z.{digits}f}", ha="center", va="center", **style)
-    return figure
+def heads_figure(
+    heads: Sequence[Head], metric: str, patterns: dict[str, Tensor] | None = None, *, lower_is_better: bool = False
+) -> Picture:
+    """A heatmap each of entropy, distance, the change in `metric` and the patterns, with a row for every layer."""
+    layers = list(dict.fromkeys((head.kind, head.layer) for head in heads))
+    has_kinds = len({kind for kind, _ in layers}) > 1
+    rows = [f"{kind if has_kinds else 'layer'} {layer}" for kind, layer in layers]
+
+    def table(title: str, value: Callable[[Head], float | None], **scale: Any) -> Heatmap:
+        values = np.full((len(rows), 1 + max(head.head for head in heads)), np.nan)
+        for head in heads:
+            values[layers.index((head.kind, head.layer)), head.head] = np.array(value(head), dtype=float)
+        return Heatmap(title, values, rows, scale=scale)
+
+    tables = []
+    if heads:
+        reach = max(1e-9, *(abs(head.change[metric]) for head in heads))
+        change = f"Change in {metric.replace('bleu', 'BLEU')} without it"
+        colours = "RdBu_r" if lower_is_better else "RdBu"
+        tables += [
+            table("Entropy (nats)", lambda head: head.entropy, cmap="Blues"),
+            table("Mean distance", lambda head: head.distance, cmap="Greens"),
+            table(change, lambda head: head.change[metric], cmap=colours, vmin=-reach, vmax=reach),
+        ]
+    for name, scores in (patterns or {}).items():
+        title, names = name.replace("_", " ").capitalize(), [f"layer {layer}" for layer in range(len(scores))]
+        tables.append(Heatmap(title, scores.numpy(), names, scale={"cmap": "Purples", "vmin": 0, "vmax": 1}))
+    return heatmaps(tables)

@@ -8,7 +8,7 @@ from typing import Self
 from torch import Tensor
 
 from triptych import atomic
-from triptych.errors import InputError, listing
+from triptych.errors import InputError, listing, require
 from triptych.inspection.attention import Attention
 from triptych.views import figures
 from triptych.views.canvas import Picture, as_bytes
@@ -22,10 +22,17 @@ class AttentionView:
     """What `triptych.attend` gives. In a notebook it shows as the page."""
 
     attention: Attention
+    other: Attention | None = None
+    """A second model's, which the page shows beside it."""
+
+    def beside(self, other: Self) -> Self:
+        """For one page of two models on the same input, such as a variant and its baseline."""
+        require(self.other is None and other.other is None, "A page shows two models at most.")
+        return type(self)(self.attention, other.attention)
 
     def by_word(self) -> Self:
         """With each word's pieces merged."""
-        return type(self)(self.attention.by_word())
+        return type(self)(self.attention.by_word(), self.other and self.other.by_word())
 
     def weights(self, kind: str | None = None) -> Tensor:
         """(layers, heads, queries, keys)."""
@@ -48,14 +55,17 @@ class AttentionView:
         """The page as .html, or `figure` as .png or .svg."""
         path = require_writable(Path(path), ".html", *FIGURE_SUFFIXES)
         if path.suffix.lower() == ".html":
-            atomic.write_text(path, page_html(self.attention))
+            atomic.write_text(path, page_html(self.attention, self.other))
         else:
+            require(self.other is None, "Two models stand side by side only on the page: save a .html.")
             save_figure(self.figure(), path)
 
     def _repr_html_(self) -> str:
         # In a frame of its own, the page can neither restyle the notebook nor reach into it.
-        page = html.escape(page_html(self.attention))
-        frame = 'title="Attention" sandbox="allow-scripts" style="width: 100%; height: 860px; border: 0"'
+        page = html.escape(page_html(self.attention, self.other))
+        frame = (
+            'title="Attention" sandbox="allow-scripts allow-downloads" style="width: 100%; height: 860px; border: 0"'
+        )
         return f'<iframe {frame} srcdoc="{page}"></iframe>'
 
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from triptych.errors import require
 from triptych.hardware import full_precision
 from triptych.inference.predictor import BATCH_SIZE, OnnxGraph, Predictor, ranked_cells, ranked_columns
+from triptych.inspection.answers import Answers
 from triptych.inspection.subjects import Labels, Subject, Wording, leading_logit
 from triptych.nn.config import ModelConfig
 from triptych.tasks.classification.classes import Classes, ClassifierDescription, decide, label_key, probabilities
@@ -124,6 +125,18 @@ class Classifier(Predictor[Config, Described, Any]):
 
     def result_line(self, given: str, cells: list[Any], options: dict[str, Any]) -> list[Any]:
         return [self.classes.shown(cells[0])] if self.classes.scale and cells[0] is not None else cells
+
+    @property
+    def answers(self) -> Answers:
+        self.require_head()
+        classes = self.classes
+        if classes.scale:
+            return Answers.among(classes.keys, values=classes.values, compete=False, unit="value")
+
+        def calibrated(logits: Tensor) -> Tensor:
+            return probabilities(logits / self.temperature, classes.multilabel)
+
+        return Answers.among(classes.keys, values=calibrated, compete=not classes.multilabel)
 
     def _subject(
         self, item: Any, inputs: Tensor, labels: Labels, readout: Tensor, without: Callable[[list[Tensor]], Tensor]

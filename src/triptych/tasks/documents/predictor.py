@@ -183,14 +183,16 @@ class DocumentPredictor(Classifier[DocumentClassifierConfig, DocumentDescription
         encoded, spans = zip(*(encode_spans(self.tokenizer, side) for side in sides), strict=True)
         ids = joined(encoded[0], encoded[1], data.control) if is_pair else encoded[0]
         should_warn, self.warns = self.warns and len(ids) > data.room, self.warns and len(ids) <= data.room
+        unknown = [[token == self.tokenizer.unknown for token in side] for side in encoded]
         if is_pair:
             kept: Any = kept_places(ids, data.room, data.control)
             between = Labels.control(*["[SEP]"] * data.control.separators)
-            whole = Labels.from_spans(sides[0], spans[0]) + between + Labels.from_spans(sides[1], spans[1])
+            first, second = map(Labels.from_spans, sides, spans, unknown)
+            whole = first + between + second
             labels = Labels([whole.items[i] for i in kept])
         else:
             kept = self._runs(np.arange(len(ids)), data.long_documents)[0]
-            labels = Labels.from_spans(sides[0], [spans[0][i] for i in kept])
+            labels = Labels.from_spans(sides[0], [spans[0][i] for i in kept], [unknown[0][i] for i in kept])
         if should_warn:
             logger.warning(
                 f"A document has more tokens than the model reads at once, and only {len(kept):,} are shown."
@@ -206,7 +208,14 @@ class DocumentPredictor(Classifier[DocumentClassifierConfig, DocumentDescription
             is_text = tokens != data.control.end
             return data.batch([tokens[~is_text.masked_scatter(is_text, mask)].tolist() for mask in masks])
 
-        return self._subject(item, data.batch([tokens.tolist()]), labels, readout, without)
+        subject = self._subject(item, data.batch([tokens.tolist()]), labels, readout, without)
+        if len(kept) == len(ids):
+            return subject
+        if data.long_documents == "windows" and not is_pair:
+            return replace(
+                subject, cut=f"The model reads this in windows. Only the first {len(kept):,} tokens are shown."
+            )
+        return replace(subject, cut=f"The input is cut: the model reads {len(kept):,} of its tokens.")
 
     def onnx_graph(self) -> OnnxGraph:
         axes = {0: torch.export.Dim("batch"), 1: torch.export.Dim("length", max=self.description.max_length)}

@@ -13,7 +13,8 @@ from triptych.data.text import checked_text
 from triptych.data.tokenizer import Tokenizer
 from triptych.errors import require
 from triptych.inference.predictor import BATCH_SIZE, Card, Predictor, ranked_cells
-from triptych.inspection.subjects import Labels, Subject, Wording, encode_spans, leading_logit, one_hot
+from triptych.inspection.answers import Answers
+from triptych.inspection.subjects import Label, Labels, Subject, Wording, encode_spans, leading_logit, one_hot
 from triptych.nn.beam import Hypothesis
 from triptych.nn.sampling import SamplingConfig, continue_prompts
 from triptych.nn.token_loss import token_losses
@@ -33,6 +34,7 @@ _TOKENS_AT_ONCE = 4096
 _SIMILAR_LENGTHS = 32
 
 _CONTINUATION = 10
+_REPEATS, _LONGEST_REPEAT = 8, 25
 
 
 class WindowRecord(NamedTuple):
@@ -128,13 +130,30 @@ class LanguagePredictor(Predictor[LanguageModelConfig, LanguageModelDescription,
         (prompt,) = self.encode([item])
         text = self.tokenizer.shorten(checked_text(item or ""), tail=self.description.max_length)
         opening = len(self.description.opening)
-        spans = encode_spans(self.tokenizer, text)[1][opening - len(prompt) :]
-        labels = Labels.control(*["<s>"] * opening) + Labels.from_spans(text, spans)
+        spans, read = encode_spans(self.tokenizer, text)[1], prompt[opening:]
+        unknown = [token == self.tokenizer.unknown for token in read]
+        labels = Labels.control(*["<s>"] * opening) + Labels.from_spans(text, spans[-len(read) :], unknown)
+        cut = f"The input is cut: the model reads its last {len(read):,} tokens." * (len(spans) > len(read))
 
         def continuation() -> str:
             written = self.generate({1: prompt}, SamplingConfig(max_new_tokens=_CONTINUATION))[1].tokens
-            following, rest = self.tokenizer.decode([written[:1], written[1:]])
-            return f"… [{following.strip()}]{rest}"
+            following = self.tokenizer.name(written[0] if written else self.description.control.end)
+            return f"… [{Label(following.strip(' ')).shown}]{self._text_after(written[:1], written[1:])}"
 
         subject = Subject((pad([prompt]),), {"decoder": (labels, labels)}, continuation, one_hot(-1, len(labels)))
-        return replace(subject, wording=Wording("Continuation", "the token in brackets"), explained=leading_logit)
+        wording = Wording("Continuation", "the token in brackets")
+        return replace(subject, wording=wording, explained=leading_logit, cut=cut)
+
+    @property
+    def answers(self) -> Answers:
+        return Answers.of_tokens(self.tokenizer)
+
+    def repeated_tokens(self) -> tuple[Tensor, int] | None:
+        """No token occurs twice within a half, so each has exactly one earlier copy."""
+        data, random = self.description, np.random.default_rng(0)
+        ordinary = [token for token in self.tokenizer.ordinary if token < data.vocabulary_size]
+        period = min(_LONGEST_REPEAT, len(ordinary), (data.max_length - 1) // 2)
+        if period < 3:
+            return None
+        halves = (random.choice(ordinary, period, replace=False).tolist() for _ in range(_REPEATS))
+        return pad([[*(data.opening or [data.control.end]), *half, *half] for half in halves]), period

@@ -12,6 +12,7 @@ from triptych.core import Stack, Visibility
 from triptych.data.description import Description
 from triptych.errors import require
 from triptych.inference.predictor import Card, Predictor
+from triptych.inspection.answers import Answers
 from triptych.inspection.subjects import Label, Labels, Subject, Wording, leading_logit, one_hot
 from triptych.nn.config import TextModelConfig
 from triptych.nn.embedding import TextEmbedding
@@ -74,6 +75,10 @@ class ProbePredictor(Predictor[TextModelConfig, ProbeDescription, ProbeModel]):
             {"answers": probe.spell(logits.argmax(-1).numpy()[probe.answers(tokens) != NO_ANSWER])}
             for tokens, logits in zip(sequences, self.logits(sequences, batch_size), strict=True)
         ]
+
+    @property
+    def answers(self) -> Answers:
+        return Answers.among(self.description.probe.vocabulary[: self.description.symbols])
 
     def subject(self, item: Any) -> Subject:
         tokens = self.encode(item)

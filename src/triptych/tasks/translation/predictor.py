@@ -18,6 +18,7 @@ from triptych.data.tokenizer import Tokenizer
 from triptych.errors import InputError, listing, require
 from triptych.inference.inputs import InputReader
 from triptych.inference.predictor import Card, Predictor, ranked_cells, ranked_columns
+from triptych.inspection.answers import Answers
 from triptych.inspection.subjects import Labels, Subject, Wording, encode_spans
 from triptych.nn.beam import Hypothesis, SearchConfig, beam_search
 from triptych.nn.token_loss import sequence_losses
@@ -203,20 +204,48 @@ class TranslationPredictor(Predictor[TranslatorConfig, TranslationDescription, T
     def subject(self, item: Any, target: str | None = None, prefix: str | None = None) -> Subject:
         """A `target` is followed in place of the model's own translation."""
         data, tokenizer, room = self.description, self.tokenizer, self.description.max_length - 1
-        source = self.encode([item], prefix=prefix)[0][:room]
-        text = tokenizer.shorten(with_prefix(data.prefix if prefix is None else prefix, one_line(item)), room)
-        spans = encode_spans(tokenizer, text)[1][:room]
+        source, line = self.encode([item], prefix=prefix)[0][:room], one_line(item)
+        whole = with_prefix(data.prefix if prefix is None else prefix, line)
+        text = tokenizer.shorten(whole, room)
+        spans = encode_spans(tokenizer, text)[1]
         if target is None:
             written = self.hypotheses([source], self.config.search)[0][0].tokens[:room]
             output = Labels.from_ids(tokenizer, written)
         else:
-            written, places = tokenizer.for_targets.encode_with_spans(one_line(target))
-            written, output = written[:room], Labels.from_spans(one_line(target), places[:room])
-        read, fed = Labels.from_spans(text, spans) + Labels.control("</s>"), Labels.control("<s>") + output
+            written, places = (part[:room] for part in tokenizer.for_targets.encode_with_spans(one_line(target)))
+            output = Labels.from_spans(one_line(target), places, [token == tokenizer.unknown for token in written])
+        labels = Labels.from_spans(text, spans[:room], [token == tokenizer.unknown for token in source]).items
+        # A task's prefix is no part of the sentence, though it draws much of the attention.
+        in_prefix = sum(end < len(whole) - len(line) for _, end in spans)
+        read = Labels([label._replace(is_control=n < in_prefix) for n, label in enumerate(labels)])
+        read, fed = read + Labels.control("</s>"), Labels.control("<s>") + output
         # A cross-attention row is named for the token that it writes, which is what lines up with the source.
         axes = {"cross": (output + Labels.control("</s>"), read), "encoder": (read, read), "decoder": (fed, fed)}
         inputs = pad([source], data.control, end=True), pad([written], data.control, start=True)
-        return Subject(inputs, axes, lambda: one_line(tokenizer.decode([written])[0]), wording=Wording("Translation"))
+        cut = f"The input is cut: the model reads its first {room:,} tokens." * (len(spans) > room)
+        return Subject(
+            inputs, axes, lambda: one_line(tokenizer.decode([written])[0]), wording=Wording("Translation"), cut=cut
+        )
+
+    def questions(self, items: Sequence[Any], **options: str) -> list[Subject]:
+        """The answer is the token after `target`, or else the first in which the items' translations differ."""
+        subjects = [self.subject(item, **options) for item in items]
+        fed = [subject.inputs[1][0].tolist() for subject in subjects]
+        shared = next((n for n, tokens in enumerate(itertools.zip_longest(*fed)) if len(set(tokens)) > 1), len(fed[0]))
+        if "target" not in options and shared == max(map(len, fed)):
+            require(len(items) == 1, "The two translations are the same: give the start of one as --target.")
+            shared = 1
+
+        def shortened(subject: Subject) -> Subject:
+            written, read = Labels(subject.axes["decoder"][0].items[:shared]), subject.axes["encoder"][0]
+            axes = {"encoder": (read, read), "decoder": (written, written), "cross": (written, read)}
+            return replace(subject, inputs=(subject.inputs[0], subject.inputs[1][:, :shared]), axes=axes)
+
+        return list(map(shortened, subjects))
+
+    @property
+    def answers(self) -> Answers:
+        return Answers.of_tokens(self.tokenizer.for_targets)
 
     def _sentences(self, line: str, number: int) -> list[str]:
         found = list(itertools.islice(sentences(line, self.description.source_lang), MAX_SENTENCES + 1))

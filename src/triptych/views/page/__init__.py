@@ -2,46 +2,60 @@
 
 import base64
 import hashlib
+import html
 import io
 import json
 from importlib.resources import files
 from string import Template
 from typing import Any
 
+import torch
 from PIL import Image
 from torch import Tensor
 
 from triptych.errors import require
 from triptych.inspection.attention import METHODS, Attention, AttentionMap
-from triptych.inspection.subjects import Labels
+from triptych.inspection.subjects import CUT, Labels
 
 MAX_WEIGHTS = 7_000_000
-"""Each takes a byte, or 4/3 in base 64, so a page stays under 10 MB."""
+"""Of each model. A weight takes a byte, or 4/3 in base 64, so one model's page stays under 10 MB."""
+_SCRIPTS = ("weights.js", "drawing.js", "panel.js", "page.js")
 
 
-def page_html(attention: Attention) -> str:
+def page_html(attention: Attention, other: Attention | None = None) -> str:
+    """`other` is a second model's, to show beside the first."""
+    models = [attention, *([other] if other else [])]
+    page, style, *scripts = (
+        files(__name__).joinpath(name).read_text("utf-8") for name in ("page.html", "page.css", *_SCRIPTS)
+    )
+    script = "\n".join(['"use strict";', *scripts])
+    # With no "<" in it, the user's text cannot end the element that holds it.
+    payload = json.dumps(list(map(_model, models)), separators=(",", ":")).replace("<", "\\u003c")
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    names = " and ".join(filter(None, (model.model for model in models)))
+    title = html.escape(" · ".join(filter(None, [attention.prediction[:60] or "Attention", names, "Triptych"])))
+    return Template(page).substitute(title=title, style=style, script=script, script_hash=digest, data=payload)
+
+
+def _model(attention: Attention) -> dict[str, Any]:
     _require_small_enough(attention)
-    data = {
+    return {
+        "name": attention.model,
         "wording": attention.wording._asdict(),
         "prediction": attention.prediction,
-        "maps": [_map(kind, chosen) for kind, chosen in attention.maps.items()],
+        "cut": attention.cut,
+        "maps": [_map(kind, chosen.scaled()) for kind, chosen in attention.maps.items()],
         "attributions": [
-            {"method": method, "name": METHODS[method], "shares": [float(f"{share:.4g}") for share in shares.tolist()]}
+            {"method": method, "name": METHODS[method], "shares": _rounded(shares)}
             for method, shares in attention.attributions.items()
         ],
         "grid": attention.grid,
         "image": None if attention.pixels is None else _png_address(attention.pixels),
     }
-    html, style, script = (
-        files(__name__).joinpath(f"page.{part}").read_text("utf-8") for part in ("html", "css", "js")
-    )
-    # With no "<" in it, the user's text cannot end the element that holds it.
-    payload = json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")
-    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
-    return Template(html).substitute(style=style, script=script, script_hash=digest, data=payload)
 
 
 def _require_small_enough(attention: Attention) -> None:
+    require(attention.maps, "A page needs at least one layer.")
     maps = attention.maps.values()
     count, one_layer = (sum(part(m.weights).numel() for m in maps) for part in (lambda w: w, lambda w: w[0]))
     fitting = MAX_WEIGHTS // one_layer
@@ -54,14 +68,29 @@ def _require_small_enough(attention: Attention) -> None:
 
 
 def _map(kind: str, chosen: AttentionMap) -> dict[str, Any]:
+    weights = chosen.weights.nan_to_num()
+    is_signed = bool(weights.min() < 0)
+    # The square root spends the byte's steps on the small weights, of which there are most.
+    steps = (weights.sign() * weights.abs().clamp(max=1).sqrt() * (127 if is_signed else 255)).round()
     return {
         "kind": kind,
         "layers": chosen.layers,
-        "heads": chosen.weights.shape[1],
-        "queries": _tokens(chosen.queries),
-        "keys": _tokens(chosen.keys),
-        "weights": _packed(chosen.weights),
+        "heads": weights.shape[1],
+        "queries": _axis(chosen.queries),
+        "keys": _axis(chosen.keys),
+        "scores": {name: _rounded(table) for name, table in chosen.scores.items()},
+        "isSigned": is_signed,
+        "weights": base64.b64encode(steps.to(torch.int8 if is_signed else torch.uint8).numpy().tobytes()).decode(),
     }
+
+
+def _rounded(values: Tensor) -> list[float]:
+    return [float(f"{value:.4g}") for value in values.nan_to_num().flatten().tolist()]
+
+
+def _axis(labels: Labels) -> dict[str, Any]:
+    words, owners = labels.words()
+    return {"tokens": _tokens(labels), "words": _tokens(words), "owners": owners}
 
 
 def _tokens(labels: Labels) -> list[dict[str, Any]]:
@@ -69,17 +98,13 @@ def _tokens(labels: Labels) -> list[dict[str, Any]]:
     return [
         {
             "text": label.shown,
-            "piece": label.shown[label.shared :] or "·",
-            "gap": label.gap[:2],
+            "piece": label.piece(label.shared) or ("·" if label.shared else "␣"),
+            "gap": label.gap if label.gap == CUT else label.gap[:2],
+            "letters": len("".join(label.text[label.shared :].split())) * (not label.is_control),
             "isControl": label.is_control,
         }
         for label in labels.items
     ]
-
-
-def _packed(weights: Tensor) -> str:
-    """The square root spends the byte's steps on the small weights, of which there are most."""
-    return base64.b64encode((weights.nan_to_num().clamp(0, 1).sqrt() * 255).round().byte().numpy().tobytes()).decode()
 
 
 def _png_address(pixels: Any) -> str:

@@ -1,213 +1,131 @@
-"use strict";
+// The settings of the whole page, and the address that holds them with each panel's choice.
+
+const KINDS = { encoder: "Encoder", decoder: "Decoder", cross: "Cross-attention" };
+const SWITCHES = ["words", "text", "linked"];
 
 const byId = (id) => document.getElementById(id);
-const data = JSON.parse(byId("data").textContent);
-const KINDS = { encoder: "Encoder", decoder: "Decoder", cross: "Cross" };
-const NOTES = {
-  attention: "The last layer alone. By then every token holds much of the others, so this can mislead.",
-  rollout: "Attention followed through all layers. It is the same whichever answer the model gives.",
-  relevance: "Attention through all layers, weighted by how much it raised this answer.",
-};
-const STRONGEST = 6;
-const THUMBNAIL_CELLS = 48;
-const WEIGHT = Float32Array.from({ length: 256 }, (_, byte) => (byte / 255) ** 2);
+const models = JSON.parse(byId("data").textContent);
+const maps = models.flatMap((model) => model.maps);
+const kinds = [...new Set(maps.map((map) => map.kind))];
+const darkSystem = matchMedia("(prefers-color-scheme: dark)");
+/** A notebook's frame has no address of its own. */
+const hasAddress = location.protocol !== "about:";
+const view = {};
+const panels = models.map((model, number) => new Panel(model, number, view, choose));
+let isPrinting = false;
 
-/** `layer` counts the kept layers. A `head` of -1 is the mean of all. */
-const state = { map: null, layer: 0, head: -1, query: 0, thumbnails: [], queryCells: [], keyCells: [] };
+// ---- What this input allows
 
-/** The user's text only ever enters the page here, as text. */
-function element(tag, className = "", text = "") {
-  return Object.assign(document.createElement(tag), { className, textContent: text });
-}
+const hasWords = maps.some((map) => [map.queries, map.keys].some((axis) => axis.words.length < axis.tokens.length));
+const hasSinks = maps.some((map) => map.keys.tokens.some((item, place) => isSink(map, item, place)));
+const hasPrefix = maps.some((map) => map.kind === "cross" && map.keys.tokens[0].isControl);
+const shapes = models.map((model) => JSON.stringify(model.maps.map((map) => [map.kind, map.layers, map.heads])));
+const ALLOWED = { words: hasWords, text: hasSinks, linked: shapes[0] === shapes[1] };
+const OPENING = { words: false, text: hasPrefix, linked: ALLOWED.linked };
+const sorts = Object.keys(SCORES).filter((name) => maps.some((map) => name in map.scores));
 
-function radio(group, name, isChecked, choose, content) {
-  const input = Object.assign(element("input"), { type: "radio", name: group, checked: isChecked, ariaLabel: name });
-  input.addEventListener("change", choose);
-  const label = Object.assign(element("label"), { title: name });
-  label.append(input, content ?? name);
-  return label;
-}
+// ---- The address
 
-// ---- Weights
-
-function unpack(base64) {
-  const text = atob(base64);
-  const bytes = new Uint8Array(text.length);
-  for (let place = 0; place < text.length; place++) bytes[place] = text.charCodeAt(place);
-  return bytes;
-}
-
-function row(map, layer, head, query) {
-  const [queries, keys] = [map.queries.length, map.keys.length];
-  const heads = head < 0 ? [...Array(map.heads).keys()] : [head];
-  const weights = new Float32Array(keys);
-  for (const each of heads) {
-    const start = ((layer * map.heads + each) * queries + query) * keys;
-    for (let key = 0; key < keys; key++) weights[key] += WEIGHT[map.bytes[start + key]] / heads.length;
-  }
-  return weights;
-}
-
-/** Shrunk by the maximum, so that a thin diagonal survives. */
-function matrix(map, layer, head, most) {
-  const [height, width] = [map.queries, map.keys].map((tokens) => Math.min(most, tokens.length));
-  const values = new Float32Array(height * width);
-  map.queries.forEach((_, query) => {
-    const top = Math.floor((query * height) / map.queries.length) * width;
-    row(map, layer, head, query).forEach((weight, key) => {
-      const cell = top + Math.floor((key * width) / map.keys.length);
-      values[cell] = Math.max(values[cell], weight);
-    });
-  });
-  return { values, width, height };
-}
-
-const largest = (values) => values.reduce((a, b) => Math.max(a, b), 1e-9);
-const firstPatch = (tokens) => tokens.length - data.grid[0] * data.grid[1];
-
-// ---- Drawing
-
-function paint(canvas, { values, width, height }) {
-  Object.assign(canvas, { width, height });
-  const [image, top] = [new ImageData(width, height), largest(values)];
-  // One blue that shows on both backgrounds, so a change of theme needs no repainting.
-  values.forEach((value, cell) => image.data.set([47, 128, 237, 255 * (value / top) ** 0.7], 4 * cell));
-  // This keeps so many small canvases off the GPU, where each would cost a context.
-  canvas.getContext("2d", { willReadFrequently: true }).putImageData(image, 0, 0);
-}
-
-function picture() {
-  const box = element("div", "picture");
-  box.style.backgroundImage = `url(${data.image})`;
-  box.style.gridTemplateColumns = `repeat(${data.grid[1]}, 1fr)`;
-  return box;
-}
-
-/** Fills `holder` with running text or with the image, and returns one cell for each token. */
-function layOut(holder, tokens) {
-  const text = Object.assign(element("div", "text"), { dir: "auto" });
-  const image = data.grid && picture();
-  const cells = tokens.map((token, place) => {
-    if (image && !token.isControl) return image.appendChild(element("div", "patch"));
-    const cell = element("span", token.isControl ? "token control" : "token", token.piece);
-    const gap = token.gap || (tokens[place - 1]?.isControl ? " " : "");
-    text.append(place ? gap : "", cell, token.text.includes("↵") ? "\n" : "");
-    return cell;
-  });
-  holder.replaceChildren(...[text.childElementCount && text, image].filter(Boolean));
-  return cells;
-}
-
-/** Control tokens often take most of the weight. They are left out of the scale, or all else would be blank. */
-function shade(cells, tokens, weights) {
-  const top = largest(weights.filter((_, place) => !tokens[place].isControl));
-  cells.forEach((cell, place) => {
-    const amount = Math.min(1, Math.max(0, weights[place] / top));
-    cell.style.setProperty("--shade", amount.toFixed(3));
-    cell.classList.toggle("strong", amount > 0.62);
-  });
-}
-
-const nameOf = (token) => (data.grid && !token.isControl ? `patch ${token.text}` : token.text);
-const percent = (share) => `${(100 * share).toFixed(1)}%`;
-
-// ---- The three levels of choice: kind, head, query
-
-function showKind(map) {
-  map.bytes ??= unpack(map.weights);
-  const query = map.kind === "decoder" ? map.queries.length - 1 : 0;
-  Object.assign(state, { map, layer: map.layers.length - 1, head: -1, query });
-  state.keyCells = state.queryCells = layOut(byId("queries"), map.queries);
-  byId("keys").hidden = map.kind !== "cross";
-  if (map.kind === "cross") state.keyCells = layOut(byId("keys"), map.keys);
-  state.queryCells.forEach((cell, place) => {
-    Object.assign(cell, { tabIndex: 0, role: "button", ariaLabel: nameOf(map.queries[place]) });
-    for (const event of ["pointerenter", "focus"]) cell.addEventListener(event, () => showQuery(place));
-  });
-  const what = data.grid ? "patch" : map.kind === "cross" ? "token of the translation" : "token";
-  byId("hint").textContent = `Point at a ${what}, or tab to it. The ${data.grid ? "brighter" : "stronger the colour"}, the more it looks there.`;
-  buildOverview(map);
-  showHead();
-}
-
-function buildOverview(map) {
-  const heads = [...Array(map.heads).keys(), -1];
-  const cells = [element("span", "axis layer", "head"), ...heads.map((head) => element("span", "axis", head < 0 ? "mean" : head))];
-  state.thumbnails = [];
-  map.layers.forEach((number, layer) => {
-    cells.push(element("span", "axis layer", `layer ${number}`));
-    for (const head of heads) {
-      const canvas = element("canvas");
-      const choose = () => showHead(Object.assign(state, { layer, head }));
-      cells.push(radio("head", headName(number, head), layer === state.layer && head === state.head, choose, canvas));
-      state.thumbnails.push({ canvas, layer, head });
-      if (!data.grid) paint(canvas, matrix(map, layer, head, THUMBNAIL_CELLS));
+/** A key for the second model ends in 2. Whatever the address lacks, or gets wrong, is as the page opens. */
+function readAddress() {
+  const given = new URLSearchParams(location.hash.slice(1));
+  const among = (name, values, usual) => (values.includes(given.get(name)) ? given.get(name) : usual);
+  Object.assign(view, { kind: among("kind", kinds, kinds[0]), sort: among("sort", sorts, "") });
+  view.method = among("method", Object.keys(METHOD_NOTES), "");
+  for (const name of SWITCHES) view[name] = ALLOWED[name] && among(name, ["0", "1"], `${+OPENING[name]}`) === "1";
+  for (const panel of panels) {
+    panel.reset();
+    const { map, choice } = panel;
+    const places = { layer: map.layers, head: range(map.heads), token: range(map.queries.tokens.length) };
+    for (const [name, numbers] of Object.entries(places)) {
+      const text = given.get(name + (panel.number ? "2" : "")) ?? (view.linked ? given.get(name) : null);
+      if (text === "all" && name !== "token" && numbers.length > (name === "layer")) choice[name] = MEAN;
+      else if (numbers.map(String).includes(text)) choice[name] = numbers.indexOf(+text);
     }
-  });
-  const overview = byId("overview");
-  overview.style.gridTemplateColumns = `auto repeat(${heads.length}, auto)`;
-  overview.style.setProperty("--thumbnail", `${Math.max(24, Math.min(72, Math.floor(460 / heads.length)))}px`);
-  overview.replaceChildren(...cells);
-}
-
-const headName = (layer, head) => `Layer ${layer}, ${head < 0 ? "mean of heads" : `head ${head}`}`;
-
-function showHead() {
-  const { map, layer, head } = state;
-  byId("chosen").textContent = headName(map.layers[layer], head);
-  paint(byId("matrix").firstElementChild, matrix(map, layer, head, 160));
-  showQuery(state.query);
-}
-
-function showQuery(query) {
-  const { map, layer, head } = Object.assign(state, { query });
-  const weights = row(map, layer, head, query);
-  shade(state.keyCells, map.keys, weights);
-  state.queryCells.forEach((cell, place) => cell.classList.toggle("asking", place === query));
-  const name = nameOf(map.queries[query]);
-  byId("query").textContent = `${data.grid ? name : `“${name}”`} looks at`;
-  const order = [...weights.keys()].filter((key) => weights[key] > 0).sort((a, b) => weights[b] - weights[a]);
-  byId("strongest").replaceChildren(...order.slice(0, STRONGEST).map((key) => {
-    const [item, amount] = [element("li"), element("span", "amount")];
-    amount.style.width = percent(weights[key] / weights[order[0]]);
-    item.append(element("span", "name", nameOf(map.keys[key])), amount, element("span", "share", percent(weights[key])));
-    return item;
-  }));
-  Object.assign(byId("row").style, { top: percent(query / map.queries.length), height: percent(1 / map.queries.length) });
-  // An image's matrix says little, so its thumbnails follow the query.
-  for (const thumbnail of data.grid ? state.thumbnails : []) {
-    const values = row(map, thumbnail.layer, thumbnail.head, query).subarray(firstPatch(map.keys));
-    paint(thumbnail.canvas, { values, height: data.grid[0], width: data.grid[1] });
   }
 }
 
-function showAttribution({ method, shares }) {
-  const tokens = data.maps[0].keys;
-  const cells = layOut(byId("attribution"), tokens);
-  shade(cells, tokens, shares);
-  cells.forEach((cell, place) => (cell.title = percent(shares[place])));
-  if (data.grid) byId("attribution").replaceChildren(picture(), byId("attribution").lastElementChild);
-  byId("method-note").textContent = `${NOTES[method]} It is an estimate, and not the model's reasons.`;
+function writeAddress() {
+  const entries = kinds.length > 1 ? [["kind", view.kind]] : [];
+  for (const { map, choice: { layer, head, token }, number } of panels) {
+    const own = { layer: layer === MEAN ? "all" : map.layers[layer], head: head === MEAN ? "all" : head, token };
+    entries.push(...Object.entries(own).map(([name, value]) => [name + (number ? "2" : ""), value]));
+  }
+  entries.push(...SWITCHES.filter((name) => view[name] !== OPENING[name]).map((name) => [name, +view[name]]));
+  entries.push(...["sort", "method"].filter((name) => view[name]).map((name) => [name, view[name]]));
+  try {
+    history.replaceState(null, "", `#${new URLSearchParams(entries)}`);
+  } catch {
+    // A notebook's frame refuses, and so does a browser that is asked too often. The next choice tries again.
+  }
+}
+
+// ---- Changes
+
+/** A choice in one panel. The other follows to the same place in the text and, if linked, to the same head. */
+function choose(panel, choice, method) {
+  Object.assign(panel.choice, choice);
+  const other = panels[1 - panel.number];
+  if (other && "token" in choice && other.map.kind === panel.map.kind) {
+    other.choice.token = matchingToken(panel.map.queries.tokens, choice.token, other.map.queries.tokens);
+  }
+  if (view.linked) Object.assign(other.choice, { layer: panel.choice.layer, head: panel.choice.head });
+  view.method = method ?? view.method;
+  for (const each of panels) method ? each.showAttribution() : each.showHead();
+  byId("said").textContent = "";
+  writeAddress();
+}
+
+function render() {
+  const chosen = document.documentElement.dataset.theme ?? (darkSystem.matches ? "dark" : "light");
+  view.theme = isPrinting ? "light" : chosen;
+  for (const name of SWITCHES) Object.assign(byId(name), { checked: view[name], hidden: !ALLOWED[name] });
+  byId("text-name").textContent = view.kind === "decoder" ? "Leave out the first token" : `Leave out ${hasPrefix ? "the prefix and " : ""}control tokens`;
+  byId("kinds").querySelectorAll("input")[kinds.indexOf(view.kind)].checked = true;
+  byId("sort").value = view.sort;
+  for (const panel of panels) panel.render();
+}
+
+function set(settings) {
+  Object.assign(view, settings);
+  if (view.linked) Object.assign(panels[1].choice, { layer: panels[0].choice.layer, head: panels[0].choice.head });
+  render();
+  writeAddress();
 }
 
 // ---- Start
 
-byId("prediction").textContent = data.prediction || "This model has no head, so it predicts nothing.";
-byId("prediction-name").textContent = data.wording.prediction;
-document.title = `${data.prediction.slice(0, 60) || "Attention"} · Triptych`;
+document.querySelector("main").append(...panels.map((panel) => panel.root));
+byId("kinds").append(...kinds.map((kind) => radio("kind", KINDS[kind], false, () => set({ kind }))));
+byId("kinds").hidden = kinds.length === 1;
+byId("sort").append(new Option("layer", ""), ...sorts.map((name) => new Option(SCORES[name][0], name)));
+byId("sort").hidden = !sorts.length;
+byId("sort").addEventListener("change", (event) => set({ sort: event.target.value }));
+for (const name of SWITCHES) byId(name).addEventListener("change", (event) => set({ [name]: event.target.checked }));
+
+byId("link").hidden = !hasAddress;
+byId("link").addEventListener("click", async () => {
+  writeAddress();
+  const isCopied = await navigator.clipboard?.writeText(location.href).then(() => true, () => false);
+  const local = location.protocol === "file:" ? " It opens for others once this file is on the web, under its new address." : "";
+  byId("said").textContent = isCopied ? `The link to this view is copied.${local}` : `The link to this view is ${location.href}`;
+});
+byId("save").addEventListener("click", () => savePicture(panels.map((panel) => panel.figure()), "attention"));
 byId("theme").addEventListener("click", () => {
-  const root = document.documentElement.dataset;
-  const isDark = root.theme ? root.theme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
-  root.theme = isDark ? "light" : "dark";
+  document.documentElement.dataset.theme = view.theme === "dark" ? "light" : "dark";
+  render();
+});
+darkSystem.addEventListener("change", render);
+for (const event of ["beforeprint", "afterprint"]) {
+  addEventListener(event, () => {
+    isPrinting = event === "beforeprint";
+    render();
+  });
+}
+addEventListener("hashchange", () => {
+  readAddress();
+  render();
 });
 
-const best = data.attributions.at(-1);
-byId("whole").hidden = !best;
-byId("whole-title").textContent = `What ${data.wording.explained} drew on`;
-byId("methods").append(...data.attributions.map((each) => radio("method", each.name, each === best, () => showAttribution(each))));
-if (best) showAttribution(best);
-
-byId("kinds").append(...data.maps.map((map, place) => radio("kind", KINDS[map.kind], place === 0, () => showKind(map))));
-byId("kinds").hidden = data.maps.length === 1;
-byId("matrix").hidden = Boolean(data.grid);
-showKind(data.maps[0]);
+readAddress();
+render();

@@ -1,0 +1,108 @@
+"""What a model chooses among, and the one number that patching and the lens follow: a difference of logits."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from triptych.data.tokenizer import Tokenizer
+from triptych.errors import listing, require
+from triptych.inspection.subjects import Label
+
+logger = logging.getLogger(__name__)
+
+
+def _by_number(text: str) -> list[int]:
+    require(text.isdecimal(), f"This model's answers have no names: give the number of an output, not {text!r}.")
+    return [int(text)]
+
+
+def _softmax(logits: Tensor) -> Tensor:
+    return logits.softmax(-1)
+
+
+@dataclass(frozen=True)
+class Answers:
+    """Those at the last row of a network's output."""
+
+    name: Callable[[int], str] = str
+    find: Callable[[str], list[int]] = _by_number
+    """The answers that a user may mean."""
+    values: Callable[[Tensor], Tensor] = _softmax
+    """From logits to probabilities, or to a regressor's values."""
+    compete: bool = True
+    """Whether they share a softmax, under which only differences between logits count."""
+    unit: str = "probability"
+    arguments: tuple[Any, ...] = ()
+    """For the network, after its inputs."""
+
+    @classmethod
+    def among(cls, names: Sequence[str], **more: Any) -> Self:
+        def find(text: str) -> list[int]:
+            alike = [number for number, name in enumerate(names) if name.casefold() == text.casefold()]
+            require(alike, f"{text!r} is not among this model's answers, {listing(names)}.")
+            return [names.index(text)] if text in names else alike
+
+        return cls(names.__getitem__, find, **more)
+
+    @classmethod
+    def of_tokens(cls, tokenizer: Tokenizer) -> Self:
+        def name(token: int) -> str:
+            return Label(tokenizer.name(token)).shown
+
+        def find(text: str) -> list[int]:
+            # A word has other tokens after a space, which few people type.
+            spellings = [ids for ids in tokenizer.encode([text, f" {text}"]) if ids and tokenizer.unknown not in ids]
+            require(text and spellings, f"The model has no token for {text!r}.")
+            if whole := [ids[0] for ids in spellings if len(ids) == 1]:
+                return whole
+            logger.warning(f"{text!r} is several tokens, so only its first is followed.")
+            return [ids[0] for ids in spellings if tokenizer.name(ids[0]).strip()] or spellings[0][:1]
+
+        return cls(name, find, arguments=(_last_row,))
+
+    def logits(self, network: nn.Module, inputs: Sequence[Tensor]) -> Tensor:
+        """(batch, answers)."""
+        output = network(*inputs, *self.arguments)
+        return output.reshape(len(output), -1, output.shape[-1])[:, -1]
+
+    def likeliest(self, text: str, logits: Tensor) -> int:
+        found = [number for number in self.find(text) if number < len(logits)]
+        require(found, f"This model has no answer {text!r}.")
+        return max(found, key=lambda number: float(logits[number]))
+
+
+def _last_row(features: Tensor, table: Tensor) -> Tensor:
+    return F.linear(features[:, -1:], table)
+
+
+@dataclass(frozen=True)
+class Contrast:
+    """An answer's logit less that of the one it is set against or, under a softmax, less the mean of all."""
+
+    answers: Answers
+    answer: int
+    against: int | None = None
+
+    def __post_init__(self) -> None:
+        name = self.answers.name(self.answer)
+        require(self.answer != self.against, f"Both answers are {name!r}: set it against another.")
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        """(..., answers) → (...)."""
+        if self.against is not None:
+            return logits[..., self.answer] - logits[..., self.against]
+        return logits[..., self.answer] - logits.mean(-1) * self.answers.compete
+
+    @property
+    def names(self) -> tuple[str, str | None]:
+        return self.answers.name(self.answer), None if self.against is None else self.answers.name(self.against)
+
+    def __str__(self) -> str:
+        answer, against = self.names
+        if against is None and not self.answers.compete:
+            return f"the output for {answer}"
+        return f"the logit of {answer} less {'the mean logit' if against is None else f'that of {against}'}"
