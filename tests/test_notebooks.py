@@ -1,11 +1,9 @@
 import os
-import sys
-from pathlib import Path
 
 import nbformat
 import pytest
-from nbclient import NotebookClient
 
+from notebooks.execute import execute, shrink
 from tests.conftest import OUTER_ENVIRONMENT
 from tests.support.commands import HUNG, ROOT
 
@@ -20,9 +18,12 @@ def downloads(path):
     return any(owner in sources(path) for owner in ("google/", "google-t5/", "openai-community/"))
 
 
-def test_notebooks_are_stored_without_outputs():
-    assert len(NOTEBOOKS) == 5
-    assert not any(cell.get("outputs") for path in NOTEBOOKS for cell in nbformat.read(path, 4).cells)
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_a_notebook_is_stored_as_run_from_top_to_bottom_and_small(path):
+    cells = [cell for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
+    assert [cell.execution_count for cell in cells] == list(range(1, len(cells) + 1))
+    assert any("image/png" in output.get("data", {}) for cell in cells for output in cell.outputs)
+    assert path.stat().st_size < 400_000
 
 
 @pytest.mark.slow
@@ -36,11 +37,6 @@ def test_a_notebook_runs_and_draws(path, tmp_path):
     environment |= {
         name: value for name, value in OUTER_ENVIRONMENT.items() if downloads(path) and name.startswith("HF_")
     }
-    # This Python, whether or not its environment is activated.
-    environment["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), environment["PATH"]])
-    notebook = nbformat.read(path, 4)
-    client = NotebookClient(notebook, timeout=HUNG, resources={"metadata": {"path": tmp_path}})
-    client.execute(env=environment | {"PYTHONPATH": str(ROOT / "src"), "WANDB_MODE": "disabled"})
-    nbformat.write(notebook, tmp_path / path.name)
+    notebook = shrink(execute(path, tmp_path, environment, HUNG))
     shown = {kind for cell in notebook.cells for output in cell.get("outputs", []) for kind in output.get("data", {})}
     assert "image/png" in shown

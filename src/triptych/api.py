@@ -210,11 +210,12 @@ def load(
 
 
 def attend(
-    model: Predictor[Any, Any, Any], item: Any, *, layers: Collection[int] | None = None, **options: str
+    model: Predictor[Any, Any, Any], item: Any, *, layers: Collection[int] | None = None, **options: Any
 ) -> AttentionView:
     """The attention of a loaded model on one input, to draw, save or show in a notebook.
 
     `layers` keeps only those, counted from 0. A translator also takes a `target` to follow, and a `prefix`.
+    A language model takes `bos`.
     """
     from triptych.inspection.attention import inspect_attention
     from triptych.inspection.heads import with_scores
@@ -248,7 +249,7 @@ def patch(
     against: str | None = None,
     parts: Collection[str] | None = None,
     span: int | None = None,
-    **options: str,
+    **options: Any,
 ) -> PatchingView:
     """How much of the clean input's answer each activation restores in the changed input, as `triptych patch`."""
     from triptych.inspection.patching import PARTS, patch_activations
@@ -261,7 +262,7 @@ def patch(
 
 
 def lens(
-    model: Predictor[Any, Any, Any], item: Any, *, answer: str | None = None, against: str | None = None, **options: str
+    model: Predictor[Any, Any, Any], item: Any, *, answer: str | None = None, against: str | None = None, **options: Any
 ) -> LensView:
     """The logit lens on one input, and each head's direct share in the answer, as `triptych lens`."""
     from triptych.inspection.lens import logit_lens
@@ -279,7 +280,7 @@ def head_scores(model: Predictor[Any, Any, Any]) -> dict[str, Tensor]:
     return scores
 
 
-def _input_options(model: Predictor[Any, Any, Any], options: dict[str, str]) -> dict[str, str]:
+def _input_options(model: Predictor[Any, Any, Any], options: dict[str, Any]) -> dict[str, Any]:
     for name in options.keys() - inspect.signature(model.subject).parameters:
         raise InputError(f"{name} does not apply to a model of the {model.task} task.")
     return options

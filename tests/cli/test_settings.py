@@ -95,6 +95,7 @@ TESTED_IN = {
     + " ".join(f"model.{part}.{key}" for part in PARTS for key in ("source", "args", "sha256")),
     "training/test_fine_tuning.py": "model.pretrained model.frozen_layers",
     "training/test_lora.py": "model.lora.rank model.lora.alpha model.lora.dropout model.lora.targets",
+    "inspection/test_interventions.py": "panels.head_scores",
     "training/test_few_examples.py": "model.probe_first",
     "training/test_rewiring.py": "model.core.rotary_scaling",
     "training/test_acceleration.py": "model.compile",
@@ -113,12 +114,21 @@ OPTIONS = {
     "data": {"cli/test_train.py": "config print_config json", "training/test_resume.py": "trust_code"},
     "attend": {
         "cli/test_attend.py": "output layers words target prefix encoding figure kind head",
+        "views/test_page.py": "beside",
+        "inspection/test_interventions.py": "bos",
         "cli/test_settings.py": "task trust_code device",
     },
     "export": {"cli/test_export.py": "format", "cli/test_settings.py": "task trust_code"},
     "deletion": {"cli/test_settings.py": "data.path examples picture json task trust_code device"},
 }
 OPTIONS["heads"] = OPTIONS["deletion"]
+OPTIONS |= {
+    command: {
+        "inspection/test_interventions.py": f"output json answer against target prefix bos encoding {own}",
+        "cli/test_settings.py": "task trust_code device",
+    }
+    for command, own in {"patch": "parts span", "lens": ""}.items()
+}
 
 
 def plain(key):
@@ -247,9 +257,10 @@ def test_settings_for_splits_that_the_data_has_are_warned_of(configs, tmp_path):
     assert {*(f"data.documents.{name}" for name in flags), "model.images.registers"} <= set(warned)
 
 
-@pytest.mark.parametrize("command", ["attend", "export", "deletion", "heads"])
+@pytest.mark.parametrize("command", ["attend", "export", "deletion", "heads", "patch", "lens"])
 def test_task_trust_code_and_device_reach_the_loading_of_the_model(command, tmp_path):
-    own = {"attend": ["text", "-o", tmp_path / "a.html"], "export": [tmp_path / "out"]}.get(command, [])
+    own = {"attend": ["text", "-o", tmp_path / "a.html"], "export": [tmp_path / "out"]}
+    own = (own | {"patch": ["a", "b"], "lens": ["a"]}).get(command, [])
     device = [] if command == "export" else ["--device=meta"]
     with mock.patch("triptych.inference.loading._load_predictor", side_effect=SystemExit) as load:
         triptych(command, tmp_path, *own, "--task=images", "--trust_code", *device)

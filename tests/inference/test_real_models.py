@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -13,9 +14,10 @@ from sklearn.datasets import load_sample_images
 
 import triptych
 from tests.conftest import OUTER_ENVIRONMENT
-from tests.support import parity
+from tests.support import hooks, parity
 from tests.support.commands import ROOT
 from tests.support.commands import triptych as command
+from tests.support.published import reference
 
 pytestmark = [pytest.mark.slow, pytest.mark.hub]
 
@@ -85,3 +87,32 @@ def test_t5(name):
     parity.check_translator(folder, TEXTS, ["Das T steht für", "Was für ein Film!", "Wunderbar"])
     expected = hf.AutoTokenizer.from_pretrained(folder)([f"translate English to German: {text}" for text in TEXTS])
     assert [[*ids, 1] for ids in triptych.load(folder).encode(TEXTS)] == expected["input_ids"]
+
+
+def leading_heads(scores, count):
+    return {divmod(place, scores.shape[1]) for place in scores.flatten().topk(count).indices.tolist()}
+
+
+def test_gpt2s_known_heads_are_found():
+    """Olsson et al., 2022, and Wang et al., 2022."""
+    folder, prompt = fetched("openai-community/gpt2"), "When Mary and John went to the store, John gave a drink to"
+    model, theirs = triptych.load(folder, "cpu"), reference(folder)
+    scores, ids = triptych.head_scores(model), torch.tensor(model.encode([prompt]))
+    assert leading_heads(scores["previous_token"], 1) == {(4, 11)}
+    assert leading_heads(scores["induction"], 5) == {(5, 1), (5, 5), (6, 9), (7, 2), (7, 10)}
+    table, (mary,), (john,) = theirs.lm_head.weight, *model.tokenizer.encode([" Mary", " John"])
+    for options in ({}, {"against": "John", "bos": True}):
+        assert leading_heads(triptych.lens(model, prompt, **options).shares["heads"], 2) == {(9, 6), (9, 9)}
+    for against, direction in ((None, table[mary] - table.mean(0)), ("John", table[mary] - table[john])):
+        found = triptych.lens(model, prompt, against=against).shares["heads"]
+        torch.testing.assert_close(found, hooks.gpt2_direct_shares(theirs, ids, direction), atol=1e-3, rtol=0)
+    changed = prompt.replace(", John", ", Mary")
+
+    def difference(text):
+        logits = theirs(torch.tensor(model.encode([text]))).logits[0, -1]
+        return logits[mary] - logits[john]
+
+    runs = [partial(difference, text) for text in (prompt, changed)]
+    expected = hooks.restored([theirs.transformer.h[8].attn.c_proj], hooks.heads(12, 64), *runs, before=True)
+    found = triptych.patch(model, prompt, changed, parts="heads").restored["decoder.*.heads"].shares
+    torch.testing.assert_close(found[8:9], expected, atol=1e-3, rtol=0)

@@ -9,6 +9,7 @@ import triptych
 from tests.support import tiny
 from tests.support.published import reference
 from triptych.core import CoreConfig, Stack, Visibility, attend, capture_attention
+from triptych.core.capture import record_attention
 from triptych.data.tokenizer import Tokenizer
 from triptych.inspection import attention as inspecting
 from triptych.inspection.subjects import Labels
@@ -92,8 +93,8 @@ def test_every_pooling_of_a_vit_is_attributed(pooling):
 def test_words_sum_what_their_pieces_get_and_average_what_they_give(published):
     view = triptych.attend(triptych.load(published("bert")), TEXT.title())
     pieces, words = view.attention.map(), view.by_word().attention.map()
-    assert pieces.keys.texts == ["[CLS]", "Rain", "y", "Bread", ",", "And", "Cheese", "[SEP]"]
-    assert words.keys.texts == ["[CLS]", "Rainy", "Bread", ",", "And", "Cheese", "[SEP]"]
+    assert pieces.keys.texts == ["[CLS]", "Rain", "y", "Bread", ",<unk>", "And", "Cheese", "[SEP]"]
+    assert words.keys.texts == ["[CLS]", "Rainy", "Bread", ",<unk>", "And", "Cheese", "[SEP]"]
     assert_close(words.weights[..., 1, 1], pieces.weights[..., 1:3, 1:3].sum(-1).mean(-1))
     assert_close(words.weights.sum(-1), torch.ones(2, 3, 7))
 
@@ -128,4 +129,50 @@ def test_too_many_weights_are_refused_before_they_are_made(published, monkeypatc
 
 def test_marks_that_a_tokenizer_drops_stay_with_their_word(published):
     found = triptych.attend(triptych.load(published("bert")), "re\u0301sume\u0301 नमस्ते दुनिया").by_word().attention
-    assert found.map().keys.texts[1:-1] == ["re\u0301sume\u0301", "नमस्ते", "दुनिया"]
+    assert found.map().keys.texts[1:-1] == ["re\u0301sume\u0301", "नमस्ते<unk>", "दुनिया<unk>"]
+
+
+def test_a_recurrent_mixers_weights_keep_their_signs_in_every_view(published):
+    model = triptych.load(published("gpt2"))
+    model.network.decoder = tiny.scrambled(Stack(CoreConfig(width=24, heads=3, layers=1, mixer="delta"), decoder=True))
+    with record_attention(model.network) as calls:
+        model.network(*model.subject(TEXT).inputs)
+    (call,), view = calls, triptych.attend(model, TEXT)
+    # The delta rule in closed form: each write is corrected by the keys before it.
+    query, key, beta = call.query[0], call.key[0], call.gates[1][0]
+    corrections = torch.eye(key.shape[1]) + (beta * key @ key.mT).tril(-1)
+    expected = ((query @ key.mT).tril() @ corrections.inverse() * beta.mT).detach()
+    assert_close(view.weights()[0], expected, atol=1e-5, rtol=0)
+    shares = expected / expected.abs().sum(-1, keepdim=True)
+    for image in (view.heatmap(head=1).axes[0].images[0], view.grid().axes[1].images[0]):
+        assert_close(torch.tensor(image.get_array().data), shares[1], atol=1e-4, rtol=0)
+        assert image.get_clim()[0] == -image.get_clim()[1] < 0
+    assert view.attention.model == "gpt2 · DeltaNet"
+
+
+def test_a_joined_emoji_is_one_character_and_what_has_no_shape_is_named():
+    tokenizer, family = Tokenizer.train(["a b"], 260), "👨\u200d👩\u200d👧"
+    text = f"{family}🇩🇪 a\u200b\tb\r\n"
+    labels = Labels.from_spans(text, tokenizer.encode_with_spans(text)[1])
+    assert labels.words()[0].texts == [family, "🇩🇪", "a", "<U+200B>", "⇥", "b", "↵", "↵"]
+
+
+def test_an_unknown_token_a_prefix_and_a_cut_are_shown_as_such(published):
+    model = triptych.load(published("t5"))
+    found = triptych.attend(model, "one 日 two", target="eins 本").attention.by_word()
+    keys = found.map().keys
+    assert [label.shown for label in keys.items if not label.is_control] == ["one", "日<unk>", "two"]
+    assert found.map().queries.texts == ["eins", "本<unk>", "</s>"]
+    assert (found.prediction, found.cut) == ("eins 本<unk>", "")
+    written = Labels.from_ids(model.tokenizer, model.tokenizer.encode(["eins 本s zwei"])[0])
+    assert written.words()[0].texts == ["eins", "<unk>s", "zwei"]
+    for name, kept in {"bert": "reads 38 of its", "gpt2": "reads its last 48"}.items():
+        assert kept in triptych.attend(triptych.load(published(name)), "rain and snow " * 400).attention.cut
+
+
+def test_a_line_break_is_named_as_the_next_token(published):
+    model = triptych.load(published("gpt2"))
+    (line_break,) = model.tokenizer.encode(["\n"])[0]
+    model.network.decoder.norm.weight.data.zero_()
+    model.network.decoder.norm.bias.data = model.network.output_table.data[line_break].mul_(10).clone()
+    assert triptych.attend(model, TEXT).attention.prediction.startswith("… [↵]")

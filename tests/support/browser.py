@@ -4,11 +4,23 @@ import shutil
 
 from selenium import webdriver
 
-DRIVER = shutil.which("chromedriver")
+DRIVER, FIREFOX_DRIVER = shutil.which("chromedriver"), shutil.which("geckodriver")
 
 
-def open_browser():
+def open_firefox(downloads):
+    options = webdriver.FirefoxOptions()
+    options.binary_location = shutil.which("firefox-esr") or shutil.which("firefox") or ""
+    options.add_argument("-headless")
+    for name, value in {"download.folderList": 2, "download.dir": str(downloads)}.items():
+        options.set_preference(f"browser.{name}", value)
+    browser = webdriver.Firefox(options, webdriver.FirefoxService(FIREFOX_DRIVER))
+    browser.set_window_size(1280, 1100)
+    return browser
+
+
+def open_browser(downloads=None):
     options = webdriver.ChromeOptions()
+    options.add_experimental_option("prefs", {"download.default_directory": str(downloads)} if downloads else {})
     options.binary_location = shutil.which("chromium") or ""
     quiet = ["disable-gpu", "disable-quic", "no-first-run", "disable-background-networking", "disable-component-update"]
     is_root = hasattr(os, "geteuid") and os.geteuid() == 0

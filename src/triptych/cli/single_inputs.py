@@ -23,6 +23,7 @@ def add_input_arguments(parser: Parser, target: str, **inputs: str) -> None:
         parser.add_argument(name, metavar=name.upper(), help=purpose)
     parser.add_argument("--target", help=f"translation: {target}")
     parser.add_argument("--prefix", help="translation: put before the source, in place of the model's own")
+    parser.add_switch("--bos", "language model: put the token that starts a document before the prompt")
     parser.add_argument("--encoding", "--data.encoding", help="of a text file; default: UTF-8, UTF-16 or Windows-1252")
 
 
@@ -54,7 +55,9 @@ def read_inputs(model: Any, inputs: Sequence[str], encoding: str | None) -> list
 
 
 def given_options(options: argparse.Namespace, *names: str) -> dict[str, Any]:
-    return {name: value for name in ("target", "prefix", *names) if (value := getattr(options, name)) is not None}
+    return {
+        name: value for name in ("target", "prefix", "bos", *names) if (value := getattr(options, name)) is not None
+    }
 
 
 def save_figures(view: Any, paths: Sequence[Path]) -> None:

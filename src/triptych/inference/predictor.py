@@ -154,7 +154,7 @@ class Predictor(ABC, Generic[Config, Described, Network]):
         """One input as the attention views need it. A task may add keyword options, which `attend` passes on."""
         raise InputError(f"The {self.task} task has no view of attention: give its predictor a `subject` method.")
 
-    def questions(self, items: Sequence[Any], **options: str) -> list["Subject"]:
+    def questions(self, items: Sequence[Any], **options: Any) -> list["Subject"]:
         """Inputs for patching and the lens, whose answers are in the last row of the network's output."""
         return [self.subject(item, **options) for item in items]
 

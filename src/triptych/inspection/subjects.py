@@ -17,6 +17,8 @@ from triptych.errors import require
 Span = tuple[int, int]
 CUT = " … "
 """The gap where text was left out."""
+UNKNOWN = "\ufffc"
+"""It ends the label of a token that stands for whatever the vocabulary lacks."""
 
 
 class Label(NamedTuple):
@@ -27,8 +29,6 @@ class Label(NamedTuple):
     """Whether it is no part of the text, as [CLS] is."""
     shared: int = 0
     """So many of its first characters are the previous token's too, since each has only some of their bytes."""
-    is_unknown: bool = False
-    """Whether the model reads its one token for whatever the vocabulary lacks."""
 
     @property
     def shown(self) -> str:
@@ -37,7 +37,7 @@ class Label(NamedTuple):
 
     def piece(self, start: int) -> str:
         """As `shown`, from a character on."""
-        return "".join(map(_visible, regex.findall(r"\X", self.text[start:]))) + "<unk>" * self.is_unknown
+        return "".join(map(_visible, regex.findall(r"\X", self.text[start:]))).replace(UNKNOWN, "<unk>")
 
 
 def _visible(character: str) -> str:
@@ -61,6 +61,10 @@ class Labels:
     def texts(self) -> list[str]:
         return [label.shown for label in self.items]
 
+    @property
+    def running_text(self) -> str:
+        return "".join(label.gap + label.text[label.shared :] for label in self.items).replace(UNKNOWN, "<unk>")
+
     @classmethod
     def control(cls, *names: str) -> Self:
         return cls([Label(name, " ", is_control=True) for name in names])
@@ -80,7 +84,7 @@ class Labels:
                 " " if not labels else CUT if regex.search(r"[\p{L}\p{N}]", between) else regex.sub(r"\S", "", between)
             )
             shared = max(0, min(done, end) - start) if labels else 0
-            labels.append(Label(text[start:end], gap, shared=shared, is_unknown=bool(unknown) and unknown[place]))
+            labels.append(Label(text[start:end] + UNKNOWN * (bool(unknown) and unknown[place]), gap, shared=shared))
             done = max(done, end)
         return cls(labels)
 
@@ -95,8 +99,8 @@ class Labels:
         owners = []
         for label in self.items:
             if words and _continues(words[-1], label):
-                text, is_unknown = words[-1].text + label.text[label.shared :], words[-1].is_unknown or label.is_unknown
-                words[-1] = words[-1]._replace(text=text, is_unknown=is_unknown)
+                text = words[-1].text + label.text[label.shared :]
+                words[-1] = words[-1]._replace(text=text, gap=words[-1].gap or label.gap)
             else:
                 words.append(label)
             owners.append(len(words) - 1)
@@ -104,15 +108,19 @@ class Labels:
 
 
 def _continues(word: Label, label: Label) -> bool:
-    if word.is_control or label.is_control or label.gap:
+    if word.is_control or label.is_control:
         return False
-    if not label.text and label.is_unknown:
+    if not word.text:  # A lone space, or SentencePiece's mark of a word's start.
         return True
-    return bool(label.shared) or not word.text or (_is_letter(word.text[-1:]) and _is_letter(label.text[:1]))
+    if label.gap:
+        return False
+    return bool(label.shared) or (_is_letter(word.text[-1:]) and _is_letter(label.text[:1]))
 
 
 def _is_letter(character: str) -> bool:
     """Chinese and Japanese mark no words, so there each token stays alone."""
+    if character == UNKNOWN:
+        return True
     return bool(character) and unicodedata.category(character)[0] in "LMN" and not "\u3040" <= character <= "\u9fff"
 
 

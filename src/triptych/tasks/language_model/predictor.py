@@ -126,11 +126,13 @@ class LanguagePredictor(Predictor[LanguageModelConfig, LanguageModelDescription,
     def result_line(self, given: str, cells: list[Any], options: dict[str, Any]) -> list[Any]:
         return [given + cells[0]]  # A continuation may start in the middle of a word.
 
-    def subject(self, item: Any) -> Subject:
-        (prompt,) = self.encode([item])
-        text = self.tokenizer.shorten(checked_text(item or ""), tail=self.description.max_length)
-        opening = len(self.description.opening)
-        spans, read = encode_spans(self.tokenizer, text)[1], prompt[opening:]
+    def subject(self, item: Any, bos: bool = False) -> Subject:
+        """With `bos`, the prompt follows the token that starts a document, whether or not the model asks for one."""
+        data = self.description
+        start = data.opening or [data.control.end] * bos
+        read = self.encode([item])[0][len(data.opening) :][len(start) - data.max_length :]
+        text = self.tokenizer.shorten(checked_text(item or ""), tail=data.max_length)
+        spans, prompt, opening = encode_spans(self.tokenizer, text)[1], start + read, len(start)
         unknown = [token == self.tokenizer.unknown for token in read]
         labels = Labels.control(*["<s>"] * opening) + Labels.from_spans(text, spans[-len(read) :], unknown)
         cut = f"The input is cut: the model reads its last {len(read):,} tokens." * (len(spans) > len(read))

@@ -223,11 +223,11 @@ class TranslationPredictor(Predictor[TranslatorConfig, TranslationDescription, T
         axes = {"cross": (output + Labels.control("</s>"), read), "encoder": (read, read), "decoder": (fed, fed)}
         inputs = pad([source], data.control, end=True), pad([written], data.control, start=True)
         cut = f"The input is cut: the model reads its first {room:,} tokens." * (len(spans) > room)
-        return Subject(
-            inputs, axes, lambda: one_line(tokenizer.decode([written])[0]), wording=Wording("Translation"), cut=cut
-        )
+        # Decoding drops unknown tokens.
+        translation = one_line(output.running_text if tokenizer.unknown in written else tokenizer.decode([written])[0])
+        return Subject(inputs, axes, lambda: translation, wording=Wording("Translation"), cut=cut)
 
-    def questions(self, items: Sequence[Any], **options: str) -> list[Subject]:
+    def questions(self, items: Sequence[Any], **options: Any) -> list[Subject]:
         """The answer is the token after `target`, or else the first in which the items' translations differ."""
         subjects = [self.subject(item, **options) for item in items]
         fed = [subject.inputs[1][0].tolist() for subject in subjects]

@@ -188,7 +188,7 @@ class Panel {
       const name = this.headName(each);
       each.cell = Object.assign(element("div", "head"), { title: name, ariaLabel: name });
       each.cell.append((each.canvas = element("canvas")));
-      if (scores) each.cell.append(element("b", "", `${map.layers[each.layer]}.${each.head}`), `\n${each.score.toFixed(2)}`);
+      if (scores) each.cell.append(element("b", "", `${map.layers[each.layer]}.${each.head}`), `\n${(+each.score.toFixed(2)).toFixed(2)}`);
       if (!this.model.grid) this.scale.paint(each.canvas, this.weights.matrix(each.layer, each.head, THUMBNAIL_CELLS));
     }
     const cells = this.heads.map((each) => each.cell);
