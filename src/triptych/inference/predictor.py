@@ -159,10 +159,9 @@ class Predictor(ABC, Generic[Config, Described, Network]):
         return [self.subject(item, **options) for item in items]
 
     @property
-    def answers(self) -> "Answers":
-        from triptych.inspection.answers import Answers
-
-        return Answers()
+    def answers(self) -> "Answers | None":
+        """Their names. Without this, they go by number, and share a softmax."""
+        return None
 
     def repeated_tokens(self) -> tuple[Tensor, int] | None:
         """For a model that continues text: rows that end in random tokens twice over, and the number of those."""

@@ -19,7 +19,7 @@ from triptych.errors import require
 from triptych.hardware import full_precision
 from triptych.inference.predictor import Predictor
 from triptych.inspection.activations import intervening
-from triptych.inspection.answers import Contrast
+from triptych.inspection.answers import Answers, Contrast
 from triptych.inspection.patching import by_layer
 from triptych.inspection.subjects import Subject
 
@@ -76,7 +76,7 @@ def logit_lens(
     predictor: Predictor, subject: Subject, *, answer: str | None = None, against: str | None = None
 ) -> Lens:
     """Each layer's residual stream takes the place of the last one's, so it meets the model's own norm and head."""
-    network, answers = predictor.network, predictor.answers
+    network, answers = predictor.network, predictor.answers or Answers()
     inputs = [tensor.to(predictor.device) for tensor in subject.inputs]
     with torch.no_grad(), full_precision(predictor.device):
         with intervening(network, ["*.residual_pre", "*.residual_post"]) as seen:
@@ -99,7 +99,7 @@ def direct_shares(
 
     That path is linear, so these are the terms of a sum. Also gives the embedding's. The default is the leading answer.
     """
-    network, answers = predictor.network, predictor.answers
+    network, answers = predictor.network, predictor.answers or Answers()
     with ExitStack() as context:
         for manager in (torch.enable_grad(), full_precision(predictor.device)):
             context.enter_context(manager)

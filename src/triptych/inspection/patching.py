@@ -36,8 +36,6 @@ _LEAST_GAP, _SMALL_GAP = 1e-4, 0.1
 class Restored:
     """One kind of activation, patched in one layer and column at a time."""
 
-    name: str
-    """Such as decoder.*.heads."""
     columns: list[str]
     positions: list[list[int]] | None
     """Each column's tokens, counted from 0. A head is patched at all of them."""
@@ -51,6 +49,7 @@ class Patching:
     clean: float
     changed: float
     restored: dict[str, Restored]
+    """By names such as decoder.*.heads."""
     pixels: np.ndarray | None = None
     grid: tuple[int, int] | None = None
 
@@ -83,7 +82,7 @@ def patch_activations(
     require(span is None or span >= 1, f"span must be at least 1, not {span}.")
     require(span is None or set(parts) != {"heads"}, "span groups positions, and heads are patched at all of them.")
     _require_aligned(clean, changed)
-    network, answers, blocks = predictor.network, predictor.answers, named_blocks(predictor.network)
+    network, answers, blocks = predictor.network, predictor.answers or Answers(), named_blocks(predictor.network)
     wanted = {name for part in parts for name in PARTS[part]}
     given = [[tensor.to(predictor.device) for tensor in subject.inputs] for subject in (clean, changed)]
     rows = max(1, _TOKENS_AT_ONCE // sum(len(queries) for queries, _ in clean.axes.values()))
@@ -106,7 +105,7 @@ def patch_activations(
             matters = (masks & (source != own).flatten(2).any(2)).any(1).nonzero()[:, 0]
             for batch in matters.split(rows) if len(matters) else ():
                 where = masks[batch].view(len(batch), -1, *[1] * (source.ndim - 2))
-                with intervening(network, replace={name: partial(torch.where, where, source)}):
+                with intervening(network, replace={name: partial(_mixed, source, where)}):
                     patched = answers.logits(network, [x.expand(len(batch), *x.shape[1:]) for x in given[1]])
                 shares[batch.cpu()] = ((contrast(patched) - low) / (high - low)).float().cpu()
             return shares
@@ -124,14 +123,19 @@ def patch_activations(
             else:
                 columns, positions = axes[table] = _columns(clean.axes[kind][0], changed.axes[kind][0], clean, span)
                 masks = torch.zeros(len(columns), len(clean.axes[kind][0]), dtype=torch.bool)
-                for mask, places in zip(masks, positions, strict=True):
-                    mask[places] = True
+                for mask, own in zip(masks, positions, strict=True):
+                    mask[own] = True
             found[table][int(layer)] = restore(name, masks)
     restored = {}
     for table, layers in found.items():
         shares = by_layer(layers)
-        restored[table] = Restored(table, *axes.get(table, (list(map(str, range(shares.shape[1]))), None)), shares)
+        names, places = axes.get(table, (list(map(str, range(shares.shape[1]))), None))
+        restored[table] = Restored(names, places, shares)
     return Patching(contrast, high, low, restored, clean.pixels, clean.grid)
+
+
+def _mixed(source: Tensor, where: Tensor, activation: Tensor) -> Tensor:
+    return torch.where(where, source, activation)
 
 
 def by_layer(rows: dict[int, Tensor]) -> Tensor:

@@ -247,7 +247,7 @@ class HeadScores(Callback):
     def on_validation_end(self, trainer: Trainer, module: Any) -> None:
         if trainer.sanity_checking or not trainer.is_global_zero:
             return
-        values = {}
+        values: dict[str, float] = {}
         for scorer in module.scorers.values():
             for name, scores in pattern_scores(scorer.predictor).items():
                 heads = {

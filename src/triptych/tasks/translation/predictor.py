@@ -212,8 +212,11 @@ class TranslationPredictor(Predictor[TranslatorConfig, TranslationDescription, T
             written = self.hypotheses([source], self.config.search)[0][0].tokens[:room]
             output = Labels.from_ids(tokenizer, written)
         else:
-            written, places = (part[:room] for part in tokenizer.for_targets.encode_with_spans(one_line(target)))
-            output = Labels.from_spans(one_line(target), places, [token == tokenizer.unknown for token in written])
+            written, places = tokenizer.for_targets.encode_with_spans(one_line(target))
+            written = written[:room]
+            output = Labels.from_spans(
+                one_line(target), places[:room], [token == tokenizer.unknown for token in written]
+            )
         labels = Labels.from_spans(text, spans[:room], [token == tokenizer.unknown for token in source]).items
         # A task's prefix is no part of the sentence, though it draws much of the attention.
         in_prefix = sum(end < len(whole) - len(line) for _, end in spans)
