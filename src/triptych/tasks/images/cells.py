@@ -1,5 +1,6 @@
 """The image that a table's cell holds or names."""
 
+import os
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from functools import cached_property
@@ -22,6 +23,7 @@ class ImageCells:
 
     def __init__(self, table: Table) -> None:
         self.table = table
+        self._listings: dict[Path, set[str]] = {}
 
     def image(self, cell: Any) -> ImageSource | None:
         if isinstance(cell, dict):  # The hub's cells are {"bytes": ..., "path": ...}.
@@ -31,7 +33,7 @@ class ImageCells:
         if not (written := cell_text(cell).replace("\\", "/")):
             return None
         path = self.table.folder / Path(written).expanduser()
-        if _is_file(path):
+        if self._is_file(path):
             return path
         found = [file for file in self._named(written) if self._split in (None, self._split_of(file))]
         if found[1:]:
@@ -50,11 +52,20 @@ class ImageCells:
             raise columns.unclear(self.table, "image", option, likely)
         return likely[0]
 
+    def _is_file(self, path: Path) -> bool:
+        """One listing of a folder spares a call for each image, which is slow on a network's file system."""
+        if path.parent not in self._listings:
+            self._listings[path.parent] = _plain_files(path.parent)
+        try:
+            return path.name in self._listings[path.parent] or path.is_file()
+        except (OSError, ValueError):  # A cell may be too long for a file name.
+            return False
+
     def _is_image(self, cell: Any) -> bool:
         if isinstance(cell, bytes | dict):
             return isinstance(cell, bytes) or "bytes" in cell
         written = cell_text(cell).replace("\\", "/")
-        return bool(written) and (_is_file(self.table.folder / written) or bool(self._named(written)))
+        return bool(written) and (self._is_file(self.table.folder / written) or bool(self._named(written)))
 
     @cached_property
     def _files(self) -> dict[str, list[Path]]:
@@ -97,8 +108,9 @@ def _images_below(folder: Path, depth: int) -> Iterator[Path]:
             yield from _images_below(entry, depth - 1)
 
 
-def _is_file(path: Path) -> bool:
+def _plain_files(folder: Path) -> set[str]:
     try:
-        return path.is_file()
-    except (OSError, ValueError):  # A cell may be too long for a file name.
-        return False
+        with os.scandir(folder) as content:
+            return {entry.name for entry in content if entry.is_file(follow_symlinks=False)}
+    except (OSError, ValueError):
+        return set()
