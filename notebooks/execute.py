@@ -47,9 +47,7 @@ def shrink(notebook: NotebookNode) -> NotebookNode:
 def _small(png: str) -> str:
     image = Image.open(io.BytesIO(base64.b64decode(png))).convert("RGB")
     image.thumbnail((WIDEST, WIDEST), Image.Resampling.LANCZOS)
-    image.quantize(256, Image.Quantize.FASTOCTREE, dither=Image.Dither.NONE).save(
-        file := io.BytesIO(), "png", optimize=True
-    )
+    image.quantize(256, dither=Image.Dither.NONE).save(file := io.BytesIO(), "png", optimize=True)
     return base64.b64encode(file.getvalue()).decode()
 
 

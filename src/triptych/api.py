@@ -221,8 +221,9 @@ def attend(
     from triptych.inspection.heads import with_scores
     from triptych.views.view import AttentionView
 
-    subject = model.subject(item, **_input_options(model, options))
-    return AttentionView(with_scores(inspect_attention(model, subject, layers=layers), model, subject))
+    with _inspecting(model, options):
+        subject = model.subject(item, **options)
+        return AttentionView(with_scores(inspect_attention(model, subject, layers=layers), model, subject))
 
 
 def intervene(
@@ -255,9 +256,10 @@ def patch(
     from triptych.inspection.patching import PARTS, patch_activations
     from triptych.views.interventions import PatchingView
 
-    subjects = model.questions([clean, changed], **_input_options(model, options))
-    parts = tuple(PARTS) if parts is None else [parts] if isinstance(parts, str) else parts
-    found = patch_activations(model, subjects[0], subjects[1], answer=answer, against=against, parts=parts, span=span)
+    parts = parts.lower().replace(",", " ").split() if isinstance(parts, str) else PARTS if parts is None else parts
+    with _inspecting(model, options):
+        first, second = model.questions([clean, changed], **options)
+        found = patch_activations(model, first, second, answer=answer, against=against, parts=parts, span=span)
     return PatchingView(**vars(found))
 
 
@@ -268,22 +270,29 @@ def lens(
     from triptych.inspection.lens import logit_lens
     from triptych.views.interventions import LensView
 
-    (subject,) = model.questions([item], **_input_options(model, options))
-    return LensView(**vars(logit_lens(model, subject, answer=answer, against=against)))
+    with _inspecting(model, options):
+        (subject,) = model.questions([item], **options)
+        return LensView(**vars(logit_lens(model, subject, answer=answer, against=against)))
 
 
 def head_scores(model: Predictor[Any, Any, Any]) -> dict[str, Tensor]:
     """A language model's previous_token, duplicate_token and induction scores, each (layers, heads), from 0 to 1."""
     from triptych.inspection.heads import pattern_scores
 
-    require(scores := pattern_scores(model), "These scores are for a language model that reads at least 7 tokens.")
+    with _inspecting(model, {}):
+        scores = pattern_scores(model)
+    require(scores, "These scores are for a language model that reads at least 7 tokens.")
     return scores
 
 
-def _input_options(model: Predictor[Any, Any, Any], options: dict[str, Any]) -> dict[str, Any]:
+def _inspecting(model: Predictor[Any, Any, Any], options: dict[str, Any]) -> AbstractContextManager[None]:
+    """Checks the arguments, and allows the gradients that a caller's inference mode would forbid."""
+    import torch
+
+    require(hasattr(model, "subject"), "Give a model as triptych.load returns it.")
     for name in options.keys() - inspect.signature(model.subject).parameters:
         raise InputError(f"{name} does not apply to a model of the {model.task} task.")
-    return options
+    return torch.inference_mode(False)
 
 
 @contextmanager

@@ -147,7 +147,6 @@ def test_a_recurrent_mixers_weights_keep_their_signs_in_every_view(published):
     for image in (view.heatmap(head=1).axes[0].images[0], view.grid().axes[1].images[0]):
         assert_close(torch.tensor(image.get_array().data), shares[1], atol=1e-4, rtol=0)
         assert image.get_clim()[0] == -image.get_clim()[1] < 0
-    assert view.attention.model == "gpt2 · DeltaNet"
 
 
 def test_a_joined_emoji_is_one_character_and_what_has_no_shape_is_named():

@@ -15,6 +15,7 @@ from tests.support.commands import triptych as command
 from tests.support.published import reference
 from triptych.core import CoreConfig, Stack, Visibility, capture_attention
 from triptych.core.mixers import MIXERS
+from triptych.inspection.answers import Answers
 from triptych.registry import find_task
 from triptych.tasks.language_model.model import LanguageModel, LanguageModelConfig
 from triptych.tasks.language_model.predictor import LanguagePredictor
@@ -70,6 +71,7 @@ def test_a_head_at_zero_is_a_head_without_its_output_weights(zero):
         ({"decoder.0.heads": 0}, "from encoder.0 to encoder.1"),
         ({"encoder.0.heads.2": 0}, "they are 0 to 1"),
         ({"encoder.0.attention": torch.zeros(1, 4, 8)}, r"the shape \(2, 5, 8\)"),
+        ({"encoder.0.heads.*": lambda heads: heads[:, 1:].zero_()}, "must return nothing, or a tensor of the shape"),
         ({"encoder.0.attention": "mean"}, "a number, a tensor or a function"),
     ],
 )
@@ -178,6 +180,47 @@ def test_bos_starts_a_prompt_once(published, name, start):
     (report,) = command("lens", published(name), CLEAN, "--bos", "--json").objects
     expected = reference(published(name))(ids).logits[0, -1].softmax(-1).max().item()
     assert report["layers"][-1]["probability"] == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "shown"), [("gpt2", ["␣bread", "↵", "␣", "<|endoftext|>"]), ("t5", ["␣eins", "␣", "</s>"])]
+)
+def test_an_answer_can_be_given_as_it_is_shown(published, name, shown):
+    model = triptych.load(published(name))
+    assert [triptych.lens(model, "one", answer=answer).contrast.names[0] for answer in shown] == shown
+
+
+def test_the_likelier_spelling_is_followed_even_if_it_is_the_longer(published):
+    model = triptych.load(published("gpt2"))
+    (whole,), (first, *rest) = model.tokenizer.encode(["e", " breade"])
+    answers = Answers.of_tokens(
+        mock.Mock(wraps=model.tokenizer, unknown=None, encode=lambda _: [[first, *rest], [whole]])
+    )
+    with mock.patch("triptych.inspection.answers.logger.warning") as said:
+        assert [answers.likeliest("e", torch.eye(999)[token]) for token in (whole, first)] == [whole, first]
+    assert said.call_count == 1
+
+
+def test_a_target_that_ends_in_a_space_has_written_the_word_mark(published):
+    model = triptych.load(published("t5"))
+    plain, spaced = (model.questions(["one"], target=target)[0].inputs[1][0].tolist() for target in ("eins", "eins "))
+    assert spaced == [*plain, model.tokenizer.find("▁")]
+
+
+def test_a_cut_input_is_reported_each_time_also_in_inference_mode(published):
+    model = triptych.load(published("bert"))
+    with torch.inference_mode():
+        reports = [
+            triptych.lens(model, "rain " * 50).report(),
+            triptych.patch(model, "rain " * 50, "snow " * 50, parts="heads").report(),
+        ]
+    assert [report["cut"] for report in reports] == ["The input is cut: the model reads 38 of its tokens."] * 2
+
+
+def test_a_hybrids_title_names_each_layers_mixer(published):
+    assert (
+        triptych.attend(with_core(published, mixer=["gla", "softmax"]), CLEAN).attention.model == "layers: gla, softmax"
+    )
 
 
 def test_a_classifiers_lens_is_its_head_on_each_layer(published):

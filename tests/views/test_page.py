@@ -114,9 +114,10 @@ def colours(page, selector, name="background-color"):
     return np.array([re.findall(r"\d+", colour)[:3] for colour in styles(page, selector, name)], dtype=int)
 
 
-def assert_shows(page, selector, weights, panel="article"):
+def assert_shows(page, selector, weights, panel="article", owners=None):
     """The list starts with the largest weight and its position, and the shades follow the key's scale."""
     place, share = (texts(page, f"{panel} .strongest .{part}")[0] for part in ("place", "share"))
+    place = owners[int(place)] if owners else place
     assert float(weights[int(place)].abs()) == pytest.approx(float(weights.abs().max()), abs=0.01)
     assert float(share.replace("−", "-")[:-1]) / 100 == pytest.approx(float(weights[int(place)]), abs=0.01)
     expected = weights.sign() * (50 * weights.abs()).log1p() / np.log(51)
@@ -196,7 +197,7 @@ def test_words_and_sorted_heads_are_as_in_python(attend, show):
     view = attend("gpt2")
     page, words = show(view, "#words=1&sort=induction&layer=0&head=1"), view.by_word().attention.map()
     assert texts(page, ".queries .token") == TEXT.split()
-    assert_shows(page, ".queries .token", words.select(0, 1)[-1])
+    assert_shows(page, ".queries .token", words.select(0, 1)[-1], owners=view.attention.map().keys.words()[1])
     order = view.attention.map().scores["induction"].flatten().argsort(descending=True).tolist()
     assert texts(page, ".overview b") == [f"{place // 3}.{place % 3}" for place in order]
 
@@ -210,7 +211,13 @@ def test_two_models_follow_one_place_in_the_text(published, attend, show, tmp_pa
     find(page, ".queries .token")[3].click()
     assert [line.partition(" (")[0] for line in state(page)] == ["Layer 0, head 2", "“cheese”"] * 2
     row = other.attention.map().select(0, 2)[other.attention.map().queries.texts.index("cheese")]
-    assert_shows(page, "article + article .queries .token", row, "article + article")
+    assert_shows(
+        page,
+        "article + article .queries .token",
+        row,
+        "article + article",
+        attend("llama").attention.map().keys.words()[1],
+    )
     find(page, "#linked")[0].click()
     choose(page, "Layer 1, head 0", 1)
     page.refresh()
@@ -231,6 +238,19 @@ def test_small_large_and_negative_weights_have_colours_of_their_own(show, theme_
     assert found[4, 0] > found[4, 2]
     assert texts(page, ".key text") == ["Signed share of the weight", "−100%", "−10%", "0%", "10%", "100%"]
     assert texts(page, ".strongest .place") == ["3", "4", "2", "1"]
+
+
+def test_what_is_left_beside_a_sink_keeps_its_precision(show):
+    rest = torch.tensor([0.0, 0.5, 0.3, 0.2])
+    page = show(made_up([0.9999, *(1e-4 * rest[1:]).tolist()], kind="decoder"), "#text=1")
+    assert_shows(page, ".queries .token", rest)
+
+
+def test_a_language_model_and_a_classifier_follow_one_word(published, show, tmp_path):
+    command("attend", published("gpt2"), TEXT, "--beside", published("bert"), "--bos", "-o", tmp_path / "both.html")
+    page = show((tmp_path / "both.html").read_text(encoding="utf-8"), "#words=1")
+    find(page, ".queries .token")[4].click()
+    assert texts(page, ".query")[1] == "“cheese” (5) looks at"
 
 
 def test_a_patchs_attributions(attend, show):

@@ -1,3 +1,4 @@
+import inspect
 import logging
 import re
 from pathlib import Path
@@ -5,7 +6,7 @@ from typing import Any
 
 from triptych.cli.messages import Parser
 from triptych.cli.single_inputs import INPUT_HELP, add_input_arguments, given_options, read_inputs, require_outputs
-from triptych.errors import require
+from triptych.errors import InputError, require
 
 logger = logging.getLogger(__name__)
 
@@ -55,10 +56,17 @@ def main(arguments: list[str]) -> None:
     (item,) = read_inputs(model, [options.input], options.encoding)
     if options.words and not takes_text:
         logger.warning("--words has no effect: an image has no words.")
-    view = triptych.attend(model, item, layers=layers, **given_options(options))
-    for other in others:
-        require(other.reader_type.takes_text == takes_text, "One of these models reads text, and the other images.")
-        view = view.beside(triptych.attend(other, item, layers=layers, **given_options(options)))
+    chosen, views = given_options(options), []
+    taken = [inspect.signature(own.subject).parameters.keys() for own in (model, *others)]
+    for own, names in zip((model, *others), taken, strict=True):
+        require(own.reader_type.takes_text == takes_text, "One of these models reads text, and the other images.")
+        # An option that only the other model takes is for that one.
+        for_other = set().union(*taken) - names
+        try:
+            views.append(triptych.attend(own, item, layers=layers, **{k: chosen[k] for k in chosen.keys() - for_other}))
+        except InputError as error:
+            raise InputError(f"{own.name}: " * bool(others) + str(error)) from error
+    view = views[0].beside(views[1]) if others else views[0]
     view = view.by_word() if options.words else view
     for path in options.output:
         if path in pictures:

@@ -34,6 +34,7 @@ def main(arguments: list[str]) -> None:
             print_table(["layer", "head", *patterns], rows, "On repeated random tokens")
         figure = heads_figure([], "", patterns)
     else:
+        require(options.examples != 0, "--examples must be at least 1: only a language model's heads need no data.")
         figure = _survey(options, *open_examples(options, model, overrides))
     logger.info(f"Heatmaps: {save_picture(figure, options)}")
 

@@ -34,8 +34,9 @@ def main(arguments: list[str]) -> None:
         rows = []
         for layer in report["layers"]:
             leading = ", ".join(f"{each['answer']} ({each[unit]:.3f})" for each in layer["leading"])
-            rows.append([layer["after"], f"{layer[unit]:.3f}", layer["rank"], f"{layer['contrast']:+.3f}", leading])
-        print_table(["after", unit, "rank", "contrast", "leading"], rows, f"Logit lens for {report['answer']}")
+            rows.append([layer["after"], f"{layer[unit]:.3f}", f"{layer['contrast']:+.3f}", layer["rank"], leading])
+        header = ["after", unit, "contrast", "rank", "leading"][: 3 if found.logits.shape[1] == 1 else None]
+        print_table(header, [row[: len(header)] for row in rows], f"Logit lens for {report['answer']}")
         heads = [
             (share, f"{PART_NAMES[name].removesuffix('s')} {layer}.{head}")
             for name, table in found.shares.items()

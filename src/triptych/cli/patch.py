@@ -1,6 +1,5 @@
 import json
 import math
-import re
 
 from triptych.cli import single_inputs
 from triptych.cli.messages import Parser
@@ -30,9 +29,8 @@ def main(arguments: list[str]) -> None:
     single_inputs.require_outputs(options.output, inputs, *FIGURE_SUFFIXES)
     model = triptych.load(options.run, options.device, task=options.task, trust_code=options.trust_code)
     clean, changed = single_inputs.read_inputs(model, inputs, options.encoding)
-    parts = None if options.parts is None else re.findall(r"[^,\s]+", options.parts.lower())
-    chosen = single_inputs.given_options(options, "answer", "against", "span")
-    found = triptych.patch(model, clean, changed, parts=parts, **chosen)
+    chosen = single_inputs.given_options(options, "answer", "against", "parts", "span")
+    found = triptych.patch(model, clean, changed, **chosen)
     if options.json:
         print(json.dumps(found.report(), ensure_ascii=False))
     else:

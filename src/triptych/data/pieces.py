@@ -45,6 +45,9 @@ class PieceTokenizer(Tokenizer):
     def name(self, token: int) -> str:
         return next((piece for piece, number in self.vocabulary.items() if number == token), "").replace("▁", " ")
 
+    def find(self, piece: str) -> int | None:
+        return self.vocabulary.get(piece) if piece in (*_CONTROL, "▁") else None
+
     def __len__(self) -> int:
         return len(self.vocabulary)
 

@@ -97,8 +97,16 @@ class Tokenizer:
 
     def name(self, token: int) -> str:
         """Its text. A control token, or part of a character, goes by its name in the vocabulary."""
-        (text,) = self.decode([[token]])
-        return text if text and "\ufffd" not in text else (self._backend.id_to_token(token) or f"<{token}>")
+        (text,), piece = self.decode([[token]]), self._backend.id_to_token(token) or f"<{token}>"
+        if token in self._special or "\ufffd" in text:
+            return piece
+        # Some decoders drop the space at the start of a text.
+        return f" {text}" if piece[0] in "▁Ġ" and text[:1] not in (" ", piece[0]) else text or piece
+
+    def find(self, piece: str) -> int | None:
+        """The id of a control token, or of SentencePiece's lone word mark."""
+        token = self._backend.token_to_id(piece)
+        return token if token in self._special or piece == "▁" else None
 
     @cached_property
     def ordinary(self) -> list[int]:

@@ -71,7 +71,7 @@ def intervening(
 
 def _matches(pattern: str, sites: dict[str, Site]) -> list[tuple[str, int | None]]:
     one_head = re.fullmatch(r"(.*heads)\.(\d+)", pattern)
-    whole, head = (one_head[1], int(one_head[2])) if one_head else (pattern, None)
+    whole, head = (one_head[1], int(one_head[2])) if one_head else (pattern.replace("heads.*", "heads"), None)
     if found := [(name, head) for name in sites if fnmatchcase(name, whole)]:
         return found
     blocks, parts = (list(dict.fromkeys(name.rpartition(".")[side] for name in sites)) for side in (0, 2))
@@ -103,6 +103,11 @@ def _replaced(name: str, head: int | None, new: Replacement, activation: Tensor)
         # The function gets a copy, so it may edit in place, and need not return it.
         returned = new(copy := old.clone())
         new = copy if returned is None else returned
+        # An edit such as `x[:, 1].zero_()` returns its slice, which must not be spread over the whole.
+        require(
+            getattr(new, "shape", None) == old.shape,
+            f"A function for {name} must return nothing, or a tensor of the shape it gets, {tuple(old.shape)}.",
+        )
     require(isinstance(new, int | float | Tensor), f"Replace {name} with a number, a tensor or a function of it.")
     value = torch.as_tensor(new).to(old)
     sizes = zip(value.shape[::-1], old.shape[::-1], strict=False)

@@ -15,9 +15,9 @@ from triptych.inspection.subjects import Label
 logger = logging.getLogger(__name__)
 
 
-def _by_number(text: str) -> list[int]:
+def _by_number(text: str) -> dict[int, bool]:
     require(text.isdecimal(), f"This model's answers have no names: give the number of an output, not {text!r}.")
-    return [int(text)]
+    return {int(text): True}
 
 
 def _softmax(logits: Tensor) -> Tensor:
@@ -29,8 +29,8 @@ class Answers:
     """Those at the last row of a network's output."""
 
     name: Callable[[int], str] = str
-    find: Callable[[str], list[int]] = _by_number
-    """The answers that a user may mean."""
+    find: Callable[[str], dict[int, bool]] = _by_number
+    """The answers that a user may mean, each with whether it is the whole of what they typed."""
     values: Callable[[Tensor], Tensor] = _softmax
     """From logits to probabilities, or to a regressor's values."""
     compete: bool = True
@@ -41,10 +41,10 @@ class Answers:
 
     @classmethod
     def among(cls, names: Sequence[str], **more: Any) -> Self:
-        def find(text: str) -> list[int]:
+        def find(text: str) -> dict[int, bool]:
             alike = [number for number, name in enumerate(names) if name.casefold() == text.casefold()]
             require(alike, f"{text!r} is not among this model's answers, {listing(names)}.")
-            return [names.index(text)] if text in names else alike
+            return dict.fromkeys([names.index(text)] if text in names else alike, True)
 
         return cls(names.__getitem__, find, **more)
 
@@ -53,14 +53,18 @@ class Answers:
         def name(token: int) -> str:
             return Label(tokenizer.name(token)).shown
 
-        def find(text: str) -> list[int]:
+        def find(shown: str) -> dict[int, bool]:
+            text, found = shown.translate(str.maketrans("␣↵⇥", " \n\t")), {}
+            if (control := tokenizer.find("▁" if text == " " else text)) is not None:
+                return {control: True}
             # A word has other tokens after a space, which few people type.
-            spellings = [ids for ids in tokenizer.encode([text, f" {text}"]) if ids and tokenizer.unknown not in ids]
-            require(text and spellings, f"The model has no token for {text!r}.")
-            if whole := [ids[0] for ids in spellings if len(ids) == 1]:
-                return whole
-            logger.warning(f"{text!r} is several tokens, so only its first is followed.")
-            return [ids[0] for ids in spellings if tokenizer.name(ids[0]).strip()] or spellings[0][:1]
+            for ids in tokenizer.encode([text] if text[:1].isspace() else [f" {text}", text]):
+                if ids[1:] and tokenizer.name(ids[0]) == " " and not text[:1].isspace():
+                    del ids[0]
+                if ids and ids[0] != tokenizer.unknown:
+                    found[ids[0]] = len(ids) == 1
+            require(text and found, f"The model has no token for {shown!r}.")
+            return found
 
         return cls(name, find, arguments=(_last_row,))
 
@@ -70,9 +74,12 @@ class Answers:
         return output.reshape(len(output), -1, output.shape[-1])[:, -1]
 
     def likeliest(self, text: str, logits: Tensor) -> int:
-        found = [number for number in self.find(text) if number < len(logits)]
+        found = {number: is_whole for number, is_whole in self.find(str(text)).items() if number < len(logits)}
         require(found, f"This model has no answer {text!r}.")
-        return max(found, key=lambda number: float(logits[number]))
+        chosen = max(found, key=lambda number: float(logits[number]))
+        if not found[chosen]:
+            logger.warning(f"{text!r} is several tokens, so only its first, {self.name(chosen)}, is followed.")
+        return chosen
 
 
 def _last_row(features: Tensor, table: Tensor) -> Tensor:
@@ -104,5 +111,7 @@ class Contrast:
     def __str__(self) -> str:
         answer, against = self.names
         if against is None and not self.answers.compete:
-            return f"the output for {answer}"
+            return (
+                f"{answer}, in deviations from its mean" if self.answers.unit == "value" else f"the logit of {answer}"
+            )
         return f"the logit of {answer} less {'the mean logit' if against is None else f'that of {against}'}"

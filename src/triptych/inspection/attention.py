@@ -2,14 +2,14 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import PurePath
 from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from triptych.core import MultiHeadAttention
-from triptych.core.capture import AttentionCall, attention_steps, record_attention
+from triptych.core.capture import AttentionCall, record_attention
 from triptych.errors import listing, require
 from triptych.hardware import full_precision
 from triptych.inference.predictor import Predictor
@@ -111,10 +111,7 @@ def inspect_attention(
         for kind, found in weights.items()
         if found
     }
-    mixers = dict.fromkeys(type(mixer).__name__ for _, mixer, _ in attention_steps(predictor.network))
-    unusual = " and ".join(mixers) if [*mixers] != [MultiHeadAttention.__name__] else ""
-    model = " · ".join(filter(None, [predictor.name, unusual]))
-    details = subject.pixels, subject.grid, subject.wording, model, subject.cut
+    details = subject.pixels, subject.grid, subject.wording, _title(predictor), subject.cut
     return Attention(predictor.task, subject.predict(), maps, attributions, entropies, *details)
 
 
@@ -132,6 +129,15 @@ def trace(
             return calls, [None] * len(calls)
         outputs = [call.output for call in calls]
         return calls, torch.autograd.grad(subject.explained(output), outputs, materialize_grads=True)
+
+
+def _title(predictor: Predictor) -> str:
+    """The model's name and, unless it is plain softmax, its attention."""
+    core = predictor.config.core
+    pattern = [core.mixer] if isinstance(core.mixer, str) else core.mixer
+    mixers = [PurePath(pattern[layer % len(pattern)]).name for layer in range(core.layers)]
+    mixer = f"layers: {', '.join(mixers)}" if len(set(mixers)) > 1 else "" if mixers[0] == "softmax" else mixers[0]
+    return " · ".join(filter(None, [predictor.name, mixer, PurePath(core.attention.source or "").name]))
 
 
 def _are_shares(weights: Tensor) -> bool:

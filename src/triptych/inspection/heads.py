@@ -80,14 +80,14 @@ def pattern_scores(predictor: Predictor) -> dict[str, Tensor]:
 
 def with_scores(attention: Attention, predictor: Predictor, subject: Subject) -> Attention:
     """Adds what the page can sort heads by."""
-    everywhere, last = pattern_scores(predictor), next(reversed(attention.maps), None)
+    everywhere = pattern_scores(predictor)
     if subject.explained is not None:
         with suppress(InputError):  # A network that is not built from blocks has no residual stream to follow.
             direct = direct_shares(predictor, [tensor.to(predictor.device) for tensor in subject.inputs])[0]
             everywhere |= {"direct_share": direct["heads"]} if "heads" in direct else {}
     maps = {}
     for kind, own in attention.maps.items():
-        scores = {name: table[own.layers] for name, table in everywhere.items() if kind == last}
+        scores = {name: table[own.layers] for name, table in everywhere.items()}
         maps[kind] = replace(own, scores=scores | {"entropy": torch.stack([entropy(w).mean(-1) for w in own.weights])})
     return replace(attention, maps=maps)
 

@@ -37,6 +37,7 @@ class Lens:
     shares: dict[str, Tensor]
     """What each part adds to the contrast directly: (layers, heads) for heads, and (layers,) for sublayers."""
     embedding: float
+    cut: str = ""
 
     @property
     def total(self) -> float:
@@ -69,7 +70,7 @@ class Lens:
         }
         answer, against = self.contrast.names
         direct = {"total": self.total, "embedding": self.embedding, **shares, "rest": self.rest}
-        return {"answer": answer, "against": against, "layers": layers, "direct": direct}
+        return {"answer": answer, "against": against, "layers": layers, "direct": direct, "cut": self.cut or None}
 
 
 def logit_lens(
@@ -78,6 +79,8 @@ def logit_lens(
     """Each layer's residual stream takes the place of the last one's, so it meets the model's own norm and head."""
     network, answers = predictor.network, predictor.answers or Answers()
     inputs = [tensor.to(predictor.device) for tensor in subject.inputs]
+    if subject.cut:
+        logger.warning(subject.cut)
     with torch.no_grad(), full_precision(predictor.device):
         with intervening(network, ["*.residual_pre", "*.residual_post"]) as seen:
             final = answers.logits(network, inputs)[0]
@@ -89,7 +92,7 @@ def logit_lens(
                 rows.append(answers.logits(network, inputs)[0])
     chosen = int(final.argmax()) if answer is None else answers.likeliest(answer, final)
     contrast = Contrast(answers, chosen, None if against is None else answers.likeliest(against, final))
-    return Lens(contrast, torch.stack([*rows, final]).cpu(), *direct_shares(predictor, inputs, contrast))
+    return Lens(contrast, torch.stack([*rows, final]).cpu(), *direct_shares(predictor, inputs, contrast), subject.cut)
 
 
 def direct_shares(

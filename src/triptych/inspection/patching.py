@@ -52,6 +52,7 @@ class Patching:
     """By names such as decoder.*.heads."""
     pixels: np.ndarray | None = None
     grid: tuple[int, int] | None = None
+    cut: str = ""
 
     def report(self) -> dict[str, Any]:
         """What `triptych patch --json` prints."""
@@ -64,7 +65,8 @@ class Patching:
             }
             for name, table in self.restored.items()
         }
-        return {"answer": answer, "against": against, "clean": self.clean, "changed": self.changed, "restored": tables}
+        ends = {"clean": self.clean, "changed": self.changed}
+        return {"answer": answer, "against": against, **ends, "restored": tables, "cut": self.cut or None}
 
 
 def patch_activations(
@@ -82,6 +84,8 @@ def patch_activations(
     require(span is None or span >= 1, f"span must be at least 1, not {span}.")
     require(span is None or set(parts) != {"heads"}, "span groups positions, and heads are patched at all of them.")
     _require_aligned(clean, changed)
+    if cut := clean.cut or changed.cut:
+        logger.warning(cut)
     network, answers, blocks = predictor.network, predictor.answers or Answers(), named_blocks(predictor.network)
     wanted = {name for part in parts for name in PARTS[part]}
     given = [[tensor.to(predictor.device) for tensor in subject.inputs] for subject in (clean, changed)]
@@ -94,7 +98,7 @@ def patch_activations(
         high, low = contrast(logits).tolist()
         require(abs(high - low) > _LEAST_GAP, f"The two inputs do not differ in {contrast}, so nothing is restored.")
         if abs(high - low) < _SMALL_GAP or (high < low and answers.compete):
-            logger.warning(f"The clean input hardly favours this answer: {contrast} is {high:.3g}, against {low:.3g}.")
+            logger.warning(f"The shares may mislead: {contrast} is {high:.3g} when clean, and {low:.3g} when changed.")
 
         def restore(name: str, masks: Tensor) -> Tensor:
             """`masks` is (columns, heads or tokens)."""
@@ -131,7 +135,7 @@ def patch_activations(
         shares = by_layer(layers)
         names, places = axes.get(table, (list(map(str, range(shares.shape[1]))), None))
         restored[table] = Restored(names, places, shares)
-    return Patching(contrast, high, low, restored, clean.pixels, clean.grid)
+    return Patching(contrast, high, low, restored, clean.pixels, clean.grid, cut)
 
 
 def _mixed(source: Tensor, where: Tensor, activation: Tensor) -> Tensor:
@@ -156,7 +160,9 @@ def _require_aligned(clean: Subject, changed: Subject) -> None:
             f"{first} they are {'|'.join(ours[first : first + 6])} and {'|'.join(theirs[first : first + 6])}.",
         )
     is_same = all(map(torch.equal, clean.inputs, changed.inputs))
-    require(not is_same, "The model reads the two inputs as the same one: change a part that it reads.")
+    require(
+        not is_same, f"The two inputs are the same one in the tokens or pixels that are patched. {clean.cut}".strip()
+    )
 
 
 def _contrast(answers: Answers, logits: Tensor, answer: str | None, against: str | None) -> Contrast:

@@ -71,7 +71,7 @@ class LensView(Lens):
         figure = heatmaps(tables, f"Where {shortened(str(self.contrast), 70)} comes from: {self.total:.3g}", spare=2)
         lens, sublayers = figure.axes[:2]
         layers, unit = self.report()["layers"], self.contrast.answers.unit
-        lens.barh(range(len(layers)), [layer[unit] for layer in layers], color=_BLUE)
+        lens.plot([layer[unit] for layer in layers], range(len(layers)), "-o", color=_BLUE, markersize=4)
         names = [f"{layer['after']}: {shortened(layer['leading'][0]['answer'], 14)}" for layer in layers]
         lens.set_yticks(range(len(layers)), names, **plain_text())
         lens.set_xlabel(f"{unit} of {shortened(self.contrast.names[0], 20)}", fontsize=8, **plain_text())
@@ -86,6 +86,7 @@ class LensView(Lens):
         for axes, title in ((lens, "Logit lens, and the leading answer"), (sublayers, "Direct share: sublayers")):
             axes.set_title(title, loc="left", fontweight="bold", fontsize=9.5)
             axes.invert_yaxis()
+            axes.xaxis.set_major_locator(MaxNLocator(4))
             axes.tick_params(length=0, labelsize=8)
             axes.spines[["top", "right"]].set_visible(False)
         return figure

@@ -213,7 +213,7 @@ class DocumentPredictor(Classifier[DocumentClassifierConfig, DocumentDescription
             return subject
         if data.long_documents == "windows" and not is_pair:
             return replace(
-                subject, cut=f"The model reads this in windows. Only the first {len(kept):,} tokens are shown."
+                subject, cut=f"The model averages over windows, and this is only the first, of {len(kept):,} tokens."
             )
         return replace(subject, cut=f"The input is cut: the model reads {len(kept):,} of its tokens.")
 

@@ -19,7 +19,7 @@ from triptych.errors import InputError, listing, require
 from triptych.inference.inputs import InputReader
 from triptych.inference.predictor import Card, Predictor, ranked_cells, ranked_columns
 from triptych.inspection.answers import Answers
-from triptych.inspection.subjects import Labels, Subject, Wording, encode_spans
+from triptych.inspection.subjects import Label, Labels, Subject, Wording, encode_spans
 from triptych.nn.beam import Hypothesis, SearchConfig, beam_search
 from triptych.nn.token_loss import sequence_losses
 from triptych.nn.tokens import OWN_CONTROL, Tokens, pad
@@ -239,10 +239,15 @@ class TranslationPredictor(Predictor[TranslatorConfig, TranslationDescription, T
             require(len(items) == 1, "The two translations are the same: give the start of one as --target.")
             shared = 1
 
+        # Some words start with a space that is a token of its own, and a target that ends in a space has written it.
+        mark = self.tokenizer.find("▁") if options.get("target", "").endswith(" ") else None
+        start = fed[0][:shared] + ([] if mark is None else [mark])
+
         def shortened(subject: Subject) -> Subject:
-            written, read = Labels(subject.axes["decoder"][0].items[:shared]), subject.axes["encoder"][0]
+            written = Labels([*subject.axes["decoder"][0].items[:shared], Label("", " ")][: len(start)])
+            read = subject.axes["encoder"][0]
             axes = {"encoder": (read, read), "decoder": (written, written), "cross": (written, read)}
-            return replace(subject, inputs=(subject.inputs[0], subject.inputs[1][:, :shared]), axes=axes)
+            return replace(subject, inputs=(subject.inputs[0], torch.tensor([start])), axes=axes)
 
         return list(map(shortened, subjects))
 

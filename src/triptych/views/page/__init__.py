@@ -70,6 +70,11 @@ def _require_small_enough(attention: Attention) -> None:
 def _map(kind: str, chosen: AttentionMap) -> dict[str, Any]:
     weights = chosen.weights.nan_to_num()
     is_signed = bool(weights.min() < 0)
+    # Attention often rests on control tokens and, under a causal mask, on the first.
+    is_sink = torch.tensor([own.is_control or (kind, n) == ("decoder", 0) for n, own in enumerate(chosen.keys.items)])
+    # The page can leave those out, so the rest of each row is stored at a scale of its own: a power of a half.
+    halvings = -(weights.abs() * ~is_sink).amax(-1, keepdim=True).clamp(2**-60, 1).log2().ceil()
+    weights = torch.where(is_sink, weights, weights * 2**halvings)
     # The square root spends the byte's steps on the small weights, of which there are most.
     steps = (weights.sign() * weights.abs().clamp(max=1).sqrt() * (127 if is_signed else 255)).round()
     return {
@@ -80,8 +85,14 @@ def _map(kind: str, chosen: AttentionMap) -> dict[str, Any]:
         "keys": _axis(chosen.keys),
         "scores": {name: _rounded(table) for name, table in chosen.scores.items()},
         "isSigned": is_signed,
-        "weights": base64.b64encode(steps.to(torch.int8 if is_signed else torch.uint8).numpy().tobytes()).decode(),
+        "sinks": is_sink.tolist(),
+        "halvings": _base64(halvings.byte()),
+        "weights": _base64(steps.to(torch.int8 if is_signed else torch.uint8)),
     }
+
+
+def _base64(values: Tensor) -> str:
+    return base64.b64encode(values.numpy().tobytes()).decode()
 
 
 def _rounded(values: Tensor) -> list[float]:

@@ -17,7 +17,7 @@ let isPrinting = false;
 // ---- What this input allows
 
 const hasWords = maps.some((map) => [map.queries, map.keys].some((axis) => axis.words.length < axis.tokens.length));
-const hasSinks = maps.some((map) => map.keys.tokens.some((item, place) => isSink(map, item, place)));
+const hasSinks = maps.some((map) => map.sinks.includes(true));
 const hasPrefix = maps.some((map) => map.kind === "cross" && map.keys.tokens[0].isControl);
 const shapes = models.map((model) => JSON.stringify(model.maps.map((map) => [map.kind, map.layers, map.heads])));
 const ALLOWED = { words: hasWords, text: hasSinks, linked: shapes[0] === shapes[1] };
@@ -46,7 +46,7 @@ function readAddress() {
 }
 
 function writeAddress() {
-  const entries = kinds.length > 1 ? [["kind", view.kind]] : [];
+  const entries = maps.length > models.length ? [["kind", view.kind]] : [];
   for (const { map, choice: { layer, head, token }, number } of panels) {
     const own = { layer: layer === MEAN ? "all" : map.layers[layer], head: head === MEAN ? "all" : head, token };
     entries.push(...Object.entries(own).map(([name, value]) => [name + (number ? "2" : ""), value]));
@@ -66,7 +66,9 @@ function writeAddress() {
 function choose(panel, choice, method) {
   Object.assign(panel.choice, choice);
   const other = panels[1 - panel.number];
-  if (other && "token" in choice && other.map.kind === panel.map.kind) {
+  // The queries of a translator's decoder are in its own output, and all others in the input.
+  const isInOutput = (each) => each.model.maps.length > 1 && each.map.kind !== "encoder";
+  if (other && "token" in choice && isInOutput(other) === isInOutput(panel)) {
     other.choice.token = matchingToken(panel.map.queries.tokens, choice.token, other.map.queries.tokens);
   }
   if (view.linked) Object.assign(other.choice, { layer: panel.choice.layer, head: panel.choice.head });
@@ -80,7 +82,8 @@ function render() {
   const chosen = document.documentElement.dataset.theme ?? (darkSystem.matches ? "dark" : "light");
   view.theme = isPrinting ? "light" : chosen;
   for (const name of SWITCHES) Object.assign(byId(name), { checked: view[name], hidden: !ALLOWED[name] });
-  byId("text-name").textContent = view.kind === "decoder" ? "Leave out the first token" : `Leave out ${hasPrefix ? "the prefix and " : ""}control tokens`;
+  const sinks = ({ map }) => (map.kind === "decoder" ? ["the first token"] : [...(hasPrefix ? ["the prefix"] : []), "control tokens"]);
+  byId("text-name").textContent = `Leave out ${[...new Set(panels.flatMap(sinks))].join(" and ")}`;
   byId("kinds").querySelectorAll("input")[kinds.indexOf(view.kind)].checked = true;
   byId("sort").value = view.sort;
   for (const panel of panels) panel.render();
@@ -97,7 +100,7 @@ function set(settings) {
 
 document.querySelector("main").append(...panels.map((panel) => panel.root));
 byId("kinds").append(...kinds.map((kind) => radio("kind", KINDS[kind], false, () => set({ kind }))));
-byId("kinds").hidden = kinds.length === 1;
+byId("kinds").hidden = maps.length === models.length;
 byId("sort").append(new Option("layer", ""), ...sorts.map((name) => new Option(SCORES[name][0], name)));
 byId("sort").hidden = !sorts.length;
 byId("sort").addEventListener("change", (event) => set({ sort: event.target.value }));

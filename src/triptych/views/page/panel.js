@@ -194,6 +194,7 @@ class Panel {
     const cells = this.heads.map((each) => each.cell);
     choosable(cells, (place) => this.changed(this, { layer: this.heads[place].layer, head: this.heads[place].head }));
     this.part(".order").textContent = scores ? SCORES[this.view.sort][1] : "A row for each layer, and a column for each head.";
+    overview.classList.toggle("sorted", Boolean(scores));
     overview.style.gridTemplateColumns = scores ? "repeat(auto-fill, minmax(40px, 1fr))" : `max-content repeat(${heads.length}, minmax(0, 80px))`;
     const every = Math.ceil(map.heads / 16);
     const top = heads.map((head) => element("span", "axis", head === MEAN ? "all" : head % every ? "" : head));
@@ -244,11 +245,11 @@ class Panel {
       const [item, amount] = [element("li"), element("span", "amount")];
       amount.style.width = percent(Math.abs(values[key] / values[order[0]]));
       this.scale.fill(amount, values[key]);
-      const [place, name] = [element("span", "place", key), element("span", "name", this.nameOf(keys.items[key]))];
+      const [place, name] = [element("span", "place", keys.members[key][0]), element("span", "name", this.nameOf(keys.items[key]))];
       item.append(place, name, amount, element("span", "share", percent(values[key])));
       return item;
     }));
-    this.part(".omitted").textContent = this.view.text ? `What is struck out takes ${percent(omitted)}. These are shares of the rest.` : "";
+    this.part(".omitted").textContent = this.view.text ? `What is left out takes ${percent(omitted)}. These are shares of the rest.` : "";
     this.marker?.setAttribute("y", this.matrix.box.y + query * this.matrix.tall);
     // An image's matrix says little, so its thumbnails follow the query.
     for (const { canvas, layer, head } of this.model.grid ? this.heads : []) this.scale.paint(canvas, this.patches(layer, head, query));
@@ -256,7 +257,7 @@ class Panel {
 
   queryName(query) {
     const item = this.weights.queries.items[query];
-    return this.model.grid ? this.nameOf(item) : `“${item.text}” (${query})`;
+    return this.model.grid ? this.nameOf(item) : `“${item.text}” (${this.weights.queries.members[query][0]})`;
   }
 
   buildMethods() {
@@ -276,7 +277,8 @@ class Panel {
     const [holder, map] = [this.part(".attribution"), this.model.maps[0]];
     const { items, members } = side(map.keys, this.view.words);
     const shares = members.map((tokens) => sum(tokens.map((token) => chosen.shares[token])));
-    const top = Math.max(...shares.filter((_, place) => !isSink(map, items[place], place)), 0) || 1;
+    const isSink = sinksAmong(map, { members });
+    const top = Math.max(...shares.filter((_, place) => !isSink[place]), 0) || 1;
     const scale = Scale.upTo(grid ? "dark" : this.view.theme, top);
     this.layOut(holder, items).forEach((cell, place) => {
       scale.fill(cell, shares[place]);

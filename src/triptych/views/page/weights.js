@@ -5,12 +5,17 @@ const MEAN = -1;
 const range = (count) => [...Array(count).keys()];
 const sum = (values) => values.reduce((total, value) => total + value, 0);
 
-function unpack(map) {
-  const text = atob(map.weights);
+function decoded(base64) {
+  const text = atob(base64);
   const bytes = new Uint8Array(text.length);
   for (let place = 0; place < text.length; place++) bytes[place] = text.charCodeAt(place);
+  return bytes;
+}
+
+function unpack(map) {
   const root = (byte) => (map.isSigned ? (byte < 128 ? byte : byte - 256) / 127 : byte / 255);
-  return { bytes, weightOf: Float32Array.from(range(256), (byte) => root(byte) * Math.abs(root(byte))) };
+  const weightOf = Float32Array.from(range(256), (byte) => root(byte) * Math.abs(root(byte)));
+  return { bytes: decoded(map.weights), halvings: decoded(map.halvings), weightOf };
 }
 
 /** The tokens or words along one side. `owners` gives each token's place among them, and `members` the reverse. */
@@ -21,32 +26,38 @@ function side(axis, byWords) {
   return { items, owners, members };
 }
 
-/** Attention often rests on control tokens and, under a causal mask, on the first. */
-const isSink = (map, item, place) => item.isControl || (map.kind === "decoder" && place === 0);
+/** For each of the keys' tokens or words, whether it is all control tokens, or the first under a causal mask. */
+const sinksAmong = (map, { members }) => members.map((tokens) => tokens.every((token) => map.sinks[token]));
 
 class Weights {
   constructor(map, byWords, isTextOnly) {
     map.stored ??= unpack(map);
     Object.assign(this, { map, isTextOnly, queries: side(map.queries, byWords), keys: side(map.keys, byWords) });
-    this.isOmitted = this.keys.items.map((item, place) => isTextOnly && isSink(map, item, place));
+    this.isOmitted = sinksAmong(map, this.keys).map((isSink) => isTextOnly && isSink);
   }
 
   /** To a word it is the sum over its pieces, and from a word their mean. `omitted` is the share left out. */
   row(layer, head, query) {
     const { map, keys } = this;
-    const { bytes, weightOf } = map.stored;
+    const { bytes, halvings, weightOf } = map.stored;
     const layers = layer === MEAN ? range(map.layers.length) : [layer];
     const heads = head === MEAN ? range(map.heads) : [head];
     const tokens = this.queries.members[query];
     const [values, count] = [new Float32Array(keys.items.length), layers.length * heads.length * tokens.length];
+    let omitted = 0;
     for (const l of layers) for (const h of heads) for (const token of tokens) {
-      const start = ((l * map.heads + h) * map.queries.tokens.length + token) * keys.owners.length;
-      for (let key = 0; key < keys.owners.length; key++) values[keys.owners[key]] += weightOf[bytes[start + key]] / count;
+      const row = (l * map.heads + h) * map.queries.tokens.length + token;
+      const [start, scale] = [row * keys.owners.length, 0.5 ** halvings[row]];
+      for (let key = 0; key < keys.owners.length; key++) {
+        const weight = weightOf[bytes[start + key]] / count;
+        if (!map.sinks[key]) values[keys.owners[key]] += weight * scale;
+        else if (this.isTextOnly) omitted += Math.abs(weight);
+        else values[keys.owners[key]] += weight;
+      }
     }
-    if (!this.isTextOnly) return { values, omitted: 0 };
-    const kept = values.map((value, key) => (this.isOmitted[key] ? 0 : value));
-    const [rest, whole] = [kept, values].map((each) => sum(each.map(Math.abs)));
-    return { values: kept.map((value) => value / (rest || 1)), omitted: 1 - rest / (whole || 1) };
+    if (!this.isTextOnly) return { values, omitted };
+    const rest = sum(values.map(Math.abs));
+    return { values: values.map((value) => value / (rest || 1)), omitted: omitted / (omitted + rest || 1) };
   }
 
   /** Shrunk to at most `most` cells a side. A cell keeps its largest weight, so that a thin diagonal survives. */
