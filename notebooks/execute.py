@@ -3,6 +3,7 @@
 import base64
 import io
 import os
+import re
 import sys
 import tempfile
 from collections.abc import Mapping
@@ -15,6 +16,7 @@ from PIL import Image
 
 FOLDER = Path(__file__).resolve().parent
 WIDEST = 760
+PROGRESS = re.compile(r"\d+:\d\d:\d\d |\[\d+/\d+\] ")
 PAGE_NOTE = "The interactive page shows here when you run the notebook."
 
 
@@ -35,7 +37,15 @@ def shrink(notebook: NotebookNode) -> NotebookNode:
     """For git and GitHub: no progress lines, no pages, which GitHub would not run, and small figures."""
     notebook.metadata = {"kernelspec": notebook.metadata.kernelspec, "language_info": {"name": "python"}}
     for cell in (cell for cell in notebook.cells if cell.cell_type == "code"):
-        cell.outputs = [output for output in cell.outputs if output.get("name") != "stderr"]
+        outputs, cell.outputs = [output for output in cell.outputs if output.get("name") != "stderr"], []
+        for output in outputs:
+            # In a notebook, rich shows each of its lines as HTML.
+            if not output.get("data", {}).get("text/html", "").startswith("<pre"):
+                cell.outputs.append(output)
+            elif not PROGRESS.match(text := re.sub(r"\x1b\[[\d;]*m", "", output.data["text/plain"])):
+                if not cell.outputs or cell.outputs[-1].output_type != "stream":
+                    cell.outputs.append(nbformat.v4.new_output("stream", text=""))
+                cell.outputs[-1].text += text
         for output in (output for output in cell.outputs if "data" in output):
             if "image/png" in output.data:
                 output.data, output.metadata = {"image/png": _small(output.data["image/png"])}, {}

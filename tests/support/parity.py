@@ -35,8 +35,11 @@ def check_documents(folder, texts, attention_type=torch.float32):
     assert torch.equal(ours.description.batch(ours.encode(texts)), ids)
     with capture_attention(ours.network.to(attention_type)) as captured:
         ours.network.features(ids)
-    attentions = theirs.to(attention_type)(ids, real, output_attentions=True).attentions
-    _attentions_agree([own.float() for own in _weights(captured, "")], [own.float() for own in attentions], real)
+    theirs.to(attention_type)
+    for row, length in enumerate(real.sum(1).tolist()):  # Alone, since in fp64 padding gives transformers NaN.
+        attentions = theirs(ids[row : row + 1, :length], output_attentions=True).attentions
+        in_batch = [own[row : row + 1, :, :length, :length].float() for own in _weights(captured, "")]
+        _attentions_agree(in_batch, [own.float() for own in attentions])
     ours.network.float()
     expected = theirs.float()(ids, real)
     last = theirs.base_model(ids, real).last_hidden_state

@@ -10,7 +10,8 @@ from matplotlib.axes import Axes
 
 from triptych.views.canvas import Picture, plain_text, shortened
 
-_ACROSS = 3
+_WIDEST_OF_THREE = 4.5
+"""In inches."""
 _MOST_CELLS_WITH_FIGURES, _MOST_NAMED_COLUMNS = 100, 40
 
 
@@ -28,10 +29,13 @@ class Heatmap:
 def heatmaps(tables: Sequence[Heatmap], title: str = "", spare: int = 0) -> Picture:
     """The figure's first `spare` axes are left for the caller."""
     count = len(tables) + spare
-    across = 2 if count == 4 else min(_ACROSS, count)
-    down, (rows, columns) = math.ceil(count / across), np.max([table.values.shape for table in tables], axis=0)
+    rows, columns = np.max([table.values.shape for table in tables], axis=0)
     width = min(6.5, max(3.0, (0.5 if rows * columns <= _MOST_CELLS_WITH_FIGURES else 0.22) * columns + 1.3))
-    height = min(6, max(1.2, 0.2 * rows) + 1.0 + 0.9 * any(table.columns for table in tables))
+    across = min(count, 2 if count == 4 or width > _WIDEST_OF_THREE else 3)
+    down, height = (
+        math.ceil(count / across),
+        min(6, max(1.2, 0.2 * rows) + 1.0 + 0.9 * any(table.columns for table in tables)),
+    )
     figure = Picture(figsize=(max(7, across * width), down * height + 0.4 * bool(title)), layout="constrained")
     places = [figure.add_subplot(down, across, number + 1) for number in range(count)]
     for axes, table in zip(places[spare:], tables, strict=True):
