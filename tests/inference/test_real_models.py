@@ -97,6 +97,8 @@ def test_gpt2s_known_heads_are_found():
     """Olsson et al., 2022, and Wang et al., 2022."""
     folder, prompt = fetched("openai-community/gpt2"), "When Mary and John went to the store, John gave a drink to"
     model, theirs = triptych.load(folder, "cpu"), reference(folder)
+    for network in (model.network, theirs):  # In fp32, the mean over 50,257 logits moves a share by 0.002.
+        network.double()
     scores, ids = triptych.head_scores(model), torch.tensor(model.encode([prompt]))
     assert leading_heads(scores["previous_token"], 1) == {(4, 11)}
     assert leading_heads(scores["induction"], 5) == {(5, 1), (5, 5), (6, 9), (7, 2), (7, 10)}
@@ -105,7 +107,7 @@ def test_gpt2s_known_heads_are_found():
         assert leading_heads(triptych.lens(model, prompt, **options).shares["heads"], 2) == {(9, 6), (9, 9)}
     for against, direction in ((None, table[mary] - table.mean(0)), ("John", table[mary] - table[john])):
         found = triptych.lens(model, prompt, against=against).shares["heads"]
-        torch.testing.assert_close(found, hooks.gpt2_direct_shares(theirs, ids, direction), atol=1e-3, rtol=0)
+        torch.testing.assert_close(found, hooks.gpt2_direct_shares(theirs, ids, direction).float(), atol=1e-5, rtol=0)
     changed = prompt.replace(", John", ", Mary")
 
     def difference(text):
@@ -115,4 +117,4 @@ def test_gpt2s_known_heads_are_found():
     runs = [partial(difference, text) for text in (prompt, changed)]
     expected = hooks.restored([theirs.transformer.h[8].attn.c_proj], hooks.heads(12, 64), *runs, before=True)
     found = triptych.patch(model, prompt, changed, parts="heads").restored["decoder.*.heads"].shares
-    torch.testing.assert_close(found[8:9], expected, atol=1e-3, rtol=0)
+    torch.testing.assert_close(found[8:9], expected.float(), atol=1e-5, rtol=0)
