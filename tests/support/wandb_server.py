@@ -57,7 +57,7 @@ class WandbServer(http.server.ThreadingHTTPServer):
         self.closing.set()
         self.shutdown()
         self.server_close()
-        assert not self.other_hosts
+        assert not self.other_hosts, self.other_hosts
 
     def handle_error(self, request, address):
         """A client that gives up, or is killed, breaks its connection."""
