@@ -68,6 +68,14 @@ def test_it_names_exactly_the_invariants_that_break(attention, broken):
     assert [line[2:].split(":")[0] for line in str(error.value).splitlines()[1:]] == broken
 
 
+def test_a_step_must_honour_a_score_bias_only_under_a_mixer_that_adds_one():
+    gated = CoreConfig(width=32, heads=4, mixer="forgetting")
+    with pytest.raises(AssertionError, match="score bias: it is ignored"):
+        check_attention(forgetting(score_bias=None), core=gated, length=20)
+    assert check_attention(forgetting(score_bias=None), core=EVERYTHING, length=20) is None
+    assert check_attention(forgetting(position_bias=None), core=gated, length=20) is None
+
+
 def test_an_encoder_need_not_be_causal():
     assert check_attention(forgetting(causal=False), kinds=["encoder"], length=20) is None
 

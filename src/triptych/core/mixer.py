@@ -22,6 +22,8 @@ class Mixer(nn.Module):
     """Where it can be used."""
     exports: ClassVar[bool] = False
     """Whether one ONNX graph of it serves every length."""
+    adds_score_bias: ClassVar[bool] = False
+    """Whether it hands its step a `Visibility.score_bias`, which a user's step must then honour."""
 
     def __init__(self, core: CoreConfig, kind: Kind = "encoder", layer: int = 0) -> None:
         super().__init__()

@@ -29,7 +29,7 @@ def check_attention(
     """Raises an AssertionError that names each invariant which a step, mixer, score_mod or mask_mod breaks.
 
     It may also be given as "FILE.py:Name", or as a built-in mixer's name. `kinds` leaves out the checks for places
-    where it is not used. A step's window and position bias are checked if `core` has them, and a mixer's if it
+    where it is not used. A step's window and biases are checked if `core` has them, and a mixer's if it
     honours them. `length` is the longest input.
     """
     kinds = [kinds] if isinstance(kinds, str) else kinds  # type: ignore[list-item]

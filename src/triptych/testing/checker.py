@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from triptych.core import CoreConfig, Mixer, Visibility
-from triptych.core.mixers import OPTIONS, without_declined
+from triptych.core.mixers import OPTIONS, find_mixer, without_declined
 from triptych.core.positions import Alibi
 from triptych.core.steps import is_flex, own_step
 from triptych.errors import InputError, listing, require
@@ -64,12 +64,28 @@ def broken_invariants(
         failures = _failures(
             step, {name: c for name, c in STEP_CHECKS.items() if has_window or name != WINDOWED}, length
         )
-        has_bias = core.positions in ("alibi", "relative") or "forgetting" in entries(core.mixer)
-        if has_bias and set(kinds) != {"cross"} and not failures:
-            plain, inputs = CAUSAL if set(kinds) == {"decoder"} else Visibility(), step.inputs(1, SHORT)
-            if torch.equal(step(*inputs, replace(plain, position_bias=Alibi(core))), step(*inputs, plain)):
-                return ["position bias: it is ignored"]
+        if set(kinds) != {"cross"} and not failures:
+            return _ignored_biases(step, core, CAUSAL if set(kinds) == {"decoder"} else Visibility())
     return list(failures.values())
+
+
+def _ignored_biases(step: StepLayer, core: CoreConfig, plain: Visibility) -> list[str]:
+    """Tries each kind of bias that `core` would hand to the step."""
+    biased = {}
+    if OPTIONS["position_bias"].is_on(core):
+        biased["position bias"] = replace(plain, position_bias=Alibi(core))
+    if any(find_mixer(entry).adds_score_bias for entry in core.mixers):
+        biased["score bias"] = replace(plain, score_bias=_by_distance)
+    inputs = step.inputs(1, SHORT)
+    return [
+        f"{name}: it is ignored"
+        for name, visibility in biased.items()
+        if torch.equal(step(*inputs, visibility), step(*inputs, plain))
+    ]
+
+
+def _by_distance(queries: Tensor, keys: Tensor) -> Tensor:
+    return (queries[:, None] - keys).abs()[None, None] / -2
 
 
 def _of_mixer(

@@ -17,6 +17,8 @@ from triptych.core.visibility import Visibility
 
 
 class ForgettingAttention(MultiHeadAttention):
+    adds_score_bias = True
+
     def __init__(self, core: CoreConfig, kind: Kind = "encoder", layer: int = 0) -> None:
         super().__init__(core, kind, layer)
         self.forget = Linear(core.width, core.heads)
