@@ -37,6 +37,7 @@ ALL_AT_ONCE = (
     *(f"--model.core.mixer=[{','.join(MIXERS)}]", f"--model.core.layers={len(MIXERS)}"),
     *(f"--model.core.{option}" for option in OPTIONS),
 )
+SIGNED = {"gla", "mamba2", "delta", "gated_delta", "differential"}
 QUICK = {("mamba2", "images"), ("latent", "language_model")}
 
 
@@ -60,7 +61,9 @@ def test_a_mixer_learns_and_its_run_predicts(configs, tmp_path, name, task):
     assert results(tmp_path)["metrics"]["test/loss"] < 0.9 * math.log(len(getattr(model, "classes", model.tokenizer)))
     assert len(model(INPUTS[task])) == len(INPUTS[task])
     shown = attend(model, INPUTS[task][1 % len(INPUTS[task])]).attention
-    assert all(part.min() >= 0 and part.max() <= 1.001 for part in [shown.map().weights, *shown.attributions.values()])
+    weights = shown.map().scaled().weights
+    assert weights.min() >= 0 or name in SIGNED
+    assert all(part.min() >= 0 and part.max() <= 1.001 for part in [weights.abs(), *shown.attributions.values()])
 
 
 @slow
