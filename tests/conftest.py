@@ -13,6 +13,7 @@ os.environ.update(
     HF_HUB_OFFLINE="1",
     HF_HOME=f"{_HOME.name}/huggingface",
     NETRC=f"{_HOME.name}/netrc",
+    ORT_DISABLE_TELEMETRY="1",
     TRIPTYCH_CACHE=f"{_HOME.name}/cache",
     WANDB_BASE_URL="http://127.0.0.1:9",
     WANDB_CACHE_DIR=f"{_HOME.name}/wandb",

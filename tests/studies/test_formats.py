@@ -64,7 +64,7 @@ def test_the_page_shows_names_as_text_and_needs_no_network(written):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex: on Debian, install texlive-latex-extra")
 def test_the_latex_tables_compile(written):
     start = r"\documentclass{article}\usepackage{adjustbox,amssymb,booktabs}"
     (written[1] / "paper.tex").write_text(start + r"\begin{document}\input{report.tex}\end{document}")
