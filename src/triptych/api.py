@@ -93,9 +93,10 @@ def evaluate(
     from triptych.inference.folder import RunFolder
     from triptych.training.evaluation import build_scorer, evaluate_model
     from triptych.training.evaluation_data import EvaluationData
+    from triptych.training.python_settings import as_flags
 
     with _as_a_command():
-        for flag in (flags := _flags(overrides or {})):
+        for flag in (flags := as_flags(overrides or {})):
             require(
                 flag.startswith(("--data.", "--model.core.")),
                 f"evaluate takes settings under data. and model.core., and not {flag[2:]}.",
@@ -133,18 +134,21 @@ def ablate(
     from triptych.studies.tuning import factors_of
     from triptych.studies.variants import combine, read_variants
     from triptych.training.config_files import find_config, named_configs
+    from triptych.training.python_settings import as_flags, as_text, key_for, require_classes_as_written
 
     with _as_a_command():
         names, vary = [configs] if isinstance(configs, str | PathLike) else configs, vary or {}
         if not all(isinstance(values, list | tuple | range) for values in vary.values()):
             raise InputError("vary takes lists of values.")
-        _require_as_written([vary, overrides, variants])
-        variations = [(_key(key, *values), [_text(key, value) for value in values]) for key, values in vary.items()]
+        require_classes_as_written([vary, overrides, variants])
+        variations = [
+            (key_for(key, *values), [as_text(key, value) for value in values]) for key, values in vary.items()
+        ]
         named = read_variants(Path(variants)) if isinstance(variants, str | PathLike) else _variants(variants or {})
         report, stem = run_ablation(
             named_configs([find_config(fspath(name)) for name in names], trust_code),
             combine(named, variations),
-            _flags(overrides or {}),
+            as_flags(overrides or {}),
             _executor(executor, jobs, slurm),
             Design(seeds=seeds, split=split, metric=metric, tune=factors_of(tune), match=match, control=control),
             run_dir=Path(run_dir).expanduser() if run_dir else None,
@@ -175,17 +179,18 @@ def bench(
     """
     from triptych.studies.bench import run_bench
     from triptych.studies.suite import Suite
+    from triptych.training.python_settings import as_flags, as_text, require_classes_as_written
 
     with _as_a_command():
-        _require_as_written([mechanisms, overrides])
+        require_classes_as_written([mechanisms, overrides])
         given: list[str | Variant] = []
         for entry in mechanisms if isinstance(mechanisms, list | tuple) else [mechanisms]:
-            given += _variants(entry) if isinstance(entry, Mapping) else [_text("mechanisms", entry)]
+            given += _variants(entry) if isinstance(entry, Mapping) else [as_text("mechanisms", entry)]
         chosen = Suite.read(fspath(suite))
         report, stem = run_bench(
             given,
             chosen if tasks is None else chosen.only([tasks] if isinstance(tasks, str) else list(tasks)),
-            _flags(overrides or {}),
+            as_flags(overrides or {}),
             _executor(executor, jobs, slurm),
             seeds=seeds,
             tune=None if tune is True else tune or (),
@@ -320,20 +325,11 @@ def _as_a_command() -> Iterator[None]:
 
 def _variants(named: Mapping[str, Settings]) -> list[Variant]:
     from triptych.studies.variants import named_variant
+    from triptych.training.python_settings import as_flags
 
     require(all(isinstance(own, Mapping) for own in named.values()), "Give each variant's settings by its name.")
-    flags = {name: (flag.removeprefix("--").split("=", 1) for flag in _flags(own)) for name, own in named.items()}
+    flags = {name: (flag.removeprefix("--").split("=", 1) for flag in as_flags(own)) for name, own in named.items()}
     return [named_variant(str(name), dict(pairs)) for name, pairs in flags.items()]
-
-
-def _require_as_written(given: object) -> None:
-    from triptych.source_text import require_as_written
-
-    if isinstance(given, type):
-        require_as_written(given)
-    elif isinstance(given, Mapping | list | tuple):
-        for part in given.values() if isinstance(given, Mapping) else given:
-            _require_as_written(part)
 
 
 def _executor(name: str, jobs: int | None, slurm: Mapping[str, str | int | bool] | None) -> Executor:
@@ -353,51 +349,11 @@ def _require_no_failures(failures: Mapping[str, str], report: Path) -> None:
 
 def _parse(config: Any, overrides: Settings | None, trust_code: bool) -> Config:
     from triptych.training.config import parse_config
-    from triptych.training.config_files import find_config, flatten, read_layer
+    from triptych.training.config_files import find_config, read_layer
+    from triptych.training.python_settings import as_flags, as_layer
 
     def layer(given: Place | Settings) -> dict[str, Any]:
-        if isinstance(given, Mapping):
-            return {_key(key, value): _plain(key, value) for key, value in flatten(dict(given)).items()}
-        return read_layer(find_config(fspath(given)), trust_code)
+        return as_layer(given) if isinstance(given, Mapping) else read_layer(find_config(fspath(given)), trust_code)
 
     layers = list(map(layer, config if isinstance(config, list | tuple) else [config]))
-    return parse_config(layers, _flags(overrides or {}), trust_code=trust_code)
-
-
-def _flags(settings: Settings) -> list[str]:
-    from triptych.training.config_files import flatten
-
-    return [f"--{_key(key, value)}={_text(key, value)}" for key, value in flatten(dict(settings)).items()]
-
-
-def _key(key: str, *values: object) -> str:
-    """A class may be given for a section, as well as for its `source`."""
-    from triptych.training.config_files import PLUGIN_SECTIONS
-
-    return f"{key}.source" if key.rpartition(".")[2] in PLUGIN_SECTIONS and any(map(_is_code, values)) else key
-
-
-def _is_code(value: object) -> bool:
-    return inspect.isclass(value) or inspect.isfunction(value)
-
-
-def _text(key: str, value: object) -> str:
-    plain = _plain(key, value)
-    return plain if isinstance(plain, str) else json.dumps(plain)
-
-
-def _plain(key: str, value: object) -> Any:
-    from triptych.plugins import Plugin
-    from triptych.registry import TaskSpec
-
-    def convert(thing: Any) -> Any:
-        if isinstance(thing, PathLike):
-            return fspath(thing)
-        if isinstance(thing, TaskSpec):
-            return thing.stored["task"]
-        if _is_code(thing):
-            return Plugin.of(thing).source
-        require(hasattr(thing, "tolist"), f"{key} takes plain values and classes, not a {type(thing).__name__} object.")
-        return thing.tolist()
-
-    return json.loads(json.dumps(value, default=convert))
+    return parse_config(layers, as_flags(overrides or {}), trust_code=trust_code)
