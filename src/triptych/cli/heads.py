@@ -1,6 +1,5 @@
 import json
 import logging
-import math
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -74,10 +73,10 @@ def _survey(options: Any, data: Any, examples: list[Any]) -> Any:
 
 
 def _by_head(patterns: dict[str, Any]) -> dict[tuple[int, int], dict[str, Any]]:
+    from triptych.inspection.layer_tables import cells
+
     found: dict[tuple[int, int], dict[str, Any]] = {}
     for name, table in patterns.items():
-        for layer, row in enumerate(table.tolist()):
-            for head, score in enumerate(row):
-                if not math.isnan(score):
-                    found.setdefault((layer, head), {"layer": layer, "head": head})[name] = score
+        for layer, head, score in cells(table):
+            found.setdefault((layer, head), {"layer": layer, "head": head})[name] = score
     return found

@@ -1,5 +1,4 @@
 import json
-import math
 
 from triptych.cli import single_inputs
 from triptych.cli.messages import Parser
@@ -20,6 +19,7 @@ def main(arguments: list[str]) -> None:
     options = _parser().parse_args(arguments)
 
     import triptych
+    from triptych.inspection.layer_tables import cells
     from triptych.views.interventions import PART_NAMES
     from triptych.views.view import FIGURE_SUFFIXES
 
@@ -41,9 +41,7 @@ def main(arguments: list[str]) -> None:
             (share, f"{PART_NAMES[name].removesuffix('s')} {layer}.{head}")
             for name, table in found.shares.items()
             if table.ndim == 2
-            for layer, row in enumerate(table.tolist())
-            for head, share in enumerate(row)
-            if not math.isnan(share)
+            for layer, head, share in cells(table)
         ]
         sums = [(float(own.sum()), f"{PART_NAMES[name]}, all") for name, own in found.shares.items() if own.ndim == 1]
         parts = sorted(heads, key=lambda head: -abs(head[0]))[:_LISTED]

@@ -1,5 +1,4 @@
 import json
-import math
 
 from triptych.cli import single_inputs
 from triptych.cli.messages import Parser
@@ -23,6 +22,7 @@ def main(arguments: list[str]) -> None:
     options = _parser().parse_args(arguments)
 
     import triptych
+    from triptych.inspection.layer_tables import cells
     from triptych.views.view import FIGURE_SUFFIXES
 
     inputs = [options.clean, options.changed]
@@ -38,11 +38,10 @@ def main(arguments: list[str]) -> None:
             printable(f"Following {found.contrast}: {found.clean:.4g} clean, and {found.changed:.4g} changed.")
         )
         for name, table in found.restored.items():
-            cells = [(x, layer, n) for layer, row in enumerate(table.shares.tolist()) for n, x in enumerate(row)]
-            largest = sorted((cell for cell in cells if not math.isnan(cell[0])), key=lambda cell: -abs(cell[0]))
+            largest = sorted(cells(table.shares), key=lambda cell: -abs(cell[2]))
             rows = [
                 [layer, f"{table.positions[n][0]}: {table.columns[n]}" if table.positions else n, f"{share:+z.1%}"]
-                for share, layer, n in largest[:_LISTED]
+                for layer, n, share in largest[:_LISTED]
             ]
             print_table(["layer", "position" if table.positions else "head", "restored"], rows, found.title(name))
     single_inputs.save_figures(found, options.output)

@@ -14,6 +14,7 @@ from triptych.errors import listing, require
 from triptych.hardware import full_precision
 from triptych.inference.predictor import Predictor
 from triptych.inspection.subjects import Labels, Subject, Wording
+from triptych.plugins import entries
 
 MAX_WEIGHTS = 250_000_000
 """The most that are kept at once: a gigabyte."""
@@ -124,7 +125,7 @@ def trace(
         full_precision(predictor.device),
         record_attention(predictor.network) as calls,
     ):
-        output = predictor.network(*(tensor.to(predictor.device) for tensor in subject.inputs))
+        output = predictor.network(*subject.inputs_on(predictor.device))
         if not with_gradients or subject.explained is None:
             return calls, [None] * len(calls)
         outputs = [call.output for call in calls]
@@ -134,7 +135,7 @@ def trace(
 def _title(predictor: Predictor) -> str:
     """The model's name and, unless it is plain softmax, its attention."""
     core = predictor.config.core
-    pattern = [core.mixer] if isinstance(core.mixer, str) else core.mixer
+    pattern = entries(core.mixer)
     mixers = [PurePath(pattern[layer % len(pattern)]).name for layer in range(core.layers)]
     mixer = f"layers: {', '.join(mixers)}" if len(set(mixers)) > 1 else "" if mixers[0] == "softmax" else mixers[0]
     return " · ".join(filter(None, [predictor.name, mixer, PurePath(core.attention.source or "").name]))

@@ -16,8 +16,8 @@ from triptych.core.visibility import places
 from triptych.errors import InputError
 from triptych.inference.predictor import Predictor
 from triptych.inspection.attention import Attention, entropy, shares, trace
+from triptych.inspection.layer_tables import by_layer
 from triptych.inspection.lens import direct_shares
-from triptych.inspection.patching import by_layer
 from triptych.inspection.subjects import Subject
 
 PATTERNS = ("previous_token", "duplicate_token", "induction")
@@ -83,7 +83,7 @@ def with_scores(attention: Attention, predictor: Predictor, subject: Subject) ->
     everywhere = pattern_scores(predictor)
     if subject.explained is not None:
         with suppress(InputError):  # A network that is not built from blocks has no residual stream to follow.
-            direct = direct_shares(predictor, [tensor.to(predictor.device) for tensor in subject.inputs])[0]
+            direct = direct_shares(predictor, subject.inputs_on(predictor.device))[0]
             everywhere |= {"direct_share": direct["heads"]} if "heads" in direct else {}
     maps = {}
     for kind, own in attention.maps.items():

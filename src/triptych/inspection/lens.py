@@ -2,7 +2,6 @@
 
 import inspect
 import logging
-import math
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -20,7 +19,7 @@ from triptych.hardware import full_precision
 from triptych.inference.predictor import Predictor
 from triptych.inspection.activations import intervening
 from triptych.inspection.answers import Answers, Contrast
-from triptych.inspection.patching import by_layer
+from triptych.inspection.layer_tables import as_lists, by_layer
 from triptych.inspection.subjects import Subject
 
 logger = logging.getLogger(__name__)
@@ -62,12 +61,7 @@ class Lens:
                     "leading": [{"answer": answers.name(n), answers.unit: float(values[n])} for n in leading],
                 }
             )
-        shares = {
-            name: [[None if math.isnan(x) else x for x in row] for row in own.tolist()]
-            if own.ndim == 2
-            else own.tolist()
-            for name, own in self.shares.items()
-        }
+        shares = {name: as_lists(own) if own.ndim == 2 else own.tolist() for name, own in self.shares.items()}
         answer, against = self.contrast.names
         direct = {"total": self.total, "embedding": self.embedding, **shares, "rest": self.rest}
         return {"answer": answer, "against": against, "layers": layers, "direct": direct, "cut": self.cut or None}
@@ -78,7 +72,7 @@ def logit_lens(
 ) -> Lens:
     """Each layer's residual stream takes the place of the last one's, so it meets the model's own norm and head."""
     network, answers = predictor.network, predictor.answers or Answers()
-    inputs = [tensor.to(predictor.device) for tensor in subject.inputs]
+    inputs = subject.inputs_on(predictor.device)
     if subject.cut:
         logger.warning(subject.cut)
     with torch.no_grad(), full_precision(predictor.device):

@@ -17,6 +17,7 @@ from triptych.hardware import full_precision
 from triptych.inference.predictor import Predictor
 from triptych.inspection.activations import intervening, named_blocks
 from triptych.inspection.answers import Answers, Contrast
+from triptych.inspection.layer_tables import as_lists, by_layer
 from triptych.inspection.subjects import Labels, Subject
 
 logger = logging.getLogger(__name__)
@@ -58,11 +59,7 @@ class Patching:
         """What `triptych patch --json` prints."""
         answer, against = self.contrast.names
         tables = {
-            name: {
-                "columns": table.columns,
-                "positions": table.positions,
-                "shares": [[None if math.isnan(x) else x for x in row] for row in table.shares.tolist()],
-            }
+            name: {"columns": table.columns, "positions": table.positions, "shares": as_lists(table.shares)}
             for name, table in self.restored.items()
         }
         ends = {"clean": self.clean, "changed": self.changed}
@@ -88,7 +85,7 @@ def patch_activations(
         logger.warning(cut)
     network, answers, blocks = predictor.network, predictor.answers or Answers(), named_blocks(predictor.network)
     wanted = {name for part in parts for name in PARTS[part]}
-    given = [[tensor.to(predictor.device) for tensor in subject.inputs] for subject in (clean, changed)]
+    given = [subject.inputs_on(predictor.device) for subject in (clean, changed)]
     rows = max(1, _TOKENS_AT_ONCE // sum(len(queries) for queries, _ in clean.axes.values()))
     with torch.no_grad(), full_precision(predictor.device):
         with intervening(network, "*") as seen:
@@ -140,14 +137,6 @@ def patch_activations(
 
 def _mixed(source: Tensor, where: Tensor, activation: Tensor) -> Tensor:
     return torch.where(where, source, activation)
-
-
-def by_layer(rows: dict[int, Tensor]) -> Tensor:
-    """One table of them. A hybrid's layers may differ in their number of heads, and NaN fills what is missing."""
-    table = torch.full((max(rows) + 1, max(map(len, rows.values()))), math.nan)
-    for layer, row in rows.items():
-        table[layer, : len(row)] = row
-    return table
 
 
 def _require_aligned(clean: Subject, changed: Subject) -> None:

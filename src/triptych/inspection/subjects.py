@@ -152,6 +152,9 @@ class Subject:
     cut: str = ""
     """A sentence that says which part of the input the model reads, if that is not all."""
 
+    def inputs_on(self, device: torch.device) -> list[Tensor]:
+        return [tensor.to(device) for tensor in self.inputs]
+
 
 def encode_spans(tokenizer: Tokenizer, text: str) -> tuple[list[int], list[tuple[int, int]]]:
     ids, spans = tokenizer.encode_with_spans(text)

@@ -18,6 +18,7 @@ from triptych.errors import InputError, require_range
 from triptych.inference.folder import RunFolder
 from triptych.inspection.attention import Attention, inspect_attention
 from triptych.inspection.heads import pattern_scores
+from triptych.inspection.layer_tables import cells
 from triptych.ownership import write_own
 from triptych.terminal import errors as console
 from triptych.training.checkpoints import Checkpoints
@@ -250,10 +251,7 @@ class HeadScores(Callback):
         values: dict[str, float] = {}
         for scorer in module.scorers.values():
             for name, scores in pattern_scores(scorer.predictor).items():
-                heads = {
-                    f"{layer}.{head}": float(scores[layer, head])
-                    for layer, head in scores.isfinite().nonzero().tolist()
-                }
+                heads = {f"{layer}.{head}": score for layer, head, score in cells(scores)}
                 values |= {f"heads/{name}/{head}": score for head, score in heads.items()}
                 values[f"heads/{name}/max"] = max(heads.values(), default=math.nan)
         for run_logger in trainer.loggers:

@@ -99,7 +99,7 @@ function set(settings) {
 // ---- Start
 
 document.querySelector("main").append(...panels.map((panel) => panel.root));
-byId("kinds").append(...kinds.map((kind) => radio("kind", KINDS[kind], false, () => set({ kind }))));
+byId("kinds").append(...kinds.map((kind) => radio("kind", KINDS[kind], () => set({ kind }))));
 byId("kinds").hidden = maps.length === models.length;
 byId("sort").append(new Option("layer", ""), ...sorts.map((name) => new Option(SCORES[name][0], name)));
 byId("sort").hidden = !sorts.length;

@@ -16,8 +16,8 @@ const STRONGEST = 6;
 const THUMBNAIL_CELLS = 48;
 const MATRIX_CELLS = 600;
 
-function radio(group, name, isChecked, choose) {
-  const input = Object.assign(element("input"), { type: "radio", name: group, checked: isChecked });
+function radio(group, name, choose) {
+  const input = Object.assign(element("input"), { type: "radio", name: group });
   input.addEventListener("change", choose);
   const label = Object.assign(element("label"), { title: name });
   label.append(input, name);
@@ -262,9 +262,8 @@ class Panel {
 
   buildMethods() {
     const { attributions } = this.model;
-    const chosen = attributions.find((each) => each.method === this.view.method) ?? attributions.at(-1);
     const choose = (each) => () => this.changed(this, {}, each.method);
-    this.part(".methods").replaceChildren(...attributions.map((each) => radio(`method${this.number}`, each.name, each === chosen, choose(each))));
+    this.part(".methods").replaceChildren(...attributions.map((each) => radio(`method${this.number}`, each.name, choose(each))));
     this.showAttribution();
   }
 
