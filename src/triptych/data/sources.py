@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from triptych import atomic
 from triptych.data.cache import cache_key
 from triptych.data.files.archives import unpacked_root
 from triptych.data.files.formats import sections
@@ -25,7 +26,7 @@ from triptych.data.files.table import Table
 from triptych.data.options import DataOptions
 from triptych.data.text import Warn
 from triptych.errors import InputError, listing, require
-from triptych.places import SAMPLES
+from triptych.places import SAMPLES, cache_root
 
 Part = Path | Table
 
@@ -73,6 +74,24 @@ def locate(
     looks_like_id = re.fullmatch(r"\w[\w.-]*/[\w.-]+", path) and not re.search(r"\.[a-z]{2,7}$", path, re.IGNORECASE)
     require(looks_like_id and not local.parent.exists(), f"{path} does not exist: check --data.path.")
     return _from_hub(path, subset, warn)
+
+
+def fetched(name: str, address: str, title: str, part: slice = slice(None)) -> Path:
+    """A file in the cache, with that `part` of the bytes at the address. It is downloaded once."""
+    path = cache_root() / name
+    if not path.is_file():
+        import requests
+
+        try:
+            response = requests.get(address, timeout=30)
+            response.raise_for_status()
+        except requests.RequestException as error:
+            cause = " ".join(str(error).split())[:200]
+            raise InputError(f"{title} cannot be downloaded ({cause}): give a copy as --data.path.") from error
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with atomic.replacing(path) as file:
+            file.write(response.content[part])
+    return path
 
 
 def _in_folder(folder: Path, warn: Warn) -> Source:

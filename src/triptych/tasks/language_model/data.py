@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from triptych.data.corpus import Corpus, CorpusFacts, TokenStore, encode_texts, write_tokens
 from triptych.data.files import columns
@@ -19,7 +20,7 @@ from triptych.data.loader import Batch
 from triptych.data.options import option
 from triptych.data.plan import ExamplePlan, Shard, evaluation_shards
 from triptych.data.reader import Example, Reader
-from triptych.data.sources import Source, locate
+from triptych.data.sources import Source, fetched, locate
 from triptych.data.text import Unended, join_fields, read_lines
 from triptych.errors import require, require_range
 from triptych.tasks.language_model.model import LanguageModelDescription, inputs_and_targets, pack
@@ -39,6 +40,11 @@ _PROSE = {".md", ".markdown", ".rst", ".txt", ".toml", ".yaml", ".yml", ".cfg", 
 """What is read with source code. The last three are also the codes of languages, and so do not show a tree of it."""
 _CODE_LAYOUT = "a tree of source code"
 
+SHAKESPEARE = "github:tiny-shakespeare"
+_ADDRESS = "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt"
+_SHAKESPEARE_SPLITS = {"train": slice(1_003_854), "test": slice(1_003_854, None)}
+"""nanoGPT's. Its published losses are on the last tenth, so that is the test split."""
+
 END_OF_TEXT = "<|endoftext|>"
 _TOKENS_IN_EVALUATION_BATCH = 8192
 
@@ -51,6 +57,8 @@ class LanguageOptions(TextOptions):
     """Whether a table's first row names its columns. Default: as it looks."""
     batch_tokens: int = option(4096, "batches")
     """Tokens in a batch, as whole windows of max_length, over all devices together."""
+    shift_windows: bool = option(False, "batches")
+    """Start each training window at a random token, so that every epoch cuts the text anew."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -80,6 +88,10 @@ class TextReader(Reader[LanguageOptions]):
     @cached_property
     def source(self) -> Source:
         """In a tree of source code, `tests/` and `train.py` are no splits."""
+        if self.options.path == SHAKESPEARE:
+            download = partial(fetched, address=_ADDRESS, title="Tiny Shakespeare")
+            parts = _SHAKESPEARE_SPLITS.items()
+            return Source({split: [download(f"tiny-shakespeare/{split}.txt", part=part)] for split, part in parts})
         path = Path(self.options.path).expanduser()
         inner = innermost(path, wrappers=False) if self.options.detect_layout and path.exists() else None
         if inner and inner.is_dir() and not (inner / "train").is_dir() and _is_code(list(walk(inner))):
@@ -204,7 +216,20 @@ class LanguageData(TextDataModule[LanguageOptions, LanguageModelDescription]):
         return [Example("", window, 0) for window in self.windows.take(rows)]
 
     def collate(self, rows: np.ndarray) -> Batch:
-        return dict(zip(("inputs", "targets"), inputs_and_targets(self.windows.take(rows)), strict=True))
+        windows = self._shifted(rows) if self.options.shift_windows else self.windows.take(rows)
+        return dict(zip(("inputs", "targets"), inputs_and_targets(windows), strict=True))
+
+    def _shifted(self, rows: np.ndarray) -> list[np.ndarray]:
+        """Each window moves a random way into the next. The last of the training split has none, and stays."""
+        following, windows = np.minimum(rows + 1, self._last_training_window), []
+        for own, after, moves in zip(*map(self.windows.take, (rows, following)), following > rows, strict=True):
+            shift = int(torch.randint(len(after) - 1, ())) * moves
+            windows.append(np.concatenate([own[shift:], after[1 : shift + 1]]))
+        return windows
+
+    @cached_property
+    def _last_training_window(self) -> int:
+        return self._window_rows("train")[-1]
 
     def _window_rows(self, split: str) -> np.ndarray:
         counts = self.summary["windows"]

@@ -10,19 +10,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, Self
 
-import requests
-
-from triptych import atomic
 from triptych.data.files.archives import is_archive, plain_name
 from triptych.data.files.kinds import is_table, refuse_unsupported, suffix_of
 from triptych.data.files.layout import data_entries, require_shards
 from triptych.data.files.table import HeaderHint, Table, plain
 from triptych.data.options import option
 from triptych.data.reader import Example, Reader
-from triptych.data.sources import Part, Source, locate
+from triptych.data.sources import Part, Source, fetched, locate
 from triptych.data.text import fitting_bleu_tokenizer, one_line, read_lines
 from triptych.errors import InputError, listing, require, require_range
-from triptych.places import cache_root
 from triptych.tasks.text import TextOptions
 from triptych.tasks.translation import markup
 from triptych.tasks.translation.languages import CODES, choose_sides, code, group_references
@@ -68,18 +64,7 @@ def multi30k_source() -> Source:
 
 
 def _fetched(split: str, side: str) -> Path:
-    path = cache_root() / "multi30k-tokenised" / f"{split}.{side}"
-    if not path.is_file():
-        try:
-            response = requests.get(f"{_ADDRESS}/{_NAMES[split]}.lc.norm.tok.{side}", timeout=30)
-            response.raise_for_status()
-        except requests.RequestException as error:
-            cause = " ".join(str(error).split())[:200]
-            raise InputError(f"Multi30k cannot be downloaded ({cause}): give a copy as --data.path.") from error
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with atomic.replacing(path) as file:
-            file.write(response.content)
-    return path
+    return fetched(f"multi30k-tokenised/{split}.{side}", f"{_ADDRESS}/{_NAMES[split]}.lc.norm.tok.{side}", "Multi30k")
 
 
 class TranslationReader(Reader[TranslationOptions]):
