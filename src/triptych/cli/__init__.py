@@ -22,7 +22,7 @@ COMMANDS = {
     "heads": "measure each head, and what is lost without it",
     "ablate": "compare variants across tasks and seeds",
     "bench": "give a verdict on an attention mechanism: probes, real tasks and cost",
-    "export": "write a run's model to a folder of its own, or as ONNX",
+    "export": "write a run's model to a folder of its own, or for another library",
 }
 
 

@@ -1,9 +1,21 @@
+import argparse
+import itertools
 import logging
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from triptych.cli.messages import Parser, add_run_arguments, command_line
+from triptych.errors import InputError, require
+from triptych.places import SAMPLES
+
+if TYPE_CHECKING:
+    from triptych.inference.predictor import Predictor
 
 logger = logging.getLogger(__name__)
+
+_COMPARED = 256
 
 
 def main(arguments: list[str]) -> None:
@@ -12,18 +24,62 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("folder", type=Path, metavar="DIR", help="a new or empty folder")
     parser.add_argument(
         "--format",
-        choices=["safetensors", "onnx", "transformers"],
+        choices=["safetensors", "onnx", "ctranslate2", "transformers"],
         default="safetensors",
-        help="onnx adds model.onnx, for classifiers; transformers writes a model of that library",
+        help="onnx adds model.onnx, for classifiers; ctranslate2 is a fast engine for translators and language "
+        "models; transformers writes a model of that library",
+    )
+    parser.add_switch("--int8", "with ctranslate2 or onnx: 8-bit weights, which are smaller and faster on a CPU")
+    parser.add_argument(
+        "--compare_on",
+        metavar="INPUT",
+        help=f"with ctranslate2 or --int8: compare with the original on the first {_COMPARED} of these inputs; "
+        "default: the run's validation split, or else a shipped sample",
     )
     options = parser.parse_args(arguments)
+    require(not options.int8 or options.format in ("onnx", "ctranslate2"), "--int8 needs --format ctranslate2 or onnx.")
+    is_for_engine = options.int8 or options.format == "ctranslate2"
+    require(is_for_engine or options.compare_on is None, "--compare_on needs --format ctranslate2, or --int8.")
 
-    from triptych.inference.export import export_model
+    from triptych.inference.export import export_model, export_to_engine
 
-    formats = {name: options.format == name for name in ("onnx", "transformers")}
-    export_model(options.run, options.folder, **formats, task=options.task, trust_code=options.trust_code)
+    opening = {"task": options.task, "trust_code": options.trust_code}
+    if is_for_engine:
+        inputs, int8 = partial(_compared_inputs, options), bool(options.int8)
+        agreement = export_to_engine(options.run, options.folder, options.format, inputs, int8=int8, **opening)
+        if agreement.is_low:
+            logger.warning(f"{agreement.text} Score it with `triptych evaluate` before you rely on it.")
+        else:
+            logger.info(agreement.text)
+    else:
+        formats = {name: options.format == name for name in ("onnx", "transformers")}
+        export_model(options.run, options.folder, **formats, **opening)
     print(options.folder)
-    if formats["transformers"]:
+    if options.format == "transformers":
         logger.info(f"{options.folder / 'README.md'} shows how to use it.")
     else:
         logger.info(f"Use it with: {command_line('predict', options.folder)} INPUT")
+
+
+def _compared_inputs(options: argparse.Namespace, model: "Predictor[Any, Any, Any]") -> tuple[list[Any], str]:
+    from triptych.inference.folder import RunFolder
+
+    def read(path: object, column: str | None = None) -> list[Any]:
+        items = model.reader_type(model.description, lambda _: None, column).open([str(path)]).items
+        return [item.value for item in itertools.islice(items, _COMPARED)]
+
+    if options.compare_on is not None:
+        return read(options.compare_on), "given inputs"
+    if (run := RunFolder(options.run)).config.is_file():
+        from triptych.training.evaluation import sample_examples
+        from triptych.training.evaluation_data import EvaluationData
+
+        with suppress(InputError):
+            examples = sample_examples(EvaluationData(run, model, [], own_split="validation"), _COMPARED)
+            return [example.input for example in examples], "validation examples"
+    try:
+        inputs = read(SAMPLES / model.sample[0], model.sample[1])
+    except InputError as error:
+        raise InputError("The export is compared with the original: give some inputs as --compare_on.") from error
+    logger.info("The model has no validation data here, so a shipped sample stands in: give your own as --compare_on.")
+    return inputs, "inputs of a shipped sample"

@@ -1,27 +1,31 @@
-"""A model in a folder of its own, with its card and, if asked, an ONNX graph or the layout of transformers."""
+"""A model in a folder of its own, with its card and, if asked, in the form of another library."""
 
-import importlib.util
 import json
 import logging
 import tempfile
-import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path, PurePath
 from typing import Any
 
-import torch
-
-from triptych.core import Mixer
-from triptych.core.mixers import name_of
-from triptych.errors import InputError
+from triptych.errors import InputError, require
+from triptych.inference.engines import (
+    TITLES,
+    Agreement,
+    OnEngine,
+    engine_type,
+    measure_agreement,
+    refuse_without_network,
+)
 from triptych.inference.folder import RunFolder
 from triptych.inference.generation import GENERATION_FILE
 from triptych.inference.loading import load_predictor
-from triptych.inference.predictor import OnnxGraph, Predictor
+from triptych.inference.onnx import GRAPH_FILE, write_onnx
+from triptych.inference.predictor import Predictor
 from triptych.inference.published import Draft
 from triptych.inference.publishing import write_published
-from triptych.inference.storage import CONFIG_FILE
+from triptych.inference.storage import CONFIG_FILE, write_model
 from triptych.registry import code_in
 from triptych.version import __version__
 
@@ -40,16 +44,8 @@ def export_model(
     trust_code: bool = False,
 ) -> None:
     """Writes a run's model and its card into `folder`, whole or not at all."""
-    if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
-        raise InputError(f"{folder} already exists and is not empty: export to a new folder.")
-    predictor = load_predictor(run, "cpu", task=task, trust_code=trust_code)
+    predictor, results = _open(run, folder, task, trust_code)
     graph = predictor.onnx_graph() if onnx else None
-    for part in graph.module.modules() if graph else []:
-        if isinstance(part, Mixer) and not part.exports:
-            raise InputError(f"The mixer {name_of(type(part))} has no ONNX graph: export without --format onnx.")
-    if onnx and not all(map(importlib.util.find_spec, ("onnx", "onnxscript"))):
-        raise InputError("--format onnx needs the onnx extra: in Triptych's folder, run pip install -e '.[onnx]'.")
-    results = RunFolder(run).read_results(predictor.task)
     with _filling(folder) as partial:
         if transformers:
             draft = write_published(predictor, partial)
@@ -58,10 +54,47 @@ def export_model(
                 logger.warning(caveat)
         else:
             predictor.save(partial)
-            card = model_card(predictor, json.loads((partial / CONFIG_FILE).read_bytes()), results, graph)
+            usage = [f"`{GRAPH_FILE}` takes {graph.usage}. It gives {graph.gives}."] if graph else []
+            card = model_card(predictor, partial, results, usage)
         (partial / "README.md").write_text(card, encoding="utf-8")
         if graph:
-            write_onnx(graph, partial / "model.onnx")
+            write_onnx(graph, partial / GRAPH_FILE)
+
+
+def export_to_engine(
+    run: Path,
+    folder: Path,
+    engine: str,
+    find_inputs: Callable[[Predictor], tuple[list[Any], str]],
+    *,
+    int8: bool = False,
+    task: str | None = None,
+    trust_code: bool = False,
+) -> Agreement:
+    """As `export_model`. `find_inputs` gives those on which the export is compared with the model, and their name."""
+    predictor, results = _open(run, folder, task, trust_code)
+    others = " or ".join(f"--format {name}" for name in predictor.engines) or "no --format"
+    require(
+        engine in predictor.engines, f"{TITLES[engine]} cannot run a model of the {predictor.task} task: use {others}."
+    )
+    kind, model = engine_type(type(predictor), engine), replace(predictor.stored(), engine=engine)
+    with _filling(folder) as partial:
+        usage = kind.convert(predictor, partial, int8=int8)
+        write_model(partial, model)
+        agreement = measure_agreement(predictor, kind(model, partial), *find_inputs(predictor))
+        notes = [f"It runs on {TITLES[engine]}. {usage}", agreement.text]
+        notes += ["The results below are the original's."] * bool(results)
+        (partial / "README.md").write_text(model_card(predictor, partial, results, notes), encoding="utf-8")
+    return agreement
+
+
+def _open(run: Path, folder: Path, task: str | None, trust_code: bool) -> tuple[Predictor, dict[str, Any]]:
+    if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
+        raise InputError(f"{folder} already exists and is not empty: export to a new folder.")
+    predictor = load_predictor(run, "cpu", task=task, trust_code=trust_code)
+    if isinstance(predictor, OnEngine):
+        refuse_without_network(str(run), predictor.engine)
+    return predictor, RunFolder(run).read_results(predictor.task)
 
 
 @contextmanager
@@ -103,8 +136,9 @@ def _published_card(predictor: Predictor, draft: Draft, results: dict[str, Any])
     return "\n\n".join(sections) + "\n"
 
 
-def model_card(predictor: Predictor, stored: dict[str, Any], results: dict[str, Any], graph: OnnxGraph | None) -> str:
-    """`stored` is the content of the model's config.json."""
+def model_card(predictor: Predictor, folder: Path, results: dict[str, Any], notes: list[str]) -> str:
+    """Of the model that has been written to `folder`."""
+    stored = json.loads((folder / CONFIG_FILE).read_bytes())
     tag, kind, example = predictor.card
     parameters = sum(parameter.numel() for parameter in predictor.network.parameters())
     sections = [
@@ -114,9 +148,7 @@ def model_card(predictor: Predictor, stored: dict[str, Any], results: dict[str, 
     ]
     if code_in(stored):
         sections.append("It has code of its own. Read that code, and then load with `trust_code=True`.")
-    if graph:
-        sections.append(f"`model.onnx` takes {graph.usage}. It gives {graph.gives}.")
-    sections += _results_sections(results)
+    sections += [*notes, *_results_sections(results)]
     sections.append(f"## Inputs and outputs\n\n{_as_code(stored['data'])}")
     sections.append(f"## Architecture\n\n{_as_code(stored['model'])}")
     sections.append(_LIMITS)
@@ -139,21 +171,3 @@ def _results_sections(results: dict[str, Any]) -> list[str]:
 def _as_code(value: Any) -> str:
     """JSON escapes line ends, so no label or file name can close the fence and become markup."""
     return f"```json\n{json.dumps(value, indent=2, ensure_ascii=False)}\n```"
-
-
-def write_onnx(graph: OnnxGraph, path: Path) -> None:
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    with warnings.catch_warnings(action="ignore"):
-        program = torch.onnx.export(
-            graph.module.eval(),
-            (graph.example,),
-            input_names=[graph.input_name],
-            output_names=[graph.output_name],
-            dynamic_shapes=(graph.axes,),
-            dynamo=True,
-            verbose=False,
-        )
-    assert program is not None
-    for node in program.model.graph.all_nodes():
-        node.metadata_props.clear()  # Stack traces, which hold the exporter's file paths.
-    program.save(path)

@@ -2,19 +2,24 @@
 
 import json
 import logging
+import math
 import pickle
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 import torch
 from pydantic import ValidationError
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from triptych.errors import InputError, listing, require
 from triptych.hardware import why_gpu_is_unusable
+from triptych.inference.engines import TITLES, engine_type, refuse_without_network
 from triptych.inference.folder import RunFolder, require_known_format
 from triptych.inference.predictor import Predictor
 from triptych.inference.published import Published, read_published
@@ -24,12 +29,15 @@ from triptych.seeds import drawing_from
 
 logger = logging.getLogger(__name__)
 
+_FACTORIES = {torch.empty, torch.zeros, torch.ones, torch.full, torch.rand, torch.randn}
+_SPARE_NUMBERS, _WIDE = 2**25, 4096
+
 
 def load_predictor(
     path: str | PathLike[str], device: str | torch.device = "auto", *, task: str | None = None, trust_code: bool = False
 ) -> Predictor:
     try:
-        predictor = _load_predictor(path, _device(device), task, trust_code)
+        predictor = _load_predictor(path, device, task, trust_code)
     except InputError as error:
         if " is damaged: " in str(error) and RunFolder(Path(path)).best_checkpoint.is_file():
             raise InputError(f"{error} `triptych train --resume {path}` restores it.") from error
@@ -40,20 +48,16 @@ def load_predictor(
     return predictor
 
 
-def _load_predictor(path: str | PathLike[str], place: torch.device, task: str | None, trust_code: bool) -> Predictor:
-    model = open_model(path, task, trust_code=trust_code)
+def _load_predictor(path: str | PathLike[str], device: Any, task: str | None, trust_code: bool) -> Predictor:
+    folder, model = _open(path, task, trust_code)
+    if model.engine:
+        require(str(device) in ("auto", "cpu"), f"{path} runs on the CPU, with {TITLES[model.engine]}: drop --device.")
+        with _reading(path):
+            return engine_type(model.spec.predictor_type, model.engine)(model, folder)
     assert model.read_weights is not None
-    kind, weights = model.spec.predictor_type, model.read_weights()
+    place, kind, weights = _device(device), model.spec.predictor_type, model.read_weights()
     with _reading(path):
-        # Compared without allocating, since a damaged config may describe any size of model.
-        with torch.device("meta"):
-            expected = kind.build_network(model.config, model.description).state_dict()
-        for name in sorted(expected.keys() | weights.keys()):
-            fits = name in expected and name in weights and expected[name].shape == weights[name].shape
-            if not fits and not (name not in weights and kind.may_lack(name, model.description)):
-                raise InputError(f"{path} is damaged: {WEIGHTS_FILE} does not fit {CONFIG_FILE}, in {name}.")
-        with drawing_from(model.seed):
-            network = kind.build_network(model.config, model.description)
+        network = _fitting_network(path, model, weights)
     # The hub's cached files never change, so their weights stay mapped. A folder's may be overwritten, and are copied.
     network.load_state_dict(weights, strict=False, assign=not Path(path).expanduser().exists())
     network = network.to(place).eval()
@@ -62,8 +66,58 @@ def _load_predictor(path: str | PathLike[str], place: torch.device, task: str | 
     return predictor
 
 
+def _fitting_network(path: str | PathLike[str], model: StoredModel, weights: dict[str, Tensor]) -> nn.Module:
+    """A damaged config may describe any size of model, so one that outgrows its weights is first built without memory.
+
+    Not every one is, since that imports torch's compiler, which takes as long as importing torch.
+    """
+    kind = model.spec.predictor_type
+
+    def build(context: AbstractContextManager[Any]) -> nn.Module:
+        with drawing_from(model.seed), context:
+            network = kind.build_network(model.config, model.description)
+        expected = network.state_dict()
+        for name in sorted(expected.keys() | weights.keys()):
+            fits = name in expected and name in weights and expected[name].shape == weights[name].shape
+            if not fits and not (name not in weights and kind.may_lack(name, model.description)):
+                raise InputError(f"{path} is damaged: {WEIGHTS_FILE} does not fit {CONFIG_FILE}, in {name}.")
+        return network
+
+    with suppress(_Allowance.Spent):
+        return build(_Allowance(2 * sum(weight.numel() for weight in weights.values()) + _SPARE_NUMBERS))
+    build(torch.device("meta"))
+    return build(nullcontext())
+
+
+class _Allowance(TorchFunctionMode):
+    """Lets new tensors hold so many numbers in all."""
+
+    class Spent(BaseException):
+        """Not an Exception, which building a user's class would report as that class's fault."""
+
+    def __init__(self, numbers: int) -> None:
+        super().__init__()
+        self.left = numbers
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _FACTORIES and args:
+            self.left -= math.prod(args[0] if isinstance(args[0], Sequence) else args)
+        elif func is torch.arange and len(args) == 1:  # A table of positions is made from it, and has a row for each.
+            self.left -= _WIDE * int(args[0])
+        if self.left < 0:
+            raise self.Spent
+        return func(*args, **kwargs or {})
+
+
 def open_model(path: str | PathLike[str], task: str | None = None, *, trust_code: bool = False) -> StoredModel:
     """A run, an exported model, a folder in the Hugging Face layout, or an id on the hub."""
+    _, model = _open(path, task, trust_code)
+    if model.engine:
+        refuse_without_network(str(path), model.engine)
+    return model
+
+
+def _open(path: str | PathLike[str], task: str | None, trust_code: bool) -> tuple[Path, StoredModel]:
     name, folder = str(path), _model_folder(Path(path).expanduser(), task)
     with _reading(name):
         stored = json.loads((folder / CONFIG_FILE).read_bytes())
@@ -74,8 +128,10 @@ def open_model(path: str | PathLike[str], task: str | None = None, *, trust_code
             is_known = stored["task"] in TASKS or "task" in code_in(stored)
             require(is_known, f"{name} holds a model for the unknown task {stored['task']!r}.")
             model = read_model(folder, stored, trust_code)
+            is_known = not model.engine or model.engine in model.spec.predictor_type.engines
+            require(is_known, f"{name} is for the unknown engine {model.engine!r}: upgrade Triptych to open it.")
     require(task in (None, model.spec.name), f"{name} holds a model of the {model.spec.name} task, and not of {task}.")
-    return replace(model, read_weights=_reading(name)(model.read_weights))  # type: ignore[type-var]
+    return folder, replace(model, read_weights=_reading(name)(model.read_weights))  # type: ignore[type-var]
 
 
 def _model_folder(path: Path, task: str | None) -> Path:

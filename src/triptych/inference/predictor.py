@@ -75,6 +75,10 @@ class Predictor(ABC, Generic[Config, Described, Network]):
     card: ClassVar[Card] = Card()
     batch_size: ClassVar[int] = BATCH_SIZE
     """Unless a call gives its own."""
+    engines: ClassVar[Mapping[str, str]] = {}
+    """The source of the `OnEngine` that runs it on another library, by the name of that export's format."""
+    sample: ClassVar[tuple[str, str]] = ("wordnet-definitions/definitions.csv", "text")
+    """A shipped table and its column of inputs, for checking the export of a model that has no data of its own."""
     seed = 0
     """That the network was built with."""
     family: str | None = None
@@ -170,6 +174,11 @@ class Predictor(ABC, Generic[Config, Described, Network]):
     def onnx_graph(self) -> OnnxGraph:
         raise InputError("Only the classifiers export to ONNX: export this model without --format.")
 
+    def stored(self, config: ModelConfig | None = None) -> StoredModel:
+        """Without its weights."""
+        parts = self.description, self.tokenizer, self.spec, config or self.config
+        return StoredModel(*parts, None, self.temperature, self.seed, self.family)
+
     def save(self, folder: str | PathLike[str]) -> None:
         """Writes all that prediction needs, with the network's class if that is the user's."""
         config, kind = self.config, type(self.network)
@@ -179,8 +188,7 @@ class Predictor(ABC, Generic[Config, Described, Network]):
             config = replace(config, network=replace(Plugin.of(kind), args=args))
         if self.warns or config is not self.config:
             self._require_rebuilt_alike(config)
-        model = StoredModel(self.description, self.tokenizer, self.spec, config, self.network.state_dict)
-        write_model(Path(folder), replace(model, temperature=self.temperature, seed=self.seed, family=self.family))
+        write_model(Path(folder), replace(self.stored(config), read_weights=self.network.state_dict))
 
     def _require_rebuilt_alike(self, config: ModelConfig) -> None:
         """Loading builds the network from its config, and so would lose what was changed afterwards."""

@@ -37,6 +37,8 @@ class StoredModel(Preprocessing):
     """That it was built with. A user's layer may draw values that it does not save, such as random features."""
     family: str | None = None
     """The model_type of the published model that it stems from. An export keeps to that where it can."""
+    engine: str | None = None
+    """The export format of the library that runs it. Its weights are then in that library's files."""
 
 
 def write_model(folder: Path, model: StoredModel) -> None:
@@ -52,6 +54,7 @@ def write_model(folder: Path, model: StoredModel) -> None:
         "temperature": model.temperature,
         "seed": model.seed,
         "family": model.family,
+        **({"engine": model.engine} if model.engine else {}),
     }
     if model.read_weights:
         weights = {name: tensor.detach().cpu().contiguous() for name, tensor in model.read_weights().items()}
@@ -90,4 +93,6 @@ def read_model(folder: Path, stored: dict[str, Any], trust_code: bool) -> Stored
         return safetensors.torch.load_file(folder / WEIGHTS_FILE)
 
     seed, family = int(stored.get("seed", 0)), stored.get("family")
-    return StoredModel(description, tokenizer, spec, config, read_weights, temperature, seed, family)
+    return StoredModel(
+        description, tokenizer, spec, config, read_weights, temperature, seed, family, stored.get("engine")
+    )

@@ -178,7 +178,7 @@ def with_description(predictor: Model, changes: dict[str, Any]) -> Model:
     """The same weights, under a description with these changes."""
     if not changes:
         return predictor
-    config, network, trained = predictor.config, predictor.network, predictor.description.max_length
+    config, trained, adjusted = predictor.config, predictor.description.max_length, copy.copy(predictor)
     description = replace(predictor.description, **changes)
     if description.control.frame_documents and not description.room >= 1:
         raise InputError("--data.max_length leaves no room between the start and end tokens.")
@@ -188,14 +188,15 @@ def with_description(predictor: Model, changes: dict[str, Any]) -> Model:
             f"--data.max_length is {description.max_length:,}, but this model has learned positions "
             f"(model.core.positions) for only {trained:,} tokens: choose at most that.",
         )
+        weights = predictor.network.state_dict()
         with drawing_from(predictor.seed):
             network = predictor.build_network(config, description)
-        network.load_state_dict(predictor.network.state_dict())
+        network.load_state_dict(weights)
         if code_in({"model": asdict(config)}) and not config.core.attention.allow_leak:
             for leak in network_leaks(network, description.max_length, predictor.device):
                 raise InputError(f"At this length the model leaks the future, so it gets no score: {leak}.")
-    adjusted = copy.copy(predictor)
-    adjusted.network, adjusted.description = network.to(predictor.device).eval(), description
+        adjusted.network = network.to(predictor.device).eval()
+    adjusted.description = description
     return adjusted
 
 

@@ -1,7 +1,7 @@
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +22,7 @@ class Classifier(Predictor[Config, Described, Any]):
     """What document and image prediction share: labels, calibrated probabilities and embeddings."""
 
     columns = ("prediction", "probability")
+    engines: ClassVar[Mapping[str, str]] = {"onnx": "triptych.tasks.classification.engine.EngineClassifier"}
 
     @classmethod
     def may_lack(cls, weight: str, description: ClassifierDescription) -> bool:
@@ -40,6 +41,14 @@ class Classifier(Predictor[Config, Described, Any]):
     def features(self, encoded: Sequence[Any], batch_size: int = BATCH_SIZE, *, through: Any = None) -> Tensor:
         """(inputs, width), on the model's device: the network's features, or what `through` gives for its input."""
 
+    def prepare(self, inputs: Tensor) -> Tensor:
+        """From a batch as an ONNX graph takes it to the network's input."""
+        return inputs
+
+    @property
+    def has_own_forward(self) -> bool:
+        return type(self.network).forward is not self.network_type.forward
+
     def require_head(self) -> None:
         require(
             self.classes,
@@ -56,7 +65,7 @@ class Classifier(Predictor[Config, Described, Any]):
         """(inputs, classes), on the CPU and not calibrated."""
         self.require_head()
         with torch.no_grad(), full_precision(self.device):
-            if type(self.network).forward is not self.network_type.forward:  # Training has called the user's own.
+            if self.has_own_forward:  # Training has called the user's own.
                 return self.features(encoded, batch_size, through=self.network, **options).cpu()
             return self.network.head(self.features(encoded, batch_size, **options)).cpu()
 
@@ -167,23 +176,28 @@ class Classifier(Predictor[Config, Described, Any]):
         )
         return replace(subject, explained=explained, without=None if self.classes.scale else probabilities_without)
 
-    def _calibrated(self, prepare: Callable[[Tensor], Tensor] = lambda inputs: inputs) -> nn.Module:
+    def _calibrated(self) -> nn.Module:
         """For ONNX: from inputs to calibrated probabilities, or to a regressor's values."""
         self.require_head()
-        network, temperature, classes = self.network, self.temperature, self.classes
+        network, temperature, classes, prepare = self.network, self.temperature, self.classes, self.prepare
+
+        def finish(outputs: Tensor) -> Tensor:
+            return (
+                classes.values(outputs) if classes.scale else probabilities(outputs / temperature, classes.multilabel)
+            )
 
         class Calibrated(nn.Module):
+            gives_features = False
+
             def __init__(self) -> None:
                 super().__init__()
                 self.network = network
 
-            def forward(self, inputs: Tensor) -> Tensor:
-                outputs = self.network(prepare(inputs))
-                return (
-                    classes.values(outputs)
-                    if classes.scale
-                    else probabilities(outputs / temperature, classes.multilabel)
-                )
+            def forward(self, inputs: Tensor) -> Tensor | tuple[Tensor, Tensor]:
+                if not self.gives_features:
+                    return finish(self.network(prepare(inputs)))
+                features = self.network.features(prepare(inputs))
+                return finish(self.network.head(features)), features
 
         return Calibrated()
 

@@ -68,6 +68,7 @@ class ImagePredictor(Classifier[VisionTransformerConfig, ImageDescription]):
     reader_type = ImageInputs
     network_type = VisionTransformer
     options = ("top_k", "skip_bad")
+    sample = ("fashion-mnist/test.parquet", "image")
     card = Card("image-classification", "An image classifier", '"photo.jpg"')
 
     def encode(self, inputs: list[Any], first: int = 1) -> list[Any]:
@@ -79,9 +80,12 @@ class ImagePredictor(Classifier[VisionTransformerConfig, ImageDescription]):
 
         def run(batch: list[np.ndarray]) -> Tensor:
             pixels = torch.from_numpy(np.stack([item if len(item) else blank for item in batch]))
-            return (through or self.network.features)(image.normalise(pixels.to(self.device)))
+            return (through or self.network.features)(self.prepare(pixels.to(self.device)))
 
         return torch.stack(self.in_batches(encoded, batch_size, run))
+
+    def prepare(self, inputs: Tensor) -> Tensor:
+        return self.description.image.normalise(inputs)
 
     def predict_chunk(
         self, inputs: list[Any], first: int, batch_size: int, *, skip_bad: bool = False, **options: Any
@@ -118,7 +122,7 @@ class ImagePredictor(Classifier[VisionTransformerConfig, ImageDescription]):
             f"put any transparency on white, and {how}: bicubically, unless `resize` below is bilinear"
         )
         axes = {0: torch.export.Dim("batch")}
-        return self._graph(OnnxGraph(self._calibrated(image.normalise), "pixels", example, axes, usage))
+        return self._graph(OnnxGraph(self._calibrated(), "pixels", example, axes, usage))
 
     def _readable(self, item: Any, number: int) -> np.ndarray | None:
         try:

@@ -2,9 +2,9 @@
 
 import itertools
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields, replace
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -52,6 +52,7 @@ class LanguagePredictor(Predictor[LanguageModelConfig, LanguageModelDescription,
     network_type = LanguageModel
     options = tuple(option.name for option in fields(SamplingConfig))
     columns = ("continuation", "score")
+    engines: ClassVar[Mapping[str, str]] = {"ctranslate2": "triptych.tasks.language_model.engine.EngineLanguageModel"}
     tokenizer: Tokenizer
     card = Card("text-generation", "A language model", '"Once upon a time"')
 
@@ -74,32 +75,35 @@ class LanguagePredictor(Predictor[LanguageModelConfig, LanguageModelDescription,
         def run(batch: list[int]) -> Iterator[Hypothesis]:
             # A row is stepped through what its prompt has beyond the shortest, so only similar ones go together.
             for _, group in itertools.groupby(batch, lambda number: len(prompts[number]) // _SIMILAR_LENGTHS):
-                numbers, data = list(group), self.description
-                stepper = LanguageModelStepper(self.network, data.max_length, data.generation)
-                together = [prompts[number] for number in numbers]
-                yield from continue_prompts(
-                    stepper, together, numbers, config, data.control.end, self.device, data.generation.stops
-                )
+                numbers = list(group)
+                yield from self.continue_batch([prompts[number] for number in numbers], numbers, config)
 
         found = self.in_batches(list(prompts), batch_size, run, length=lambda number: len(prompts[number]))
         return dict(zip(prompts, found, strict=True))
+
+    def continue_batch(
+        self, prompts: Sequence[Tokens], numbers: Sequence[int], config: SamplingConfig
+    ) -> Iterable[Hypothesis]:
+        data = self.description
+        stepper = LanguageModelStepper(self.network, data.max_length, data.generation)
+        return continue_prompts(stepper, prompts, numbers, config, data.control.end, self.device, data.generation.stops)
 
     def record_windows(
         self, windows: Sequence[Tokens], batch_size: int = BATCH_SIZE, context: int = 0
     ) -> list[WindowRecord]:
         """The loss of each window's tokens, but for its first `context` predictions."""
+        size = max(1, min(batch_size, _TOKENS_AT_ONCE // self.description.max_length))
+        found = self.in_batches(windows, size, lambda batch: self.batch_losses(batch, context))
+        return [WindowRecord(context, losses) for losses in found]
 
-        def run(batch: list[Tokens]) -> Iterator[WindowRecord]:
-            inputs, targets = (tensor.to(self.device) for tensor in inputs_and_targets(batch))
+    def batch_losses(self, windows: Sequence[Tokens], context: int) -> list[np.ndarray]:
+        inputs, targets = (tensor.to(self.device) for tensor in inputs_and_targets(windows))
 
-            def head(features: Tensor, table: Tensor) -> Tensor:
-                return token_losses(features[:, context:], table, targets=targets[:, context:], ignored=UNSCORED)
+        def head(features: Tensor, table: Tensor) -> Tensor:
+            return token_losses(features[:, context:], table, targets=targets[:, context:], ignored=UNSCORED)
 
-            rows = zip(self.network(inputs, head).cpu().numpy(), batch, strict=True)
-            return (WindowRecord(context, losses[: len(window) - 1 - context]) for losses, window in rows)
-
-        fitting = _TOKENS_AT_ONCE // self.description.max_length
-        return self.in_batches(windows, max(1, min(batch_size, fitting)), run)
+        rows = zip(self.network(inputs, head).cpu().numpy(), windows, strict=True)
+        return [losses[: len(window) - 1 - context] for losses, window in rows]
 
     def predict_chunk(self, inputs: list[Any], first: int, batch_size: int, **sampling: Any) -> list[dict[str, Any]]:
         prompts = dict(enumerate(self.encode(inputs, first), first))

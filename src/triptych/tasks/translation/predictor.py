@@ -2,11 +2,11 @@ import heapq
 import itertools
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -84,6 +84,7 @@ class TranslationPredictor(Predictor[TranslatorConfig, TranslationDescription, T
     options = ("n_best", "prefix", "whole_lines", *(option.name for option in fields(SearchConfig)))
     columns = ("translation", "score")
     batch_size = BATCH_SIZE
+    engines: ClassVar[Mapping[str, str]] = {"ctranslate2": "triptych.tasks.translation.engine.EngineTranslator"}
     tokenizer: Tokenizer
     _has_warned_of_unknown = False
     card = Card("translation", "A translator", '"A sentence to translate."')
@@ -129,30 +130,36 @@ class TranslationPredictor(Predictor[TranslatorConfig, TranslationDescription, T
     def hypotheses(
         self, sources: Sequence[Tokens], config: SearchConfig, batch_size: int = BATCH_SIZE
     ) -> list[list[Hypothesis]]:
-        longest, control, rules = self.description.max_length, self.description.control, self.description.generation
+        longest = self.description.max_length
 
-        @torch.inference_mode()
         def run(batch: list[Tokens]) -> list[list[Hypothesis]]:
             limits = [min(longest, config.max_length or 3 * len(source) + 20) for source in batch]
-            stepper = TranslatorStepper(self.network, pad(batch, control, end=True).to(self.device), rules)
-            return beam_search(stepper, limits, config, self.device, control, force_end=rules.force_end)
+            return self.search_batch(batch, limits, config)
 
         return self.in_batches([self._fitted(source) for source in sources], batch_size, run)
+
+    @torch.inference_mode()
+    def search_batch(
+        self, sources: Sequence[Tokens], limits: list[int], config: SearchConfig
+    ) -> list[list[Hypothesis]]:
+        control, rules = self.description.control, self.description.generation
+        stepper = TranslatorStepper(self.network, pad(sources, control, end=True).to(self.device), rules)
+        return beam_search(stepper, limits, config, self.device, control, force_end=rules.force_end)
 
     def losses(
         self, sources: Sequence[Tokens], targets: Sequence[Tokens], batch_size: int = BATCH_SIZE
     ) -> list[tuple[float, int]]:
         """Each target's negative log-likelihood, and the number of tokens that it sums over."""
+        pairs = list(zip(map(self._fitted, sources), map(self._fitted, targets), strict=True))
+        return self.in_batches(pairs, batch_size, lambda batch: self.batch_losses(*zip(*batch, strict=True)))
+
+    def batch_losses(self, sources: Sequence[Tokens], targets: Sequence[Tokens]) -> list[tuple[float, int]]:
         control = self.description.control
-
-        def run(batch: list[tuple[Tokens, Tokens]]) -> list[tuple[float, int]]:
-            source = pad([self._fitted(source) for source, _ in batch], control, end=True).to(self.device)
-            target = pad([self._fitted(target) for _, target in batch], control, start=True, end=True).to(self.device)
-            fed, expected = target[:, :-1], target[:, 1:]
-            losses = self.network(source, fed, partial(sequence_losses, targets=expected, ignored=control.pad))
-            return list(zip(losses.tolist(), (expected != control.pad).sum(1).tolist(), strict=True))
-
-        return self.in_batches(list(zip(sources, targets, strict=True)), batch_size, run)
+        source = pad(sources, control, end=True).to(self.device)
+        target = pad(targets, control, start=True, end=True).to(self.device)
+        fed, expected = target[:, :-1], target[:, 1:]
+        losses = self.network(source, fed, partial(sequence_losses, targets=expected, ignored=control.pad))
+        return list(zip(losses.tolist(), (expected != control.pad).sum(1).tolist(), strict=True))
 
     def _fitted(self, tokens: Tokens) -> Tokens:
         return tokens[: self.description.max_length - 1]

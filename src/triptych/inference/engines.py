@@ -1,0 +1,101 @@
+"""Models that another library runs. Such a predictor keeps its task's reading and results, and has no network."""
+
+import importlib
+import importlib.util
+import statistics
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any, ClassVar, NamedTuple, NoReturn
+
+import torch
+
+from triptych.errors import InputError, require
+from triptych.inference.predictor import Predictor
+from triptych.inference.storage import StoredModel
+from triptych.plugins import Plugin
+
+TITLES = {"ctranslate2": "CTranslate2", "onnx": "ONNX Runtime"}
+"""By the name of their format, which is also that of their extra."""
+_LEAST_AGREEMENT = 0.8
+
+
+class OnEngine(Predictor[Any, Any, Any]):
+    """A predictor names its subclasses of this in `engines`."""
+
+    engine: ClassVar[str]
+    files: ClassVar[Sequence[str]]
+    """What the folder must hold."""
+    compared: ClassVar[str]
+    """What the first cell of a result is called, in the plural."""
+    compared_with: ClassVar[Mapping[str, Any]] = {}
+    """The options under which results are compared with the original's."""
+
+    def __init__(self, model: StoredModel, folder: Path) -> None:
+        self.spec, self.config, self.description = model.spec, model.config, model.description
+        self.tokenizer, self.temperature, self.warns = model.tokenizer, model.temperature, True
+        self.folder = folder
+        for name in self.files:
+            require((folder / name).is_file(), f"{folder} is damaged: {name} is missing.")
+
+    @classmethod
+    @abstractmethod
+    def convert(cls, original: Any, folder: Path, *, int8: bool) -> str:
+        """Writes the engine's files, or refuses a setting that it lacks. Returns a paragraph for the model card."""
+
+    @classmethod
+    def for_comparing(cls, item: Any) -> Any:
+        return item
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device("cpu")
+
+    @property
+    def network(self) -> NoReturn:  # type: ignore[override]
+        refuse_without_network(self.name or "This model", self.engine)
+
+
+def refuse_without_network(name: str, engine: str) -> NoReturn:
+    raise InputError(
+        f"{name} runs on {TITLES[engine]}, where it can only predict and be scored: use the model that it was "
+        "exported from."
+    )
+
+
+def engine_type(kind: type[Predictor[Any, Any, Any]], engine: str) -> type[OnEngine]:
+    """With whatever `kind` changes of a built-in predictor."""
+    return type(kind.__name__, (Plugin(source=kind.engines[engine]).find(), kind), {})
+
+
+def import_engine(engine: str, module: str) -> ModuleType:
+    require(
+        importlib.util.find_spec(module.partition(".")[0]),
+        f"{TITLES[engine]} needs the {engine} extra: in Triptych's folder, run pip install -e '.[{engine}]'.",
+    )
+    return importlib.import_module(module)
+
+
+class Agreement(NamedTuple):
+    text: str
+    is_low: bool
+
+
+def measure_agreement(
+    original: Predictor[Any, Any, Any], exported: OnEngine, inputs: Sequence[Any], source: str
+) -> Agreement:
+    """`source` says what the inputs are."""
+    original.warns = exported.warns = False
+    inputs = [exported.for_comparing(item) for item in inputs]
+    results = (map(model.result_cells, model(inputs, **exported.compared_with)) for model in (original, exported))
+    pairs = [(ours, theirs) for ours, theirs in zip(*results, strict=True) if ours[-1] is not None]
+    require(pairs, f"The {source} are all blank, so the export cannot be compared with the original.")
+    start = f"On {len(pairs):,} {source}"
+    if isinstance(pairs[0][0][0], float):  # A regressor's values are never quite equal.
+        values = [ours[0] for ours, _ in pairs]
+        error, spread = statistics.fmean(abs(a[0] - b[0]) for a, b in pairs), statistics.pstdev(values)
+        text = f"{start}, values differ from the original's by {error:.3g} on average. Its own deviate by {spread:.3g}."
+        return Agreement(text, error > (1 - _LEAST_AGREEMENT) * spread > 0)
+    share = statistics.fmean(ours[0] == theirs[0] for ours, theirs in pairs)
+    return Agreement(f"{start}, {share:.1%} of the {exported.compared} equal the original's.", share < _LEAST_AGREEMENT)

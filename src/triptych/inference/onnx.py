@@ -1,0 +1,69 @@
+"""Writing an ONNX graph, in fp32 or int8, and opening one."""
+
+import logging
+import os
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from triptych.core import Mixer
+from triptych.core.mixers import name_of
+from triptych.errors import InputError
+from triptych.inference.engines import import_engine
+from triptych.inference.predictor import OnnxGraph
+
+GRAPH_FILE = "model.onnx"
+
+
+def write_onnx(graph: OnnxGraph, path: Path, *, more_outputs: Sequence[str] = (), int8: bool = False) -> None:
+    for part in graph.module.modules():
+        if isinstance(part, Mixer) and not part.exports:
+            raise InputError(f"The mixer {name_of(type(part))} has no ONNX graph: export without --format onnx.")
+    for name in ("onnx", "onnxscript"):
+        import_engine("onnx", name)
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    with warnings.catch_warnings(action="ignore"):
+        program = torch.onnx.export(
+            graph.module.eval(),
+            (graph.example,),
+            input_names=[graph.input_name],
+            output_names=[graph.output_name, *more_outputs],
+            dynamic_shapes=(graph.axes,),
+            dynamo=True,
+            verbose=False,
+        )
+    assert program is not None
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()  # Stack traces, which hold the exporter's file paths.
+    if int8:
+        _write_quantised(program.model_proto, path)
+    else:
+        program.save(path)
+
+
+def _write_quantised(model: Any, path: Path) -> None:
+    """The blocks' matrices. The head's products are of another operator, and stay in fp32."""
+    quantization = _runtime("onnxruntime.quantization")
+    del model.graph.value_info[:]  # The quantiser infers shapes anew, and refuses those that it names otherwise.
+    logging.disable(logging.WARNING)  # It advises on the root logger.
+    try:
+        # Without VNNI, a CPU sums pairs of 8-bit products in 16 bits, which weights of 7 bits cannot overflow.
+        quantization.quantize_dynamic(model, path, ["MatMul"], per_channel=True, reduce_range=True)
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+def open_session(path: str) -> Any:
+    runtime = _runtime("onnxruntime")
+    options = runtime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    return runtime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+
+
+def _runtime(module: str) -> ModuleType:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # It would report to Microsoft once it is imported.
+    return import_engine("onnx", module)

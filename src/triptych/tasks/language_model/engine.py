@@ -1,0 +1,99 @@
+"""A language model on CTranslate2."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+
+from triptych.inference import ctranslate2
+from triptych.inference.ctranslate2 import OnCTranslate2, named
+from triptych.inference.engines import import_engine
+from triptych.inference.storage import StoredModel
+from triptych.nn.beam import Hypothesis
+from triptych.nn.generation import NO_RULES
+from triptych.nn.sampling import SamplingConfig
+from triptych.nn.tokens import Tokens
+from triptych.tasks.language_model.predictor import LanguagePredictor
+
+_COMPARED_PROMPT = 200
+"""Characters."""
+
+Drawn = list[tuple[int, float]]
+"""Tokens with their log-probabilities."""
+
+
+class EngineLanguageModel(OnCTranslate2, LanguagePredictor):
+    compared = "likeliest next tokens"
+    compared_with: ClassVar[Mapping[str, Any]] = {"temperature": 0, "max_new_tokens": 1}
+
+    def __init__(self, model: StoredModel, folder: Path) -> None:
+        super().__init__(model, folder)
+        self._generator = self.open("Generator")
+
+    @classmethod
+    def convert(cls, original: LanguagePredictor, folder: Path, *, int8: bool) -> str:
+        ctranslate2.require_convertible(original, has_encoder=False)
+        data = original.description
+        for rule in ("repetition_penalty", "no_repeat_ngram"):
+            if (value := getattr(data.generation, rule)) != getattr(NO_RULES, rule):
+                ctranslate2.refuse(f"{rule} that counts the prompt, and this model's is", value)
+        decoder = ctranslate2.decoder_spec(original.config.core, original.network, data.max_length)
+        spec = ctranslate2.specs().TransformerDecoderModelSpec(decoder)
+        spec.register_vocabulary(named(range(data.vocabulary_size)))
+        return ctranslate2.write_spec(spec, original, folder, int8=int8)
+
+    @classmethod
+    def for_comparing(cls, item: Any) -> str:
+        """Without its last word, since a whole text would only be followed by its end."""
+        return re.sub(r"(?<=\S)\s+\S+\s*$", "", (item or "")[:_COMPARED_PROMPT])
+
+    def continue_batch(
+        self, prompts: Sequence[Tokens], numbers: Sequence[int], config: SamplingConfig
+    ) -> Iterator[Hypothesis]:
+        if not config.is_greedy:  # The engine draws for a whole batch from one stream.
+            stream = np.random.default_rng(None if config.seed is None else [config.seed, *numbers])
+            import_engine(self.engine, "ctranslate2").set_random_seed(int(stream.integers(2**31)))
+        longest_prompt = self.description.max_length + 1 - config.max_new_tokens
+        # The engine treats a batch with a prompt of one token otherwise, so that goes alone too.
+        plain = {row: prompt for row, prompt in enumerate(prompts) if 1 < len(prompt) <= longest_prompt}
+        drawn = dict(zip(plain, self._draw(list(plain.values()), config.max_new_tokens, config), strict=True))
+        for row, prompt in enumerate(prompts):
+            own = drawn[row] if row in drawn else self._draw_alone(list(prompt), config)
+            yield Hypothesis(sum(score for _, score in own) / len(own), [t for t, _ in own if t not in self._ends])
+
+    def _draw_alone(self, context: list[int], config: SamplingConfig) -> Drawn:
+        """Once the model's length is used up, it goes on from the later half, as the original does."""
+        size, drawn = self.description.max_length, Drawn()
+        while (left := config.max_new_tokens - len(drawn)) and not (drawn and drawn[-1][0] in self._ends):
+            (new,) = self._draw([context], min(left, size + 1 - len(context)), config)
+            drawn, context = drawn + new, [*context, *(token for token, _ in new)][-(size // 2) :]
+        return drawn
+
+    def _draw(self, prompts: Sequence[Tokens], count: int, config: SamplingConfig) -> list[Drawn]:
+        drawn: list[Drawn] = [[] for _ in prompts]
+        drawing = {
+            "sampling_topk": min(config.top_k or 0, self.description.vocabulary_size),
+            "sampling_topp": config.top_p or 1,
+            "sampling_temperature": config.temperature or 1,
+        }
+        self._generator.generate_batch(
+            list(map(named, prompts)),
+            max_length=count,
+            end_token=list(self._ends),
+            suppress_sequences=[[name] for name in named(self.description.generation.banned)],
+            include_prompt_in_result=False,
+            return_scores=True,
+            callback=lambda step: drawn[step.batch_id].append((step.token_id, step.log_prob)),
+            **({} if config.is_greedy else drawing),
+        )
+        return drawn
+
+    @property
+    def _ends(self) -> set[int]:
+        return {self.description.control.end, *self.description.generation.stops}
+
+    def batch_losses(self, windows: Sequence[Tokens], context: int) -> list[np.ndarray]:
+        results = self._generator.score_batch(list(map(named, windows)), max_input_length=0)
+        return [-np.array(result.log_probs[context:], np.float32) for result in results]

@@ -1,0 +1,70 @@
+"""A translator on CTranslate2."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from triptych.inference import ctranslate2
+from triptych.inference.ctranslate2 import OnCTranslate2, named
+from triptych.inference.storage import StoredModel
+from triptych.nn.beam import Hypothesis, SearchConfig
+from triptych.nn.tokens import Tokens
+from triptych.tasks.translation.predictor import TranslationPredictor
+
+
+class EngineTranslator(OnCTranslate2, TranslationPredictor):
+    compared = "translations"
+
+    def __init__(self, model: StoredModel, folder: Path) -> None:
+        super().__init__(model, folder)
+        self._translator = self.open("Translator")
+
+    @classmethod
+    def convert(cls, original: TranslationPredictor, folder: Path, *, int8: bool) -> str:
+        ctranslate2.require_convertible(original, has_encoder=True)
+        core, network, data = original.config.core, original.network, original.description
+        spec = ctranslate2.specs().TransformerSpec(
+            ctranslate2.encoder_spec(core, network.encoder, network.embedding, data.max_length),
+            ctranslate2.decoder_spec(core, network, data.max_length),
+        )
+        spec.register_source_vocabulary(vocabulary := named(range(data.vocabulary_size)))
+        spec.register_target_vocabulary(vocabulary)
+        spec.config.decoder_start_token, spec.config.add_source_eos = str(data.control.start), True
+        return ctranslate2.write_spec(spec, original, folder, int8=int8)
+
+    def search_batch(
+        self, sources: Sequence[Tokens], limits: list[int], config: SearchConfig
+    ) -> list[list[Hypothesis]]:
+        # The engine takes one limit for a batch. The rare sentence that runs past its own is searched again.
+        beams = self._search(sources, max(limits), config)
+        for number, (source, limit) in enumerate(zip(sources, limits, strict=True)):
+            if limit < max(limits) and any(len(found.tokens) >= limit for found in beams[number]):
+                (beams[number],) = self._search([source], limit, config)
+        return beams
+
+    def _search(self, sources: Sequence[Tokens], limit: int, config: SearchConfig) -> list[list[Hypothesis]]:
+        rules = self.description.generation
+        results = self._translator.translate_batch(
+            list(map(named, sources)),
+            beam_size=config.beam_size,
+            num_hypotheses=config.beam_size,
+            length_penalty=config.length_penalty,
+            no_repeat_ngram_size=config.no_repeat_ngram,
+            suppress_sequences=[[name] for name in named(rules.banned)],
+            max_input_length=0,
+            min_decoding_length=0,
+            max_decoding_length=limit,
+            return_scores=True,
+        )
+        return [
+            [
+                Hypothesis(score, list(map(int, tokens[: limit - rules.force_end])))
+                for score, tokens in zip(result.scores, result.hypotheses, strict=True)
+            ]
+            for result in results
+        ]
+
+    def batch_losses(self, sources: Sequence[Tokens], targets: Sequence[Tokens]) -> list[tuple[float, int]]:
+        sides: Any = ([named(tokens) for tokens in side] for side in (sources, targets))
+        results = self._translator.score_batch(*sides, max_input_length=0)
+        return [(-sum(result.log_probs), len(result.log_probs)) for result in results]

@@ -1,0 +1,128 @@
+"""Exports that run on another library, through the commands. The oracle is the run that they came from."""
+
+import json
+import re
+import shutil
+
+import numpy as np
+import onnx
+import pytest
+import torch
+
+from tests.cli.test_export import INPUTS
+from tests.support import tiny
+from tests.support.commands import refusal, triptych
+from triptych import load
+
+FORMATS = {
+    "translation": ["--format", "ctranslate2"],
+    "language_model": ["--format", "ctranslate2"],
+    "documents": ["--format", "onnx", "--int8"],
+    "images": ["--format", "onnx", "--int8"],
+}
+TASKS = [pytest.param(task, marks=[pytest.mark.slow] * (task == "images")) for task in FORMATS]
+
+
+@pytest.fixture(scope="module")
+def exported(trained, tmp_path_factory):
+    folder, messages = tmp_path_factory.mktemp("engines"), {}
+
+    def export(task):
+        if task not in messages:
+            messages[task] = triptych("export", trained(task), folder / task, *FORMATS[task]).err
+        return folder / task, messages[task]
+
+    return export
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_an_export_reports_its_agreement_and_scores_as_its_run_does(trained, exported, configs, task):
+    folder, message = exported(task)
+    (agreement,) = re.findall(r"On \d+ validation examples, 100.0% of .* equal the original's.", message)
+    assert agreement in (folder / "README.md").read_text(encoding="utf-8")
+    assert not list(folder.rglob("*.safetensors"))
+    path = json.loads((trained(task) / "results.json").read_bytes())["data"]["path"]
+    expected, found = (
+        triptych("evaluate", model, "--data.path", path, "--json").objects[0]["metrics"]
+        for model in (trained(task), folder)
+    )
+    assert found == pytest.approx(expected, rel=0.02, abs=0.01)
+
+
+def test_beam_search_gives_the_runs_translations_and_scores(trained, exported):
+    text = "one two three\n\nsix five. two\n"
+    expected, found = (
+        triptych("predict", model, "--json", "--n_best", 2, "--length_penalty", 0.6, stdin=text).objects
+        for model in (trained("translation"), exported("translation")[0])
+    )
+    for ours, theirs in zip(expected, found, strict=True):
+        assert (theirs["translation"], len(theirs["n_best"])) == (ours["translation"], len(ours["n_best"]))
+        assert theirs["score"] == pytest.approx(ours["score"], abs=1e-3)
+
+
+@pytest.mark.parametrize("task", TASKS[2:])
+def test_a_classifier_in_int8_is_close_in_probabilities_and_embeddings(trained, exported, task):
+    original, model = load(trained(task), "cpu"), load(folder := exported(task)[0])
+    options = {"long_documents": "windows"} if task == "documents" else {}
+    expected, found = (each([*INPUTS[task], ""], **options) for each in (original, model))
+    assert found == [each | {"probability": pytest.approx(each["probability"], abs=0.03)} for each in expected]
+    assert torch.cosine_similarity(model.embed(INPUTS[task]), original.embed(INPUTS[task])).min() > 0.99
+    weights = [onnx.numpy_helper.to_array(tensor) for tensor in onnx.load(folder / "model.onnx").graph.initializer]
+    assert sum(weight.size for weight in weights if weight.itemsize == 1) >= 4 * 32 * 32 + 2 * 32 * 48
+    alone = model([*INPUTS[task], ""], batch_size=1, **options)
+    np.testing.assert_allclose(*([each["probability"] or 0 for each in side] for side in (alone, found)), atol=1e-4)
+
+
+def test_a_poor_agreement_is_a_warning(trained, tmp_path, monkeypatch):
+    from triptych.inference import ctranslate2
+
+    monkeypatch.setattr(ctranslate2, "_array", lambda tensor: tensor.detach().numpy()[::-1].copy())
+    given = tiny.write_table(tmp_path / "inputs.csv", tiny.pairs(20), ("en", "de"))
+    outcome = triptych(
+        "export", trained("translation"), tmp_path / "out", *FORMATS["translation"], "--compare_on", given
+    )
+    assert re.search(r"warning: On 20 given inputs, \d\.\d% of the translations equal", outcome.err)
+
+
+def test_a_model_without_data_is_compared_on_a_shipped_sample(published, tmp_path):
+    assert (
+        "On 256 inputs of a shipped sample"
+        in triptych("export", published("gpt2"), tmp_path, *FORMATS["translation"]).err
+    )
+
+
+@pytest.mark.parametrize("task", ["translation", "documents"])
+def test_what_needs_the_network_is_refused(exported, configs, tmp_path, task):
+    folder, data = exported(task)[0], configs[task].parent
+    table = f"{data}/{'pairs' if task == 'translation' else 'texts'}.csv"
+    for command in (
+        ["attend", folder, "one two", "-o", tmp_path / "page.html"],
+        ["lens", folder, "one two"],
+        ["heads", folder, "--data.path", table],
+        ["evaluate", folder, "--data.path", table, "--model.core.window", 2],
+        ["export", folder, tmp_path / "again"],
+        ["train", "--config", configs[task], "--model.pretrained", folder, "--run_dir", tmp_path / "run"],
+    ):
+        assert "use the model that it was exported from" in refusal(*command), command
+    assert "runs on the CPU" in refusal("predict", folder, "--device", "cuda")
+
+
+@pytest.mark.parametrize(("task", "file"), [("translation", "ctranslate2/model.bin"), ("documents", "model.onnx")])
+def test_a_damaged_export_is_refused(exported, tmp_path, task, file):
+    folder = shutil.copytree(exported(task)[0], tmp_path / "model")
+    (folder / file).write_bytes((folder / file).read_bytes()[:999])
+    assert "is damaged" in refusal("predict", folder, stdin="one")
+    (folder / file).unlink()
+    assert f"{file} is missing" in refusal("predict", folder, stdin="one")
+
+
+def test_options_that_do_not_fit_are_refused(trained, tmp_path):
+    for task, flags, message in (
+        ("documents", ["--format", "ctranslate2"], "use --format onnx"),
+        ("translation", ["--format", "onnx", "--int8"], "use --format ctranslate2"),
+        ("documents", ["--int8"], "--int8 needs"),
+        ("documents", ["--format", "onnx", "--compare_on", "texts.txt"], "--compare_on needs"),
+        ("translation", ["--format", "ctranslate2", "--compare_on", tmp_path / "none.txt"], "none.txt"),
+    ):
+        assert message in refusal("export", trained(task), tmp_path / "out", *flags)
+        assert not (tmp_path / "out").exists()
