@@ -1,7 +1,8 @@
-"""Listing a folder without a `stat` for each file, which on a network file system is a round trip each."""
+"""Looking at files with few calls of `stat`, which on a network file system is a round trip each."""
 
 import contextlib
 import os
+import stat
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -31,3 +32,15 @@ def list_folder(folder: Path) -> Iterator[Path]:
             path = parent / entry.name
             path.entry = entry
             yield path
+
+
+def file_version(file: Path) -> bytes:
+    """Changes when a file of the user's does, at the cost of one `stat` unless it is a link."""
+    facts: list[object] = [file.absolute()]
+    with contextlib.suppress(OSError, ValueError):  # A missing file is for the reader to report.
+        if stat.S_ISLNK((status := file.stat(follow_symlinks=False)).st_mode):
+            facts.append(file.readlink())
+            status = file.stat()
+        # The change time moves even when a tool puts the modification time back.
+        facts += status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return ascii(list(map(str, facts))).encode()

@@ -45,7 +45,7 @@ model.adversarial_noise 0.1; model.patch_size 4; model.registers 1; model.loss_w
 model.stem_depth 2 --model.stem=convolutional; model.stem_full_resolution true --model.stem=convolutional
 data.validation_fraction 0.3; data.test_fraction 0.3; data.max_held_out 1; data.max_train 12; data.split_seed 1
 data.batch_size 5; data.batch_tokens 50; data.max_length 4; data.vocabulary_size 270; data.prefix Say
-data.tokens bytes
+data.tokens bytes; data.shift_windows true
 data.bleu_tokenizer char; data.long_documents ends --data.max_length=4; data.train_crop 2; data.token_dropout 0.5
 data.image_size 4; data.augmentation.crop_padding 3; data.augmentation.crop_scale 0.3; data.augmentation.flip false
 data.center_crop 0.5; data.crop_originals false --data.augmentation.crop_scale=0.3

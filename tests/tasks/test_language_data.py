@@ -107,3 +107,16 @@ def test_too_little_text_is_refused(tmp_path):
     (tmp_path / "note.txt").write_text("Buy milk.")
     with pytest.raises(InputError, match="too few distinct"):
         language(tmp_path / "note.txt").prepare_data()
+
+
+def test_shifted_windows_are_runs_of_the_training_text_that_start_anywhere(tmp_path):
+    (tmp_path / "text.txt").write_text(" ".join(map(str, range(4000))), encoding="utf-8")
+    data = language(tmp_path / "text.txt", max_length=32, tokens="characters", shift_windows=True)
+    windows = data.windows.take(np.arange(data.summary["windows"]["train"]))
+    text = np.concatenate([windows[0][:1], *(window[1:] for window in windows)]).astype(np.uint16).tobytes()
+    batch = data.collate(data.plan.rows)
+    assert batch["inputs"].shape == (len(data.plan.rows), 32)
+    assert (batch["inputs"][:, 1:] == batch["targets"][:, :-1]).all()
+    runs = np.column_stack([batch["inputs"][:, 0], batch["targets"]]).astype(np.uint16)
+    shifts = [text.index(run.tobytes()) // 2 - 32 * row for row, run in enumerate(runs)]
+    assert set(shifts) == set(range(32))

@@ -3,12 +3,13 @@
 import argparse
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from triptych.cli.memo import Watched, recall, remember
 from triptych.cli.messages import Parser
-from triptych.registry import find_task
+from triptych.registry import TASKS, find_task
 from triptych.terminal import quieten_libraries
-from triptych.training.config_files import find_config, read_layer
+from triptych.training.config_files import find_config, keys_of, read_layer, require_known, task_of
 
 if TYPE_CHECKING:
     from triptych.training.config import Config
@@ -26,23 +27,31 @@ def config_parser(command: str, description: str) -> Parser:
     return parser
 
 
-def load_config(
-    parser: Parser, options: argparse.Namespace, overrides: list[str], stored: Path | None = None
-) -> "Config":
-    """Reads `stored`, a run's config, then each --config, then the overrides."""
+def read_layers(options: argparse.Namespace, stored: Path | None = None) -> list[dict[str, Any]]:
+    """`stored`, a run's config, and then each --config."""
     layers = [read_layer(stored, options.trust_code, is_stored=True)] if stored else []
-    layers += [read_layer(find_config(name), options.trust_code) for name in options.config]
+    return layers + [read_layer(find_config(name), options.trust_code) for name in options.config]
+
+
+def load_config(
+    parser: Parser, options: argparse.Namespace, overrides: list[str], layers: list[dict[str, Any]]
+) -> "Config":
     if options.help:
         parser.print_help()
         if not layers:
             sys.exit()
+    task = task_of(layers, overrides) or ""
+    if (known := recall(["settings", task])) and not options.help:
+        require_known(keys_of(layers, overrides), known, task)
 
-    from triptych.training.config import build_parser, parse_config, task_of
+    from triptych.training.config import build_parser, parse_config
 
     quieten_libraries()
     if options.help:
-        build_parser(find_task(task_of(layers, overrides) or "")).print_help()
+        build_parser(find_task(task)).print_help()
         sys.exit()
+    if task in TASKS and not known:
+        remember(["settings", task], list(build_parser(find_task(task)).get_defaults().keys()), Watched.now())
     config = parse_config(layers, overrides, trust_code=options.trust_code)
     if options.print_config:
         import yaml

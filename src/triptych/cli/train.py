@@ -9,7 +9,7 @@ import traceback
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from triptych.cli.configs import config_parser, load_config
+from triptych.cli.configs import config_parser, load_config, read_layers
 from triptych.cli.messages import command_line, describe
 from triptych.cli.messages import logger as root_logger
 from triptych.errors import InputError, require
@@ -42,7 +42,7 @@ def main(arguments: list[str]) -> None:
         require(stored.is_file(), f"{options.resume} is not a run folder: it has no {stored.name}.")
         if options.run_dir not in (None, options.resume):
             raise InputError("--resume continues a run in its own folder: drop --run_dir.")
-    config = load_config(parser, options, overrides, stored)
+    config = load_config(parser, options, overrides, read_layers(options, stored))
 
     from triptych.training.run import Run
 

@@ -15,8 +15,9 @@ from typing import Any
 from filelock import BaseFileLock, FileLock, Timeout
 
 from triptych import atomic
-from triptych.data.shards import RECEIPTS, SHARDS, Seal, file_version, sealed_shards
+from triptych.data.shards import RECEIPTS, SHARDS, Seal, sealed_shards
 from triptych.errors import InputError
+from triptych.folders import file_version
 from triptych.places import cache_root
 
 logger = logging.getLogger(__name__)

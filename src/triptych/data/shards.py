@@ -6,7 +6,6 @@ import json
 import multiprocessing
 import os
 import signal
-import stat
 import threading
 import time
 import zlib
@@ -49,18 +48,6 @@ class Seal(NamedTuple):
         """A file of the right size is read only if it was modified after `sealed_at`, in nanoseconds."""
         status = path.stat()
         return status.st_size == self.size and (0 < status.st_mtime_ns <= sealed_at or Seal.of(path) == self)
-
-
-def file_version(file: Path) -> bytes:
-    """Changes when a file of the user's does, at the cost of one `stat` unless it is a link."""
-    facts: list[object] = [file.absolute()]
-    with suppress(OSError, ValueError):  # A missing file is for the reader to report.
-        if stat.S_ISLNK((status := file.stat(follow_symlinks=False)).st_mode):
-            facts.append(file.readlink())
-            status = file.stat()
-        # The change time moves even when a tool puts the modification time back.
-        facts += status.st_size, status.st_mtime_ns, status.st_ctime_ns
-    return ascii(list(map(str, facts))).encode()
 
 
 class Job(Protocol):

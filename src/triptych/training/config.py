@@ -1,7 +1,6 @@
 """From configs and flags to typed settings. They follow LightningCLI, with `task` choosing the classes."""
 
 import argparse
-import difflib
 import json
 import re
 from collections.abc import Collection, Iterator, Sequence
@@ -23,7 +22,7 @@ from triptych.plugins import Plugin, entries, is_foreign
 from triptych.registry import TASKS, TaskSpec, find_task
 from triptych.training.callbacks import PanelConfig
 from triptych.training.checkpoints import CheckpointConfig
-from triptych.training.config_files import Preset, StoredSettings, flatten
+from triptych.training.config_files import Preset, StoredSettings, keys_of, require_known, task_of
 from triptych.training.fine_tuning import check_origin, inherited_settings, open_origin
 from triptych.training.module import TaskModule
 from triptych.training.step import TrainingConfig
@@ -122,13 +121,6 @@ def _as_settings(parser: jsonargparse.ArgumentParser, parsed: Any) -> dict[str, 
     return json.loads(parser.dump(parsed, format="json", skip_unset=False))
 
 
-def task_of(layers: Sequence[dict[str, Any]], overrides: Sequence[str]) -> str | None:
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument("--task", nargs="?")
-    named = [layer["task"] for layer in layers if "task" in layer]
-    return parser.parse_known_args(overrides)[0].task or (str(named[-1]) if named else None)
-
-
 def parse_config(
     layers: Sequence[dict[str, Any]], overrides: Sequence[str] = (), *, trust_code: bool = False
 ) -> Config:
@@ -144,9 +136,7 @@ def parse_config(
     parsed = parser.get_defaults()
     if any(isinstance(layer, StoredSettings) for layer in layers):
         parsed.update(jsonargparse.Namespace(dict(former_defaults(spec.data_type.options_type, "data."))))
-    flags = [match[1] for argument in overrides if (match := re.match(r"--([^=+]+)", argument))]
-    keys = [*(list(flatten(layer)) for layer in layers), flags]
-    _require_known([key for named in keys for key in named], list(parsed.keys()), spec.name)
+    require_known(keys := keys_of(layers, overrides), list(parsed.keys()), spec.name)
     naming = [number for number, named in enumerate(keys) if "model.pretrained" in named]
     set_by: dict[str, Any] = {}
     try:
@@ -227,18 +217,6 @@ def _as_clock(budget: Any) -> Any:
     if not isinstance(span, timedelta):
         return budget
     return f"{span.days:02}:{span.seconds // 3600:02}:{span.seconds // 60 % 60:02}:{span.seconds % 60:02}"
-
-
-def _require_known(keys: Sequence[str], known: Sequence[str], task_name: str) -> None:
-    for key in keys:
-        if not any(f"{key}.".startswith(f"{name}.") or name.startswith(f"{key}.") for name in known):
-            last = key.split(".")[-1]
-            same_name = [name for name in known if name.split(".")[-1] in (last, f"max_{last}")]
-            close = same_name or difflib.get_close_matches(
-                key, [*known, "config", "run_dir", "resume"], n=1, cutoff=0.75
-            )
-            hint = f" Did you mean {' or '.join(close[:3])}?" if close else " Add --help to the command to list them."
-            raise InputError(f"{key} is not a setting of the {task_name} task.{hint}")
 
 
 def _as_one_line(error: BaseException) -> InputError:

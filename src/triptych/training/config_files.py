@@ -1,6 +1,9 @@
 """Finding and reading YAML configs."""
 
+import argparse
+import difflib
 import glob
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -119,6 +122,31 @@ def flatten(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     for key, value in settings.items():
         flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) and value else {f"{prefix}{key}": value}
     return flat
+
+
+def task_of(layers: Sequence[dict[str, Any]], overrides: Sequence[str]) -> str | None:
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--task", nargs="?")
+    named = [layer["task"] for layer in layers if "task" in layer]
+    return parser.parse_known_args(overrides)[0].task or (str(named[-1]) if named else None)
+
+
+def keys_of(layers: Sequence[dict[str, Any]], overrides: Sequence[str]) -> list[list[str]]:
+    """Those of each layer, and then those of the flags."""
+    flags = [match[1] for argument in overrides if (match := re.match(r"--([^=+]+)", argument))]
+    return [*(list(flatten(layer)) for layer in layers), flags]
+
+
+def require_known(keys: Sequence[Sequence[str]], known: Sequence[str], task_name: str) -> None:
+    for key in itertools.chain.from_iterable(keys):
+        if not any(f"{key}.".startswith(f"{name}.") or name.startswith(f"{key}.") for name in known):
+            last = key.split(".")[-1]
+            same_name = [name for name in known if name.split(".")[-1] in (last, f"max_{last}")]
+            close = same_name or difflib.get_close_matches(
+                key, [*known, "config", "run_dir", "resume"], n=1, cutoff=0.75
+            )
+            hint = f" Did you mean {' or '.join(close[:3])}?" if close else " Add --help to the command to list them."
+            raise InputError(f"{key} is not a setting of the {task_name} task.{hint}")
 
 
 def foreign_code(settings: dict[str, Any]) -> str | None:

@@ -5,8 +5,9 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from tests.support import tiny
-from tests.support.reading import content, translation
+from tests.support.reading import content, language, translation
 from triptych import InputError
+from triptych.tasks.language_model import data as shakespeare
 from triptych.tasks.translation import reader as multi30k
 
 PAIRS = tiny.pairs(40)
@@ -25,6 +26,7 @@ def served(tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=folder)) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         monkeypatch.setattr(multi30k, "_ADDRESS", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setattr(shakespeare, "_ADDRESS", f"http://127.0.0.1:{server.server_port}/input.txt")
         yield folder
         server.shutdown()
 
@@ -43,3 +45,12 @@ def test_a_failed_download_names_the_way_out_and_can_be_repeated(served):
         _ = translation(multi30k.MULTI30K).summary
     aside.rename(served / "val.lc.norm.tok.de")
     assert content(translation(multi30k.MULTI30K)) == sorted(PAIRS)
+
+
+def test_shakespeare_by_name_is_cut_where_nanogpt_cuts_it(served):
+    text = tiny.counting(60_000)[:1_115_394]
+    (served / "input.txt").write_text(text, encoding="utf-8")
+    reader = language(shakespeare.SHAKESPEARE).reader()
+    found = {split: "".join(example.input for example in examples) for split, examples in reader.splits()}
+    cut = int(0.9 * len(text))
+    assert found == {"train": text[:cut].strip(), "test": text[cut:].strip()}
