@@ -14,9 +14,12 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from benchmarks.speed import start_up
 from benchmarks.speed.job import Job
-from benchmarks.speed.report import summarise, table
+from benchmarks.speed.report import summarise, tables
 from benchmarks.speed.suite import SUITE
+
+NAMES = [*SUITE, start_up.NAME]
 
 
 def positive(text: str) -> int:
@@ -27,8 +30,10 @@ def positive(text: str) -> int:
 
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__.splitlines()[0])
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(SUITE)}; default: all")
-    parser.add_argument("--data", type=Path, help="a folder that holds multi30k/ and imdb/; default: from the hub")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(NAMES)}; default: all")
+    parser.add_argument(
+        "--data", type=Path, help="a folder that holds multi30k/, imdb/ and clinc150/; default: from the hub"
+    )
     parser.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")
     parser.add_argument("--threads", type=positive, help="for every contender; default: torch's choice")
     parser.add_argument("--rounds", type=positive, default=3, help="times that each contender runs; default: 3")
@@ -36,12 +41,12 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--work", type=Path, default=Path("runs/benchmarks"), help="keeps weights and each NAME.json")
     parser.add_argument("--json", action="store_true", help="print {name: {ratio, ...}} in place of the table")
     options = parser.parse_args()
-    if unknown := [name for name in options.names if name not in SUITE]:
-        parser.exit(2, f"error: there is no benchmark {unknown[0]}: choose among {', '.join(SUITE)}.\n")
+    if unknown := [name for name in options.names if name not in NAMES]:
+        parser.exit(2, f"error: there is no benchmark {unknown[0]}: choose among {', '.join(NAMES)}.\n")
     if missing := [name for name in ("transformers", "timm", "ctranslate2") if not importlib.util.find_spec(name)]:
         parser.exit(2, f"error: {missing[0]} is missing: run pip install -e '.[benchmarks]'.\n")
-    options.names = options.names or list(SUITE)
-    for name in options.names:
+    options.names = options.names or NAMES
+    for name in SUITE.keys() & options.names:
         if options.data and (data := SUITE[name].data) and not (options.data / data).is_dir():
             parser.exit(2, f"error: {options.data} has no folder {data}/, which {name} needs.\n")
     try:
@@ -64,6 +69,8 @@ def in_own_process(function: str, job: Job, threads: int | None) -> dict[str, An
 
 
 def measure(name: str, options: argparse.Namespace) -> dict[str, Any]:
+    if name == start_up.NAME:
+        return start_up.measure((options.work / name).resolve(), options.rounds)
     benchmark = SUITE[name]
     data = str((options.data / benchmark.data).resolve()) if options.data and benchmark.data else None
     job = Job(name, str((options.work / name).resolve()), data, options.device, options.steps or benchmark.steps)
@@ -89,7 +96,7 @@ def main() -> None:
             (options.work / f"{name}.json").write_text(json.dumps(results[name], indent=2) + "\n", encoding="utf-8")
     finally:  # A benchmark that fails leaves the results of those before it.
         if results:
-            print(json.dumps(results) if options.json else table(results))
+            print(json.dumps(results) if options.json else tables(results))
 
 
 if __name__ == "__main__":

@@ -1,12 +1,13 @@
 from statistics import median
 from typing import Any
 
+from benchmarks.speed import start_up
 from benchmarks.speed.suite import Benchmark
 
 _COLUMNS = ["benchmark", "contender", "speed", "Triptych's lead", "spread", "peak MB", "of matmul rate", "same outputs"]
 
 
-def standing(ours: list[dict[str, Any]], theirs: list[dict[str, Any]], matmul_rate: float) -> dict[str, Any]:
+def standing(ours: list[dict[str, Any]], theirs: list[dict[str, Any]], matmul_rate: float | None) -> dict[str, Any]:
     """A contender's figures. A ratio is Triptych's speed over the contender's in the same round."""
     ratios = [_speed(our) / _speed(their) for our, their in zip(ours, theirs, strict=True)]
     found = {
@@ -14,8 +15,11 @@ def standing(ours: list[dict[str, Any]], theirs: list[dict[str, Any]], matmul_ra
         "ratio": median(ratios),
         "spread": [min(ratios), max(ratios)],
         "megabytes": max(run["megabytes"] for run in theirs),
-        "matmul_share": median(run["flops"] / run["seconds"] for run in theirs) / matmul_rate,
     }
+    if matmul_rate:
+        found["matmul_share"] = median(run["flops"] / run["seconds"] for run in theirs) / matmul_rate
+    if "score" in theirs[0]:
+        found["score"] = theirs[0]["score"]
     if "outputs" in ours[0]:
         pairs = list(zip(ours[0]["outputs"], theirs[0]["outputs"], strict=True))
         found["same_outputs"] = sum(our == their for our, their in pairs) / len(pairs)
@@ -23,9 +27,9 @@ def standing(ours: list[dict[str, Any]], theirs: list[dict[str, Any]], matmul_ra
 
 
 def summarise(benchmark: Benchmark, facts: dict[str, Any], runs: dict[str, list[dict[str, Any]]]) -> dict[str, Any]:
-    contenders = {name: standing(runs["triptych"], theirs, facts["matmul_rate"]) for name, theirs in runs.items()}
+    contenders = {name: standing(runs["triptych"], theirs, facts.get("matmul_rate")) for name, theirs in runs.items()}
     return {
-        **{key: contenders["peer at its best"][key] for key in ("ratio", "spread")},
+        **{key: list(contenders.values())[1][key] for key in ("ratio", "spread")},
         "peer": benchmark.peer,
         "unit": benchmark.unit,
         **{key: value for key, value in facts.items() if key != "megabytes"},
@@ -33,8 +37,32 @@ def summarise(benchmark: Benchmark, facts: dict[str, Any], runs: dict[str, list[
     }
 
 
-def table(results: dict[str, dict[str, Any]]) -> str:
-    rows, notes = [_COLUMNS, ["---"] * len(_COLUMNS)], []
+def tables(results: dict[str, dict[str, Any]]) -> str:
+    beside_peers = {name: result for name, result in results.items() if "matmul_rate" in result}
+    exports = {name: result for name, result in results.items() if "the original" in result.get("contenders", ())}
+    parts = [_peers_table(beside_peers)] if beside_peers else []
+    parts += [_markdown(_export_rows(exports))] if exports else []
+    parts += [_markdown(start_up.rows(results[start_up.NAME]))] if start_up.NAME in results else []
+    return "\n\n".join(parts)
+
+
+def _markdown(rows: list[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in (rows[0], ["---"] * len(rows[0]), *rows[1:]))
+
+
+def _export_rows(results: dict[str, dict[str, Any]]) -> list[list[str]]:
+    rows = [["benchmark", "engine", "speed", "original's", "lead", "spread", "score", "original's", "same outputs"]]
+    for name, result in results.items():
+        sides = result["contenders"].values()
+        speeds = [f"{side['speed']:,.0f} {result['unit']}/s" for side in sides]
+        lead = f"{result['ratio']:.2f}×", "{:.2f} to {:.2f}".format(*result["spread"])
+        same = f"{result['contenders']['the original']['same_outputs']:.1%}"
+        rows.append([f"`{name}`", result["peer"], *speeds, *lead, *(side.get("score", "") for side in sides), same])
+    return rows
+
+
+def _peers_table(results: dict[str, dict[str, Any]]) -> str:
+    rows, notes = [_COLUMNS], []
     for name, result in results.items():
         for contender, found in result["contenders"].items():
             is_ours = contender == "triptych"
@@ -56,7 +84,7 @@ def table(results: dict[str, dict[str, Any]]) -> str:
             f"{result['device']}, {result['threads']} threads, "
             f"{result['matmul_rate'] / 1e9:,.0f} GFLOP/s in {result['precision']}."
         )
-    return "\n".join([*(f"| {' | '.join(row)} |" for row in rows), "", *notes])
+    return "\n".join([_markdown(rows), "", *notes])
 
 
 def _speed(run: dict[str, Any]) -> float:

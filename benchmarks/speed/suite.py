@@ -11,6 +11,7 @@ class Benchmark(NamedTuple):
     preparation: str
     prepare: str
     contenders: dict[str, str]
+    """The first is Triptych, and its lead over the second is the benchmark's ratio."""
     steps: int = 0
 
 
@@ -24,6 +25,9 @@ _TRAINING = (
         "peer as documented": "training_peers.documented",
     },
 )
+
+_EXPORTING = "training or fetching the model, which takes minutes the first time, and exporting it"
+_EXPORT = {"triptych": "engines.exported", "the original": "engines.original"}
 
 SUITE = {
     "translation_training": Benchmark("transformers' Marian", "tokens", "multi30k", *_TRAINING, steps=40),
@@ -53,5 +57,14 @@ SUITE = {
             "peer at its best": "gpt2_peer.best",
             "peer as documented": "gpt2_peer.documented",
         },
+    ),
+    "translation_export": Benchmark(
+        "CTranslate2 in int8", "sentences", "multi30k", _EXPORTING, "engines.prepare_translator", _EXPORT
+    ),
+    "smollm2_export": Benchmark(
+        "CTranslate2 in int8", "tokens", None, _EXPORTING, "engines.prepare_language_model", _EXPORT
+    ),
+    "minilm_export": Benchmark(
+        "ONNX Runtime in int8", "texts", "clinc150/10-shot", _EXPORTING, "engines.prepare_classifier", _EXPORT
     ),
 }

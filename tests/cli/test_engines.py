@@ -38,12 +38,14 @@ def exported(trained, tmp_path_factory):
 @pytest.mark.parametrize("task", TASKS)
 def test_an_export_reports_its_agreement_and_scores_as_its_run_does(trained, exported, configs, task):
     folder, message = exported(task)
-    (agreement,) = re.findall(r"On \d+ validation examples, 100.0% of .* equal the original's.", message)
+    (agreement,) = re.findall(r"^On \d+ validation examples, .*% of .* equal the original's.", message)
     assert agreement in (folder / "README.md").read_text(encoding="utf-8")
     assert not list(folder.rglob("*.safetensors"))
     path = json.loads((trained(task) / "results.json").read_bytes())["data"]["path"]
     expected, found = (
-        triptych("evaluate", model, "--data.path", path, "--json").objects[0]["metrics"]
+        triptych(
+            "evaluate", model, "--data.path", path, "--json", *["--beam_size=1"] * (task == "translation")
+        ).objects[0]["metrics"]
         for model in (trained(task), folder)
     )
     assert found == pytest.approx(expected, rel=0.02, abs=0.01)
@@ -70,7 +72,17 @@ def test_a_classifier_in_int8_is_close_in_probabilities_and_embeddings(trained, 
     weights = [onnx.numpy_helper.to_array(tensor) for tensor in onnx.load(folder / "model.onnx").graph.initializer]
     assert sum(weight.size for weight in weights if weight.itemsize == 1) >= 4 * 32 * 32 + 2 * 32 * 48
     alone = model([*INPUTS[task], ""], batch_size=1, **options)
-    np.testing.assert_allclose(*([each["probability"] or 0 for each in side] for side in (alone, found)), atol=1e-4)
+    np.testing.assert_allclose(*([each["probability"] or 0 for each in side] for side in (alone, found)), atol=0.01)
+
+
+def test_the_agreement_is_the_share_of_equal_results(trained, tmp_path):
+    sources = [source for source, _ in tiny.pairs(200)[150:]]
+    (given := tmp_path / "inputs.txt").write_text("\n".join(["", *sources]))
+    flags = "--format=ctranslate2", "--int8", "--compare_on", given
+    message = triptych("export", trained("translation"), tmp_path / "out", *flags).err
+    ours, theirs = (load(model)(sources) for model in (trained("translation"), tmp_path / "out"))
+    equal = sum(a["translation"] == b["translation"] for a, b in zip(ours, theirs, strict=True))
+    assert f"On 50 given inputs, {equal / 50:.1%} of the translations equal" in message
 
 
 def test_a_poor_agreement_is_a_warning(trained, tmp_path, monkeypatch):

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
@@ -24,7 +23,7 @@ class Watched(NamedTuple):
 
     @classmethod
     def now(cls, paths: Iterable[str | Path] = ()) -> "Watched":
-        names, digest = sorted(map(os.fspath, paths)), hashlib.sha256(version("lightning").encode())
+        names, digest = sorted(map(str, paths)), hashlib.sha256(version("lightning").encode())
         for path in [*map(Path, names), *sorted(Path(triptych.__file__).parent.rglob("*.py"))]:
             digest.update(file_version(path))
         return cls(names, digest.hexdigest())

@@ -14,9 +14,7 @@ _FOR_THE_MODEL = ("top_k", "long_documents", "skip_bad", *_SEARCH, "max_new_toke
 def add_model_options(parser: Parser) -> None:
     """The options that `predict` and `evaluate` share."""
     add_run_arguments(parser)
-    parser.add_argument(
-        "--batch_size", type=int, help="changes speed and memory, never a result; default: 64, or 128 to translate"
-    )
+    parser.add_argument("--batch_size", type=int, help="changes speed and memory; default: 64, or 128 to translate")
     parser.add_argument(
         "--long_documents", choices=["truncate", "ends", "windows"], help="documents: read the start, both ends, or all"
     )
