@@ -31,6 +31,7 @@ ROOT = Path(__file__).parents[1]
 RECORDS = ROOT / "docs" / "results" / "verdicts"
 FIXED_STATE = ("linear", "gla", "mamba2", "delta", "gated_delta")
 _GENERATED = re.compile(r"(?s)(?<=<!-- written by benchmarks/verdicts.py -->\n)(?:(?!<!-- end -->).)*")
+_SAME_RUN = ("examples", "parameters", "changes")
 _SUMMARY = {
     "recall, 16 pairs": ("recall", "accuracy", "{:.0%}"),
     "64 pairs": ("recall", "accuracy_4x", "{:.0%}"),
@@ -65,7 +66,9 @@ def add(report: dict[str, Any], hardware: str, folder: Path = RECORDS) -> None:
         own = stored.setdefault(record.variant, Stored())
         earlier = own.records.get(record.config)
         # Each command holds only those of the baseline's rematches that its own mechanisms call for.
-        kept = earlier.rematches if earlier and earlier.scores == record.scores else {}
+        # They are runs of their own, so they still count if another machine has rounded the rest otherwise.
+        is_same = earlier and all(getattr(earlier, name) == getattr(record, name) for name in _SAME_RUN)
+        kept = earlier.rematches if earlier and is_same else {}
         own.records[record.config] = replace(record, rematches=kept | record.rematches, throughput=None)
         own.origin = {"hardware": hardware, "versions": report["versions"], "commit": report["commit"]}
     write_stored(stored, folder)
@@ -150,8 +153,11 @@ class Findings:
 
     def length(self) -> tuple[bool, str]:
         rises = [self._change(name, "language_model", "loss", "loss_4x") for name in ("alibi", "forgetting", "softmax")]
-        holds = max(map(sum, rises[:2])) <= 0 < sum(rises[2]) and p_value(rises[2]) < LEVEL
-        figures = "At four times the length, the loss changes by {} with ALiBi, {} with forgetting and {} with rotary."
+        holds = max(map(sum, rises[:2])) < sum(rises[2]) / 10 > 0 and p_value(rises[2]) < LEVEL
+        figures = (
+            "At four times the length, the loss changes by {} with ALiBi, {} with forgetting and {} with rotary. To "
+            "hold is to rise by under a tenth of that."
+        )
         return holds, figures.format(*(shown(estimate(rise), 2, "+") for rise in rises))
 
     def control(self) -> tuple[bool, str]:

@@ -1,5 +1,7 @@
 """From scores to verdicts. Nothing trains."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from scipy import stats
@@ -9,7 +11,7 @@ from tests.support.studies import record
 from triptych.inference.scoring import LOSS, TOKEN_LOSS
 from triptych.studies.report import Report, cells
 from triptych.studies.statistics import holm
-from triptych.studies.tuning import Search
+from triptych.studies.tuning import Search, choose_rate
 from triptych.studies.verdicts import compare, rematches_due
 
 NOISE = np.array([0.01, -0.01, 0.02, 0.0, -0.02])
@@ -147,3 +149,15 @@ def test_the_overview_marks_failed_seeds_and_broken_invariants(fault):
     report = Report("", [record([0] * 5, "first"), record(NOISE, changes={"trainer.max_steps": 9}, **fault)])
     assert ["‡" in row[1] for row in report.overviews[0].rows] == [False, True]
     assert report.settings.rows == [["b", "trainer.max_steps", "9"]]
+
+
+@pytest.mark.parametrize(
+    ("scores", "best"), [([0.9, 0.99, 1, 1], 3), ([1, 1, 1, 1], 3), ([1, 1, 0.9, 0.5], 2), ([0.9, 0.99, 0.99, 1], 4)]
+)
+def test_a_tie_goes_to_a_rate_inside_the_grid_and_then_to_the_lower_loss(scores, best):
+    def trial(rate, score):
+        results = {"metrics": {"validation/score": score, "validation/loss": 1 / rate}}
+        return SimpleNamespace(folder=SimpleNamespace(read_results=lambda: results))
+
+    arm = SimpleNamespace(tuned_by=SimpleNamespace(name="score", higher_is_better=True))
+    assert choose_rate(arm, {rate: trial(rate, score) for rate, score in enumerate(scores, 1)}).best == best

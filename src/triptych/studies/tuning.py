@@ -42,11 +42,14 @@ def has_diverged(failure: str) -> bool:
 
 
 def choose_rate(arm: Arm, trials: Mapping[float, Trial]) -> Search:
-    """By the metric that picks a run's best checkpoint. The loss breaks ties."""
+    """By the metric that picks a run's best checkpoint.
+
+    A tie goes to a rate inside the grid, since one at its edge may be a step from failing, and then to the loss.
+    """
     name, sign = f"validation/{arm.tuned_by.name}", 1 if arm.tuned_by.higher_is_better else -1
     found = {rate: trial.folder.read_results().get("metrics", {}) for rate, trial in trials.items()}
     ranks = {
-        rate: (sign * metrics[name], -metrics.get(f"validation/{LOSS.name}", 0))
+        rate: (sign * metrics[name], min(trials) < rate < max(trials), -metrics.get(f"validation/{LOSS.name}", 0))
         for rate, metrics in found.items()
         if math.isfinite(metrics.get(name, math.nan))
     }
