@@ -32,7 +32,8 @@ def test_adding_a_report_keeps_other_tasks_and_the_baselines_other_rematches(tmp
     add(record([1, 2], "softmax", rematches={0.1: {"score": {0: 1.0}}}), record([3], "softmax", config="b"))
     found = add(record([1, 2], "softmax", rematches={0.2: {"score": {0: 2.0}}}))
     assert (list(found["a"].rematches), found["b"].scores) == ([0.1, 0.2], {"score": {0: 3}})
-    assert add(record([1, 3], "softmax"))["a"].rematches == {}
+    assert list(add(record([1, 2.01], "softmax"))["a"].rematches) == [0.1, 0.2]
+    assert add(record([1, 2], "softmax", examples="others"))["a"].rematches == {}
 
 
 def test_a_finding_that_the_records_contradict_is_reported_as_such():
