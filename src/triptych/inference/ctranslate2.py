@@ -33,10 +33,12 @@ class OnCTranslate2(OnEngine):
     engine = "ctranslate2"
     files = (f"{FOLDER}/model.bin", f"{FOLDER}/config.json")
 
-    def open(self, kind: str) -> Any:
-        """`kind` is Translator or Generator."""
-        library = import_engine(self.engine, "ctranslate2")
-        return getattr(library, kind)(os.fspath(self.folder / FOLDER), intra_threads=torch.get_num_threads())
+    def open(self, kind: str, workers: int = 1) -> Any:
+        """`kind` is Translator or Generator. The workers share the weights and torch's number of threads."""
+        library, threads = import_engine(self.engine, "ctranslate2"), torch.get_num_threads()
+        workers = min(workers, threads)
+        path = os.fspath(self.folder / FOLDER)
+        return getattr(library, kind)(path, inter_threads=workers, intra_threads=threads // workers)
 
 
 def named(tokens: Tokens) -> list[str]:

@@ -11,13 +11,18 @@ from triptych.nn.beam import Hypothesis, SearchConfig
 from triptych.nn.tokens import Tokens
 from triptych.tasks.translation.predictor import TranslationPredictor
 
+_SENTENCES_FOR_A_WORKER = 16
+"""Small batches side by side stay in the processor's cache, and are up to twice as fast as one on all threads."""
+_PATIENCE = 1.4
+"""The engine ends a search once it has so many ended translations for each place in the beam. At 1 it loses BLEU."""
+
 
 class EngineTranslator(OnCTranslate2, TranslationPredictor):
     compared = "translations"
 
     def __init__(self, model: StoredModel, folder: Path) -> None:
         super().__init__(model, folder)
-        self._translator = self.open("Translator")
+        self._translator = self.open("Translator", workers=self.batch_size // _SENTENCES_FOR_A_WORKER)
 
     @classmethod
     def convert(cls, original: TranslationPredictor, folder: Path, *, int8: bool) -> str:
@@ -46,7 +51,9 @@ class EngineTranslator(OnCTranslate2, TranslationPredictor):
         rules = self.description.generation
         results = self._translator.translate_batch(
             list(map(named, sources)),
+            max_batch_size=_SENTENCES_FOR_A_WORKER,
             beam_size=config.beam_size,
+            patience=_PATIENCE,
             num_hypotheses=config.beam_size,
             length_penalty=config.length_penalty,
             no_repeat_ngram_size=config.no_repeat_ngram,
@@ -66,5 +73,5 @@ class EngineTranslator(OnCTranslate2, TranslationPredictor):
 
     def batch_losses(self, sources: Sequence[Tokens], targets: Sequence[Tokens]) -> list[tuple[float, int]]:
         sides: Any = ([named(tokens) for tokens in side] for side in (sources, targets))
-        results = self._translator.score_batch(*sides, max_input_length=0)
+        results = self._translator.score_batch(*sides, max_batch_size=_SENTENCES_FOR_A_WORKER, max_input_length=0)
         return [(-sum(result.log_probs), len(result.log_probs)) for result in results]
