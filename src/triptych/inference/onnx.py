@@ -4,19 +4,22 @@ import logging
 import os
 import warnings
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from triptych.core import Mixer
 from triptych.core.mixers import name_of
 from triptych.errors import InputError
 from triptych.inference.engines import import_engine
-from triptych.inference.predictor import OnnxGraph
+from triptych.inference.predictor import BATCH_SIZE, OnnxGraph
 
 GRAPH_FILE = "model.onnx"
+_ROWS_FOR_A_WORKER = 16
 
 
 def write_onnx(graph: OnnxGraph, path: Path, *, more_outputs: Sequence[str] = (), int8: bool = False) -> None:
@@ -57,11 +60,21 @@ def _write_quantised(model: Any, path: Path) -> None:
         logging.disable(logging.NOTSET)
 
 
-def open_session(path: str) -> Any:
-    runtime = _runtime("onnxruntime")
-    options = runtime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    return runtime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+class Session:
+    """A graph on ONNX Runtime. Parts of a batch run side by side, which is faster than all threads on all of it."""
+
+    def __init__(self, path: Path) -> None:
+        runtime, threads = _runtime("onnxruntime"), torch.get_num_threads()
+        self._workers, options = min(threads, BATCH_SIZE // _ROWS_FOR_A_WORKER), runtime.SessionOptions()
+        options.intra_op_num_threads = threads // self._workers
+        self._session = runtime.InferenceSession(os.fspath(path), options, providers=["CPUExecutionProvider"])
+
+    def __call__(self, inputs: Tensor, output: str) -> Tensor:
+        def run(part: Tensor) -> Tensor:
+            return torch.from_numpy(self._session.run([output], {self._session.get_inputs()[0].name: part.numpy()})[0])
+
+        with ThreadPoolExecutor(self._workers) as workers:
+            return torch.cat(list(workers.map(run, inputs.split(_ROWS_FOR_A_WORKER))))
 
 
 def _runtime(module: str) -> ModuleType:

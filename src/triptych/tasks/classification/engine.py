@@ -1,7 +1,7 @@
 """A classifier in int8, on ONNX Runtime."""
 
-import os
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from triptych.errors import require
 from triptych.inference.engines import OnEngine
-from triptych.inference.onnx import GRAPH_FILE, open_session, write_onnx
+from triptych.inference.onnx import GRAPH_FILE, Session, write_onnx
 from triptych.inference.predictor import BATCH_SIZE, OnnxGraph
 from triptych.inference.storage import StoredModel
 from triptych.tasks.classification.predictor import Classifier
@@ -26,7 +26,7 @@ class EngineClassifier(OnEngine, Classifier[Any, Any]):
 
     def __init__(self, model: StoredModel, folder: Path) -> None:
         super().__init__(model, folder)
-        self._encoder, self._head = (open_session(os.fspath(folder / name)) for name in self.files)
+        self._encoder, self._head = (Session(folder / name) for name in self.files)
 
     @classmethod
     def convert(cls, original: Classifier[Any, Any], folder: Path, *, int8: bool) -> str:
@@ -50,14 +50,8 @@ class EngineClassifier(OnEngine, Classifier[Any, Any]):
             super().require_part(name)
 
     def features(self, encoded: Sequence[Any], batch_size: int = BATCH_SIZE, **options: Any) -> Tensor:
-        def through(inputs: Tensor) -> Tensor:
-            return _run(self._encoder, inputs, "features")
-
+        through = partial(self._encoder, output="features")
         return super().features(encoded, batch_size, through=through, **options)  # type: ignore[safe-super]
 
     def logits(self, encoded: Sequence[Any], batch_size: int = BATCH_SIZE, **options: Any) -> Tensor:
-        return _run(self._head, self.features(encoded, batch_size, **options), "logits")
-
-
-def _run(session: Any, inputs: Tensor, output: str) -> Tensor:
-    return torch.from_numpy(session.run([output], {session.get_inputs()[0].name: inputs.numpy()})[0])
+        return self._head(self.features(encoded, batch_size, **options), "logits")
