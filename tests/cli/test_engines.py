@@ -1,6 +1,7 @@
 """Exports that run on another library, through the commands. The oracle is the run that they came from."""
 
 import json
+import pickle
 import re
 import shutil
 
@@ -38,8 +39,10 @@ def exported(trained, tmp_path_factory):
 @pytest.mark.parametrize("task", TASKS)
 def test_an_export_reports_its_agreement_and_scores_as_its_run_does(trained, exported, configs, task):
     folder, message = exported(task)
-    (agreement,) = re.findall(r"^On \d+ validation examples, .*% of .* equal the original's.", message)
+    (agreement,) = re.findall(r"^On validation data, .*% of \d\d?\d? .* equal the original's.", message)
     assert agreement in (folder / "README.md").read_text(encoding="utf-8")
+    assert pickle.loads(pickle.dumps(model := load(folder)))(INPUTS[task]) == model(INPUTS[task])
+    assert not hasattr(model, "network")
     assert not list(folder.rglob("*.safetensors"))
     path = json.loads((trained(task) / "results.json").read_bytes())["data"]["path"]
     expected, found = (
@@ -82,7 +85,19 @@ def test_the_agreement_is_the_share_of_equal_results(trained, tmp_path):
     message = triptych("export", trained("translation"), tmp_path / "out", *flags).err
     ours, theirs = (load(model)(sources) for model in (trained("translation"), tmp_path / "out"))
     equal = sum(a["translation"] == b["translation"] for a, b in zip(ours, theirs, strict=True))
-    assert f"On 50 given inputs, {equal / 50:.1%} of the translations equal" in message
+    assert f"On the given inputs, {equal / 50:.1%} of 50 translations equal" in message
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("task", ["translation", "documents"])
+def test_several_threads_give_the_results_of_one_in_order(exported, task):
+    inputs = [text for text, _ in (tiny.pairs if task == "translation" else tiny.documents)(70)]
+    expected, threads = load(exported(task)[0])(inputs), torch.get_num_threads()
+    torch.set_num_threads(3)
+    try:
+        assert load(exported(task)[0])(inputs) == expected
+    finally:
+        torch.set_num_threads(threads)
 
 
 def test_a_poor_agreement_is_a_warning(trained, tmp_path, monkeypatch):
@@ -93,12 +108,12 @@ def test_a_poor_agreement_is_a_warning(trained, tmp_path, monkeypatch):
     outcome = triptych(
         "export", trained("translation"), tmp_path / "out", *FORMATS["translation"], "--compare_on", given
     )
-    assert re.search(r"warning: On 20 given inputs, \d\.\d% of the translations equal", outcome.err)
+    assert re.search(r"warning: On the given inputs, \d\.\d% of 20 translations equal", outcome.err)
 
 
 def test_a_model_without_data_is_compared_on_a_shipped_sample(published, tmp_path):
     assert (
-        "On 256 inputs of a shipped sample"
+        "On a shipped sample, 100.0% of 256 likeliest next tokens"
         in triptych("export", published("gpt2"), tmp_path, *FORMATS["translation"]).err
     )
 

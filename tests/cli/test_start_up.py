@@ -67,6 +67,18 @@ def test_a_remembered_summary_follows_every_change(configs, tmp_path):
     assert "is damaged, so it is made again" in show().err
 
 
+def test_a_remembered_summary_follows_a_link(configs, tmp_path):
+    link, command = tmp_path / "project" / "data", ("data", "-c", configs["documents"], "--json", "--data.path")
+    link.parent.mkdir()
+    for count in (60, 75):
+        link.symlink_to(tiny.write_table(tmp_path / "store" / str(count) / "train.csv", tiny.documents(count)).parent)
+        (tmp_path / "store" / "75").mkdir(exist_ok=True)
+        for _ in range(2):
+            assert sum(triptych(*command, link).objects[0]["splits"].values()) == count
+        link.unlink()
+    assert "does not exist" in refusal(*command, link)
+
+
 def test_a_warning_of_an_unused_setting_is_given_every_time(configs, tmp_path):
     (tmp_path / "extra.yaml").write_text("model: {optimizer: {decay: 0.5}}")
     for _ in range(2):

@@ -1,6 +1,9 @@
 """The oracle is the model that was exported. Weights are random, so that no zero or unit hides a misplaced one."""
 
+import operator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields, replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -138,6 +141,10 @@ def test_draws_follow_the_originals_probabilities_and_a_seed_repeats_them(tmp_pa
     np.testing.assert_allclose(found[1], expected[1], atol=80)
     first, again, other = (exported(TEXTS, temperature=3, seed=seed) for seed in (1, 1, 2))
     assert first == again != other
+    seeded = [partial(exported, TEXTS[:1], seed=seed, max_new_tokens=10) for seed in range(16)]
+    with ThreadPoolExecutor(4) as threads:
+        assert list(threads.map(operator.call, seeded)) == list(map(operator.call, seeded))
+    assert exported(TEXTS, temperature=1e-40, max_new_tokens=5) == exported(TEXTS, max_new_tokens=5)
     assert exported(TEXTS, temperature=3) != exported(TEXTS, temperature=3)
 
 
@@ -153,6 +160,7 @@ def test_int8_is_smaller_and_close(tmp_path):
     ("task", "core"),
     [
         *(("language_model", {name: value}) for name, value in REFUSED.items()),
+        ("language_model", {"qk_norm": True, "norm_epsilon": 0.01}),
         ("language_model", {"yarn_factor": 2, "yarn_length": 16, "positions": "rotary"}),
         *(("translation", core) for core in ({"positions": "alibi"}, {"qk_norm": True})),
     ],
@@ -162,6 +170,26 @@ def test_a_setting_that_the_engine_lacks_is_refused_by_name(tmp_path, task, core
     with pytest.raises(InputError, match=f"CTranslate2 has .*model.core.{next(iter(core))}"):
         both(tmp_path, saved(tmp_path, task, core))
     assert not (tmp_path / "exported").exists()
+
+
+@pytest.mark.parametrize("placement", ["pre", "post"])
+def test_int8_survives_a_last_norm_with_one_huge_channel(tmp_path, placement):
+    """As GPT-2's has. The output layer scales it back, so it must not drown the others."""
+    model = load(saved(tmp_path, "language_model", {"norm_placement": placement}), "cpu")
+    decoder = model.network.decoder
+    norm = decoder.norm if placement == "pre" else decoder.blocks[-1].feedforward.norm
+    windows = model.encode([" ".join(TEXTS)])
+
+    def error(folder):
+        model.save(folder / "original")
+        expected, found = (each.record_windows(windows)[0].losses for each in both(folder, folder / "original", True))
+        return np.abs(found - expected).mean()
+
+    usual = error(tmp_path / "usual")
+    norm.weight.data[0] *= 300
+    norm.bias.data[0] *= 300
+    model.network.output_table.data[:, 0] /= 300
+    assert error(tmp_path / "huge") < 1.5 * usual
 
 
 def test_a_repetition_penalty_is_refused(tmp_path):

@@ -37,14 +37,14 @@ def main(arguments: list[str]) -> None:
 
 
 def _summary(config: "Config", question: object, words: list[str]) -> dict[str, Any]:
-    """`words` are the settings' values. One may name a file that holds a whole section."""
+    """`words` are the settings' values, as they were typed."""
     from triptych.training.unused import check_used, unused_settings
 
     data, watched = config.build_data(), None
     if not (code_in(config.settings) or config.settings["model"].get("pretrained")):
         paths = set(itertools.islice(_sources(data), _MOST_WATCHED))
         if None not in paths and len(paths) < _MOST_WATCHED:
-            watched = Watched.now([*filter(None, paths), *filter(os.path.isfile, words)])
+            watched = Watched.now([*filter(None, paths), *_as_typed(words)])
     check_used(config, data)
     summary = data.summary
     if watched and not unused_settings(config, data):
@@ -53,12 +53,23 @@ def _summary(config: "Config", question: object, words: list[str]) -> dict[str, 
     return summary
 
 
+def _as_typed(words: list[str]) -> Iterator[str]:
+    """A config holds where a link leads, and not the link. And a file may hold a whole section of settings."""
+    for path in map(os.path.expanduser, words):
+        if os.path.lexists(path):
+            yield path
+        elif os.sep in path:  # The stem of a corpus's two sides.
+            yield path.rpartition(os.sep)[0]
+
+
 def _sources(data: "PlannedData") -> Iterator[Path | None]:
     """Where a change could change the data. None stands for a source that is not on this machine."""
     for member in data.members.values():
         root, reader = Path(member.options.path).expanduser(), member.reader()
         if root.exists():
-            yield from itertools.chain([root, root.parent], root.rglob("*"))
+            yield from (root, root.parent)
+            for folder, _, names in os.walk(root, followlinks=True):
+                yield from (Path(folder, name) for name in ("", *names))
         elif next(iter(reader.files()), None) is None:
             yield None
         for file in reader.files():

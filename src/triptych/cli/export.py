@@ -15,8 +15,6 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_COMPARED = 256
-
 
 def main(arguments: list[str]) -> None:
     parser = Parser("export", "Writes a run's best model to a folder that needs neither the run nor its data.")
@@ -33,8 +31,8 @@ def main(arguments: list[str]) -> None:
     parser.add_argument(
         "--compare_on",
         metavar="INPUT",
-        help=f"with ctranslate2 or --int8: compare with the original on the first {_COMPARED} of these inputs; "
-        "default: the run's validation split, or else a shipped sample",
+        help="with ctranslate2 or --int8: compare with the original on these inputs, as predict reads them; "
+        "default: the run's own data, or else a shipped sample",
     )
     options = parser.parse_args(arguments)
     require(not options.int8 or options.format in ("onnx", "ctranslate2"), "--int8 needs --format ctranslate2 or onnx.")
@@ -62,24 +60,30 @@ def main(arguments: list[str]) -> None:
 
 
 def _compared_inputs(options: argparse.Namespace, model: "Predictor[Any, Any, Any]") -> tuple[list[Any], str]:
+    from triptych.inference.engines import COMPARED
     from triptych.inference.folder import RunFolder
 
     def read(path: object, column: str | None = None) -> list[Any]:
         items = model.reader_type(model.description, lambda _: None, column).open([str(path)]).items
-        return [item.value for item in itertools.islice(items, _COMPARED)]
+        return [item.value for item in itertools.islice(items, COMPARED)]
 
     if options.compare_on is not None:
-        return read(options.compare_on), "given inputs"
+        try:
+            return read(options.compare_on), "the given inputs"
+        except InputError as error:
+            hint = " `export` has no such option, so save the inputs in a file of their own." * (" --" in str(error))
+            raise InputError(f"--compare_on: {error}{hint}") from error
     if (run := RunFolder(options.run)).config.is_file():
         from triptych.training.evaluation import sample_examples
         from triptych.training.evaluation_data import EvaluationData
 
-        with suppress(InputError):
-            examples = sample_examples(EvaluationData(run, model, [], own_split="validation"), _COMPARED)
-            return [example.input for example in examples], "validation examples"
+        for split, name in {"validation": "validation data", "train": "training data"}.items():
+            with suppress(InputError):
+                examples = sample_examples(EvaluationData(run, model, [], own_split=split), COMPARED)
+                return [example.input for example in examples], name
     try:
         inputs = read(SAMPLES / model.sample[0], model.sample[1])
     except InputError as error:
         raise InputError("The export is compared with the original: give some inputs as --compare_on.") from error
-    logger.info("The model has no validation data here, so a shipped sample stands in: give your own as --compare_on.")
-    return inputs, "inputs of a shipped sample"
+    logger.info("The model has no data here, so a shipped sample stands in: give your own as --compare_on.")
+    return inputs, "a shipped sample"

@@ -61,7 +61,7 @@ def require_convertible(predictor: Predictor[Any, Any, Any], *, has_encoder: boo
     is_known = dict.fromkeys(_ANY_VALUE, True) | {
         "activation": core.activation in _ACTIVATIONS | _GATED,
         "positions": core.positions != "alibi" or not has_encoder,
-        "qk_norm": not has_encoder,
+        "qk_norm": not has_encoder and (core.norm_epsilon or 0) <= 1e-5,  # The engine has one epsilon for all.
         "rotary_base": not isinstance(core.rotary_base, list),
         "yarn_factor": core.rotary_scaling == "llama3" and not has_encoder,
     }
@@ -77,7 +77,7 @@ def encoder_spec(core: CoreConfig, stack: Stack, embedding: TextEmbedding, max_l
     return spec
 
 
-def decoder_spec(core: CoreConfig, network: Any, max_length: int) -> Any:
+def decoder_spec(core: CoreConfig, network: Any, max_length: int, *, int8: bool) -> Any:
     stack, embedding = network.decoder, network.embedding
     own = {"with_encoder_attention": hasattr(network, "encoder"), "alibi": core.positions == "alibi"}
     spec = specs().TransformerDecoderSpec(len(stack.blocks), core.heads, **_options(core, embedding), **own)
@@ -85,7 +85,22 @@ def decoder_spec(core: CoreConfig, network: Any, max_length: int) -> Any:
     spec.embeddings.weight, spec.projection.weight = _array(embedding.tokens.weight), _array(network.output_table)
     if (bias := getattr(network, "output_bias", None)) is not None:
         spec.projection.bias = _array(bias)
+    if int8:
+        _even_out(spec.projection, spec.layer_norm if core.norm_placement == "pre" else spec.layer[-1].ffn.layer_norm)
     return spec
+
+
+def _even_out(projection: Any, norm: Any) -> None:
+    """Moves the last norm's bias and largest gains into the output layer, which leaves the probabilities as they are.
+
+    A few huge channels, as GPT-2 has, would use up the range of 8 bits, and so would what all rows have in common.
+    """
+    weight, gains = projection.weight - projection.weight.mean(0), np.abs(norm.gamma)
+    excess = np.maximum(gains / max(np.median(gains), 1e-12), 1, dtype=np.float32)
+    projection.weight, norm.gamma = weight * excess, norm.gamma / excess
+    if hasattr(norm, "beta"):
+        projection.bias = weight @ norm.beta + (projection.bias if projection.has_bias() else 0)
+        norm.beta = np.zeros_like(norm.beta)
 
 
 def write_spec(spec: Any, predictor: Predictor[Any, Any, Any], folder: Path, *, int8: bool) -> str:

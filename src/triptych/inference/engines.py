@@ -18,7 +18,8 @@ from triptych.plugins import Plugin
 
 TITLES = {"ctranslate2": "CTranslate2", "onnx": "ONNX Runtime"}
 """By the name of their format, which is also that of their extra."""
-_LEAST_AGREEMENT = 0.8
+COMPARED = 256
+"""The most results that an export is compared in."""
 
 
 class OnEngine(Predictor[Any, Any, Any]):
@@ -31,6 +32,8 @@ class OnEngine(Predictor[Any, Any, Any]):
     """What the first cell of a result is called, in the plural."""
     compared_with: ClassVar[Mapping[str, Any]] = {}
     """The options under which results are compared with the original's."""
+    least_agreement: ClassVar[float] = 0.8
+    """Below this share of equal results, the export warns."""
 
     def __init__(self, model: StoredModel, folder: Path) -> None:
         self.spec, self.config, self.description = model.spec, model.config, model.description
@@ -45,8 +48,12 @@ class OnEngine(Predictor[Any, Any, Any]):
         """Writes the engine's files, or refuses a setting that it lacks. Returns a paragraph for the model card."""
 
     @classmethod
-    def for_comparing(cls, item: Any) -> Any:
-        return item
+    def for_comparing(cls, inputs: Sequence[Any]) -> list[Any]:
+        return list(inputs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Neither its class nor an engine can be pickled, so another process opens the folder anew."""
+        return _reopened, (self.stored(), self.folder, self.engine)
 
     @property
     def device(self) -> torch.device:
@@ -57,11 +64,19 @@ class OnEngine(Predictor[Any, Any, Any]):
         refuse_without_network(self.name or "This model", self.engine)
 
 
+class _NoNetwork(InputError, AttributeError):
+    pass
+
+
 def refuse_without_network(name: str, engine: str) -> NoReturn:
-    raise InputError(
-        f"{name} runs on {TITLES[engine]}, where it can only predict and be scored: use the model that it was "
-        "exported from."
+    raise _NoNetwork(
+        f"{name} runs on {TITLES[engine]}, and has no torch network to look into, train, or change in its settings or "
+        "length: use the model that it was exported from."
     )
+
+
+def _reopened(model: StoredModel, folder: Path, engine: str) -> OnEngine:
+    return engine_type(model.spec.predictor_type, engine)(model, folder)
 
 
 def engine_type(kind: type[Predictor[Any, Any, Any]], engine: str) -> type[OnEngine]:
@@ -87,15 +102,18 @@ def measure_agreement(
 ) -> Agreement:
     """`source` says what the inputs are."""
     original.warns = exported.warns = False
-    inputs = [exported.for_comparing(item) for item in inputs]
+    inputs = exported.for_comparing(inputs)
     results = (map(model.result_cells, model(inputs, **exported.compared_with)) for model in (original, exported))
     pairs = [(ours, theirs) for ours, theirs in zip(*results, strict=True) if ours[-1] is not None]
     require(pairs, f"The {source} are all blank, so the export cannot be compared with the original.")
-    start = f"On {len(pairs):,} {source}"
+    start, least = f"On {source}", exported.least_agreement
     if isinstance(pairs[0][0][0], float):  # A regressor's values are never quite equal.
-        values = [ours[0] for ours, _ in pairs]
-        error, spread = statistics.fmean(abs(a[0] - b[0]) for a, b in pairs), statistics.pstdev(values)
-        text = f"{start}, values differ from the original's by {error:.3g} on average. Its own deviate by {spread:.3g}."
-        return Agreement(text, error > (1 - _LEAST_AGREEMENT) * spread > 0)
+        error = statistics.fmean(abs(ours[0] - theirs[0]) for ours, theirs in pairs)
+        spread = statistics.pstdev(ours[0] for ours, _ in pairs)
+        text = (
+            f"{start}, {len(pairs):,} values differ from the original's by {error:.3g} on average. The original's "
+            f"values have a standard deviation of {spread:.3g}."
+        )
+        return Agreement(text, error > (1 - least) * spread > 0)
     share = statistics.fmean(ours[0] == theirs[0] for ours, theirs in pairs)
-    return Agreement(f"{start}, {share:.1%} of the {exported.compared} equal the original's.", share < _LEAST_AGREEMENT)
+    return Agreement(f"{start}, {share:.1%} of {len(pairs):,} {exported.compared} equal the original's.", share < least)

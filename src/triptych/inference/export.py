@@ -78,10 +78,11 @@ def export_to_engine(
         engine in predictor.engines, f"{TITLES[engine]} cannot run a model of the {predictor.task} task: use {others}."
     )
     kind, model = engine_type(type(predictor), engine), replace(predictor.stored(), engine=engine)
+    inputs, source = find_inputs(predictor)
     with _filling(folder) as partial:
         usage = kind.convert(predictor, partial, int8=int8)
         write_model(partial, model)
-        agreement = measure_agreement(predictor, kind(model, partial), *find_inputs(predictor))
+        agreement = measure_agreement(predictor, kind(model, partial), inputs, source)
         notes = [f"It runs on {TITLES[engine]}. {usage}", agreement.text]
         notes += ["The results below are the original's."] * bool(results)
         (partial / "README.md").write_text(model_card(predictor, partial, results, notes), encoding="utf-8")

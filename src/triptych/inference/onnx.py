@@ -52,12 +52,13 @@ def _write_quantised(model: Any, path: Path) -> None:
     """The blocks' matrices. The head's products are of another operator, and stay in fp32."""
     quantization = _runtime("onnxruntime.quantization")
     del model.graph.value_info[:]  # The quantiser infers shapes anew, and refuses those that it names otherwise.
-    logging.disable(logging.WARNING)  # It advises on the root logger.
+    # It advises on the root logger, which would get a handler for good if it had none.
+    logging.root.addHandler(silent := logging.NullHandler())
     try:
         # Without VNNI, a CPU sums pairs of 8-bit products in 16 bits, which weights of 7 bits cannot overflow.
         quantization.quantize_dynamic(model, path, ["MatMul"], per_channel=True, reduce_range=True)
     finally:
-        logging.disable(logging.NOTSET)
+        logging.root.removeHandler(silent)
 
 
 class Session:

@@ -1,7 +1,8 @@
 """A language model on CTranslate2."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from triptych.inference import ctranslate2
 from triptych.inference.ctranslate2 import OnCTranslate2, named
-from triptych.inference.engines import import_engine
+from triptych.inference.engines import COMPARED, import_engine
 from triptych.inference.storage import StoredModel
 from triptych.nn.beam import Hypothesis
 from triptych.nn.generation import NO_RULES
@@ -17,8 +18,12 @@ from triptych.nn.sampling import SamplingConfig
 from triptych.nn.tokens import Tokens
 from triptych.tasks.language_model.predictor import LanguagePredictor
 
-_COMPARED_PROMPT = 200
-"""Characters."""
+_COMPARED_PROMPT, _COMPARED_TEXT = 200, 20_000
+"""In characters."""
+_WORD = re.compile(r"\S{1,20}")
+_DRAWING = threading.Lock()
+"""The engine has one seed for the whole process."""
+_COLDEST = 1e-10
 
 Drawn = list[tuple[int, float]]
 """Tokens with their log-probabilities."""
@@ -39,22 +44,30 @@ class EngineLanguageModel(OnCTranslate2, LanguagePredictor):
         for rule in ("repetition_penalty", "no_repeat_ngram"):
             if (value := getattr(data.generation, rule)) != getattr(NO_RULES, rule):
                 ctranslate2.refuse(f"{rule} that counts the prompt, and this model's is", value)
-        decoder = ctranslate2.decoder_spec(original.config.core, original.network, data.max_length)
+        decoder = ctranslate2.decoder_spec(original.config.core, original.network, data.max_length, int8=int8)
         spec = ctranslate2.specs().TransformerDecoderModelSpec(decoder)
         spec.register_vocabulary(named(range(data.vocabulary_size)))
         return ctranslate2.write_spec(spec, original, folder, int8=int8)
 
     @classmethod
-    def for_comparing(cls, item: Any) -> str:
-        """Without its last word, since a whole text would only be followed by its end."""
-        return re.sub(r"(?<=\S)\s+\S+\s*$", "", (item or "")[:_COMPARED_PROMPT])
+    def for_comparing(cls, inputs: Sequence[Any]) -> list[Any]:
+        """Prompts that end at evenly spaced words of the texts, so that a few long texts give many comparisons."""
+        texts = [text for text in inputs if text]
+        cuts = [(text, word.end()) for text in texts for word in _WORD.finditer(text[:_COMPARED_TEXT])]
+        chosen = cuts[:: max(1, len(cuts) // COMPARED)][:COMPARED]
+        return [text[max(0, end - _COMPARED_PROMPT) : end] for text, end in chosen]
 
     def continue_batch(
         self, prompts: Sequence[Tokens], numbers: Sequence[int], config: SamplingConfig
-    ) -> Iterator[Hypothesis]:
-        if not config.is_greedy:  # The engine draws for a whole batch from one stream.
-            stream = np.random.default_rng(None if config.seed is None else [config.seed, *numbers])
+    ) -> Iterable[Hypothesis]:
+        if config.is_greedy:
+            return self._continued(prompts, config)
+        stream = np.random.default_rng(None if config.seed is None else [config.seed, *numbers])
+        with _DRAWING:  # It draws for a whole batch from one stream.
             import_engine(self.engine, "ctranslate2").set_random_seed(int(stream.integers(2**31)))
+            return list(self._continued(prompts, config))
+
+    def _continued(self, prompts: Sequence[Tokens], config: SamplingConfig) -> Iterator[Hypothesis]:
         longest_prompt = self.description.max_length + 1 - config.max_new_tokens
         # The engine treats a batch with a prompt of one token otherwise, so that goes alone too.
         plain = {row: prompt for row, prompt in enumerate(prompts) if 1 < len(prompt) <= longest_prompt}
@@ -76,7 +89,7 @@ class EngineLanguageModel(OnCTranslate2, LanguagePredictor):
         drawing = {
             "sampling_topk": min(config.top_k or 0, self.description.vocabulary_size),
             "sampling_topp": config.top_p or 1,
-            "sampling_temperature": config.temperature or 1,
+            "sampling_temperature": max(config.temperature or 1, _COLDEST),
         }
         self._generator.generate_batch(
             list(map(named, prompts)),

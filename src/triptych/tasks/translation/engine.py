@@ -19,6 +19,7 @@ _PATIENCE = 1.4
 
 class EngineTranslator(OnCTranslate2, TranslationPredictor):
     compared = "translations"
+    least_agreement = 0.5  # One other word makes another translation.
 
     def __init__(self, model: StoredModel, folder: Path) -> None:
         super().__init__(model, folder)
@@ -30,7 +31,7 @@ class EngineTranslator(OnCTranslate2, TranslationPredictor):
         core, network, data = original.config.core, original.network, original.description
         spec = ctranslate2.specs().TransformerSpec(
             ctranslate2.encoder_spec(core, network.encoder, network.embedding, data.max_length),
-            ctranslate2.decoder_spec(core, network, data.max_length),
+            ctranslate2.decoder_spec(core, network, data.max_length, int8=int8),
         )
         spec.register_source_vocabulary(vocabulary := named(range(data.vocabulary_size)))
         spec.register_target_vocabulary(vocabulary)
