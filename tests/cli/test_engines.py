@@ -21,7 +21,7 @@ FORMATS = {
     "documents": ["--format", "onnx", "--int8"],
     "images": ["--format", "onnx", "--int8"],
 }
-TASKS = [pytest.param(task, marks=[pytest.mark.slow] * (task == "images")) for task in FORMATS]
+TASKS = [pytest.param(task, marks=[pytest.mark.slow] * (task != "language_model")) for task in FORMATS]
 
 
 @pytest.fixture(scope="module")
@@ -65,7 +65,7 @@ def test_beam_search_gives_the_runs_translations_and_scores(trained, exported):
         assert theirs["score"] == pytest.approx(ours["score"], abs=1e-3)
 
 
-@pytest.mark.parametrize("task", TASKS[2:])
+@pytest.mark.parametrize("task", ["documents", TASKS[3]])
 def test_a_classifier_in_int8_is_close_in_probabilities_and_embeddings(trained, exported, task):
     original, model = load(trained(task), "cpu"), load(folder := exported(task)[0])
     options = {"long_documents": "windows"} if task == "documents" else {}
@@ -118,7 +118,7 @@ def test_a_model_without_data_is_compared_on_a_shipped_sample(published, tmp_pat
     )
 
 
-@pytest.mark.parametrize("task", ["translation", "documents"])
+@pytest.mark.parametrize("task", TASKS[::2])
 def test_what_needs_the_network_is_refused(exported, configs, tmp_path, task):
     folder, data = exported(task)[0], configs[task].parent
     table = f"{data}/{'pairs' if task == 'translation' else 'texts'}.csv"
@@ -134,6 +134,7 @@ def test_what_needs_the_network_is_refused(exported, configs, tmp_path, task):
     assert "runs on the CPU" in refusal("predict", folder, "--device", "cuda")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("task", "file"), [("translation", "ctranslate2/model.bin"), ("documents", "model.onnx")])
 def test_a_damaged_export_is_refused(exported, tmp_path, task, file):
     folder = shutil.copytree(exported(task)[0], tmp_path / "model")
