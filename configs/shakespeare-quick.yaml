@@ -1,4 +1,4 @@
-# Tiny Shakespeare by characters, within the budget of nanoGPT's CPU run. docs/results.md has its score and time.
+# Tiny Shakespeare by characters, within the budget of nanoGPT's CPU run. It has not been trained yet.
 task: language_model
 seed_everything: 0
 

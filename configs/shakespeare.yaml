@@ -1,4 +1,4 @@
-# Tiny Shakespeare by characters, for a GPU. docs/results.md has its score and time.
+# Tiny Shakespeare by characters, for a GPU. It has not been trained yet.
 task: language_model
 seed_everything: 0
 
