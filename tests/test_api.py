@@ -80,6 +80,7 @@ def test_ablate_takes_classes_and_gives_the_rows_of_its_report(configs, tmp_path
     assert triptych.ablate(*arguments, seeds=1, metric="loss") == rows
 
 
+@pytest.mark.slow
 def test_a_class_from_a_script_is_copied_into_the_run_with_what_it_refers_to(configs, tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
     environment = os.environ | {"PYTHONPATH": str(ROOT / "src")}

@@ -65,7 +65,7 @@ def test_beam_search_gives_the_runs_translations_and_scores(trained, exported):
         assert theirs["score"] == pytest.approx(ours["score"], abs=1e-3)
 
 
-@pytest.mark.parametrize("task", ["documents", TASKS[3]])
+@pytest.mark.parametrize("task", TASKS[2:])
 def test_a_classifier_in_int8_is_close_in_probabilities_and_embeddings(trained, exported, task):
     original, model = load(trained(task), "cpu"), load(folder := exported(task)[0])
     options = {"long_documents": "windows"} if task == "documents" else {}

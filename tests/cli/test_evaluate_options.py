@@ -19,6 +19,7 @@ OF_TRAINING = {
     **dict.fromkeys(["max_held_out", "num_workers", "batch_size", "batch_tokens", "train_crop", "image_size"], 4),
     **dict.fromkeys(["validation_fraction", "test_fraction", "token_dropout", "center_crop"], 0.2),
     "group_column": "id",
+    "shift_windows": "true",
     "min_validation": 9,
     "regression": "true",
     "tokens": "bytes",

@@ -118,7 +118,11 @@ OPTIONS = {
         "inspection/test_interventions.py": "bos",
         "cli/test_settings.py": "task trust_code device",
     },
-    "export": {"cli/test_export.py": "format", "cli/test_settings.py": "task trust_code"},
+    "export": {
+        "cli/test_export.py": "format",
+        "cli/test_engines.py": "int8 compare_on",
+        "cli/test_settings.py": "task trust_code",
+    },
     "deletion": {"cli/test_settings.py": "data.path examples picture json task trust_code device"},
 }
 OPTIONS["heads"] = OPTIONS["deletion"]
@@ -265,7 +269,7 @@ def test_task_trust_code_and_device_reach_the_loading_of_the_model(command, tmp_
     with mock.patch("triptych.inference.loading._load_predictor", side_effect=SystemExit) as load:
         triptych(command, tmp_path, *own, "--task=images", "--trust_code", *device)
     _, place, task, trust_code = load.call_args.args
-    assert (place.type, task, trust_code) == ("meta" if device else "cpu", "images", True)
+    assert (place, task, trust_code) == ("meta" if device else "cpu", "images", True)
 
 
 @pytest.mark.parametrize("command", ["deletion", "heads"])

@@ -36,6 +36,7 @@ def test_prepared_data_is_shown_alike_without_torch(configs, monkeypatch):
     assert "torch" not in modules
 
 
+@pytest.mark.slow
 def test_predicting_does_not_import_torchs_compiler(trained):
     done, modules = in_own_process("predict", trained("documents"))
     assert done.stdout.startswith("weather")

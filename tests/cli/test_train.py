@@ -148,7 +148,7 @@ def test_lightnings_own_flags_work(configs, tmp_path, monkeypatch, flags):
 @pytest.mark.parametrize(
     "preset",
     [
-        pytest.param(path.name, marks=[pytest.mark.slow] * path.name.startswith(("bench", "finetune")))
+        pytest.param(path.name, marks=[pytest.mark.slow] * path.name.startswith(("bench", "finetune", "joint")))
         for path in sorted(PRESETS.glob("*.yaml"))
         if "path: sample:" in path.read_text()
     ],
