@@ -80,6 +80,12 @@ def test_a_remembered_summary_follows_a_link(configs, tmp_path):
     assert "does not exist" in refusal(*command, link)
 
 
+def test_data_with_too_many_files_to_watch_is_not_remembered(configs, monkeypatch):
+    monkeypatch.setattr("triptych.cli.data._MOST_WATCHED", 20)
+    monkeypatch.setattr("triptych.cli.data.remember", lambda *_: pytest.fail("It would miss a change."))
+    assert triptych("data", "-c", configs["images"], "--json", "--data.batch_size=6").objects[0]["splits"]["train"]
+
+
 def test_a_warning_of_an_unused_setting_is_given_every_time(configs, tmp_path):
     (tmp_path / "extra.yaml").write_text("model: {optimizer: {decay: 0.5}}")
     for _ in range(2):

@@ -1,4 +1,3 @@
-import itertools
 import json
 import os
 from collections.abc import Iterator
@@ -40,17 +39,24 @@ def _summary(config: "Config", question: object, words: list[str]) -> dict[str, 
     """`words` are the settings' values, as they were typed."""
     from triptych.training.unused import check_used, unused_settings
 
-    data, watched = config.build_data(), None
-    if not (code_in(config.settings) or config.settings["model"].get("pretrained")):
-        paths = set(itertools.islice(_sources(data), _MOST_WATCHED))
-        if None not in paths and len(paths) < _MOST_WATCHED:
-            watched = Watched.now([*filter(None, paths), *_as_typed(words)])
+    data, is_foreign = config.build_data(), code_in(config.settings) or config.settings["model"].get("pretrained")
+    watched = None if is_foreign else _watch(data, words)
     check_used(config, data)
     summary = data.summary
     if watched and not unused_settings(config, data):
         prepared = (path for member in data.members.values() for path in [member.folder, *member.folder.rglob("*")])
         remember(question, summary, watched, Watched.now(prepared))
     return summary
+
+
+def _watch(data: "PlannedData", words: list[str]) -> Watched | None:
+    """All of its sources, or none."""
+    paths = set[Path]()
+    for path in _sources(data):
+        if path is None or len(paths) >= _MOST_WATCHED:
+            return None
+        paths.add(path)
+    return Watched.now([*paths, *_as_typed(words)])
 
 
 def _as_typed(words: list[str]) -> Iterator[str]:
