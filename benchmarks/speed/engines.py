@@ -9,13 +9,13 @@ import sacrebleu
 import torch
 
 import triptych
+from benchmarks.speed.beam_peers import WARM_UP
+from benchmarks.speed.gpt2_peer import NEW_TOKENS, PROMPTS
 from benchmarks.speed.job import Job, measurement
 from benchmarks.speed.machine import timed
 from triptych import cli
 
 LANGUAGE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_PROMPTS = ["The history of the printing press begins", "To make a good loaf of bread, you first need"]
-_NEW_TOKENS, _WARM_UP = 80, 16
 
 
 def prepare_translator(job: Job) -> dict[str, Any]:
@@ -27,8 +27,8 @@ def prepare_classifier(job: Job) -> dict[str, Any]:
 
 
 def prepare_language_model(job: Job) -> dict[str, Any]:
-    (prompts := job.folder / "prompts.txt").write_text("\n".join(_PROMPTS), encoding="utf-8")
-    return _export(job, LANGUAGE_MODEL, "ctranslate2", {"inputs": _PROMPTS}, f"--compare_on={prompts}")
+    (prompts := job.folder / "prompts.txt").write_text("\n".join(PROMPTS), encoding="utf-8")
+    return _export(job, LANGUAGE_MODEL, "ctranslate2", {"inputs": PROMPTS}, f"--compare_on={prompts}")
 
 
 def _prepare_trained(job: Job, engine: str, config: str, owner: str) -> dict[str, Any]:
@@ -65,8 +65,8 @@ def _run(job: Job, folder: Any = None) -> dict[str, Any]:
     test = json.loads((job.folder / "test.json").read_bytes())
     model, inputs = triptych.load(folder or test["original"], "cpu"), test["inputs"]
     is_writer = model.task == "language_model"
-    options = {"max_new_tokens": _NEW_TOKENS, "temperature": 0, "batch_size": 1} if is_writer else {}
-    model(inputs[:_WARM_UP], **options | ({"max_new_tokens": 4} if is_writer else {}))
+    options = {"max_new_tokens": NEW_TOKENS, "temperature": 0, "batch_size": 1} if is_writer else {}
+    model(inputs[:WARM_UP], **options | ({"max_new_tokens": 4} if is_writer else {}))
     results, seconds = timed("cpu", lambda: model(inputs, **options))
     outputs = [model.result_cells(result)[0] for result in results]
     if is_writer:

@@ -9,16 +9,16 @@ from benchmarks.speed.machine import DTYPES, survey, timed
 
 MODEL = "openai-community/gpt2"
 _SHAPE = {"width": 768, "layers": 12, "feedforward": 3072, "vocabulary": 50257}
-_PROMPTS = ["The history of the printing press begins", "To make a good loaf of bread, you first need"]
-_NEW_TOKENS = 80
+PROMPTS = ["The history of the printing press begins", "To make a good loaf of bread, you first need"]
+NEW_TOKENS = 80
 
 Continue = Callable[[str, int], str]
 Encode = Callable[[str], list[int]]
 
 
 def generate(job: Job, continue_: Continue, encode: Encode) -> dict[str, Any]:
-    continue_(_PROMPTS[0], 4)
-    texts, seconds = timed(job.device, lambda: [continue_(prompt, _NEW_TOKENS) for prompt in _PROMPTS])
+    continue_(PROMPTS[0], 4)
+    texts, seconds = timed(job.device, lambda: [continue_(prompt, NEW_TOKENS) for prompt in PROMPTS])
     counts = [len(encode(text)) for text in texts]
     return measurement(sum(counts), sum(operations.language_model(_SHAPE, n) for n in counts), seconds, outputs=texts)
 
@@ -41,8 +41,8 @@ def _transformers(job: Job, attention: str | None = None, precision: str = "fp32
 def prepare(job: Job) -> dict[str, Any]:
     def seconds(attention: str, precision: str) -> float:
         continue_, _ = _transformers(job, attention, precision)
-        continue_(_PROMPTS[0], 2)
-        return timed(job.device, lambda: continue_(_PROMPTS[0], _NEW_TOKENS // 2))[1]
+        continue_(PROMPTS[0], 2)
+        return timed(job.device, lambda: continue_(PROMPTS[0], NEW_TOKENS // 2))[1]
 
     # One token at a time is bound by reading the weights, so bf16 may win even without instructions for it.
     return survey(job.device, seconds, list(DTYPES), "fp32")

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from triptych.core import CoreConfig, Stack
+from triptych.core.parts import build_norm
 from triptych.core.positions import LearnedBias
 from triptych.errors import InputError, require
 from triptych.inference.engines import OnEngine, import_engine
@@ -109,7 +110,7 @@ def write_spec(spec: Any, predictor: Predictor[Any, Any, Any], folder: Path, *, 
     spec.config.unk_token, spec.config.bos_token, spec.config.eos_token = named(
         [control.pad, control.start, control.end]
     )
-    spec.config.layer_norm_epsilon = core.norm_epsilon or (1e-6 if core.norm == "rms" else 1e-5)
+    spec.config.layer_norm_epsilon = build_norm(core).eps
     spec.validate()
     spec.optimize("int8" if int8 else None)
     (folder / FOLDER).mkdir()

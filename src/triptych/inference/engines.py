@@ -5,6 +5,7 @@ import importlib.util
 import statistics
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any, ClassVar, NamedTuple, NoReturn
@@ -53,7 +54,7 @@ class OnEngine(Predictor[Any, Any, Any]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Neither its class nor an engine can be pickled, so another process opens the folder anew."""
-        return _reopened, (self.stored(), self.folder, self.engine)
+        return open_on_engine, (replace(self.stored(), engine=self.engine), self.folder)
 
     @property
     def device(self) -> torch.device:
@@ -75,8 +76,9 @@ def refuse_without_network(name: str, engine: str) -> NoReturn:
     )
 
 
-def _reopened(model: StoredModel, folder: Path, engine: str) -> OnEngine:
-    return engine_type(model.spec.predictor_type, engine)(model, folder)
+def open_on_engine(model: StoredModel, folder: Path) -> OnEngine:
+    assert model.engine
+    return engine_type(model.spec.predictor_type, model.engine)(model, folder)
 
 
 def engine_type(kind: type[Predictor[Any, Any, Any]], engine: str) -> type[OnEngine]:
@@ -105,7 +107,7 @@ def measure_agreement(
     inputs = exported.for_comparing(inputs)
     results = (map(model.result_cells, model(inputs, **exported.compared_with)) for model in (original, exported))
     pairs = [(ours, theirs) for ours, theirs in zip(*results, strict=True) if ours[-1] is not None]
-    require(pairs, f"The {source} are all blank, so the export cannot be compared with the original.")
+    require(pairs, f"The export cannot be compared with the original on {source}: all are blank.")
     start, least = f"On {source}", exported.least_agreement
     if isinstance(pairs[0][0][0], float):  # A regressor's values are never quite equal.
         error = statistics.fmean(abs(ours[0] - theirs[0]) for ours, theirs in pairs)

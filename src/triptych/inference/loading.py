@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 
 from triptych.errors import InputError, listing, require
 from triptych.hardware import why_gpu_is_unusable
-from triptych.inference.engines import TITLES, engine_type, refuse_without_network
+from triptych.inference.engines import TITLES, open_on_engine, refuse_without_network
 from triptych.inference.folder import RunFolder, require_known_format
 from triptych.inference.predictor import Predictor
 from triptych.inference.published import Published, read_published
@@ -53,7 +53,7 @@ def _load_predictor(path: str | PathLike[str], device: Any, task: str | None, tr
     if model.engine:
         require(str(device) in ("auto", "cpu"), f"{path} runs on the CPU, with {TITLES[model.engine]}: drop --device.")
         with _reading(path):
-            return engine_type(model.spec.predictor_type, model.engine)(model, folder)
+            return open_on_engine(model, folder)
     assert model.read_weights is not None
     place, kind, weights = _device(device), model.spec.predictor_type, model.read_weights()
     with _reading(path):
