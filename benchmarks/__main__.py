@@ -15,9 +15,9 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.speed import start_up
-from benchmarks.speed.job import Job
-from benchmarks.speed.report import summarise, tables
-from benchmarks.speed.suite import SUITE
+from benchmarks.speed.job import Job, in_turn
+from benchmarks.speed.report import summarise, summarise_compiled, tables
+from benchmarks.speed.suite import SUITE, TRAINING
 
 NAMES = [*SUITE, start_up.NAME]
 
@@ -37,7 +37,8 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")
     parser.add_argument("--threads", type=positive, help="for every contender; default: torch's choice")
     parser.add_argument("--rounds", type=positive, default=3, help="times that each contender runs; default: 3")
-    parser.add_argument("--steps", type=positive, help="timed training steps, in fives; default: 15 to 40")
+    parser.add_argument("--steps", type=positive, help="timed training steps, in fives; default: 10 to 40")
+    parser.add_argument("--compile", action="store_true", help="measure what torch.compile gains in training instead")
     parser.add_argument("--work", type=Path, default=Path("runs/benchmarks"), help="keeps weights and each NAME.json")
     parser.add_argument("--json", action="store_true", help="print {name: {ratio, ...}} in place of the table")
     options = parser.parse_args()
@@ -45,7 +46,9 @@ def parse() -> argparse.Namespace:
         parser.exit(2, f"error: there is no benchmark {unknown[0]}: choose among {', '.join(NAMES)}.\n")
     if missing := [name for name in ("transformers", "timm", "ctranslate2") if not importlib.util.find_spec(name)]:
         parser.exit(2, f"error: {missing[0]} is missing: run pip install -e '.[benchmarks]'.\n")
-    options.names = options.names or NAMES
+    options.names = options.names or (TRAINING if options.compile else NAMES)
+    if options.compile and (others := [name for name in options.names if name not in TRAINING]):
+        parser.exit(2, f"error: --compile is for training, and {others[0]} trains nothing: leave one out.\n")
     for name in SUITE.keys() & options.names:
         if options.data and (data := SUITE[name].data) and not (options.data / data).is_dir():
             parser.exit(2, f"error: {options.data} has no folder {data}/, which {name} needs.\n")
@@ -76,14 +79,15 @@ def measure(name: str, options: argparse.Namespace) -> dict[str, Any]:
     job = Job(name, str((options.work / name).resolve()), data, options.device, options.steps or benchmark.steps)
     print(f"{name}: {benchmark.preparation}", file=sys.stderr)
     facts = in_own_process(benchmark.prepare, job, options.threads)
-    job.device, job.best = facts["device"], facts["best"]
+    job.device, job.best, job.rounds = facts["device"], facts["best"], options.rounds
+    if options.compile:
+        print("  compiling both sides, which takes minutes", file=sys.stderr)
+        return summarise_compiled(benchmark, facts, in_own_process("compiled.measure", job, options.threads))
     runs: dict[str, list[dict[str, Any]]] = {contender: [] for contender in benchmark.contenders}
-    for number in range(options.rounds):
-        # Every other round is reversed, so that a drift in the machine's speed favours no one.
-        for contender in list(runs)[:: -1 if number % 2 else 1]:
-            runs[contender].append(run := in_own_process(benchmark.contenders[contender], job, options.threads))
-            rate = f"{run['units'] / run['seconds']:,.1f} {benchmark.unit}/s, {run['megabytes']:,.0f} MB"
-            print(f"  round {number + 1}, {contender}: {rate}", file=sys.stderr)
+    for number, contender in in_turn(list(runs), options.rounds):
+        runs[contender].append(run := in_own_process(benchmark.contenders[contender], job, options.threads))
+        rate = f"{run['units'] / run['seconds']:,.1f} {benchmark.unit}/s, {run['megabytes']:,.0f} MB"
+        print(f"  round {number}, {contender}: {rate}", file=sys.stderr)
     return summarise(benchmark, facts, runs)
 
 
@@ -93,7 +97,8 @@ def main() -> None:
     try:
         for name in options.names:
             results[name] = measure(name, options)
-            (options.work / f"{name}.json").write_text(json.dumps(results[name], indent=2) + "\n", encoding="utf-8")
+            kept = options.work / f"{name}{'-compiled' * options.compile}.json"
+            kept.write_text(json.dumps(results[name], indent=2) + "\n", encoding="utf-8")
     finally:  # A benchmark that fails leaves the results of those before it.
         if results:
             print(json.dumps(results) if options.json else tables(results))

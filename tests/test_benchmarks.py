@@ -17,15 +17,18 @@ from benchmarks.speed.suite import SUITE
 from tests.support import tiny
 from tests.support.commands import ROOT
 from tests.support.commands import triptych as command
+from tests.support.hub import fetched
 from tests.support.tasks import task_from
 
 DATA = {"translation_training": "translation", "document_training": "documents", "vit_training": "images"}
+DATA |= {"llama_training": "language_model"}
 
 
-def shaped_like(name, configs):
+def shaped_like(name, configs, task=None, *flags):
     """The benchmark's model, on tiny data."""
-    data = task_from(configs[DATA[name]]).data.options.path
-    return task_from(Job(name, "", None, "cpu", 0).config, "--data.path", data, "--model.core.backend=explicit")
+    data = task_from(configs[task or DATA[name]]).data.options.path
+    config = Job(name, "", None, "cpu", 0).config
+    return task_from(config, "--data.path", data, "--model.core.backend=explicit", *flags)
 
 
 @pytest.mark.parametrize("name", DATA)
@@ -42,7 +45,24 @@ def test_a_peer_has_the_same_weights_to_train_and_the_count_of_operations_is_tor
     assert loss(batch).isfinite()
     with FlopCounterMode(display=False) as counter:
         task.network(*(batch[key] for key in ("source", "target", "inputs") if key in batch))
-    assert training._counted(batch, shape)["flops"] / 3 == pytest.approx(counter.get_total_flops(), rel=0.02)
+    length = batch["inputs"].shape[1] if name == "llama_training" else 0
+    masked = 2 * shape["layers"] * shape["width"] * length * (length - 1)  # torch counts the hidden half too.
+    counted = training._counted(batch, shape)["flops"] / 3
+    assert counted + masked == pytest.approx(counter.get_total_flops(), rel=0.02)
+
+
+@pytest.mark.slow
+def test_the_minilm_peer_trains_the_same_network(configs):
+    folder = fetched("sentence-transformers/all-MiniLM-L6-v2")
+    task = shaped_like("minilm_training", configs, "documents", f"--model.pretrained={folder}", "--model.pooling=cls")
+    shape, batch = training.shape_of(task.config, task.data), task.data.collate(task.data.plan.rows[:4])
+    peer, _ = training_peers.PEERS["documents"](shape, "eager")
+    tokens = batch["inputs"]
+    expected = peer.eval().bert(tokens, attention_mask=tokens != 0).last_hidden_state[:, 0]
+    assert_close(task.network.eval().features(tokens), expected, atol=1e-4, rtol=1e-4)
+    trained = (sum(w.numel() for w in model.parameters() if w.requires_grad) for model in (task.network, peer))
+    assert next(trained) == pytest.approx(next(trained), rel=0.01)
+    assert training._counted(batch, shape)["real"] == tokens.count_nonzero()
 
 
 def test_a_beam_multiplies_the_decoders_operations_alone():
@@ -81,6 +101,15 @@ def test_the_ratio_is_the_median_of_each_rounds_own():
     assert (result["ratio"], result["spread"]) == (2, [1.5, 3])
     expected = {"speed": 4, "megabytes": 8, "matmul_share": 0.2, "same_outputs": 0.5}
     assert result["contenders"]["peer at its best"].items() >= expected.items()
+
+
+def test_what_compiling_gains_is_taken_within_each_side():
+    seconds = {"triptych": 6, "triptych, compiled": 3, "peer": 12, "peer, compiled": 4}
+    runs = {name: [{"units": 1, "seconds": s}] for name, s in seconds.items()}
+    first_pass = dict(zip(seconds, (1, 31, 2, 22), strict=True))
+    result = report.summarise_compiled(SUITE["vit_training"], {"best": {}}, {"runs": runs, "first_pass": first_pass})
+    cells = "2.00× (2.00 to 2.00) | 3.00× (3.00 to 3.00) | 1.33× (1.33 to 1.33) | 30 and 20 |"
+    assert report.tables({"vit_training": result}).endswith(cells)
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from benchmarks.gpu.parts import Checks, Setup, Skipped
-from benchmarks.speed.job import WARM_UP, Job
+from benchmarks.speed.job import WARM_UP, Job, in_turn
 from benchmarks.speed.machine import peak_megabytes
 from benchmarks.speed.report import standing
 from benchmarks.speed.suite import SUITE
@@ -50,9 +50,8 @@ def checks(setup: Setup, part: str) -> Checks:
     def beside(contender: str) -> str:
         job, facts = prepared()
         runs: dict[str, list[dict[str, Any]]] = {"triptych": [], contender: []}
-        for number in range(1 if setup.is_rehearsal else 3):
-            for side in list(runs)[:: -1 if number % 2 else 1]:
-                runs[side].append(_call(benchmark.contenders[side], job))
+        for _, side in in_turn(list(runs), 1 if setup.is_rehearsal else 3):
+            runs[side].append(_call(benchmark.contenders[side], job))
         ours, theirs = (standing(runs["triptych"], runs[side], facts["matmul_rate"]) for side in runs)
         label = f"{benchmark.peer} with {', '.join(map(str, job.best.values()))}" if "peer" in contender else contender
         sides = [

@@ -10,6 +10,7 @@ from benchmarks.speed import operations
 from benchmarks.speed.job import Job, measurement
 from benchmarks.speed.machine import DTYPES, precisions, survey, timed
 from benchmarks.speed.marian import END, PAD
+from triptych.allocator import keep_some_freed_memory
 from triptych.core.attention import without_cudnn
 
 BEAM, WARM_UP = 5, 16
@@ -81,6 +82,7 @@ def ctranslate2_search(job: Job) -> Search:
 
 
 def find_best(job: Job) -> dict[str, Any]:
+    keep_some_freed_memory()
     by_length = sorted(read_test(job)["sources"], key=len)
     typical = by_length[len(by_length) // 2 :][: _BATCHES[-1]]
 
@@ -94,6 +96,7 @@ def find_best(job: Job) -> dict[str, Any]:
 
 
 def best(job: Job) -> dict[str, Any]:
+    keep_some_freed_memory()  # As Triptych does.
     return _run(job, marian_search(job, job.best["attention"], job.best["precision"]), job.best["batch"])
 
 
@@ -102,4 +105,5 @@ def documented(job: Job) -> dict[str, Any]:
 
 
 def ctranslate2(job: Job) -> dict[str, Any]:
+    keep_some_freed_memory()
     return _run(job, ctranslate2_search(job))

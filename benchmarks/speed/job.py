@@ -1,3 +1,4 @@
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ class Job:
     """The peer's fastest settings."""
     changes: list[str] = field(default_factory=list)
     """Flags that change the benchmark's config."""
+    rounds: int = 1
 
     @property
     def folder(self) -> Path:
@@ -31,6 +33,12 @@ class Job:
     @property
     def flags(self) -> list[str]:
         return ["--trainer.accelerator", self.device, *(["--data.path", self.data] if self.data else []), *self.changes]
+
+
+def in_turn(contenders: list[str], rounds: int) -> Iterator[tuple[int, str]]:
+    """With the round's number. Every other round is reversed, so that a drift in the machine's speed favours no one."""
+    for number in range(1, rounds + 1):
+        yield from ((number, contender) for contender in contenders[:: 1 if number % 2 else -1])
 
 
 def measurement(units: float, flops: float, seconds: float, **more: Any) -> dict[str, Any]:

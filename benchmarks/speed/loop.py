@@ -11,6 +11,8 @@ from benchmarks.speed.machine import DTYPES, clock
 
 Batch = dict[str, Any]
 """Tensors, with the batch's `real` tokens or images and its `flops`."""
+Loop = Callable[[list[Batch], int], dict[str, Any]]
+"""Trains on the batches, of which so many are not timed."""
 
 
 def train(

@@ -3,12 +3,13 @@
 from collections.abc import Iterable, Mapping
 
 Shape = Mapping[str, int]
-"""width, heads, layers and feedforward, and the sizes that the data decides."""
+"""width, heads, layers and feedforward, whether that is gated, and the sizes that the data decides."""
 
 
 def stack(shape: Shape, tokens: int, *, causal: bool = False) -> float:
     width, pairs = shape["width"], tokens * (tokens + 1) / 2 if causal else tokens**2
-    return 2 * shape["layers"] * width * (tokens * (4 * width + 2 * shape["feedforward"]) + 2 * pairs)
+    feedforward = (3 if shape.get("gated") else 2) * shape["feedforward"]
+    return 2 * shape["layers"] * width * (tokens * (4 * width + feedforward) + 2 * pairs)
 
 
 def classifier(shape: Shape, lengths: Iterable[int]) -> float:

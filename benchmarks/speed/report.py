@@ -9,11 +9,9 @@ _COLUMNS = ["benchmark", "contender", "speed", "Triptych's lead", "spread", "pea
 
 def standing(ours: list[dict[str, Any]], theirs: list[dict[str, Any]], matmul_rate: float | None) -> dict[str, Any]:
     """A contender's figures. A ratio is Triptych's speed over the contender's in the same round."""
-    ratios = [_speed(our) / _speed(their) for our, their in zip(ours, theirs, strict=True)]
     found = {
         "speed": median(map(_speed, theirs)),
-        "ratio": median(ratios),
-        "spread": [min(ratios), max(ratios)],
+        **_lead(ours, theirs),
         "megabytes": max(run["megabytes"] for run in theirs),
     }
     if matmul_rate:
@@ -24,6 +22,11 @@ def standing(ours: list[dict[str, Any]], theirs: list[dict[str, Any]], matmul_ra
         pairs = list(zip(ours[0]["outputs"], theirs[0]["outputs"], strict=True))
         found["same_outputs"] = sum(our == their for our, their in pairs) / len(pairs)
     return found
+
+
+def _lead(ours: list[dict[str, Any]], theirs: list[dict[str, Any]]) -> dict[str, Any]:
+    ratios = [_speed(our) / _speed(their) for our, their in zip(ours, theirs, strict=True)]
+    return {"ratio": median(ratios), "spread": [min(ratios), max(ratios)]}
 
 
 def summarise(benchmark: Benchmark, facts: dict[str, Any], runs: dict[str, list[dict[str, Any]]]) -> dict[str, Any]:
@@ -37,7 +40,20 @@ def summarise(benchmark: Benchmark, facts: dict[str, Any], runs: dict[str, list[
     }
 
 
+def summarise_compiled(benchmark: Benchmark, facts: dict[str, Any], found: dict[str, Any]) -> dict[str, Any]:
+    """The ratio is Triptych's lead when both sides are compiled."""
+    runs, first = found["runs"], found["first_pass"]
+    gains = {
+        side: _lead(runs[f"{side}, compiled"], runs[side]) | {"seconds": first[f"{side}, compiled"] - first[side]}
+        for side in ("triptych", "peer")
+    }
+    lead = _lead(runs["triptych, compiled"], runs["peer, compiled"])
+    return lead | {"peer": benchmark.peer, "best": facts["best"], "compiled": gains}
+
+
 def tables(results: dict[str, dict[str, Any]]) -> str:
+    if all("compiled" in result for result in results.values()):
+        return _markdown(_compiled_rows(results))
     beside_peers = {name: result for name, result in results.items() if "matmul_rate" in result}
     exports = {name: result for name, result in results.items() if "the original" in result.get("contenders", ())}
     parts = [_peers_table(beside_peers)] if beside_peers else []
@@ -48,6 +64,15 @@ def tables(results: dict[str, dict[str, Any]]) -> str:
 
 def _markdown(rows: list[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in (rows[0], ["---"] * len(rows[0]), *rows[1:]))
+
+
+def _compiled_rows(results: dict[str, dict[str, Any]]) -> list[list[str]]:
+    rows = [["benchmark", "Triptych's gain", "the peer's gain", "lead with both compiled", "seconds to compile"]]
+    for name, result in results.items():
+        sides = result["compiled"].values()
+        ratios = ["{:.2f}× ({:.2f} to {:.2f})".format(found["ratio"], *found["spread"]) for found in (*sides, result)]
+        rows.append([f"`{name}`", *ratios, " and ".join(f"{side['seconds']:.0f}" for side in sides)])
+    return rows
 
 
 def _export_rows(results: dict[str, dict[str, Any]]) -> list[list[str]]:

@@ -33,6 +33,8 @@ SUITE = {
     "translation_training": Benchmark("transformers' Marian", "tokens", "multi30k", *_TRAINING, steps=40),
     "document_training": Benchmark("transformers' BERT", "tokens", "imdb", *_TRAINING, steps=15),
     "vit_training": Benchmark("timm", "images", None, *_TRAINING, steps=20),
+    "llama_training": Benchmark("transformers' Llama", "tokens", None, *_TRAINING, steps=10),
+    "minilm_training": Benchmark("transformers' BERT", "tokens", "imdb", *_TRAINING, steps=10),
     "beam_search": Benchmark(
         "transformers' generate",
         "sentences",
@@ -68,3 +70,4 @@ SUITE = {
         "ONNX Runtime in int8", "texts", "clinc150/10-shot", _EXPORTING, "engines.prepare_classifier", _EXPORT
     ),
 }
+TRAINING = [name for name, benchmark in SUITE.items() if benchmark.steps]

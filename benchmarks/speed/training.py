@@ -13,7 +13,7 @@ import torch
 
 from benchmarks.speed import operations
 from benchmarks.speed.job import WARM_UP, Job, measurement
-from benchmarks.speed.loop import Batch, train
+from benchmarks.speed.loop import Batch, Loop, train
 from benchmarks.speed.machine import precisions
 from triptych import cli
 from triptych.allocator import keep_all_freed_memory
@@ -42,6 +42,10 @@ def shape_of(config: Any, source: Any) -> dict[str, Any]:
         shape |= {"patch": config.patch_size, "size": data.image.size, "channels": data.image.channels}
     else:
         shape |= {"vocabulary": data.vocabulary_size, "max_length": data.max_length}
+    if "glu" in config.core.activation:
+        shape["gated"] = True
+    if getattr(config, "pretrained", None):
+        shape["pretrained"] = config.pretrained
     return shape | {"task": source.task, "classes": len(getattr(data, "classes", []))}
 
 
@@ -73,8 +77,12 @@ def _counted(batch: Batch, shape: dict[str, Any]) -> Batch:
         sources, targets = (batch[side].count_nonzero(1).tolist() for side in ("source", "expected"))
         real, forward = sum(targets), operations.translator(shape, zip(sources, targets, strict=True))
     elif shape["task"] == "documents":
-        lengths = (batch["inputs"].count_nonzero(1) + 1).tolist()
+        # A pretrained model's inputs already hold the CLS token.
+        lengths = (batch["inputs"].count_nonzero(1) + ("pretrained" not in shape)).tolist()
         real, forward = sum(lengths), operations.classifier(shape, lengths)
+    elif shape["task"] == "language_model":
+        rows, length = batch["inputs"].shape
+        real, forward = rows * length, rows * operations.language_model(shape, length)
     else:
         real = len(batch["inputs"])
         forward = operations.classifier(shape, [1 + (shape["size"] // shape["patch"]) ** 2] * real)
@@ -102,11 +110,13 @@ def command(job: Job) -> dict[str, Any]:
 
 
 def bare_loop(job: Job) -> dict[str, Any]:
-    """The same model, arithmetic and allocator settings, without Lightning, loading or logging."""
+    return bare(job)(torch.load(job.folder / "planned.pt"), WARM_UP)
 
+
+def bare(job: Job) -> Loop:
+    """The same model, arithmetic and allocator settings, without Lightning, loading or logging."""
     task = build_task(job)[0].to(job.device)
     optimizer = torch.optim.AdamW(task.network.parameters(), 1e-4, fused=True)
-    batches, precision = torch.load(job.folder / "planned.pt"), precisions(job.device)[-1]
     keep_all_freed_memory()
 
     def loss(batch: Batch) -> torch.Tensor:
@@ -117,5 +127,8 @@ def bare_loop(job: Job) -> dict[str, Any]:
                 value.backward()
         return task.summed_loss(last) * batch["scale"]
 
-    with tf32(job.device == "cuda"):
-        return train(task, loss, optimizer, batches, job.device, precision)
+    def loop(batches: list[Batch], warm_up: int) -> dict[str, Any]:
+        with tf32(job.device == "cuda"):
+            return train(task, loss, optimizer, batches, job.device, precisions(job.device)[-1], warm_up)
+
+    return loop

@@ -1,4 +1,4 @@
-"""Marian, BERT and timm's ViT in the shapes of Triptych's models, with the same loss, clipping and optimiser."""
+"""Marian, BERT, Llama and timm's ViT in the shapes of Triptych's, with the same loss, clipping and optimiser."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -9,10 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from benchmarks.speed.job import Job
-from benchmarks.speed.loop import Batch, train
+from benchmarks.speed.job import WARM_UP, Job
+from benchmarks.speed.loop import Batch, Loop, train
 from benchmarks.speed.machine import precisions, survey
 from benchmarks.speed.marian import START, marian_config
+from triptych.allocator import keep_all_freed_memory
 from triptych.core.attention import without_cudnn
 from triptych.hardware import tf32
 
@@ -38,6 +39,8 @@ def _marian(shape: dict[str, Any], attention: str | None) -> Peer:
 def _bert(shape: dict[str, Any], attention: str | None) -> Peer:
     from transformers import BertConfig, BertForSequenceClassification
 
+    if "pretrained" in shape:
+        return _pretrained_bert(shape, attention)
     config = BertConfig(
         vocab_size=shape["vocabulary"],
         hidden_size=shape["width"],
@@ -52,11 +55,44 @@ def _bert(shape: dict[str, Any], attention: str | None) -> Peer:
         attn_implementation=attention,
     )
     model = BertForSequenceClassification(config)
+    return model, lambda batch: _class_loss(model, F.pad(batch["inputs"], (1, 0), value=START), batch["targets"])
+
+
+def _pretrained_bert(shape: dict[str, Any], attention: str | None) -> Peer:
+    from transformers import BertForSequenceClassification
+
+    model = BertForSequenceClassification.from_pretrained(
+        shape["pretrained"],
+        hidden_dropout_prob=shape["dropout"],
+        attention_probs_dropout_prob=0.0,
+        num_labels=shape["classes"],
+        attn_implementation=attention,
+    )
+    return model, lambda batch: _class_loss(model, batch["inputs"], batch["targets"])
+
+
+def _class_loss(model: nn.Module, tokens: Tensor, targets: Tensor) -> Tensor:
+    return F.cross_entropy(model(tokens, attention_mask=tokens != 0).logits, targets, label_smoothing=_SMOOTHING)
+
+
+def _llama(shape: dict[str, Any], attention: str | None) -> Peer:
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    config = LlamaConfig(
+        vocab_size=shape["vocabulary"],
+        hidden_size=shape["width"],
+        num_hidden_layers=shape["layers"],
+        num_attention_heads=shape["heads"],
+        intermediate_size=shape["feedforward"],
+        max_position_embeddings=shape["max_length"],
+        tie_word_embeddings=True,
+        attn_implementation=attention,
+    )
+    model = LlamaForCausalLM(config)
 
     def loss(batch: Batch) -> Tensor:
-        tokens = F.pad(batch["inputs"], (1, 0), value=START)
-        logits = model(tokens, attention_mask=tokens != 0).logits
-        return F.cross_entropy(logits, batch["targets"], label_smoothing=_SMOOTHING)
+        logits = model(batch["inputs"], use_cache=False).logits
+        return F.cross_entropy(logits.flatten(0, 1), batch["targets"].flatten())
 
     return model, loss
 
@@ -80,7 +116,7 @@ def _timm(shape: dict[str, Any], attention: str | None) -> Peer:
     return model, lambda batch: F.cross_entropy(model(batch["inputs"]), batch["targets"], label_smoothing=_SMOOTHING)
 
 
-PEERS = {"translation": _marian, "documents": _bert, "images": _timm}
+PEERS = {"translation": _marian, "documents": _bert, "images": _timm, "language_model": _llama}
 
 
 def _peer(job: Job, attention: str | None = None) -> Peer:
@@ -89,25 +125,39 @@ def _peer(job: Job, attention: str | None = None) -> Peer:
     return model.to(job.device), loss
 
 
-def _tuned(job: Job, batches: list[Batch], attention: str, precision: str, **options: int) -> dict[str, Any]:
+def tuned(job: Job, attention: str, precision: str, *, compiled: bool = False) -> Loop:
+    """The peer gets Triptych's setting of the allocator and, on a GPU, its TF32 and its choice of kernels."""
     model, loss = _peer(job, attention)
     optimizer = torch.optim.AdamW(model.parameters(), _RATE, fused=True)
-    with ExitStack() as settings:
-        if job.device == "cuda":  # The peer gets TF32 and the choice of kernels that Triptych makes.
-            settings.enter_context(tf32(True))
-            if job.name != "vit_training":
-                settings.enter_context(without_cudnn())
-        return train(model, loss, optimizer, batches, job.device, precision, **options)
+    keep_all_freed_memory()
+    if compiled:
+        loss = _compiled(loss)
+
+    def loop(batches: list[Batch], warm_up: int) -> dict[str, Any]:
+        with ExitStack() as settings:
+            if job.device == "cuda":
+                settings.enter_context(tf32(True))
+                if job.name != "vit_training":
+                    settings.enter_context(without_cudnn())
+            return train(model, loss, optimizer, batches, job.device, precision, warm_up)
+
+    return loop
+
+
+def _compiled(loss: Callable[[Batch], Tensor]) -> Callable[[Batch], Tensor]:
+    """With the loss inside the graph. A batch's counts stay out of it, since each new number could be a new graph."""
+    graph = torch.compile(loss)
+    return lambda batch: graph({name: value for name, value in batch.items() if isinstance(value, Tensor)})
 
 
 def find_best(job: Job) -> dict[str, Any]:
     batches, among = torch.load(job.folder / "planned.pt")[: 30 if job.device == "cuda" else 6], precisions(job.device)
-    return survey(job.device, lambda *choice: _tuned(job, batches, *choice, warm_up=2)["seconds"], among, among[-1])
+    return survey(job.device, lambda *choice: tuned(job, *choice)(batches, 2)["seconds"], among, among[-1])
 
 
 def best(job: Job) -> dict[str, Any]:
     """On Triptych's own batches, made beforehand: sorted by length, and with nothing left to load."""
-    return _tuned(job, torch.load(job.folder / "planned.pt"), **job.best)
+    return tuned(job, **job.best)(torch.load(job.folder / "planned.pt"), WARM_UP)
 
 
 def documented(job: Job) -> dict[str, Any]:

@@ -1,10 +1,6 @@
 """The published weights themselves. They download about 5 GB into the Hugging Face cache."""
 
-import os
-import subprocess
-import sys
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
@@ -13,22 +9,14 @@ from PIL import Image
 from sklearn.datasets import load_sample_images
 
 import triptych
-from tests.conftest import OUTER_ENVIRONMENT
 from tests.support import hooks, parity
-from tests.support.commands import ROOT
 from tests.support.commands import triptych as command
+from tests.support.hub import fetched
 from tests.support.published import reference
 
 pytestmark = [pytest.mark.slow, pytest.mark.hub]
 
 TEXTS = ["The T in GPT stands for", "What a dull, naïve film: I left after 20 minutes!", "Wonderful"]
-
-
-def fetched(name):
-    """In a process of its own, since this one is kept off the network."""
-    script = "import sys; from triptych.inference.hub import fetch; print(fetch(sys.argv[1]))"
-    environment = OUTER_ENVIRONMENT | {"PYTHONPATH": str(ROOT / "src")}
-    return Path(os.fsdecode(subprocess.check_output([sys.executable, "-c", script, name], env=environment)).strip())
 
 
 @pytest.mark.parametrize(
