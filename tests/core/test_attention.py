@@ -102,6 +102,16 @@ def test_a_callers_own_choice_of_kernel_is_kept(offered):
     assert offered == [(False, False), (True, False)]
 
 
+@pytest.mark.parametrize(("queries", "causal"), [(1, True), (5, False)])
+def test_a_step_of_a_large_search_equals_the_fused_kernel(queries, causal):
+    query, (key, value) = torch.randn(64, 4, queries, 32), torch.randn(2, 64, 4, 20, 32)
+    visibility = Visibility(key_mask=torch.arange(20) < torch.arange(64)[:, None], causal=causal)
+    with torch.profiler.profile() as profile:
+        output, _ = attend(query, key, value, visibility)
+    assert not any("dot_product" in event.name for event in profile.events())
+    assert_close(output, attend(query, key, value, visibility, backend="fused")[0])
+
+
 def test_bf16_on_a_cpu_stays_close_to_fp32():
     x = torch.randn(2, 2, 5, 8).bfloat16()
     assert_close(attend(x, x, x)[0], attend(x.float(), x.float(), x.float(), backend="explicit")[0].bfloat16())

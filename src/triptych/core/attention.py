@@ -15,6 +15,7 @@ from triptych.core.visibility import Visibility, places
 
 _SHORT = 64
 """On a CPU, the fused kernel spends more on setting up each head than on so few keys."""
+_FEW_QUERIES, _MANY_HEADS = 8, 256
 
 _SMALLEST_TILE = 64
 _QUERIES_AT_ONCE = 512
@@ -57,7 +58,13 @@ def dot_product_attention(embeddings: Tensor) -> tuple[Tensor, Tensor]:
 
 def _is_faster_explicitly(query: Tensor, key: Tensor) -> bool:
     # A compiled or exported graph must not depend on the length.
-    return query.is_cpu and query.requires_grad and not torch.compiler.is_compiling() and key.shape[-2] <= _SHORT
+    if not query.is_cpu or torch.compiler.is_compiling() or key.shape[-2] > _SHORT:
+        return False
+    if query.requires_grad:
+        return True
+    # In a step of a search. torch multiplies matrices of under 400 terms without its BLAS, and slowly.
+    is_step = query.shape[-2] <= _FEW_QUERIES < key.shape[-2] and query.shape[:-2].numel() >= _MANY_HEADS
+    return is_step and query.shape[-2] * key.shape[-2:].numel() >= 400
 
 
 def _explicit(

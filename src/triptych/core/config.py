@@ -107,7 +107,7 @@ class CoreConfig:
     stochastic_depth: float = 0.0
     """Chance that an example skips a sublayer of the last block. It rises to that evenly from block to block."""
     backend: Backend = "auto"
-    """How attention is computed. The result is the same. auto is fused, but for short training inputs on a CPU."""
+    """How attention is computed. The result is the same. auto is fused, but for some short inputs on a CPU."""
 
     def __post_init__(self) -> None:
         require_range(self, "model.core.", "width", "heads", "feedforward", "key_value_heads", low=1)

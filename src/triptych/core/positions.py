@@ -89,9 +89,7 @@ class Rotary(RelativePositions):
         else:
             cos, sin = _rotation_table(1 << (end - 1).bit_length(), layout, wheel, position_dtype(), x.device)
             cos, sin = cos[start:end], sin[start:end]
-        cos, sin = cos.to(x.dtype), sin.to(x.dtype)
-        first, second = x.chunk(2, dim=-1)
-        return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+        return x * cos.to(x.dtype) + x.roll(x.shape[-1] // 2, -1) * sin.to(x.dtype)
 
 
 class _Wheel(NamedTuple):
@@ -103,7 +101,7 @@ class _Wheel(NamedTuple):
 
 
 def _rotations(tokens: Tensor, layout: Visibility, wheel: _Wheel, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """The cosines and sines, each (tokens, width / 2)."""
+    """What multiplies a vector, and what multiplies it with its halves swapped. Each is (tokens, width)."""
     coordinates = layout.coordinates(tokens)
     pairs = wheel.width // 2 // coordinates.shape[1]
     pair = torch.arange(pairs, device=tokens.device, dtype=dtype)
@@ -124,7 +122,8 @@ def _rotations(tokens: Tensor, layout: Visibility, wheel: _Wheel, dtype: torch.d
         frequencies = frequencies.lerp(frequencies / wheel.yarn_factor, slowed)
         gain += 0.1 * math.log(wheel.yarn_factor)
     angles = (coordinates[:, :, None] * frequencies).flatten(1)
-    return gain * angles.cos(), gain * angles.sin()
+    cos, sin = gain * angles.cos(), gain * angles.sin()
+    return torch.cat([cos, cos], dim=1), torch.cat([-sin, sin], dim=1)
 
 
 @lru_cache(maxsize=32)
