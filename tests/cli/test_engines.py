@@ -68,7 +68,7 @@ def test_beam_search_gives_the_runs_translations_and_scores(trained, exported):
 @pytest.mark.parametrize("task", TASKS[2:])
 def test_a_classifier_in_int8_is_close_in_probabilities_and_embeddings(trained, exported, task):
     original, model = load(trained(task), "cpu"), load(folder := exported(task)[0])
-    options = {"long_documents": "windows"} if task == "documents" else {}
+    options = {"long_documents": "windows"} if task == "documents" else {"average_flips": True}
     expected, found = (each([*INPUTS[task], ""], **options) for each in (original, model))
     assert found == [each | {"probability": pytest.approx(each["probability"], abs=0.03)} for each in expected]
     assert torch.cosine_similarity(model.embed(INPUTS[task]), original.embed(INPUTS[task])).min() > 0.99

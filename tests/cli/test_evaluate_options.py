@@ -66,6 +66,7 @@ USED = [
     ("documents", "--device=none"),
     ("images", "NEW --data.image_column=other"),
     ("images", "NEW --data.sheet=a"),
+    ("images", "--average_flips"),
     ("language_model", "--data.max_length=8"),
     ("language_model", "--stride=12"),
 ]
@@ -76,6 +77,7 @@ REFUSED = [
     *((task, "--picture=a.png") for task in ("translation", "language_model")),
     ("documents", "--picture=a.csv"),
     ("documents", "--beam_size=2"),
+    ("documents", "--average_flips"),
     ("documents", "--long_documents=ends --data.long_documents=windows"),
     ("documents", "--data.label_column=label"),
     ("documents", "NEW --data.split_seed=1"),

@@ -174,6 +174,16 @@ def test_images_from_files_folders_tables_and_python(trained, tmp_path):
     assert "in.csv, line 3" in skipping.err
 
 
+def test_averaging_flips_gives_the_mean_of_both_sides_logits(trained):
+    model = load(trained("images"), "cpu")
+    size = model.description.image.size
+    pixels = torch.randint(255, (3, size, size), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    sides = [pixels.numpy(), pixels.flip(-1).numpy()]
+    plain = model.logits(sides)
+    assert not torch.allclose(*plain, atol=1e-3)
+    assert_close(model.logits(sides, average_flips=True), plain.mean(0).expand(2, -1))
+
+
 def test_a_folder_of_documents_is_one_result_a_file(trained, tmp_path):
     for name, text in {"a.txt": "rain\nsnow", "b.txt": "soup\n\nbread"}.items():
         (tmp_path / name).write_text(text)
@@ -404,6 +414,7 @@ OPTION_CASES = {
         "documents a.csv |! --per_file",
         "translation a.txt |! --per_file",
     ],
+    "--average_flips": ["images a.png | --average_flips", "documents a.txt |! --average_flips"],
     "--skip_bad": ["documents a.txt |! --skip_bad"],
     "--encoding": [
         "documents a.csv | --encoding latin-1",

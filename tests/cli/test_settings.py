@@ -48,6 +48,7 @@ data.batch_size 5; data.batch_tokens 50; data.max_length 4; data.vocabulary_size
 data.tokens bytes; data.shift_windows true
 data.bleu_tokenizer char; data.long_documents ends --data.max_length=4; data.train_crop 2; data.token_dropout 0.5
 data.image_size 4; data.augmentation.crop_padding 3; data.augmentation.crop_scale 0.3; data.augmentation.flip false
+data.augmentation.alternate_flips true --data.augmentation.flip=false
 data.center_crop 0.5; data.crop_originals false --data.augmentation.crop_scale=0.3
 data.augmentation.randaugment 9; data.augmentation.mixup 5; data.augmentation.cutmix 1; data.augmentation.erasing 0.9
 data.length 2; data.symbols 20; data.held_out 3; data.epoch_batches 2; model.test_longer [2]

@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
+from PIL import Image
 
 from tests.support import tiny
 from tests.support.reading import images
@@ -115,6 +116,28 @@ def test_each_image_gets_its_own_draw(option):
     changed, _ = augment(pixels, torch.zeros(32, 2), UNCHANGED, Augmentation(**option))
     assert changed.shape == pixels.shape
     assert len(changed.unique(dim=0)) > 1
+
+
+def test_with_alternate_flips_any_two_epochs_show_both_sides_of_each_image(tmp_path):
+    for number, pixels in enumerate(np.random.default_rng(0).integers(255, size=(40, 8, 8, 3), dtype=np.uint8)):
+        (tmp_path / "ab"[number % 2]).mkdir(exist_ok=True)
+        Image.fromarray(pixels).save(tmp_path / "ab"[number % 2] / f"{number}.png")
+    data, plain = images(tmp_path, batch_size=7, augmentation=Augmentation(alternate_flips=True)), images(tmp_path)
+
+    def mirrored():
+        found = {}
+        for batch in data.train_dataloader():
+            for row, image in zip(batch["rows"], batch["inputs"], strict=True):
+                (original,) = plain.collate(np.array([row]))["inputs"]
+                found[row] = image.equal(original.flip(-1))
+                assert found[row] != image.equal(original)
+        return found
+
+    first, second, third = mirrored(), mirrored(), mirrored()
+    assert first == third == {row: not side for row, side in second.items()}
+    assert set(first.values()) == {True, False}
+    with pytest.raises(InputError, match="would undo"):
+        Augmentation(flip=True, alternate_flips=True)
 
 
 def test_a_padded_crop_is_a_shift():

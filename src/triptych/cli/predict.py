@@ -8,7 +8,8 @@ from triptych.cli.messages import Parser, add_run_arguments
 from triptych.errors import require
 
 _SEARCH = ("n_best", "beam_size", "length_penalty", "no_repeat_ngram", "max_length", "prefix", "whole_lines")
-_FOR_THE_MODEL = ("top_k", "long_documents", "skip_bad", *_SEARCH, "max_new_tokens", "temperature", "top_p", "seed")
+_SAMPLING = ("max_new_tokens", "temperature", "top_p", "seed")
+_FOR_THE_MODEL = ("top_k", "long_documents", "skip_bad", "average_flips", *_SEARCH, *_SAMPLING)
 
 
 def add_model_options(parser: Parser) -> None:
@@ -18,6 +19,7 @@ def add_model_options(parser: Parser) -> None:
     parser.add_argument(
         "--long_documents", choices=["truncate", "ends", "windows"], help="documents: read the start, both ends, or all"
     )
+    parser.add_switch("--average_flips", "images: take the mean of the logits of each one and of its mirror image")
     search = parser.add_argument_group("search, for a translator (defaults are the run's)")
     search.add_argument("--beam_size", type=int, help="1 is greedy search")
     search.add_argument("--length_penalty", type=float, help="higher favours longer translations")

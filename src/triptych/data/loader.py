@@ -204,7 +204,7 @@ class _Batches(Dataset[Batch]):
     def __getitem__(self, shard: Shard) -> Batch:  # type: ignore[override]
         data = self.members[shard.task]
         with drawing_from(shard.seed):
-            batch = data.collate(shard.rows) if self.training else {"examples": data.evaluation_examples(shard.rows)}
+            batch = data.batch_of(shard) if self.training else {"examples": data.evaluation_examples(shard.rows)}
         return {**batch, **shard._asdict(), "rows": shard.rows.tolist()}
 
 

@@ -70,6 +70,10 @@ class DataModule(PlannedData, Generic[Options, Described]):
     def collate(self, rows: np.ndarray) -> Batch:
         """A training batch, as tensors with one row an example."""
 
+    def batch_of(self, shard: Shard) -> Batch:
+        """For a task whose batches depend on more than their rows, such as the epoch."""
+        return self.collate(shard.rows)
+
     @cached_property
     def plan(self) -> BatchPlan:
         return ExamplePlan(self.corpus.splits["train"], self.options.batch_size)  # type: ignore[attr-defined]

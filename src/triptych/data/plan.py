@@ -24,6 +24,7 @@ class Shard(NamedTuple):
     """For the shard's augmentation and dropout."""
     task: str = ""
     """In joint training, whose rows they are."""
+    epoch: int = 0
 
 
 class Plan(Protocol):
@@ -62,7 +63,7 @@ class BatchPlan(ABC):
             scale = 1 / sum(units[first : first + accumulate]) if len(mine) else 0.0
             shard_seed = int(np.random.SeedSequence([seed, epoch, number, rank]).generate_state(1)[0])
             rows = self.rows[mine if len(mine) else batches[number][:1]]
-            yield Shard(rows, scale, units[number], ranks * accumulate, shard_seed)
+            yield Shard(rows, scale, units[number], ranks * accumulate, shard_seed, epoch=epoch)
 
 
 class ExamplePlan(BatchPlan):

@@ -26,7 +26,7 @@ def augment(pixels: Tensor, targets: Tensor, image: ImageFormat, options: Augmen
     if options.crop_padding:
         pixels = _shift(pixels, options.crop_padding)
     if options.flip:
-        pixels = torch.where(torch.rand(len(pixels), 1, 1, 1) < 0.5, pixels.flip(-1), pixels)
+        pixels = mirror(pixels, torch.rand(len(pixels)) < 0.5)
     if options.randaugment:
         pixels = _each(v2.RandAugment(magnitude=options.randaugment), pixels)
     images = image.normalise(pixels)
@@ -34,6 +34,10 @@ def augment(pixels: Tensor, targets: Tensor, image: ImageFormat, options: Augmen
         images = _each(v2.RandomErasing(options.erasing), images)
     mixers = [mix(alpha=alpha) for mix, alpha in ((v2.MixUp, options.mixup), (v2.CutMix, options.cutmix)) if alpha]
     return v2.RandomChoice(mixers)(images, targets) if mixers else (images, targets)
+
+
+def mirror(images: Tensor, chosen: Tensor) -> Tensor:
+    return torch.where(chosen[:, None, None, None], images.flip(-1), images)
 
 
 def _each(transform: v2.Transform, images: Tensor) -> Tensor:

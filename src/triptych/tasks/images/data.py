@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import torch
+from torch import Tensor
 
 from triptych.data.corpus import Corpus, CorpusFacts
 from triptych.data.loader import Batch
 from triptych.data.module import DataModule, Length
+from triptych.data.plan import Shard
 from triptych.data.reader import Example
 from triptych.data.shards import Shards
 from triptych.errors import require
@@ -81,6 +83,18 @@ class ImageData(DataModule[ImageOptions, ImageDescription]):
         targets = self.description.classes.targets(table["target"].to_pylist()).float()
         images, targets = augment(pixels, targets, image, changes)
         return {"inputs": images, "targets": targets}
+
+    def batch_of(self, shard: Shard) -> Batch:
+        from triptych.tasks.images.augmentation import mirror
+
+        batch = super().batch_of(shard)
+        if self.options.augmentation.alternate_flips:
+            batch["inputs"] = mirror(batch["inputs"], self._first_flips[shard.rows] ^ bool(shard.epoch % 2))
+        return batch
+
+    @cached_property
+    def _first_flips(self) -> Tensor:
+        return torch.from_numpy(np.random.default_rng(self.seed).random(len(self.corpus.examples)) < 0.5)
 
     def _write_corpus(self, folder: Path, reader: ImageReader) -> CorpusFacts:
         reader.shards = shards = Shards(folder)

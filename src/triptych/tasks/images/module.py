@@ -56,7 +56,7 @@ class ImageModule(ClassificationModule[ImageTaskConfig, ImageDescription]):
 class _OnImages(HeadScorer[ImagePredictor]):
     @classmethod
     def options_for(cls, data: Any) -> tuple[str, ...]:
-        return ("no_baseline",) if data.pretrained else ()
+        return ("average_flips", "no_baseline") if data.pretrained else ("average_flips",)
 
     def shown(self, item: np.ndarray) -> Image.Image:
         # A run keeps some as files to predict on, which must not be cropped a second time.

@@ -67,20 +67,29 @@ class ImagePredictor(Classifier[VisionTransformerConfig, ImageDescription]):
     description_type = ImageDescription
     reader_type = ImageInputs
     network_type = VisionTransformer
-    options = ("top_k", "skip_bad")
+    options = ("top_k", "skip_bad", "average_flips")
     sample = ("fashion-mnist/test.parquet", "image")
     card = Card("image-classification", "An image classifier", '"photo.jpg"')
 
     def encode(self, inputs: list[Any], first: int = 1) -> list[Any]:
         return [self._pixels(item, number) for number, item in enumerate(inputs, first)]
 
-    def features(self, encoded: Sequence[np.ndarray], batch_size: int = BATCH_SIZE, *, through: Any = None) -> Tensor:
-        image = self.description.image
+    def features(
+        self,
+        encoded: Sequence[np.ndarray],
+        batch_size: int = BATCH_SIZE,
+        *,
+        through: Any = None,
+        average_flips: bool = False,
+    ) -> Tensor:
+        """The head is linear, so the mean of two images' features gives the mean of their logits."""
+        image, network = self.description.image, through or self.network.features
         blank = np.zeros((image.channels, image.size, image.size), np.uint8)
 
         def run(batch: list[np.ndarray]) -> Tensor:
             pixels = torch.from_numpy(np.stack([item if len(item) else blank for item in batch]))
-            return (through or self.network.features)(self.prepare(pixels.to(self.device)))
+            inputs = self.prepare(pixels.to(self.device))
+            return (network(inputs) + network(inputs.flip(-1))) / 2 if average_flips else network(inputs)
 
         return torch.stack(self.in_batches(encoded, batch_size, run))
 
