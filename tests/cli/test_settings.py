@@ -43,6 +43,7 @@ model.search.length_penalty -5; model.search.no_repeat_ngram 1; model.search.max
 model.head_norm false; model.head_activation relu; model.bigram_buckets 7; model.embedding_offset 1
 model.adversarial_noise 0.1; model.patch_size 4; model.registers 1; model.loss_weight 3
 model.stem_depth 2 --model.stem=convolutional; model.stem_full_resolution true --model.stem=convolutional
+model.stem_whitening true --model.stem=convolutional
 data.validation_fraction 0.3; data.test_fraction 0.3; data.max_held_out 1; data.max_train 12; data.split_seed 1
 data.batch_size 5; data.batch_tokens 50; data.max_length 4; data.vocabulary_size 270; data.prefix Say
 data.tokens bytes; data.shift_windows true

@@ -189,6 +189,14 @@ class TaskModule(EvaluationSteps, Generic[Config, Described]):
         """What FSDP2 cannot serve, if anything."""
         return None
 
+    def measure_data(self, data: Any) -> None:
+        """For layers that take statistics of the training split. `data` is None under a DataLoader of the user's."""
+
+    def setup(self, stage: str) -> None:
+        members = getattr(getattr(self.trainer, "datamodule", None), "members", {})
+        for task, member in self.members.items() if stage == "fit" else []:
+            member.measure_data(members.get(task))
+
     def configure_model(self) -> None:
         if self._set_up_for != id(self.network):  # A script may put in another between two fits.
             self._set_up_for, self._skeleton = id(self.network), [acceleration.without_weights(self.network)]

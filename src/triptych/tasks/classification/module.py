@@ -144,6 +144,7 @@ class ClassificationModule(TaskModule[Config, Described]):
 
     def setup(self, stage: str) -> None:
         """The probe comes before the weights are averaged or sharded."""
+        super().setup(stage)
         self._features = self._held_out = None
         data = getattr(self.trainer, "datamodule", None)
         if stage != "fit" or not (self._wants_probe and self.validates_start and isinstance(data, DataModule)):

@@ -2,6 +2,7 @@
 
 import math
 from collections import OrderedDict
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
@@ -15,6 +16,9 @@ from triptych.errors import require, require_range
 from triptych.nn.config import ModelConfig
 from triptych.tasks.classification.classes import ClassifierDescription
 from triptych.tasks.images.pixels import ImageFormat
+
+_NOISE_FLOOR = 5e-4
+"""Added to each variance, so that whitening does not blow up a direction which holds only noise."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,15 +60,47 @@ class ResidualConvolution(nn.Sequential):
         return x + super().forward(x)
 
 
+class Whitening(nn.Module):
+    """The principal components of 2 by 2 patches at unit variance, with both signs, through a GELU (Jordan, 2024)."""
+
+    filters: Tensor
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.register_buffer("filters", torch.eye(4 * channels).view(-1, channels, 2, 2))
+
+    @property
+    def is_fitted(self) -> bool:
+        return not self.filters.flatten(1).equal(torch.eye(len(self.filters)).to(self.filters))
+
+    def fit(self, images: Iterable[Tensor]) -> None:
+        patches = (F.unfold(self._padded(image[None].double()), 2)[0] for image in images)
+        moments = torch.stack([own @ own.T / own.shape[1] for own in patches]).mean(0)
+        variances, directions = torch.linalg.eigh(moments)
+        self.filters.copy_((directions / (variances + _NOISE_FLOOR).sqrt()).T.view_as(self.filters))
+
+    def forward(self, images: Tensor) -> Tensor:
+        return F.gelu(F.conv2d(self._padded(images), torch.cat([self.filters, -self.filters])))
+
+    @staticmethod
+    def _padded(images: Tensor) -> Tensor:
+        return F.pad(images, (0, 1, 0, 1), mode="replicate")
+
+
 class ConvolutionalStem(nn.Sequential):
     """Small convolutions and pooling in place of a patch's one projection (Xiao et al., 2021; Hassani et al., 2021).
 
     It has one stage for each prime factor of the patch size. The channels double at each, up to the width.
     """
 
-    def __init__(self, channels: int, width: int, patch: int, depth: int, *, full_resolution: bool = False) -> None:
+    def __init__(
+        self, channels: int, width: int, patch: int, depth: int, *, full_resolution: bool = False, whitens: bool = False
+    ) -> None:
         super().__init__()
         factors = _prime_factors(patch) or [1]
+        if whitens:
+            self.append(Whitening(channels))
+            channels *= 8
         if full_resolution:
             features = max(8, width // 2 ** len(factors))
             self.extend([nn.Conv2d(channels, features, 3, padding=1), *_activation(features)])
@@ -82,7 +118,7 @@ class ConvolutionalStem(nn.Sequential):
 
     def hidden_matrices(self) -> list[Tensor]:
         """Muon trains these: all but the one that reads the pixels."""
-        return [layer.weight for layer in self.modules() if isinstance(layer, nn.Conv2d)][1:]
+        return [layer.weight for layer in self.modules() if isinstance(layer, nn.Conv2d) and layer is not self[0]]
 
 
 def _activation(channels: int) -> list[nn.Module]:
@@ -126,6 +162,8 @@ class VisionTransformerConfig(ModelConfig):
     """Residual convolutions that follow each pooling of the convolutional stem."""
     stem_full_resolution: bool = False
     """One more convolution before that stem's first pooling, which keeps fine texture."""
+    stem_whitening: bool = False
+    """Start that stem with fixed filters that whiten the training images' patches. Short runs learn faster."""
     registers: int = 0
     """Learned tokens that attention can use as scratch space, and that the head never reads."""
     pooling: Literal["cls", "mean", "attention", "cls_and_mean"] = "cls"
@@ -153,7 +191,8 @@ def _stem(config: VisionTransformerConfig, channels: int, patch: int) -> nn.Modu
     width = config.core.width
     if config.stem == "patch":
         return nn.Conv2d(channels, width, kernel_size=patch, stride=patch)
-    return ConvolutionalStem(channels, width, patch, config.stem_depth, full_resolution=config.stem_full_resolution)
+    options = {"full_resolution": config.stem_full_resolution, "whitens": config.stem_whitening}
+    return ConvolutionalStem(channels, width, patch, config.stem_depth, **options)
 
 
 class VisionTransformer(nn.Module):

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from PIL import Image
 from torch import Tensor
 
 from triptych.data.loader import Batch
+from triptych.errors import InputError
 from triptych.tasks.classification.module import ClassificationConfig, ClassificationModule
 from triptych.tasks.classification.regression import RegressionScorer
 from triptych.tasks.classification.scorer import ClassificationScorer, HeadScorer
@@ -18,11 +20,14 @@ from triptych.tasks.images.model import (
     ImageEmbedding,
     VisionTransformer,
     VisionTransformerConfig,
+    Whitening,
     resized_grid,
 )
 from triptych.tasks.images.pixels import to_image, with_margin
 from triptych.tasks.images.predictor import ImagePredictor
 from triptych.training.unused import Rule, needs
+
+_IMAGES_FOR_WHITENING = 1000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +47,15 @@ class ImageModule(ClassificationModule[ImageTaskConfig, ImageDescription]):
 
     def tokens_in(self, batch: Batch) -> int:
         return len(batch["inputs"]) * self._tokens * (self._features is None)
+
+    def measure_data(self, data: Any) -> None:
+        for layer in self.network.modules():
+            if isinstance(layer, Whitening) and not layer.is_fitted:
+                if data is None:
+                    raise InputError("model.stem_whitening measures the training images: give fit the DataModule.")
+                rows = data.corpus.splits["train"]
+                examples = data.examples(rows[:: 1 + len(rows) // _IMAGES_FOR_WHITENING])
+                layer.fit(self.description.image.normalise(torch.tensor(example.input)) for example in examples)
 
     def fit_positions(self, table: Tensor, count: int) -> Tensor:
         return resized_grid(table, math.isqrt(count))
