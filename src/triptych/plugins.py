@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 from triptych import atomic
 from triptych.errors import InputError, require
+from triptych.imports import imported_files
 from triptych.places import cache_root
 from triptych.source_text import STARTED, home_of, require_unedited, standalone_source
 
@@ -91,7 +92,10 @@ class Plugin:
         except InputError:
             raise
         except Exception as error:
-            raise InputError(f"{place} cannot be imported ({error!r}).") from error
+            name = error.name if isinstance(error, ModuleNotFoundError) else None
+            is_beside = self.file and name and any(self.file.with_name(name + end).exists() for end in ("", ".py"))
+            hint = f" To import {name} from beside it, put that folder on PYTHONPATH." if is_beside else ""
+            raise InputError(f"{place} cannot be imported ({error!r}).{hint}") from error
         return _BY_HASH[sha256]
 
     def find(self) -> Any:
@@ -103,6 +107,12 @@ class Plugin:
         found = self.find()
         require(isinstance(found, type) and issubclass(found, base), f"{self.source} is no {base.__name__} class.")
         return found
+
+    def imports_sha256(self) -> str | None:
+        """Of the user's other files that its file imports, directly or not. None if there are none."""
+        code = self.load()
+        texts = sorted(imported_files(code.text, code.module.__package__).values())
+        return _hash(b"\0".join(texts)) if texts else None
 
     def build(self, base: type[Found], *arguments: object, **defaults: object) -> Found:
         """An instance of the class, given `arguments` and then the user's own."""

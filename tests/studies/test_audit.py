@@ -85,3 +85,14 @@ def test_a_run_of_code_that_was_edited_after_planning_fails(configs, tmp_path):
     source.write_text(source.read_text().replace("** -0.5", "** -1"))
     train(trial)
     assert "planned, the source of model.core.attention" in departures([trial])[trial.name]
+
+
+def test_a_run_from_before_an_edit_to_an_imported_file_is_left_out(configs, tmp_path, monkeypatch):
+    base = shutil.copy(ROOT / "examples" / "sink_attention.py", tmp_path / "audited_base.py")
+    (tmp_path / "mine.py").write_text("from audited_base import SinkAttention")
+    monkeypatch.syspath_prepend(tmp_path)
+    flags = f"--model.core.attention.source={tmp_path}/mine.py:SinkAttention", "--trainer.max_steps=1"
+    train(trial := planned(configs, tmp_path / "study", *flags)[0])
+    assert departures([trial]) == {}
+    base.write_text(base.read_text().replace("** -0.5", "** -1"))
+    assert "a file that the source of model.core.attention" in departures([trial])[trial.name]

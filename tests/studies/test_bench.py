@@ -105,6 +105,21 @@ def test_runs_are_found_again_by_all_that_decides_them_and_by_nothing_else(plann
     assert not any(place in first for place in folders(f"{tmp_path}/mine.py:Mean", "--trainer.max_epochs=1"))
 
 
+def test_an_edit_to_a_file_that_a_mechanism_imports_renews_its_runs(planned, tmp_path, monkeypatch):
+    (tmp_path / "bench_scale.py").write_text("SCALE = 0.1")
+    (tmp_path / "bench_layers.py").write_text("from bench_scale import SCALE" + MINE.replace("0.1", "SCALE"))
+    (tmp_path / "sub.py").write_text("from bench_layers import Mean\nclass Sub(Mean): pass")
+    assert "on PYTHONPATH" in refusal("bench", f"{tmp_path}/sub.py:Sub")
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def folders():
+        return {arm.folder for arm in planned(f"{tmp_path}/sub.py:Sub", "--tasks=recall")[0].values()}
+
+    first = folders()
+    (tmp_path / "bench_scale.py").write_text("SCALE = 0.2")
+    assert [folder.name[:3] for folder in folders() - first] == ["Sub"]
+
+
 @pytest.mark.parametrize(
     ("file", "renewed"),
     [("visibility.py", ["softmax", "gla", "none"]), ("gla.py", ["gla"]), ("mamba2.py", []), ("verdicts.py", [])],

@@ -27,6 +27,11 @@ def test_softmax_costs_what_its_formula_says(backend):
         assert 1 <= held / (LAYERS * 2 * n * WIDTH * 4) < 1.35
 
 
+def test_the_same_products_count_the_same_in_tiles_as_in_a_fused_kernel(monkeypatch):
+    monkeypatch.setattr("triptych.core.attention._QUERIES_AT_ONCE", 16)
+    assert cost(mixer="sigmoid").operations == cost().operations
+
+
 def test_a_recurrent_mixers_state_and_operations_do_not_grow():
     found = cost(mixer="gla")
     assert found.state_bytes == [LAYERS * 2 * (WIDTH // 2) ** 2 * 4] * 2

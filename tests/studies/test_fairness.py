@@ -11,6 +11,7 @@ import triptych as api
 from tests.support.commands import ROOT, refusal, results, triptych
 from tests.support.studies import arms
 from triptych.core.mixers import MIXERS
+from triptych.studies.records import record_arm
 from triptych.studies.variants import named_variant, read_variants
 
 
@@ -39,6 +40,8 @@ def test_variants_have_their_own_settings_and_names_and_combine_with_vary(config
         ("[a, b]", "", "should hold names"),
         ("a: rotary", "", "a has 'rotary'"),
         ("a: {}\nb: {}\na: {}", "", "line 3 is not valid YAML: a is given twice"),
+        ("a: {model.core.heads: 1, model: {core: {heads: 2}}}", "", "model.core.heads is given twice"),
+        ("a: {run_dir: b}", "", "give it to the command"),
         ("a: {}\nb: {}", "", "the same run as a"),
         ("a: {name: X}\nb: {name: X, model.core.heads: 1}", "", "shown as X"),
         ("a: {seed_everything: 1}", "", "cannot set seed_everything"),
@@ -57,6 +60,44 @@ def test_an_unfair_or_unclear_study_is_refused(configs, tmp_path, text, flags, m
     command = "ablate", "-c", configs["documents"], "--variants", variants_file(tmp_path, text), *flags.split()
     assert message in refusal(*command, "--run_dir", tmp_path / "study")
     assert not (tmp_path / "study").exists()
+
+
+def test_names_stay_as_typed_and_another_encoding_is_named(tmp_path):
+    named = read_variants(variants_file(tmp_path, "1.10: &a {name: 2.50}\n1.1: {<<: *a, name: 3}"))
+    assert [(variant.name, variant.label) for variant in named] == [("1.10", "2.50"), ("1.1", "3")]
+    (tmp_path / "variants.yaml").write_text("fenêtre: {}", encoding="cp1252")
+    with pytest.raises(api.InputError, match="not text in UTF-8"):
+        read_variants(tmp_path / "variants.yaml")
+
+
+def test_a_file_that_hides_the_one_beside_the_variants_is_warned_of(tmp_path, monkeypatch, caplog):
+    (inner := tmp_path / "inner").mkdir()
+    monkeypatch.chdir(tmp_path)
+    for number, text in enumerate(["a = 1", "a = 2"]):
+        (tmp_path / "mine.py").write_text("a = 1"), (inner / "mine.py").write_text(text)
+        read_variants(variants_file(inner, "a: {model.core.mixer: 'mine.py:A'}"))
+        assert caplog.text.count("which differs") == number
+
+
+def test_variants_that_a_limit_scores_on_other_examples_are_told_apart(configs, tmp_path, monkeypatch):
+    monkeypatch.setattr("triptych.data.module._EVALUATION_BATCH", 2)
+    variation = "trainer.limit_val_batches=1.0,9999,1,2"
+    whole, ample, one, two = found = arms(configs["documents"], tmp_path, variation)
+    assert whole.scored_part == ample.scored_part == ""
+    assert len({"", one.scored_part, two.scored_part}) == 3
+    stored = {"training": {"parameters": 1, "a_per_second": 1}, "data": {"fingerprint": {"validation": "a"}}}
+    monkeypatch.setattr("triptych.inference.folder.RunFolder.read_results", lambda _: stored | {"metrics": {}})
+    assert len({record_arm(arm, whole, [], [arm.trial(0)], "validation").examples for arm in found}) == 3
+
+
+@pytest.mark.parametrize(("flag", "other"), [("max_epochs=99", "max_steps"), ("max_steps=9999", "max_epochs")])
+def test_a_longer_run_than_the_config_allows_is_warned_of(configs, tmp_path, caplog, flag, other):
+    content = yaml.safe_load(configs["documents"].read_text()) | {"trainer": {"max_steps": 5, "max_epochs": 2}}
+    (config := tmp_path / "short.yaml").write_text(yaml.safe_dump(content))
+    arms(config, tmp_path, "model.core.heads=1", overrides=[f"--trainer.{flag}", f"--trainer.{other}=-1"])
+    assert "sooner" not in caplog.text
+    arms(config, tmp_path, "model.core.heads=1", overrides=[f"--trainer.{flag}"])
+    assert f"trainer.{other} ends the run sooner" in caplog.text
 
 
 def test_every_mixer_and_the_control_is_matched_to_within_two_percent(configs, tmp_path):

@@ -11,12 +11,12 @@ from pydantic import TypeAdapter
 from tests.support.browser import DRIVER, open_browser, requests
 from tests.support.studies import SCORE, record
 from triptych.studies.cost import Cost
-from triptych.studies.formats import write_report
+from triptych.studies.formats import latex, write_report
 from triptych.studies.records import Record
-from triptych.studies.report import Report
+from triptych.studies.report import Report, Table
 from triptych.studies.tuning import Search
 
-NAME = r"=β_1 <script>alert(1)</script> & 50% $x^{ | [a] \input #~"
+NAME = r"=β_1 Δ²→∞é <script>alert(1)</script> & 50% $x^{ | [a] \input #~"
 
 
 @pytest.fixture(scope="module")
@@ -61,6 +61,12 @@ def test_the_page_shows_names_as_text_and_needs_no_network(written):
         assert browser.find_elements("css selector", "tbody th")[1].text == NAME
         assert browser.execute_script("return [...document.images].map(image => image.naturalWidth > 0)") == [True] * 4
         assert (requests(browser), browser.find_elements("css selector", "script")) == ([address], [])
+
+
+def test_a_name_that_pdflatex_cannot_set_is_warned_of(caplog):
+    assert "XeLaTeX" not in latex([Table("Δ", ["a"], [[NAME]])]) + caplog.text
+    assert "font that has 意注." in latex([Table("a", ["a"], [["注意"]])])
+    assert "needs XeLaTeX" in caplog.text
 
 
 @pytest.mark.slow

@@ -10,6 +10,7 @@ import triptych as api
 from tests.support.commands import refusal, results, triptych
 from tests.support.tasks import task_from
 from triptych.places import PRESETS
+from triptych.tasks.probes.module import ProbeScorer
 from triptych.tasks.probes.problems import NO_ANSWER, PROBES
 
 
@@ -83,6 +84,16 @@ def test_scores_are_those_of_the_predictions_at_each_length(trained):
     expected = {f"test/{names[pairs]}": np.mean(found) for pairs, found in right.items()}
     for metrics in (results(run)["metrics"], api.evaluate(run)["metrics"]):
         assert {name: metrics[name] for name in expected} == pytest.approx(expected)
+
+
+def test_an_overflow_past_the_trained_length_costs_those_scores_alone(trained):
+    model, data = api.load(trained("probes")), task_from(trained("probes") / "config.yaml").data
+    examples, scorer = list(data.examples(data.corpus.splits["test"])), ProbeScorer(model)
+    before = scorer.score(scorer.records(examples))
+    longest = len(model.description.probe.draw(np.random.default_rng(0), model.description.length))
+    model.network.decoder.register_forward_hook(lambda _, __, x: x * torch.nan if x.shape[1] > longest else x)
+    expected = before | {"accuracy_2x": np.nan, "accuracy_4x": np.nan}
+    assert scorer.score(scorer.records(examples)) == pytest.approx(expected, nan_ok=True)
 
 
 def test_a_probes_model_shows_its_attention_and_refuses_other_symbols(trained, tmp_path):

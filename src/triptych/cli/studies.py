@@ -32,7 +32,7 @@ def factors(text: str) -> list[float]:
 def parse_study(parser: Parser, arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:
     """Adds the shared options, and returns them with the flags of settings."""
     parser.epilog = (
-        "Any other setting, such as --trainer.max_epochs 5, applies to every run. Repeat the command to continue."
+        "Any other setting, such as --model.core.dropout 0, applies to every run. Repeat the command to continue."
     )
     parser.add_argument("--jobs", type=int, metavar="N", help="runs at once; default: one for each GPU or core")
     parser.add_argument("--executor", choices=["local", "slurm"], default="local", help="slurm submits a job array")

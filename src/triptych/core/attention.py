@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
+from contextvars import ContextVar
 from itertools import compress
 
 import torch
@@ -19,6 +20,9 @@ _FEW_QUERIES, _MANY_HEADS = 8, 256
 
 _SMALLEST_TILE = 64
 _QUERIES_AT_ONCE = 512
+
+skips_later_keys = ContextVar("skips_later_keys", default=True)
+"""Off while operations are counted, since a fused kernel is charged for the hidden half too."""
 
 
 def attend(
@@ -184,5 +188,5 @@ def _rows(query: Tensor, key: Tensor, value: Tensor, causal: bool) -> Iterator[T
     end = len(keys) - len(queries)
     for part, where in zip(query.split(_QUERIES_AT_ONCE, -2), queries.split(_QUERIES_AT_ONCE), strict=True):
         end += len(where)
-        seen = slice(end if causal else None)
+        seen = slice(end if causal and skips_later_keys.get() else None)
         yield part, key[..., seen, :], value[..., seen, :], (where, keys[seen])

@@ -19,6 +19,8 @@ def departures(trials: Sequence[Trial]) -> dict[str, str]:
         for key, planned in code_in(trial.settings).items():
             if key in code and code[key]["sha256"] != planned.sha256:
                 changed.append(f"the source of {key}")
+            elif (then := code.get(key, {}).get("imports_sha256")) and then != planned.imports_sha256():
+                changed.append(f"a file that the source of {key} imports")
         if changed:
             found[trial.name] = (
                 f"After the study was planned, {' and '.join(changed)} changed, so this run is left out. Undo the "

@@ -113,7 +113,8 @@ def _in_suite(arm: Arm, suite: Suite, baseline: Arm) -> Arm:
         require(name in metrics, f"The suite's task {arm.config_name} has no metric {name}, only {', '.join(metrics)}.")
     settings = json.loads(json.dumps(arm.config.settings))
     for key, plugin in code_in(settings).items():
-        set_code(settings, key, plugin.symbol, plugin.sha256)  # Its file may move.
+        version = f"{plugin.sha256}{plugin.imports_sha256() or ''}"
+        set_code(settings, key, plugin.symbol, version)  # Its file may move.
     decisive = {key: value for key, value in applicable(flatten(settings)).items() if not leaves_results_alone(key)}
     start_like = arm.start_like and arm.start_like[:1]
     digest = hashlib.sha256(json.dumps([decisive, start_like, arm.fingerprint, _code_of(arm)], sort_keys=True).encode())

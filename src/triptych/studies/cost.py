@@ -1,5 +1,6 @@
 """What a mechanism costs against length: operations, decoding state, and the time and memory of a training pass."""
 
+import contextvars
 import time
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -13,6 +14,7 @@ from torch import Tensor
 from torch.utils import flop_counter
 
 from triptych.core import CoreConfig, KeyValueCache, Mixer, Stack, Visibility
+from triptych.core.attention import skips_later_keys
 from triptych.core.mixers import find_mixer
 from triptych.private_api import CPU_ATTENTION, OnAllocation
 from triptych.studies.matching import count_parameters
@@ -106,7 +108,9 @@ def count_operations(work: Callable[[], object]) -> int:
         torch.backends.cudnn.flags(False),
         counter,
     ):
-        work()
+        context = contextvars.copy_context()
+        context.run(skips_later_keys.set, False)
+        context.run(work)
     return counter.get_total_flops()
 
 

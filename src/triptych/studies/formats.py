@@ -3,6 +3,7 @@
 import base64
 import html
 import json
+import logging
 import re
 import unicodedata
 from collections.abc import Iterable
@@ -16,6 +17,8 @@ from triptych.inference.folder import FORMAT
 from triptych.places import provenance
 from triptych.studies.report import EDGE_MARK, FAULT_MARK, MARKS, Report, Table
 from triptych.views.canvas import as_bytes
+
+logger = logging.getLogger(__name__)
 
 SUFFIXES = ("html", "md", "csv", "json", "tex")
 
@@ -41,8 +44,11 @@ _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     **{"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}", "*": "{*}"},
     **{MARKS["better"]: r"$\blacktriangle$", MARKS["worse"]: r"$\blacktriangledown$", EDGE_MARK: r"$\dagger$"},
     **{FAULT_MARK: r"$\ddagger$", "±": r"$\pm$", "×": r"$\times$", "≤": r"$\le$", "≥": r"$\ge$", "λ": r"$\lambda$"},
-    **{letter: f"$\\{unicodedata.name(letter).split()[-1].lower()}$" for letter in "αβγδεζηθκμπρστφχψω"},
+    **{"Λ": r"$\Lambda$", "∞": r"$\infty$", "≈": r"$\approx$", "≠": r"$\ne$", "\u2212": "$-$", "√": r"$\surd$"},
+    **{letter: f"$\\{unicodedata.name(letter).split()[-1].lower()}$" for letter in "αβγδεζηθικμνξπρστυφχψω"},
+    **{letter: f"$\\{unicodedata.name(letter).split()[-1].title()}$" for letter in "ΓΔΘΞΠΣΦΨΩ"},
 }
+_BEYOND_PDFLATEX = "[^\x00-\u017f\u2013\u2014\u2018\u2019\u201c\u201d\u2026←→]"
 
 
 def write_report(report: Report, stem: Path) -> None:
@@ -169,4 +175,8 @@ def latex(tables: Iterable[Table]) -> str:
         lines += [r"\toprule", " & ".join(map(stacked, table.header)) + r" \\", r"\midrule"]
         lines += [" & ".join(map(text, row)) + r" \\" for row in table.rows]
         lines += [r"\bottomrule", r"\end{tabular}}", r"\end{table*}", ""]
+    if foreign := sorted(set(re.findall(_BEYOND_PDFLATEX, "".join(lines)))):
+        need = f"needs XeLaTeX or LuaLaTeX, and a font that has {''.join(foreign[:20])}."
+        logger.warning(f"The report's LaTeX {need}")
+        lines.insert(1, f"% It also {need}")
     return "\n".join(lines)

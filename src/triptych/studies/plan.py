@@ -78,6 +78,8 @@ class Arm:
     """All that its runs have."""
     tuned_by: Metric
     fingerprint: dict[str, str]
+    scored_part: str
+    """Names the examples that a limit on batches leaves of the split, and is empty if they are all."""
     parameters: int
     start_like: list[str] | None
     layers: frozenset[type]
@@ -236,6 +238,7 @@ class Planner:
             metrics=run.module.metrics,
             tuned_by=tuned_by,
             fingerprint=run.data.summary["fingerprint"],
+            scored_part=_scored_part(run, design.split),
             parameters=count_parameters(run.module),
             start_like=self._start_like(run),
             layers=frozenset(map(type, run.module.network.modules())),
@@ -283,6 +286,20 @@ class Planner:
         self._layouts.setdefault(layout, run.config.settings)
         # With the baseline's layout, a variant draws the baseline's weights by itself.
         return run.config.settings["model"]["start_like"] if layout == next(iter(self._layouts)) else earlier
+
+
+def _scored_part(run: Run, split: str) -> str:
+    trainer, ranks = run.trainer, run.trainer.world_size
+    limit = trainer.limit_test_batches if split == "test" else trainer.limit_val_batches
+    is_scored: dict[tuple[str, int], bool] = {}
+    for rank in range(ranks):
+        own = [(task, data.evaluation_shards(split, rank, ranks)) for task, data in run.data.members.items()]
+        shards = [shard._replace(task=task) for task, found in own for shard in found]
+        count = limit if isinstance(limit, int) else int(limit * len(shards))
+        for number, shard in enumerate(shards):
+            is_scored |= {(shard.task, row): number < count for row in shard.rows.tolist() if shard.scale}
+    mask = bytes(is_scored[place] for place in sorted(is_scored))
+    return "" if all(mask) else hashlib.sha256(mask).hexdigest()[:16]
 
 
 @contextmanager

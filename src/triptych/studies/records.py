@@ -76,7 +76,7 @@ def record_arm(arm: Arm, baseline: Arm, trials: Sequence[Trial], finished: Seque
         changes={key: value for key, value in own.items() if value != first.get(key)},
         leaks=_distinct(findings, "leaks"),
         broken_invariants=_distinct(findings, "broken_invariants"),
-        **_facts(list(results.values()), split),
+        **_facts(list(results.values()), split, arm.scored_part),
     )
 
 
@@ -102,7 +102,7 @@ def _distinct(findings: list[dict[str, Any]], key: str) -> list[str]:
     return list({text.partition(" (")[0]: text for found in findings for text in found.get(key, [])}.values())
 
 
-def _facts(results: list[dict[str, Any]], split: str) -> dict[str, Any]:
+def _facts(results: list[dict[str, Any]], split: str, scored_part: str) -> dict[str, Any]:
     if not results:
         return {}
     training, fingerprint = results[0]["training"], results[0]["data"]["fingerprint"]
@@ -111,6 +111,6 @@ def _facts(results: list[dict[str, Any]], split: str) -> dict[str, Any]:
         "parameters": training["parameters"],
         "throughput": statistics.median(result["training"][rate] for result in results),
         "unit": rate.removesuffix("_per_second"),
-        "examples": "".join(value for part, value in fingerprint.items() if part.endswith(split)),
+        "examples": "".join(value for part, value in fingerprint.items() if part.endswith(split)) + scored_part,
         "vocabulary": "".join(value for part, value in fingerprint.items() if part.endswith("vocabulary")),
     }

@@ -236,11 +236,13 @@ def _overview_cell(row: Comparison) -> str:
 
 
 def _has_fault(record: Record) -> bool:
-    return bool(record.failed_seeds or record.broken_invariants)
+    scores = (score for by_seed in record.scores.values() for score in by_seed.values())
+    return bool(record.failed_seeds or record.broken_invariants) or not all(map(math.isfinite, scores))
 
 
 def _findings(rows: list[Comparison]) -> list[str]:
-    return [f"{row.record.label}: {finding}" for row in rows for finding in row.findings]
+    named = ((row.record.label, finding) for row in rows for finding in row.findings)
+    return [finding if finding.startswith(f"{label} ") else f"{label}: {finding}" for label, finding in named]
 
 
 def _has_equal_size(row: Comparison) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 
 from triptych.errors import InputError, require
 from triptych.plugins import Plugin
-from triptych.training.config_files import flatten, read_yaml
+from triptych.training.config_files import flatten, is_at_hand, read_yaml
 
 MAX_RUNS = 10_000
 Variation = tuple[str, list[str]]
@@ -133,7 +133,7 @@ def _found_beside(path: Path, value: Any) -> Any:
         return [_found_beside(path, entry) for entry in value]
     if isinstance(value, str) and re.search(r"\.py:\w+$", value):
         file = Plugin(source=value).file
-        if file and not file.exists() and (path.parent / file).is_file():
+        if file and not is_at_hand(file, path.parent) and (path.parent / file).is_file():
             return str(path.parent / value)
     return value
 

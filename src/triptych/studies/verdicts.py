@@ -133,6 +133,8 @@ class Comparison:
         found = [*(f"leaks the future: {leak}" for leak in record.leaks), *record.broken_invariants, *record.devices]
         if record.failed_seeds and self.values:
             found.append(f"{record.failed_seeds} of its seeds failed, and the mean is that of the others")
+        if lost := len(record.scores.get(self.measure.name, ())) - len(self.values):
+            found.append(f"its {self.measure.name} is not a finite number in {lost} of its seeds, which are left out")
         if search and search.edge:
             found.append(f"its best learning rate, {search.best:g}, is the {search.edge} that was tried")
         target = self.baseline.parameters if self.baseline and record.should_match else None

@@ -1,6 +1,7 @@
 """Saving, stopping and resuming: the one mechanism that every task shares."""
 
 import logging
+import math
 import signal
 import time
 from dataclasses import dataclass
@@ -176,7 +177,8 @@ class Checkpoints(Callback):
 
     def _rank(self, metrics: dict[str, float]) -> tuple[float, float]:
         """Higher is better. The loss breaks ties, which a small split has many of."""
-        return metrics[self.monitor.name] * (1 if self.monitor.higher_is_better else -1), -metrics.get("loss", 0)
+        score = metrics[self.monitor.name] * (1 if self.monitor.higher_is_better else -1)
+        return -math.inf if math.isnan(score) else score, -metrics.get("loss", 0)
 
     def _keep_as_best(self, trainer: Trainer, module: Any, metrics: dict[str, float]) -> None:
         self.best = {"step": trainer.global_step, "epoch": trainer.current_epoch, "metrics": metrics}

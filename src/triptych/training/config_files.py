@@ -2,8 +2,10 @@
 
 import argparse
 import difflib
+import filecmp
 import glob
 import itertools
+import logging
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -19,12 +21,16 @@ from triptych.places import PRESETS
 from triptych.plugins import Plugin, is_foreign
 from triptych.registry import TASKS, code_in, set_code
 
+logger = logging.getLogger(__name__)
+
 PLUGIN_SECTIONS = ("attention", "feedforward_layer", "network", "loss", "optimizer")
 _TRUSTED = re.compile(
     r"[\w:,-]*|lightning\.pytorch\.(callbacks|loggers|strategies|profilers|accelerators|plugins(\.environments)?)\.[A-Z]\w*"
 )
 _PLAIN_WORDS = re.compile(r"[\w\s,'\[\]]*")
 _SECTIONS = {"model", "core", *TASKS, *PLUGIN_SECTIONS}
+_DEEPEST_KEY = 6
+_OPTIONS = ("config", "run_dir", "resume")
 _HARMLESS_KEYS = ("default_root_dir", "save_dir", "dirpath", "filename", "monitor")
 
 
@@ -62,20 +68,35 @@ def find_config(name: str) -> Path:
     raise InputError(f"{name} is neither a file nor a preset. The presets are {listing(presets, 30)}.")
 
 
-class _LoaderWithoutRepeats(_Loader):
+class _LoaderOfNames(_Loader):
+    """Refuses a key that is given twice, dotted or nested. A key or a `name` such as 2.50 stays as it is typed."""
+
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
-        node, seen = super().compose_mapping_node(anchor), set()
-        for key, _ in node.value:
-            if str(key.value) in seen:
-                raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
-            seen.add(str(key.value))
+        node, seen = super().compose_mapping_node(anchor), set[str]()
+        for key, value in node.value:
+            for text in (key, value) if key.value == "name" else (key,):
+                if text.tag.endswith((":int", ":float")):
+                    text.tag = "tag:yaml.org,2002:str"
+            paths = {str(key.value), *_dotted(key, value)}
+            if twice := sorted(paths & seen):
+                raise yaml.MarkedYAMLError(problem=f"{twice[0]} is given twice", problem_mark=key.start_mark)
+            seen |= paths
         return node
+
+
+def _dotted(key: yaml.Node, value: yaml.Node, depth: int = 0) -> list[str]:
+    """The keys of the values under `key`. An alias may hold itself, so the depth is bounded."""
+    if not isinstance(value, yaml.MappingNode) or key.value == "<<" or depth == _DEEPEST_KEY:
+        return [str(key.value)]
+    return [f"{key.value}.{rest}" for inner, held in value.value for rest in _dotted(inner, held, depth + 1)]
 
 
 def read_yaml(path: Path, *, repeats: bool = True) -> Any:
     """With `repeats`, the last of two equal keys counts."""
     try:
-        return yaml.load(path.read_bytes(), _Loader if repeats else _LoaderWithoutRepeats)
+        return yaml.load(path.read_bytes(), _Loader if repeats else _LoaderOfNames)
+    except yaml.reader.ReaderError as error:
+        raise InputError(f"{path} is not text in UTF-8 ({error.reason}): save it as that.") from error
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         place = f"{path}, line {mark.line + 1}" if mark else path
@@ -107,9 +128,16 @@ def copy_code(settings: dict[str, Any], run: Path) -> None:
 def find_moved_code(settings: dict[str, Any], folder: Path) -> None:
     """A file that is not where `settings` say is looked for beside their config, and among its run's copies."""
     for key, plugin in code_in(settings).items():
-        if ".py:" in str(plugin.source) and plugin.file and not plugin.file.exists():
+        if ".py:" in str(plugin.source) and plugin.file and not is_at_hand(plugin.file, folder):
             for file in filter(Path.is_file, (folder / plugin.file, _copy_of(plugin, folder))):
                 set_code(settings, key, f"{file}:{plugin.symbol}", plugin.sha256)
+
+
+def is_at_hand(file: Path, folder: Path) -> bool:
+    """Whether the working directory has it. That wins over a file beside its config, which is in `folder`."""
+    if file.is_file() and (folder / file).is_file() and not filecmp.cmp(file, folder / file, shallow=False):
+        logger.warning(f"{file.resolve()} is used, and not {folder / file}, which differs: give a full path to choose.")
+    return file.exists()
 
 
 def _copy_of(plugin: Plugin, run: Path) -> Path:
@@ -142,9 +170,8 @@ def require_known(keys: Sequence[Sequence[str]], known: Sequence[str], task_name
         if not any(f"{key}.".startswith(f"{name}.") or name.startswith(f"{key}.") for name in known):
             last = key.split(".")[-1]
             same_name = [name for name in known if name.split(".")[-1] in (last, f"max_{last}")]
-            close = same_name or difflib.get_close_matches(
-                key, [*known, "config", "run_dir", "resume"], n=1, cutoff=0.75
-            )
+            require(key not in _OPTIONS, f"{key} is not a setting: give it to the command, as --{key}.")
+            close = same_name or difflib.get_close_matches(key, [*known, *_OPTIONS], n=1, cutoff=0.75)
             hint = f" Did you mean {' or '.join(close[:3])}?" if close else " Add --help to the command to list them."
             raise InputError(f"{key} is not a setting of the {task_name} task.{hint}")
 

@@ -21,6 +21,7 @@ from triptych.inference.predictor import Predictor
 from triptych.inference.scoring import LOSS, Evaluation, Metric, Sample
 from triptych.ownership import write_own
 from triptych.places import provenance
+from triptych.plugins import Plugin
 from triptych.private_api import add_callbacks, set_max_epochs
 from triptych.registry import code_in
 from triptych.seeds import LIGHTNING_SEED
@@ -94,6 +95,7 @@ class Run:
         """After `check`: trains or resumes, tests the best model, and returns the content of results.json."""
         with _seeded(self.config.settings["seed_everything"]), handling_stop_signals(self._stop), self._held:
             self.module = self.config.build_module(self.data)
+            self._code = {key: _code_record(own) for key, own in code_in(self.config.settings).items()}
             join_ranks(self.trainer, self.module)
             start = on_rank_zero(self.trainer, self._claim_folder)
             self.folder = start.folder
@@ -215,7 +217,7 @@ class Run:
             "training": training,
             "data": self.data.record,
             "attention": {name: attention[name] for name in ("source", "sha256")} | findings,
-            "code": {key: {"source": own.source, "sha256": own.sha256} for key, own in code_in(settings).items()},
+            "code": self._code,
             **provenance(),
         }
 
@@ -247,6 +249,11 @@ def _seeded(seed: int) -> Iterator[None]:
     finally:
         os.environ.pop(LIGHTNING_SEED, None)
         os.environ.update({LIGHTNING_SEED: before} if before else {})
+
+
+def _code_record(plugin: Plugin) -> dict[str, str | None]:
+    imports = plugin.imports_sha256()
+    return {"source": plugin.source, "sha256": plugin.sha256} | ({"imports_sha256": imports} if imports else {})
 
 
 def _png(image: Image.Image) -> bytes:

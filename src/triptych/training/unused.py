@@ -1,9 +1,12 @@
 """Settings that have no effect, given the other settings or the data. The user is told of each one that they set."""
 
+import itertools
 import logging
+import math
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from triptych.data.files.kinds import BINARY_TABLES, JSON_TABLES, WORKBOOKS, suffix_of
@@ -31,6 +34,7 @@ class Facts:
 
     settings: dict[str, Any]
     data: Any
+    flagged: frozenset[str] = frozenset()
 
     def __getitem__(self, key: str) -> Any:
         return self.settings[key]
@@ -52,6 +56,15 @@ class Facts:
     def reads_text(self) -> bool:
         holds_text = hasattr(self.data.description, "vocabulary_size") or self.data.summary["columns"]
         return bool(holds_text and self.suffixes - BINARY_TABLES)
+
+    def is_cut_short(self, limit: str, by: str) -> bool:
+        """Whether the flag `limit` asks for a longer run than the config's `by` allows. Two flags are meant so."""
+        batches, share = len(self.data.plan), self["trainer.overfit_batches"] or self["trainer.limit_train_batches"]
+        batches = min(batches, share) if isinstance(share, int) else int(batches * (share or 1))
+        per_epoch = math.ceil(batches / self["trainer.accumulate_grad_batches"])
+        steps = {"max_steps": self["trainer.max_steps"], "max_epochs": per_epoch * (self["trainer.max_epochs"] or 0)}
+        is_only_flag = f"trainer.{limit}" in self.flagged and f"trainer.{by}" not in self.flagged
+        return is_only_flag and 0 < steps[by] < steps[limit]
 
     def is_capped(self, split: str) -> bool:
         rows = sum(self.data.summary["splits"][name] for name in ("train", *self.carved))
@@ -178,6 +191,14 @@ RULES = [
         lambda f: f["trainer.fast_dev_run"],
         "trainer.fast_dev_run replaces it",
     ),
+    *(
+        Rule(
+            rf"trainer\.{limit}",
+            partial(Facts.is_cut_short, limit=limit, by=by),
+            f"the config's trainer.{by} ends the run sooner. To lift that, add --trainer.{by} -1",
+        )
+        for limit, by in itertools.permutations(("max_epochs", "max_steps"))
+    ),
     Rule(
         r"model\.fsdp_reduce_once",
         lambda f: (
@@ -199,7 +220,7 @@ def unused_settings(config: "Config", data: PlannedData) -> dict[str, Rule]:
     for key in settings:
         if not _is_among(key, config.flagged | config.written) or settings[key] == defaults.get(key):
             continue
-        name, facts = key, Facts(settings, data)
+        name, facts = key, Facts(settings, data, config.flagged)
         member = re.match(r"(?:model|data\.sampling|data)\.(\w+)", key)
         if member and member[1] in defaults.get("data.tasks", ()):
             if member[1] not in members:

@@ -1,5 +1,6 @@
 """Training on a probe, and scoring it at each length."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import NamedTuple
@@ -68,5 +69,6 @@ class ProbeScorer(Scorer[ProbePredictor, ProbeRecord]):
         for length, name in probe.accuracies.items():
             _, answers, right, loss = table[table[:, 0] == length].sum(0).tolist()
             if answers:
-                scores |= {name: right / answers} | ({LOSS.name: loss / answers} if length == probe.length else {})
+                accuracy = math.nan if math.isnan(loss) else right / answers  # The largest of NaNs is no answer.
+                scores |= {name: accuracy} | ({LOSS.name: loss / answers} if length == probe.length else {})
         return scores

@@ -1,5 +1,6 @@
 """A causal model of a probe, and its answers."""
 
+import itertools
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -61,11 +62,11 @@ class ProbePredictor(Predictor[TextModelConfig, ProbeDescription, ProbeModel]):
         return tokens
 
     def logits(self, sequences: list[np.ndarray], batch_size: int) -> list[Tensor]:
-        """For each, (tokens, symbols). Padding comes last, where the causal mask hides it."""
+        """For each, (tokens, symbols). Nothing is padded, so an overflow at one length cannot spoil another."""
 
         def run(batch: list[np.ndarray]) -> list[Tensor]:
-            rows = self.network(pad(batch).to(self.device)).cpu()
-            return [row[: len(tokens)] for row, tokens in zip(rows, batch, strict=True)]
+            alike = (pad(list(group)) for _, group in itertools.groupby(batch, len))
+            return [row[: tokens.shape[1]] for tokens in alike for row in self.network(tokens.to(self.device)).cpu()]
 
         return self.in_batches(sequences, batch_size, run)
 
