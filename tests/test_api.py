@@ -92,9 +92,8 @@ def test_a_class_from_a_script_is_copied_into_the_run_with_what_it_refers_to(con
         assert scored == pytest.approx(results(run)["metrics"]["test/loss"])
 
 
-@pytest.mark.parametrize(
-    "removed", [task if task == "images" else pytest.param(task, marks=pytest.mark.slow) for task in TASKS]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("removed", TASKS)
 def test_without_one_tasks_folder_and_line_the_others_still_work(configs, tmp_path, removed):
     package = shutil.copytree(ROOT / "src" / "triptych", tmp_path / "src" / "triptych")
     shutil.rmtree(package / "tasks" / removed)

@@ -110,7 +110,7 @@ def test_a_changed_reader_does_not_reuse_the_cache(tagging, tmp_path):
     assert examples() == sum("DATE" in line for line in (EXAMPLES / "token_tagging.csv").read_text().splitlines())
 
 
-@pytest.mark.parametrize("task", [*tiny.TASKS, "joint"])
+@pytest.mark.parametrize("task", [*tiny.TASKS, pytest.param("joint", marks=pytest.mark.slow)])
 def test_the_mixture_of_experts_trains_in_every_task(configs, tmp_path, task):
     triptych("train", "-c", configs[task], "--run_dir", tmp_path, *EXPERTS)
     names = checkpoint(tmp_path)["state_dict"]
@@ -128,7 +128,10 @@ def test_the_mixture_of_experts_trains_in_every_task(configs, tmp_path, task):
         ("--model.activation_checkpointing", "true"),
         ("--model.split_batches", "true"),
         ("--model.adversarial_noise", 0.1),
-        (*on_devices(2), "--trainer.accumulate_grad_batches", 2, "--model.activation_checkpointing", "true"),
+        pytest.param(
+            (*on_devices(2), "--trainer.accumulate_grad_batches", 2, "--model.activation_checkpointing", "true"),
+            marks=pytest.mark.slow,
+        ),
         pytest.param((*on_devices(2), "--trainer.strategy", "fsdp2"), marks=pytest.mark.slow),
         pytest.param(("--model.compile", "true"), marks=pytest.mark.slow),
         pytest.param(("--model.compile", "true", "--model.activation_checkpointing", "true"), marks=pytest.mark.slow),

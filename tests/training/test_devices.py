@@ -111,7 +111,8 @@ def test_test_metrics_are_the_same_for_a_split_of_several_uneven_batches(configs
     assert sum(map(sum, together["confusion_matrix"]["counts"])) == 401
 
 
-@pytest.mark.parametrize("optimizer", ["adamw", pytest.param("muon", marks=slow)])
+@slow
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
 def test_fsdp2_matches_one_process_and_shares_checkpoints_with_it(configs, tmp_path, monkeypatch, optimizer):
     command = (*exact(configs, "translation"), *mishaps.FLAGS, "--model.optimizer.average_decay", 0.9)
     command += ("--model.optimizer.name", optimizer)

@@ -50,7 +50,8 @@ def simulate(monkeypatch):
     return lambda variables: monkeypatch.setattr(os, "environ", {**os.environ, **variables})
 
 
-@pytest.mark.parametrize("nodes", [pytest.param(1, marks=pytest.mark.slow), 2])
+@pytest.mark.slow
+@pytest.mark.parametrize("nodes", [1, 2])
 def test_srun_starts_the_ranks(configs, tmp_path, nodes):
     shared = SRUN | {"MASTER_PORT": str(free_port()), "SLURM_NNODES": str(nodes), "SLURM_STEP_NUM_NODES": str(nodes)}
     place = "SLURM_LOCALID" if nodes == 1 else "SLURM_NODEID"
