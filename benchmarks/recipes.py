@@ -6,6 +6,7 @@ python -m benchmarks.recipes [--add PRESET RUN --hardware "two cores of ..."]
 import argparse
 import csv
 import json
+import math
 import re
 import subprocess
 import sys
@@ -24,6 +25,21 @@ _GENERATED = re.compile(r"(?s)(?<=<!-- written by benchmarks/recipes.py -->\n).*
 _COLOUR, _MUTED = "#1b7f5c", "0.4"
 
 
+class Unit(NamedTuple):
+    scale: int
+    suffix: str
+    axis: str
+    decimals: int
+    """Of a headline figure and an interval. The full table gives a score one more."""
+
+
+_UNITS = {
+    "accuracy": Unit(100, "%", "accuracy, %", 1),
+    "bleu": Unit(1, " BLEU", "BLEU", 1),
+    "loss": Unit(1, " nats", "loss, nats a character", 2),
+}
+
+
 class Recipe(NamedTuple):
     data: str
     metric: str
@@ -36,6 +52,7 @@ RECIPES = {
     "cifar10": Recipe("CIFAR-10, a JPEG copy", "accuracy", {"Lightning's ViT tutorial": 75.6, "CCT-2": 89.2}),
     "imdb": Recipe("IMDB", "accuracy", {"Keras's transformer": 87.5, "TF-IDF + SVM": 90.7, "NB-SVM": 91.6}),
     "20newsgroups": Recipe("20 Newsgroups, by date", "accuracy", {"TF-IDF + SVM": 86.3}),
+    "shakespeare-quick": Recipe("Shakespeare, 1.54M characters", "loss", {"nanoGPT on a CPU": 1.88}),
 }
 
 
@@ -49,20 +66,16 @@ class Record(NamedTuple):
         return RECIPES[self.preset]
 
     @property
-    def scale(self) -> int:
-        return 100 if self.recipe.metric == "accuracy" else 1
-
-    @property
-    def unit(self) -> str:
-        return "%" if self.recipe.metric == "accuracy" else " BLEU"
+    def unit(self) -> Unit:
+        return _UNITS[self.recipe.metric]
 
     @property
     def score(self) -> float:
-        return self.scale * self.results["metrics"][f"test/{self.recipe.metric}"]
+        return self.unit.scale * self.results["metrics"][f"test/{self.recipe.metric}"]
 
     @property
     def interval(self) -> list[float]:
-        return [self.scale * end for end in self.results["intervals"][f"test/{self.recipe.metric}"]]
+        return [self.unit.scale * end for end in self.results["intervals"][f"test/{self.recipe.metric}"]]
 
     @property
     def references(self) -> str:
@@ -87,9 +100,10 @@ def add(preset: str, run: RunFolder, hardware: str, records: Path = RECORDS) -> 
 
 
 def _intervals(run: RunFolder, results: dict[str, Any]) -> dict[str, list[float]]:
-    if results["task"] == "translation":  # BLEU's has no closed form: it takes the translations.
+    if "test/accuracy" not in results["metrics"]:  # The others have no closed form, and are resampled.
         command = [sys.executable, "-m", "src", "evaluate", str(run.path.resolve()), "--json"]
-        return json.loads(subprocess.check_output(command, cwd=ROOT))["intervals"]
+        found = json.loads(subprocess.check_output(command, cwd=ROOT))["intervals"]
+        return found | ({"test/loss": list(map(math.log, ends))} if (ends := found.get("test/perplexity")) else {})
     count = results["data"]["splits"]["test"]
     right = round(results["metrics"]["test/accuracy"] * count)
     return {"test/accuracy": list(binomtest(right, count).proportion_ci(method="wilson"))}
@@ -113,11 +127,11 @@ def full_table(records: list[Record]) -> str:
     rows = [
         (
             f"[{record.recipe.data}](results/{record.preset})",
-            f"**{record.score:.2f}{record.unit}**",
-            " to ".join(f"{end:.1f}" for end in record.interval),
+            f"**{record.score:.{record.unit.decimals + 1}f}{record.unit.suffix}**",
+            " to ".join(f"{end:.{record.unit.decimals}f}" for end in record.interval),
             record.references,
             f"{(training := record.results['training'])['parameters'] / 1e6:.2f}M",
-            f"{training['epochs']:g}",
+            f"{training['epochs']:.3g}",
             f"{training['seconds'] / 60:.0f}",
             record.results["hardware"],
             f"`triptych train --config {record.preset}.yaml`",
@@ -132,8 +146,8 @@ def headline_table(records: list[Record]) -> str:
         (
             f"`{record.preset}.yaml`",
             record.recipe.data,
-            f"**{record.score:.1f}{record.unit}**",
-            f"{record.results['training']['epochs']:g}",
+            f"**{record.score:.{record.unit.decimals}f}{record.unit.suffix}**",
+            f"{record.results['training']['epochs']:.3g}",
             record.references,
         )
         for record in records
@@ -152,8 +166,8 @@ def pages(records: list[Record]) -> dict[Path, str]:
 
 
 def plot(records: list[Record]) -> bytes:
-    figure = Picture(figsize=(10, 5.6), layout="constrained")
-    *panels, spare = figure.subplots(2, 3).flat
+    figure = Picture(figsize=(12, 5.6), layout="constrained")
+    *panels, spare = figure.subplots(2, 4).flat
     for axes in (*panels[len(records) :], spare):
         axes.axis("off")
     for axes, record in zip(panels, records, strict=False):
@@ -164,7 +178,7 @@ def plot(records: list[Record]) -> bytes:
 
 def _draw(axes: Axes, record: Record) -> None:
     epochs = [float(row["epochs"]) for row in record.curve]
-    scores = [record.scale * float(row[f"validation/{record.recipe.metric}"]) for row in record.curve]
+    scores = [record.unit.scale * float(row[f"validation/{record.recipe.metric}"]) for row in record.curve]
     axes.plot(epochs, scores, ".-", color=_COLOUR, label="validation; greedy for BLEU")
     training, (low, high) = record.results["training"], record.interval
     tested_at = training["epochs"] * training["best_step"] / training["steps"]
@@ -173,7 +187,7 @@ def _draw(axes: Axes, record: Record) -> None:
     for name, score in record.recipe.references.items():
         axes.axhline(score, color=_MUTED, linewidth=0.8, linestyle=":", label="reference, on test")
         axes.annotate(name, (0.02, score), xycoords=axes.get_yaxis_transform(), va="bottom", color=_MUTED, fontsize=8)
-    axes.set(xlabel="epochs", ylabel=record.unit.strip().replace("%", "accuracy, %"), xlim=(0, None))
+    axes.set(xlabel="epochs", ylabel=record.unit.axis, xlim=(0, None))
     axes.set_title(record.recipe.data, loc="left", fontweight="bold", fontsize=10)
     axes.locator_params(axis="x", integer=True, nbins=6)
     axes.margins(y=0.1)

@@ -27,7 +27,8 @@ def test_the_pages_show_every_recipes_record():
 def test_a_recipe_is_as_long_as_its_record_and_has_a_gradient_for_every_weight(configs, record):
     preset = PRESETS / f"{record.preset}.yaml"
     settings = yaml.safe_load(preset.read_bytes())
-    assert settings["trainer"]["max_epochs"] == record.results["training"]["epochs"]
+    length = "steps" if "max_steps" in settings["trainer"] else "epochs"
+    assert settings["trainer"][f"max_{length}"] == record.results["training"][length]
     task = task_from(preset, "--data.path", task_from(configs[settings["task"]]).data.options.path)
     task.summed_loss(next(iter(task.data.train_dataloader()))).backward()
     assert all(weight.grad.isfinite().all() for weight in task.network.parameters())
