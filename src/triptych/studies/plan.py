@@ -23,6 +23,7 @@ from triptych.training.config_files import flatten, read_config
 from triptych.training.continuation import check_start
 from triptych.training.run import Run
 from triptych.training.shared_start import differences
+from triptych.training.trainer import limited_batches
 from triptych.training.unused import Rule, unused_settings
 
 logger = logging.getLogger(__name__)
@@ -295,7 +296,7 @@ def _scored_part(run: Run, split: str) -> str:
     for rank in range(ranks):
         own = [(task, data.evaluation_shards(split, rank, ranks)) for task, data in run.data.members.items()]
         shards = [shard._replace(task=task) for task, found in own for shard in found]
-        count = limit if isinstance(limit, int) else int(limit * len(shards))
+        count = limited_batches(len(shards), limit)
         for number, shard in enumerate(shards):
             is_scored |= {(shard.task, row): number < count for row in shard.rows.tolist() if shard.scale}
     mask = bytes(is_scored[place] for place in sorted(is_scored))

@@ -24,7 +24,7 @@ from triptych.testing.checker import broken_invariants
 from triptych.testing.leaks import SHORT, batch_leak, network_leaks, own_randomness
 from triptych.training.module import TaskModule
 from triptych.training.optimizer import build_optimizer
-from triptych.training.trainer import batches_per_epoch, total_steps
+from triptych.training.trainer import limited_batches, total_steps
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ Findings = dict[str, Any]
 
 
 def check_trainer(trainer: Trainer, module: TaskModule[Any, Any], data: PlannedData) -> None:
-    batches, interval = batches_per_epoch(trainer, len(data.plan)), trainer.val_check_interval
+    batches, interval = limited_batches(len(data.plan), trainer.limit_train_batches), trainer.val_check_interval
     require(batches, "trainer.limit_train_batches leaves no batch to train on.")
     require(
         not isinstance(interval, int) or interval <= batches or trainer.check_val_every_n_epoch is None,

@@ -120,8 +120,8 @@ def budget_seconds(max_time: str | None) -> float | None:
     return timedelta(days=days, hours=hours, minutes=minutes, seconds=seconds).total_seconds()
 
 
-def batches_per_epoch(trainer: Trainer, planned: int) -> int:
-    limit = trainer.limit_train_batches
+def limited_batches(planned: int, limit: float) -> int:
+    """As Lightning reads a limit: an integer counts batches, and a float is their share."""
     return min(planned, limit) if isinstance(limit, int) else int(planned * limit)
 
 

@@ -16,6 +16,7 @@ from triptych.errors import require
 from triptych.plugins import Plugin
 from triptych.training.config_files import flatten
 from triptych.training.optimizer import takes
+from triptych.training.trainer import limited_batches
 
 if TYPE_CHECKING:
     from triptych.training.config import Config
@@ -59,9 +60,8 @@ class Facts:
 
     def is_cut_short(self, limit: str, by: str) -> bool:
         """Whether the flag `limit` asks for a longer run than the config's `by` allows. Two flags are meant so."""
-        batches, share = len(self.data.plan), self["trainer.overfit_batches"] or self["trainer.limit_train_batches"]
-        batches = min(batches, share) if isinstance(share, int) else int(batches * (share or 1))
-        per_epoch = math.ceil(batches / self["trainer.accumulate_grad_batches"])
+        share = self["trainer.overfit_batches"] or self["trainer.limit_train_batches"] or 1.0
+        per_epoch = math.ceil(limited_batches(len(self.data.plan), share) / self["trainer.accumulate_grad_batches"])
         steps = {"max_steps": self["trainer.max_steps"], "max_epochs": per_epoch * (self["trainer.max_epochs"] or 0)}
         is_only_flag = f"trainer.{limit}" in self.flagged and f"trainer.{by}" not in self.flagged
         return is_only_flag and 0 < steps[by] < steps[limit]

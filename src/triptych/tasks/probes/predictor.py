@@ -66,7 +66,8 @@ class ProbePredictor(Predictor[TextModelConfig, ProbeDescription, ProbeModel]):
 
         def run(batch: list[np.ndarray]) -> list[Tensor]:
             alike = (pad(list(group)) for _, group in itertools.groupby(batch, len))
-            return [row[: tokens.shape[1]] for tokens in alike for row in self.network(tokens.to(self.device)).cpu()]
+            rows = (row for tokens in alike for row in self.network(tokens.to(self.device)).cpu())
+            return [row[: len(tokens)] for row, tokens in zip(rows, batch, strict=True)]  # An empty input has none.
 
         return self.in_batches(sequences, batch_size, run)
 
