@@ -1,21 +1,25 @@
-# Tiny Shakespeare by characters, for a GPU. It has not been trained yet.
+# Tiny Shakespeare by characters. docs/results.md has its score and time.
 task: language_model
 seed_everything: 0
 
 model:
   core:
-    width: 256
+    width: 192
     heads: 4
-    layers: 6
+    layers: 4
+    feedforward: 416
+    activation: swiglu
     positions: rotary
-    dropout: 0.2
-    attention_dropout: 0.2
+    qk_norm: true
+    gated_output: true
+    short_convolution: 4
+    dropout: 0.15
   optimizer:
     name: muon
-    lr: 3.0e-3
-    weight_decay: 0.5
+    lr: 6.0e-3
+    weight_decay: 0.6
     schedule: wsd
-    warmup: 0.05
+    warmup: 0.03
     decay: 0.7
 
 data:
@@ -23,10 +27,12 @@ data:
   tokens: characters
   validation_fraction: 0.02
   max_length: 256
-  batch_tokens: 16384
+  batch_tokens: 4096
   shift_windows: true
 
 trainer:
-  max_epochs: 40
-  check_val_every_n_epoch: 4
+  max_epochs: -1
+  max_steps: 3000
+  val_check_interval: 250
+  check_val_every_n_epoch: null
   gradient_clip_val: 1.0
