@@ -28,6 +28,7 @@ data:
   max_held_out: 2000
   batch_size: 128
   augmentation:
+    flip: true
     alternate_flips: true
     crop_padding: 2
     erasing: 0.25

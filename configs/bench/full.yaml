@@ -74,7 +74,10 @@ tasks:
     title: CIFAR-10
     table: Real tasks
     settings:
-      model: {stem: patch, patch_size: 4}
+      model: {stem: patch, stem_whitening: false, patch_size: 4, label_smoothing: 0.1}
       model.core: {width: 192, heads: 3, layers: 6, feedforward: 768}
+      model.optimizer: {lr: 4.0e-3, weight_decay: 0.1, decay: 0.7}
       data.batch_size: 256
+      data.augmentation: {crop_padding: 3, alternate_flips: false}
       checkpoint.monitor: accuracy
+      trainer.max_epochs: 32

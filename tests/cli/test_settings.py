@@ -49,7 +49,7 @@ data.batch_size 5; data.batch_tokens 50; data.max_length 4; data.vocabulary_size
 data.tokens bytes; data.shift_windows true
 data.bleu_tokenizer char; data.long_documents ends --data.max_length=4; data.train_crop 2; data.token_dropout 0.5
 data.image_size 4; data.augmentation.crop_padding 3; data.augmentation.crop_scale 0.3; data.augmentation.flip false
-data.augmentation.alternate_flips true --data.augmentation.flip=false
+data.augmentation.alternate_flips true
 data.center_crop 0.5; data.crop_originals false --data.augmentation.crop_scale=0.3
 data.augmentation.randaugment 9; data.augmentation.mixup 5; data.augmentation.cutmix 1; data.augmentation.erasing 0.9
 data.length 2; data.symbols 20; data.held_out 3; data.epoch_batches 2; model.test_longer [2]
@@ -69,7 +69,7 @@ data.image_column file; data.validation_fraction 0.4 --data.max_held_out=9; wand
 checkpoint.patience 2 --trainer.limit_val_batches=0; checkpoint.every_minutes 1 --trainer.enable_checkpointing=false
 trainer.limit_val_batches 2 --trainer.overfit_batches=1; trainer.limit_predict_batches 2; trainer.model_registry mine
 trainer.gradient_clip_algorithm value --trainer.gradient_clip_val=0; trainer.enable_autolog_hparams false
-model.fsdp_reduce_once false
+model.fsdp_reduce_once false; data.augmentation.alternate_flips true --data.augmentation.flip=false
 """)
 FOR_FILES = {"data.validation_fraction", "data.test_fraction", "data.max_held_out", "data.max_train"}
 """A probe refuses them."""

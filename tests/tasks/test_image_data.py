@@ -122,9 +122,13 @@ def test_with_alternate_flips_any_two_epochs_show_both_sides_of_each_image(tmp_p
     for number, pixels in enumerate(np.random.default_rng(0).integers(255, size=(40, 8, 8, 3), dtype=np.uint8)):
         (tmp_path / "ab"[number % 2]).mkdir(exist_ok=True)
         Image.fromarray(pixels).save(tmp_path / "ab"[number % 2] / f"{number}.png")
-    data, plain = images(tmp_path, batch_size=7, augmentation=Augmentation(alternate_flips=True)), images(tmp_path)
+    data, unflipped = (
+        images(tmp_path, batch_size=7, augmentation=Augmentation(flip=flip, alternate_flips=True))
+        for flip in (True, False)
+    )
+    plain = images(tmp_path)
 
-    def mirrored():
+    def mirrored(data):
         found = {}
         for batch in data.train_dataloader():
             for row, image in zip(batch["rows"], batch["inputs"], strict=True):
@@ -133,11 +137,10 @@ def test_with_alternate_flips_any_two_epochs_show_both_sides_of_each_image(tmp_p
                 assert found[row] != image.equal(original)
         return found
 
-    first, second, third = mirrored(), mirrored(), mirrored()
+    first, second, third = mirrored(data), mirrored(data), mirrored(data)
     assert first == third == {row: not side for row, side in second.items()}
     assert set(first.values()) == {True, False}
-    with pytest.raises(InputError, match="would undo"):
-        Augmentation(flip=True, alternate_flips=True)
+    assert not any(mirrored(unflipped).values())
 
 
 def test_a_padded_crop_is_a_shift():

@@ -25,7 +25,7 @@ def augment(pixels: Tensor, targets: Tensor, image: ImageFormat, options: Augmen
         pixels = _each(v2.RandomResizedCrop(image.size, scale=(options.crop_scale, 1.0)), pixels)
     if options.crop_padding:
         pixels = _shift(pixels, options.crop_padding)
-    if options.flip:
+    if options.flip and not options.alternate_flips:
         pixels = mirror(pixels, torch.rand(len(pixels)) < 0.5)
     if options.randaugment:
         pixels = _each(v2.RandAugment(magnitude=options.randaugment), pixels)

@@ -87,8 +87,8 @@ class ImageData(DataModule[ImageOptions, ImageDescription]):
     def batch_of(self, shard: Shard) -> Batch:
         from triptych.tasks.images.augmentation import mirror
 
-        batch = super().batch_of(shard)
-        if self.options.augmentation.alternate_flips:
+        batch, changes = super().batch_of(shard), self.options.augmentation
+        if changes.flip and changes.alternate_flips:
             batch["inputs"] = mirror(batch["inputs"], self._first_flips[shard.rows] ^ bool(shard.epoch % 2))
         return batch
 

@@ -42,6 +42,7 @@ class ImageModule(ClassificationModule[ImageTaskConfig, ImageDescription]):
     unused_rules = (
         *ClassificationModule.unused_rules,
         needs(r"model\.stem_\w+", "model.stem", "convolutional"),
+        needs(r"data\.augmentation\.alternate_flips", "data.augmentation.flip", hint=" true"),
         Rule(r"data\.crop_originals", lambda f: f["data.augmentation.crop_scale"] == 1, "nothing is cropped at random"),
     )
 

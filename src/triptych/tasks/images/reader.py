@@ -52,7 +52,7 @@ class Augmentation:
     flip: bool = False
     """Mirror half of the images."""
     alternate_flips: bool = False
-    """In place of flip: mirror each image in every other epoch, so that any two epochs show both of its sides."""
+    """With flip: mirror each image in every other epoch, so that any two epochs show both of its sides."""
     randaugment: int = 0
     """Magnitude of RandAugment's two operations, up to 30."""
     mixup: float = 0.0
@@ -66,10 +66,6 @@ class Augmentation:
         require_range(self, "data.augmentation.", "crop_padding", "mixup", "cutmix", low=0, high=1000)
         require_range(self, "data.augmentation.", "crop_scale", "erasing", low=0, high=1)
         require_range(self, "data.augmentation.", "randaugment", low=0, high=30)
-        require(
-            not (self.flip and self.alternate_flips),
-            "data.augmentation.flip would undo data.augmentation.alternate_flips: set one of them to false.",
-        )
 
 
 @dataclass(frozen=True, kw_only=True)
