@@ -45,6 +45,7 @@ def prepare(job: Job) -> dict[str, Any]:
         continue_(PROMPTS[0], 2)
         return timed(job.device, lambda: continue_(PROMPTS[0], NEW_TOKENS // 2))[1]
 
+    keep_some_freed_memory()  # As in the timed rounds.
     # One token at a time is bound by reading the weights, so bf16 may win even without instructions for it.
     return survey(job.device, seconds, list(DTYPES), "fp32")
 
