@@ -6,6 +6,7 @@ import pytest
 from benchmarks.kill_and_resume import kill_and_resume
 from tests.support import mishaps
 from tests.support.commands import checkpoint, logged, refusal, train, triptych
+from triptych.training.checkpoints import Checkpoints
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="uses POSIX signals and limits")
 
@@ -21,6 +22,20 @@ def test_nan_stops_the_run_and_overwrites_nothing(configs, tmp_path, monkeypatch
     for name, step in {"last": saved, "best": 7}.items():
         assert checkpoint(tmp_path, name)["global_step"] == step
         assert all(weight.isfinite().all() for weight in checkpoint(tmp_path, name)["state_dict"].values())
+
+
+def test_a_validation_score_of_nan_does_not_stay_the_best(configs, tmp_path, monkeypatch):
+    rank = Checkpoints.on_validation_end
+
+    def spoil_the_first(self, trainer, module):
+        if trainer.global_step == 7:
+            module.evaluation.metrics["loss"] = float("nan")
+        rank(self, trainer, module)
+
+    monkeypatch.setattr(Checkpoints, "on_validation_end", spoil_the_first)
+    flags = "--checkpoint.monitor=loss", "--trainer.max_epochs=2"
+    triptych("train", "-c", configs["documents"], "--run_dir", tmp_path, *flags)
+    assert checkpoint(tmp_path, "best")["global_step"] == 14
 
 
 def test_running_out_of_memory_names_the_settings(configs, tmp_path, monkeypatch):
