@@ -9,6 +9,8 @@ import yaml
 from tests.support import tiny
 from tests.support.commands import ROOT, logged, refusal, results, triptych
 from triptych.places import PRESETS
+from triptych.training.config import parse_config
+from triptych.training.config_files import read_config
 
 
 @pytest.mark.parametrize(
@@ -101,6 +103,7 @@ def test_a_mistake_gets_one_line_and_leaves_no_run(configs, tmp_path, monkeypatc
     ("text", "message"),
     [
         ("model:\n  core:\n    haeds: 2", "Did you mean model.core.heads?"),
+        ("model:\n  optimizer:\n    # lr: 0.1", "model.optimizer is empty"),
         ("model: [", "not valid YAML"),
         ("", "not a config"),
     ],
@@ -108,6 +111,12 @@ def test_a_mistake_gets_one_line_and_leaves_no_run(configs, tmp_path, monkeypatc
 def test_a_mistake_in_a_config_file(tmp_path, text, message):
     (tmp_path / "mine.yaml").write_text(text)
     assert message in refusal("train", "-c", "vit.yaml", "-c", tmp_path / "mine.yaml")
+
+
+def test_a_section_without_keys_sets_nothing():
+    preset = read_config(PRESETS / "vit.yaml")
+    empty = [dict.fromkeys(["model", "data", "trainer", "wandb"]), {"model": {"core": None}, "data.augmentation": None}]
+    assert parse_config([preset, *empty]).settings == parse_config([preset]).settings
 
 
 def test_norwegian_is_not_false(tmp_path):

@@ -22,7 +22,14 @@ from triptych.plugins import Plugin, entries, is_foreign
 from triptych.registry import TASKS, TaskSpec, find_task
 from triptych.training.callbacks import PanelConfig
 from triptych.training.checkpoints import CheckpointConfig
-from triptych.training.config_files import Preset, StoredSettings, keys_of, require_known, task_of
+from triptych.training.config_files import (
+    Preset,
+    StoredSettings,
+    keys_of,
+    require_known,
+    task_of,
+    without_empty_sections,
+)
 from triptych.training.fine_tuning import check_origin, inherited_settings, open_origin
 from triptych.training.module import TaskModule
 from triptych.training.step import TrainingConfig
@@ -137,6 +144,7 @@ def parse_config(
     if any(isinstance(layer, StoredSettings) for layer in layers):
         parsed.update(jsonargparse.Namespace(dict(former_defaults(spec.data_type.options_type, "data."))))
     require_known(keys := keys_of(layers, overrides), list(parsed.keys()), spec.name)
+    layers = [without_empty_sections(layer, list(parsed.keys())) for layer in layers]
     naming = [number for number, named in enumerate(keys) if "model.pretrained" in named]
     set_by: dict[str, Any] = {}
     try:

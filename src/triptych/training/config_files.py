@@ -176,6 +176,20 @@ def require_known(keys: Sequence[Sequence[str]], known: Sequence[str], task_name
             raise InputError(f"{key} is not a setting of the {task_name} task.{hint}")
 
 
+def without_empty_sections(layer: dict[str, Any], known: Sequence[str], prefix: str = "") -> dict[str, Any]:
+    """A section whose keys are all commented out reads as null, and sets nothing."""
+    kept = type(layer)()
+    for key, value in layer.items():
+        section = f"{prefix}{key}."
+        if not any(name.startswith(section) for name in known):
+            kept[key] = value
+        elif value is not None:
+            kept[key] = without_empty_sections(value, known, section) if isinstance(value, dict) else value
+        elif f"{section}source" in known:
+            raise InputError(f"{prefix}{key} is empty: remove it or, to drop a part of your own, give it source: null.")
+    return kept
+
+
 def foreign_code(settings: dict[str, Any]) -> str | None:
     """The first value that may import code from outside Triptych and Lightning when the config is parsed.
 
