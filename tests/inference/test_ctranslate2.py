@@ -192,6 +192,21 @@ def test_int8_survives_a_last_norm_with_one_huge_channel(tmp_path, placement):
     assert error(tmp_path / "huge") < 1.5 * usual
 
 
+def test_int8_products_do_not_overflow(tmp_path):
+    """Weights and activations that are all at the ends of their range lose nothing to rounding, only to overflow."""
+    model = load(saved(tmp_path, "language_model", {"layers": 1, "norm": "layer"}), "cpu")
+    feedforward = model.network.decoder.blocks[0].feedforward
+    feedforward.norm.weight.data.zero_()
+    feedforward.norm.bias.data.fill_(1)
+    feedforward.sublayer.input.weight.data.fill_(0.1)
+    feedforward.sublayer.input.bias.data.fill_(-2.2)
+    model.save(tmp_path / "ends" / "original")
+    windows = model.encode([" ".join(TEXTS)])
+    pair = both(tmp_path / "ends", tmp_path / "ends" / "original", int8=True)
+    expected, found = (each.record_windows(windows)[0].losses for each in pair)
+    assert np.abs(found - expected).mean() < 0.05
+
+
 def test_a_repetition_penalty_is_refused(tmp_path):
     with pytest.raises(InputError, match="repetition_penalty"):
         both(tmp_path, saved(tmp_path, "language_model", rules=Generation(repetition_penalty=1.1)))

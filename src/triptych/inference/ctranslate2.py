@@ -111,14 +111,24 @@ def write_spec(spec: Any, predictor: Predictor[Any, Any, Any], folder: Path, *, 
         [control.pad, control.start, control.end]
     )
     spec.config.layer_norm_epsilon = build_norm(core).eps
+    if int8:
+        specs().model_spec.visit_spec(spec, _quantise)
     spec.validate()
-    spec.optimize("int8" if int8 else None)
+    spec.optimize()
     (folder / FOLDER).mkdir()
     spec.save(os.fspath(folder / FOLDER))
     return (
         f"`{FOLDER}/` is a model of that library, in {'int8' if int8 else 'fp32'}. Its tokens are the ids of "
         '`tokenizer.json` as strings, such as `"17"`.'
     )
+
+
+def _quantise(layer: Any, name: str, weight: Any) -> None:
+    """Without VNNI, a CPU sums pairs of products in 16 bits, which weights of 8 bits overflow and those of 7 do not."""
+    if name.endswith("/weight"):
+        top = 127 if isinstance(layer, specs().common_spec.EmbeddingsSpec) else 63
+        layer.weight_scale = top / np.maximum(np.abs(weight).max(1), np.float32(1e-12))
+        layer.weight = np.rint(weight * layer.weight_scale[:, None]).astype(np.int8)
 
 
 def _options(core: CoreConfig, embedding: TextEmbedding) -> dict[str, Any]:
@@ -204,5 +214,4 @@ def _fill_norm(spec: Any, norm: Any) -> None:
 
 
 def _array(tensor: Tensor) -> np.ndarray:
-    """A copy, since the engine quantises in place."""
-    return tensor.detach().float().numpy().copy()
+    return tensor.detach().float().contiguous().numpy()
