@@ -155,6 +155,23 @@ def test_training_text_is_recognised_when_it_is_cut_at_other_places(trained, tmp
     assert overlap("\n".join(reversed(passage.splitlines()))) == 0
 
 
+def test_a_moved_run_that_is_named_like_its_data_does_not_take_itself_for_it(configs, tmp_path):
+    tiny.write_table((data := tmp_path / "old/tickets") / "train.csv", tiny.documents())
+    flags = "--data.path", data, "--run_dir", tmp_path / "old/runs/tickets", "--trainer.max_steps", 1
+    triptych("train", "-c", configs["documents"], *flags)
+    run = (tmp_path / "old").rename(tmp_path / "new") / "runs/tickets"
+    triptych("train", "--resume", run, "--trainer.max_steps", 2)
+    assert results(run)["data"]["path"] == str(tmp_path / "new/tickets")
+
+
+def test_scores_with_an_option_say_so_and_keep_the_runs_own_picture(trained, tmp_path):
+    run = shutil.copytree(trained("images"), tmp_path / "run")
+    own = (run / "confusion.png").read_bytes()
+    assert triptych("evaluate", run, "--average_flips", "--json").objects[0]["options"] == {"average_flips": True}
+    assert (run / "confusion.png").read_bytes() == own
+    assert (run / "confusion-average_flips.png").is_file()
+
+
 def test_a_project_that_has_moved_finds_its_data(configs, tmp_path):
     path, run = tiny.write_table(tmp_path / "old/data/a.csv", tiny.documents()), tmp_path / "old/runs/a"
     triptych("train", "-c", configs["documents"], "--data.path", path, "--run_dir", run, "--trainer.max_steps", 1)

@@ -121,7 +121,9 @@ def outcome(trained, expand):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr("triptych.cli.evaluate._draw", lambda *_: None)
             found = triptych(command, trained(task), *expand(task, flags), "--json", check=False)
-        return found.error if found.code else {key: value for key, value in found.objects[0].items() if key != "data"}
+        if found.code:
+            return found.error
+        return {key: value for key, value in found.objects[0].items() if key not in ("data", "options")}
 
     return run
 

@@ -166,6 +166,9 @@ def test_images_from_files_folders_tables_and_python(trained, tmp_path):
     results = model([files[0], str(files[0]), Image.open(files[0]), files[0].read_bytes()], batch_size=1)
     assert results == results[:1] * 4
     assert model.embed(files).shape == (6, 32)
+    for option in ("top_k", "skip_bad"):
+        with pytest.raises(InputError, match="does not apply to embed"):
+            model.embed(files, **{option: 1})
     files[1].write_bytes(b"broken")
     assert "in.csv, line 3" in refusal("predict", run, table, "-o", tmp_path / "out.csv")
     assert not list(tmp_path.glob("*out.csv*"))

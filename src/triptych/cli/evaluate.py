@@ -69,7 +69,8 @@ def main(arguments: list[str]) -> None:
         _print(report, partial(format_score, scorer.metrics_for(predictor.description)))
     if scorer.has_picture and (options.picture or (options.run.is_dir() and not data.changes)):
         kind = "scatter" if "scatter" in report else "confusion"
-        name = "-".join(filter(None, [kind, options.task, Path((options.path or "").replace(":", "-")).stem]))
+        source = Path((options.path or "").replace(":", "-")).stem
+        name = "-".join(filter(None, [kind, options.task, source, *report.get("options", ())]))
         _draw(report, options.picture, options.run, f"{name}.png")
 
 
@@ -84,6 +85,7 @@ def _print(report: dict[str, Any], format_score: Callable[[str, float], str]) ->
         rows.append([name, show(value), interval and interval_text(interval, show), *others])
     unit = "tokens" if "tokens" in data else "examples"
     title = f"{data[unit]:,} {unit} of {source_of(data)}"
+    title += "".join(f", --{name}{'' if on is True else f' {on}'}" for name, on in report.get("options", {}).items())
     print_table(["metric", "model", "95% interval", *(_BASELINES.get(name, name) for name in baselines)], rows, title)
     if differences := report.get("differences"):
         rows = []

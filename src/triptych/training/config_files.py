@@ -255,9 +255,10 @@ def data_places(stored: str, run: Path) -> list[str]:
 
 
 def _holds_data(path: Path) -> bool:
-    """A corpus may also be named by the stem of its two sides."""
+    """A corpus may also be named by the stem of its two sides, and a run is often named after its data."""
     try:
-        return path.exists() or any(path.parent.glob(f"{glob.escape(path.name)}.*"))
+        exists = path.exists() or any(path.parent.glob(f"{glob.escape(path.name)}.*"))
+        return exists and not is_stored_run(RunFolder(path).config)
     except OSError:
         return False
 

@@ -44,6 +44,7 @@ def evaluate_model(scorer: Scorer[Any, Any], data: EvaluationData) -> dict[str, 
         logger.warning(f"No interval is given for {listing(flat)}: {NO_WIDTH}.")
     if len(flat) < len(intervals) and len(records) < FEWEST_EXAMPLES:
         logger.warning("With so few examples, the intervals are narrower than the real uncertainty.")
+    changing = {name: value for name, value in scorer.chosen.items() if name != "no_baseline"}
     leaks = data.folder.read_findings().get("leaks", [])
     for leak in leaks[:1]:
         logger.warning(f"The model leaks the future, so these scores measure no prediction: {leak}.")
@@ -55,6 +56,7 @@ def evaluate_model(scorer: Scorer[Any, Any], data: EvaluationData) -> dict[str, 
         **evaluation.details("test"),
         **report,
         **(_compared(scorer, records, evaluation.metrics, data) if data.changes else {}),
+        **({"options": changing} if changing else {}),
         **({"leaks": leaks} if leaks else {}),
         "data": data.facts | {"examples": len(records)} | report.get("data", {}),
         "seed": data.folder.read_results().get("seed"),

@@ -72,6 +72,8 @@ class Classifier(Predictor[Config, Described, Any]):
     def embed(self, inputs: Iterable[Any], *, batch_size: int = BATCH_SIZE, **options: Any) -> Tensor:
         """(inputs, width): the vectors that the classification head is given."""
         self._require_known(options)
+        for name in options:
+            require(name not in ("top_k", "skip_bad"), f"{name} is for predictions, and does not apply to embed.")
         self.require_part("features")
         parts = [
             self.features(self.encode(chunk, first), batch_size, **options).cpu()
