@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+import torch
 
 from tests.support import tiny
 from triptych import InputError, load
@@ -205,6 +206,16 @@ def test_int8_products_do_not_overflow(tmp_path):
     pair = both(tmp_path / "ends", tmp_path / "ends" / "original", int8=True)
     expected, found = (each.record_windows(windows)[0].losses for each in pair)
     assert np.abs(found - expected).mean() < 0.05
+
+
+def test_the_engine_leaves_torch_its_threads(tmp_path):
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        both(tmp_path, saved(tmp_path, "translation"))[1](TEXTS)
+        assert torch.get_num_threads() == 2
+    finally:
+        torch.set_num_threads(before)
 
 
 def test_a_repetition_penalty_is_refused(tmp_path):

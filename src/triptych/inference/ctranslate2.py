@@ -39,7 +39,9 @@ class OnCTranslate2(OnEngine):
         library, threads = import_engine(self.engine, "ctranslate2"), torch.get_num_threads()
         workers = min(workers, threads)
         path = os.fspath(self.folder / FOLDER)
-        return getattr(library, kind)(path, inter_threads=workers, intra_threads=threads // workers)
+        engine = getattr(library, kind)(path, inter_threads=workers, intra_threads=threads // workers)
+        torch.set_num_threads(threads)  # The engine has set OpenMP's number, which torch may share.
+        return engine
 
 
 def named(tokens: Tokens) -> list[str]:
@@ -124,10 +126,11 @@ def write_spec(spec: Any, predictor: Predictor[Any, Any, Any], folder: Path, *, 
 
 
 def _quantise(layer: Any, name: str, weight: Any) -> None:
-    """Without VNNI, a CPU sums pairs of products in 16 bits, which weights of 8 bits overflow and those of 7 do not."""
+    """Without VNNI, a CPU adds two neighbours' products in 16 bits, so the sum of their weights must fit in 8 too."""
     if name.endswith("/weight"):
-        top = 127 if isinstance(layer, specs().common_spec.EmbeddingsSpec) else 63
-        layer.weight_scale = top / np.maximum(np.abs(weight).max(1), np.float32(1e-12))
+        pairs = np.add.reduceat(weight, range(0, weight.shape[1], 2), axis=1)
+        largest = np.maximum(np.abs(weight).max(1), np.abs(pairs).max(1))
+        layer.weight_scale = 127 / largest.clip(1e-12)
         layer.weight = np.rint(weight * layer.weight_scale[:, None]).astype(np.int8)
 
 
