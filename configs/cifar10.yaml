@@ -34,5 +34,5 @@ data:
     erasing: 0.25
 
 trainer:
-  max_epochs: 15
+  max_epochs: 25
   gradient_clip_val: 1.0
