@@ -53,6 +53,7 @@ RECIPES = {
     "imdb": Recipe("IMDB", "accuracy", {"Keras's transformer": 87.5, "TF-IDF + SVM": 90.7, "NB-SVM": 91.6}),
     "20newsgroups": Recipe("20 Newsgroups, by date", "accuracy", {"TF-IDF + SVM": 86.3}),
     "shakespeare-quick": Recipe("Shakespeare, 1.54M characters", "loss", {"nanoGPT on a CPU": 1.88}),
+    "shakespeare": Recipe("Shakespeare", "loss", {"nanoGPT on an A100": 1.4697}),
 }
 
 
