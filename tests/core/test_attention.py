@@ -117,6 +117,22 @@ def test_bf16_on_a_cpu_stays_close_to_fp32():
     assert_close(attend(x, x, x)[0], attend(x.float(), x.float(), x.float(), backend="explicit")[0].bfloat16())
 
 
+@pytest.mark.parametrize(("keys", "window", "is_fused"), [(512, None, False), (513, None, True), (512, 16, True)])
+def test_training_in_bf16_follows_fp32_and_holds_every_score_of_short_inputs_only(keys, window, is_fused):
+    inputs, upstream = torch.randn(3, 2, 1, keys, 16).bfloat16(), torch.randn(2, 1, keys, 16).bfloat16()
+    visibility = Visibility(key_mask=torch.arange(keys) < torch.tensor([[keys], [300]]), causal=True, window=window)
+
+    def output_and_gradients(x, backend):
+        output = attend(*x.requires_grad_(), visibility, backend=backend)[0]
+        return torch.cat([output[None], *torch.autograd.grad(output, x, upstream.to(x.dtype))]).float()
+
+    expected = output_and_gradients(inputs.float(), "explicit")
+    with torch.profiler.profile() as profile:
+        found = output_and_gradients(inputs, "auto")
+    assert any("dot_product" in event.name for event in profile.events()) == is_fused
+    assert ((found - expected).flatten(1).norm(dim=1) < 0.01 * expected.flatten(1).norm(dim=1)).all()
+
+
 def test_single_head_attention_changes_the_width():
     layer, x = SelfAttention(3, 2), torch.randn(4, 6, 3)
     scores = layer.query(x) @ layer.key(x).mT / 2**0.5

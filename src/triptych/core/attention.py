@@ -16,6 +16,8 @@ from triptych.core.visibility import Visibility, places
 
 _SHORT = 64
 """On a CPU, the fused kernel spends more on setting up each head than on so few keys."""
+_SHORT_IN_BF16 = 512
+"""That kernel gains nothing from bf16 instructions, as plain products do. Past this, their scores take much memory."""
 _FEW_QUERIES, _MANY_HEADS = 8, 256
 
 _SMALLEST_TILE = 64
@@ -44,7 +46,7 @@ def attend(
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     if backend == "explicit":
         return _explicit(query, key, value, visibility, scale, dropout)
-    if backend == "auto" and _is_faster_explicitly(query, key):
+    if backend == "auto" and _is_faster_explicitly(query, key, visibility):
         return _explicit(query, key, value, visibility, scale, dropout)[0], None
     return fused_attention(query, key, value, visibility, scale, dropout), None
 
@@ -60,14 +62,15 @@ def dot_product_attention(embeddings: Tensor) -> tuple[Tensor, Tensor]:
     return context[0, 0], weights[0, 0]
 
 
-def _is_faster_explicitly(query: Tensor, key: Tensor) -> bool:
+def _is_faster_explicitly(query: Tensor, key: Tensor, visibility: Visibility) -> bool:
     # A compiled or exported graph must not depend on the length.
-    if not query.is_cpu or torch.compiler.is_compiling() or key.shape[-2] > _SHORT:
+    if not query.is_cpu or torch.compiler.is_compiling():
         return False
     if query.requires_grad:
-        return True
+        gains_by_bf16 = query.dtype == torch.bfloat16 and visibility.window is None
+        return key.shape[-2] <= (_SHORT_IN_BF16 if gains_by_bf16 else _SHORT)
     # In a step of a search. torch multiplies matrices of under 400 terms without its BLAS, and slowly.
-    is_step = query.shape[-2] <= _FEW_QUERIES < key.shape[-2] and query.shape[:-2].numel() >= _MANY_HEADS
+    is_step = query.shape[-2] <= _FEW_QUERIES < key.shape[-2] <= _SHORT and query.shape[:-2].numel() >= _MANY_HEADS
     return is_step and query.shape[-2] * key.shape[-2:].numel() >= 400
 
 

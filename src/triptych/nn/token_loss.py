@@ -71,11 +71,13 @@ def loss_and_gradients(
 
 def _losses_and_errors(logits: Tensor, targets: Tensor, smoothing: float) -> tuple[Tensor, Tensor]:
     """The errors are the losses' gradient by the logits, whose memory they may take over."""
-    lead = logits.amax(-1) - (1 - smoothing) * logits.gather(1, targets)[:, 0] - smoothing * logits.mean(-1)
+    lead = logits.amax(-1) - (1 - smoothing) * logits.gather(1, targets)[:, 0]
+    if smoothing:
+        lead -= smoothing * logits.mean(-1)
     probabilities = torch.softmax(logits, -1, out=logits if logits.is_cpu else None)
     losses = lead - probabilities.amax(-1).log()  # By way of the likeliest token, whose probability cannot underflow.
     probabilities.scatter_(1, targets, probabilities.gather(1, targets) - (1 - smoothing))
-    return losses, probabilities.sub_(smoothing / logits.shape[1])
+    return losses, probabilities.sub_(smoothing / logits.shape[1]) if smoothing else probabilities
 
 
 def _shapes(features: Tensor, table: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
