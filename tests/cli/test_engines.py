@@ -111,6 +111,27 @@ def test_a_poor_agreement_is_a_warning(trained, tmp_path, monkeypatch):
     assert re.search(r"warning: On the given inputs, \d\.\d% of 20 translations equal", outcome.err)
 
 
+def test_an_export_of_characters_that_only_writes_spaces_is_warned_of(tmp_path, monkeypatch):
+    from triptych.inference import ctranslate2
+
+    words = np.random.default_rng(0).choice(["one", "two", "three", "four"], 3000)
+    (text := tmp_path / "text.txt").write_text(" ".join(words))
+    model = "--model.core.width=32", "--model.core.layers=1", "--trainer.max_steps=100", "--trainer.precision=32"
+    data = f"--data.path={text}", "--data.tokens=characters", "--data.max_length=32", "--data.batch_tokens=128"
+    triptych("train", "--config=language-model.yaml", *model, *data, "--run_dir", run := tmp_path / "run")
+    assert load(run)(["one two"], temperature=0, max_new_tokens=1)[0]["continuation"] == " "
+    convert, ((_, space, _),) = ctranslate2.decoder_spec, load(run).tokenizer.encode(["o e"])
+
+    def broken(*arguments, **options):
+        spec = convert(*arguments, **options)
+        spec.projection.bias = 100 * np.eye(len(spec.projection.weight), dtype=np.float32)[space]
+        return spec
+
+    monkeypatch.setattr(ctranslate2, "decoder_spec", broken)
+    outcome = triptych("export", run, tmp_path / "out", *FORMATS["language_model"], "--compare_on", text)
+    assert re.search(r"warning: On the given inputs, [123]\d\.\d% of 256", outcome.err)
+
+
 def test_a_model_without_data_is_compared_on_a_shipped_sample(published, tmp_path):
     assert (
         "On a shipped sample, 100.0% of 256 likeliest next tokens"

@@ -48,8 +48,7 @@ class OnEngine(Predictor[Any, Any, Any]):
     def convert(cls, original: Any, folder: Path, *, int8: bool) -> str:
         """Writes the engine's files, or refuses a setting that it lacks. Returns a paragraph for the model card."""
 
-    @classmethod
-    def for_comparing(cls, inputs: Sequence[Any]) -> list[Any]:
+    def for_comparing(self, inputs: Sequence[Any]) -> list[Any]:
         return list(inputs)
 
     def __reduce__(self) -> tuple[Any, ...]:

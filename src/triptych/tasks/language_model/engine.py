@@ -1,6 +1,5 @@
 """A language model on CTranslate2."""
 
-import re
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -20,7 +19,6 @@ from triptych.tasks.language_model.predictor import LanguagePredictor
 
 _COMPARED_PROMPT, _COMPARED_TEXT = 200, 20_000
 """In characters."""
-_WORD = re.compile(r"\S{1,20}")
 _DRAWING = threading.Lock()
 """The engine has one seed for the whole process."""
 _COLDEST = 1e-10
@@ -49,11 +47,13 @@ class EngineLanguageModel(OnCTranslate2, LanguagePredictor):
         spec.register_vocabulary(named(range(data.vocabulary_size)))
         return ctranslate2.write_spec(spec, original, folder, int8=int8)
 
-    @classmethod
-    def for_comparing(cls, inputs: Sequence[Any]) -> list[Any]:
-        """Prompts that end at evenly spaced words of the texts, so that a few long texts give many comparisons."""
-        texts = [text for text in inputs if text]
-        cuts = [(text, word.end()) for text in texts for word in _WORD.finditer(text[:_COMPARED_TEXT])]
+    def for_comparing(self, inputs: Sequence[Any]) -> list[Any]:
+        """Prompts that end at evenly spaced tokens of the texts, so that a few long texts give many comparisons.
+
+        At the ends of words alone, any model of characters would agree on a space.
+        """
+        texts = [text[:_COMPARED_TEXT] for text in inputs if text]
+        cuts = [(text, end) for text in texts for _, end in self.tokenizer.encode_with_spans(text)[1]]
         chosen = cuts[:: max(1, len(cuts) // COMPARED)][:COMPARED]
         return [text[max(0, end - _COMPARED_PROMPT) : end] for text, end in chosen]
 
