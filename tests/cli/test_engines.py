@@ -132,6 +132,28 @@ def test_an_export_of_characters_that_only_writes_spaces_is_warned_of(tmp_path, 
     assert re.search(r"warning: On the given inputs, [123]\d\.\d% of 256", outcome.err)
 
 
+def test_a_language_model_is_compared_by_its_tokens_over_the_whole_text(trained):
+    from triptych.tasks.language_model.engine import EngineLanguageModel
+
+    model = load(trained("language_model"), "cpu")
+    texts = [" ".join(source for source, _ in tiny.pairs(200))[:1300], "", "один 二 three 🙂"]
+    opening, room = model.description.opening, min(64, model.description.max_length - len(model.description.opening))
+    prompts = [opening + ids[:end][-room:] for ids in model.tokenizer.encode(texts) for end in range(1, len(ids) + 1)]
+    assert 256 < len(prompts) < 512  # Here a whole-number step would leave out the end.
+    spaced = [prompts[n * (len(prompts) - 1) // 255] for n in range(256)]
+    expected = [model.network(torch.tensor([prompt]))[0, -1].argmax().item() for prompt in spaced]
+    found = EngineLanguageModel.answers_to_compare(model, texts)
+    assert [tokens[0] if tokens else model.description.control.end for tokens in found] == expected
+    assert len(set(expected)) > 1
+
+
+def test_blank_inputs_are_passed_over_and_few_comparisons_are_called_few(trained, tmp_path):
+    (given := tmp_path / "inputs.txt").write_text("\n" * 300 + "one two\n")
+    flags = *FORMATS["language_model"], "--compare_on", given
+    message = triptych("export", trained("language_model"), tmp_path / "out", *flags).err
+    assert re.search(r"100.0% of \d likeliest next tokens equal the original's. So few say little.", message)
+
+
 def test_a_model_without_data_is_compared_on_a_shipped_sample(published, tmp_path):
     assert (
         "On a shipped sample, 100.0% of 256 likeliest next tokens"

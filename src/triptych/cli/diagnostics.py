@@ -53,7 +53,7 @@ def open_examples(
     count = _EXAMPLES if options.examples is None else options.examples
     require(count >= 1, "--examples must be at least 1.")
     data = EvaluationData(RunFolder(options.run), predictor, overrides, own_split="validation")
-    return data, sample_examples(data, count)
+    return data, list(data.counting_overlap(sample_examples(data, count)))
 
 
 def save_picture(figure: Any, options: argparse.Namespace) -> Path:

@@ -65,7 +65,8 @@ def _compared_inputs(options: argparse.Namespace, model: "Predictor[Any, Any, An
 
     def read(path: object, column: str | None = None) -> list[Any]:
         items = model.reader_type(model.description, lambda _: None, column).open([str(path)]).items
-        return [item.value for item in itertools.islice(items, COMPARED)]
+        filled = (value for value, *_ in items if (value.strip() if isinstance(value, str) else value is not None))
+        return list(itertools.islice(filled, COMPARED))
 
     if options.compare_on is not None:
         try:

@@ -4,7 +4,7 @@ import importlib
 import importlib.util
 import statistics
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
@@ -14,6 +14,7 @@ import torch
 
 from triptych.errors import InputError, require
 from triptych.inference.predictor import Predictor
+from triptych.inference.scoring import FEWEST_EXAMPLES
 from triptych.inference.storage import StoredModel
 from triptych.plugins import Plugin
 
@@ -30,9 +31,7 @@ class OnEngine(Predictor[Any, Any, Any]):
     files: ClassVar[Sequence[str]]
     """What the folder must hold."""
     compared: ClassVar[str]
-    """What the first cell of a result is called, in the plural."""
-    compared_with: ClassVar[Mapping[str, Any]] = {}
-    """The options under which results are compared with the original's."""
+    """What `answers_to_compare` gives, in the plural."""
     least_agreement: ClassVar[float] = 0.8
     """Below this share of equal results, the export warns."""
 
@@ -48,8 +47,10 @@ class OnEngine(Predictor[Any, Any, Any]):
     def convert(cls, original: Any, folder: Path, *, int8: bool) -> str:
         """Writes the engine's files, or refuses a setting that it lacks. Returns a paragraph for the model card."""
 
-    def for_comparing(self, inputs: Sequence[Any]) -> list[Any]:
-        return list(inputs)
+    @staticmethod
+    def answers_to_compare(model: Any, inputs: Sequence[Any]) -> list[Any]:
+        """Of the original or of the export. A blank input has none."""
+        return [cells[0] for cells in map(model.result_cells, model(list(inputs))) if cells[-1] is not None]
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Neither its class nor an engine can be pickled, so another process opens the folder anew."""
@@ -103,18 +104,18 @@ def measure_agreement(
 ) -> Agreement:
     """`source` says what the inputs are."""
     original.warns = exported.warns = False
-    inputs = exported.for_comparing(inputs)
-    results = (map(model.result_cells, model(inputs, **exported.compared_with)) for model in (original, exported))
-    pairs = [(ours, theirs) for ours, theirs in zip(*results, strict=True) if ours[-1] is not None]
+    pairs = list(zip(*(exported.answers_to_compare(model, inputs) for model in (original, exported)), strict=True))
     require(pairs, f"The export cannot be compared with the original on {source}: all are blank.")
     start, least = f"On {source}", exported.least_agreement
-    if isinstance(pairs[0][0][0], float):  # A regressor's values are never quite equal.
-        error = statistics.fmean(abs(ours[0] - theirs[0]) for ours, theirs in pairs)
-        spread = statistics.pstdev(ours[0] for ours, _ in pairs)
+    caution = " So few say little." * (len(pairs) < FEWEST_EXAMPLES)
+    if isinstance(pairs[0][0], float):  # A regressor's values are never quite equal.
+        error = statistics.fmean(abs(ours - theirs) for ours, theirs in pairs)
+        spread = statistics.pstdev(ours for ours, _ in pairs)
         text = (
             f"{start}, {len(pairs):,} values differ from the original's by {error:.3g} on average. The original's "
             f"values have a standard deviation of {spread:.3g}."
         )
-        return Agreement(text, error > (1 - least) * spread > 0)
-    share = statistics.fmean(ours[0] == theirs[0] for ours, theirs in pairs)
-    return Agreement(f"{start}, {share:.1%} of {len(pairs):,} {exported.compared} equal the original's.", share < least)
+        return Agreement(text + caution, error > (1 - least) * spread > 0)
+    share = statistics.fmean(ours == theirs for ours, theirs in pairs)
+    text = f"{start}, {share:.1%} of {len(pairs):,} {exported.compared} equal the original's."
+    return Agreement(text + caution, share < least)

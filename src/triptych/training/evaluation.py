@@ -97,7 +97,7 @@ def sample_examples(data: EvaluationData, count: int) -> list[Example]:
         elif (place := generator.randrange(seen + 1)) < count:
             kept[place] = example
     require(kept, f"{data.facts['path']} holds no examples.")
-    return list(data.counting_overlap(kept))
+    return kept
 
 
 def survey(scorer: Scorer[Any, Any], examples: list[Example]) -> tuple[list[Head], dict[str, float]]:

@@ -1,9 +1,9 @@
 """A language model on CTranslate2."""
 
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -17,7 +17,9 @@ from triptych.nn.sampling import SamplingConfig
 from triptych.nn.tokens import Tokens
 from triptych.tasks.language_model.predictor import LanguagePredictor
 
-_COMPARED_PROMPT, _COMPARED_TEXT = 200, 20_000
+_COMPARED_PROMPT = 64
+"""In tokens."""
+_COMPARED_TEXT = 20_000
 """In characters."""
 _DRAWING = threading.Lock()
 """The engine has one seed for the whole process."""
@@ -29,7 +31,6 @@ Drawn = list[tuple[int, float]]
 
 class EngineLanguageModel(OnCTranslate2, LanguagePredictor):
     compared = "likeliest next tokens"
-    compared_with: ClassVar[Mapping[str, Any]] = {"temperature": 0, "max_new_tokens": 1}
 
     def __init__(self, model: StoredModel, folder: Path) -> None:
         super().__init__(model, folder)
@@ -47,15 +48,21 @@ class EngineLanguageModel(OnCTranslate2, LanguagePredictor):
         spec.register_vocabulary(named(range(data.vocabulary_size)))
         return ctranslate2.write_spec(spec, original, folder, int8=int8)
 
-    def for_comparing(self, inputs: Sequence[Any]) -> list[Any]:
-        """Prompts that end at evenly spaced tokens of the texts, so that a few long texts give many comparisons.
+    @staticmethod
+    def answers_to_compare(model: LanguagePredictor, inputs: Sequence[Any]) -> list[Any]:
+        """The token after each of evenly spaced tokens of the texts, so that a few long texts give many comparisons.
 
-        At the ends of words alone, any model of characters would agree on a space.
+        Text would hide differences: every token that holds only part of a character decodes to the same sign.
         """
-        texts = [text[:_COMPARED_TEXT] for text in inputs if text]
-        cuts = [(text, end) for text in texts for _, end in self.tokenizer.encode_with_spans(text)[1]]
-        chosen = cuts[:: max(1, len(cuts) // COMPARED)][:COMPARED]
-        return [text[max(0, end - _COMPARED_PROMPT) : end] for text, end in chosen]
+        opening = model.description.opening
+        room = min(_COMPARED_PROMPT, model.description.max_length - len(opening))
+        texts = model.tokenizer.encode([text[:_COMPARED_TEXT] for text in inputs if text and text.strip()])
+        starts = np.cumsum([0, *map(len, texts)])
+        prompts: dict[int, Tokens] = {}
+        for place in np.linspace(0, starts[-1] - 1, min(COMPARED, starts[-1]), dtype=int).tolist():
+            row = starts.searchsorted(place, side="right") - 1
+            prompts[place] = opening + texts[row][: place - starts[row] + 1][-room:]
+        return [found.tokens for found in model.generate(prompts, SamplingConfig(max_new_tokens=1)).values()]
 
     def continue_batch(
         self, prompts: Sequence[Tokens], numbers: Sequence[int], config: SamplingConfig
