@@ -43,6 +43,8 @@ class DataOptions:
     """The sheet of a workbook. Default: those named for splits, or the one with the expected columns."""
     detect_layout: bool = option(True, "source", former=False)
     """Look inside a folder's only folder, and recognise sheets that are splits, text pairs and source code."""
+    rules: Literal[2, 3] = option(3, "preparation", former=2)
+    """The stored format whose rules read and split the data. An older run keeps 2, and so its examples."""
     skip_bad: bool = option(False, "source")
     """Skip and count examples that cannot be used, instead of stopping at the first."""
     group_column: str | None = option(None, "preparation")
