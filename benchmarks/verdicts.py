@@ -29,7 +29,12 @@ from triptych.views.canvas import as_bytes
 
 ROOT = Path(__file__).parents[1]
 RECORDS = ROOT / "docs" / "results" / "verdicts"
-FIXED_STATE = ("linear", "gla", "mamba2", "delta", "gated_delta")
+WITHDRAWN = {(name, task) for name in ("gla", "mamba2", "gated_delta") for task in ("recall", "selective_copy")}
+"""The quick suite stops these runs while they are still learning, so their scores are neither stored nor shown."""
+_WHY_WITHDRAWN = (
+    "GLA, Mamba-2 and Gated DeltaNet have no recall or copying scores, because those runs stopped while they were "
+    "still learning."
+)
 _GENERATED = re.compile(r"(?s)(?<=<!-- written by benchmarks/verdicts.py -->\n)(?:(?!<!-- end -->).)*")
 _SAME_RUN = ("examples", "parameters", "changes")
 _SUMMARY = {
@@ -63,6 +68,8 @@ def add(report: dict[str, Any], hardware: str, folder: Path = RECORDS) -> None:
     """What the report has takes the place of what was there, and the rest stays."""
     stored = read_stored(folder)
     for record in TypeAdapter(list[Record]).validate_python(report["records"]):
+        if (record.variant, record.config) in WITHDRAWN:
+            continue
         own = stored.setdefault(record.variant, Stored())
         earlier = own.records.get(record.config)
         # Each command holds only those of the baseline's rematches that its own mechanisms call for.
@@ -97,10 +104,16 @@ def write_stored(stored: dict[str, Stored], folder: Path = RECORDS) -> None:
 
 def as_report(stored: dict[str, Stored]) -> Report:
     records = [
-        own.records[task] for task in Suite.read("quick").tasks for own in stored.values() if task in own.records
+        own.records[task]
+        for task in Suite.read("quick").tasks
+        for name, own in stored.items()
+        if task in own.records and (name, task) not in WITHDRAWN
     ]
     labels = {name: variant.label for name, variant in known_mechanisms().items()}
-    return Report("", records, costs={labels[name]: own.cost for name, own in stored.items() if own.cost})
+    costs = {labels[name]: own.cost for name, own in stored.items() if own.cost}
+    compared = {record.config: len(record.compared) for record in records}
+    withdrawn = sum(compared.get(task, 0) for _, task in WITHDRAWN)
+    return Report("", records, costs=costs, withdrawn=withdrawn, order=[labels[name] for name in stored])
 
 
 class Findings:
@@ -114,7 +127,6 @@ class Findings:
 
     def table(self) -> Table:
         claims: dict[str, Callable[[], tuple[bool, str]]] = {
-            "Softmax keeps recalling as pairs grow, while fixed-state mixers fall (Arora et al., 2024)": self.recall,
             "The delta rule recalls more than linear attention with the same state (Schlag et al., 2021)": self.delta,
             "Only β up to 2 carries parity past the trained length (Grazzi et al., 2025)": self.parity,
             "ALiBi (Press et al., 2022) and forgetting (Lin et al., 2025) hold their loss past the trained length, "
@@ -129,15 +141,6 @@ class Findings:
             except KeyError:
                 rows.append([claim, "not measured", ""])
         return Table("Published findings", ["finding", "reproduced", "here"], rows)
-
-    def recall(self) -> tuple[bool, str]:
-        falls = {name: self._change(name, "recall", "accuracy_at_2", "accuracy_4x") for name in FIXED_STATE}
-        softmax, *others = (self._mean(name, "recall", "accuracy_4x") for name in ("softmax", *FIXED_STATE))
-        holds = softmax > 0.95 and all(sum(fall) < 0 and p_value(fall) < LEVEL for fall in falls.values())
-        return (
-            holds,
-            f"At 64 pairs, softmax has {softmax:.1%}, and the five have {min(others):.0%} to {max(others):.0%}.",
-        )
 
     def delta(self) -> tuple[bool, str]:
         delta, linear = (self._values(name, "recall", "accuracy") for name in ("delta", "linear"))
@@ -202,11 +205,11 @@ def summary(report: Report) -> str:
         return f"{form.format(row.score.mean)} {MARKS.get(row.corrected_verdict, '')}" if row and row.score else ""
 
     rows = [[label, *(cell(label, *column) for column in _SUMMARY.values())] for label in report.labels]
-    return markdown_table(Table("", ["", *_SUMMARY], rows)) + "\n"
+    return f"{markdown_table(Table('', ['', *_SUMMARY], rows))}\n\n{_WHY_WITHDRAWN}\n"
 
 
 def page(stored: dict[str, Stored], report: Report) -> str:
-    parts = []
+    parts = [_WHY_WITHDRAWN]
     if missing := [f"`{name}`" for name in known_mechanisms() if name not in stored]:
         parts.append(f"Not measured yet: {', '.join(missing)}.")
     for table in [Findings(stored).table(), *report.overviews, sensitivity(report), *report.cost_tables]:
@@ -216,8 +219,10 @@ def page(stored: dict[str, Stored], report: Report) -> str:
     machines = dict.fromkeys(
         f"{own.origin['hardware']}, torch {own.origin['versions']['torch']}" for own in stored.values()
     )
-    tested = sum(row.test is not None for row in report.comparisons)
-    parts.append(f"Measured on {'; '.join(machines)}. The correction is for all {tested} comparisons on this page.")
+    parts.append(
+        f"Measured on {'; '.join(machines)}. The correction is for all {report.corrected_for} comparisons that were "
+        f"made, including the {report.withdrawn} that are not shown."
+    )
     return "\n\n".join(parts) + "\n"
 
 
@@ -249,7 +254,7 @@ def main() -> None:
     for name, (_, figure) in report.figures.items():
         if name:
             (ROOT / "docs" / "images" / f"verdicts{name}.png").write_bytes(as_bytes(figure, dpi=100, trim=False))
-    if due := {loser.variant for loser, _ in rematches_due(report.records)}:
+    if due := {loser.variant for loser, _ in rematches_due(report.records, report.withdrawn)}:
         sys.exit(f"error: some verdicts need runs that the records lack. Bench {', '.join(due)} with the others again.")
 
 

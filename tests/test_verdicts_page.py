@@ -6,12 +6,13 @@ from benchmarks import verdicts
 from tests.support.studies import record
 from triptych.studies.formats import as_json
 from triptych.studies.report import Report
-from triptych.studies.verdicts import rematches_due
+from triptych.studies.verdicts import compare, rematches_due
 
 
 def test_the_pages_say_what_the_records_do():
     stored = verdicts.read_stored()
-    assert rematches_due(verdicts.as_report(stored).records) == []
+    report = verdicts.as_report(stored)
+    assert rematches_due(report.records, report.withdrawn) == []
     for path, text in verdicts.pages(stored).items():
         assert path.read_text(encoding="utf-8") == text
 
@@ -43,5 +44,19 @@ def test_a_finding_that_the_records_contradict_is_reported_as_such():
         stored = {name: verdicts.Stored({"recall": own}) for name, own in records.items()}
         return [row[1] for row in verdicts.Findings(stored).table().rows[:2]]
 
-    assert finding([0.8, 0.81, 0.82]) == ["not measured", "yes"]
-    assert finding([0.2, 0.21, 0.22]) == finding([0.3, 0.6, 0.9]) == ["not measured", "no"]
+    assert finding([0.8, 0.81, 0.82]) == ["yes", "not measured"]
+    assert finding([0.2, 0.21, 0.22]) == finding([0.3, 0.6, 0.9]) == ["no", "not measured"]
+
+
+def test_runs_that_stopped_while_learning_are_not_published_and_cannot_be_added(tmp_path):
+    published = {(name, task) for name, own in verdicts.read_stored().items() for task in own.records}
+    assert published.isdisjoint(verdicts.WITHDRAWN)
+    records = [record([1, 2], "gla", config=task) for task in ("recall", "parity")]
+    verdicts.add(json.loads(json.dumps(as_json(Report("", records)))), "a CPU", tmp_path)
+    assert list(verdicts.read_stored(tmp_path)["gla"].records) == ["parity"]
+
+
+def test_withdrawn_comparisons_still_count_in_the_correction():
+    records = [record([0, 0, 0], "softmax"), record([1, 1.2, 1.4], "other")]
+    alone, among_ten = (compare(records, withdrawn)[1].test for withdrawn in (0, 9))
+    assert among_ten.corrected_p == pytest.approx(10 * alone.p)

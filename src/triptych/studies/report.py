@@ -39,23 +39,31 @@ class Report:
     costs: dict[str, Cost] = field(default_factory=dict)
     """By the variant's label."""
     notes: Sequence[str] = ()
+    withdrawn: int = 0
+    """How many more comparisons were made, whose records have been taken out."""
+    order: Sequence[str] = ()
+    """The labels, where the order of the records is not the one to show."""
 
     @cached_property
     def comparisons(self) -> list[Comparison]:
-        return compare(self.records)
+        return compare(self.records, self.withdrawn)
+
+    @property
+    def corrected_for(self) -> int:
+        return self.withdrawn + sum(row.test is not None for row in self.comparisons)
 
     @property
     def labels(self) -> list[str]:
         """The baseline's first, and the control's last."""
-        return list(dict.fromkeys(own.label for own in sorted(self.records, key=lambda own: own.is_control)))
+        recorded = (own.label for own in sorted(self.records, key=lambda own: own.is_control))
+        return list(dict.fromkeys([*self.order, *recorded]))
 
     @property
     def method(self) -> str:
-        tested = sum(row.test is not None for row in self.comparisons)
         sentences = [
             "Intervals are Student's t over seeds, and a difference is paired by seed with the first variant.",
             "`verdict` takes each comparison alone, so about one in twenty passes by chance.",
-            f"`corrected` allows for all {tested} of them (Holm).",
+            f"`corrected` allows for all {self.corrected_for} of them (Holm).",
             "Within noise does not show that there is no difference: the size beside it would have been found four "
             "times in five.",
         ]

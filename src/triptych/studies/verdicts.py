@@ -168,25 +168,27 @@ class Comparison:
         return "worse" if self._is_worse else "better"
 
 
-def compare(records: Sequence[Record]) -> list[Comparison]:
+def compare(records: Sequence[Record], withdrawn: int = 0) -> list[Comparison]:
     """One comparison for each config, metric and variant. A config's first record is its baseline.
 
-    All of them together are the family that is corrected for.
+    All of them together are the family that is corrected for. It includes the `withdrawn` comparisons, which were
+    made and are not reported: leaving them out would make the others' verdicts easier to earn.
     """
     rows = _untested(records)
     tested = {number: row for number, row in enumerate(rows) if not row.untested}
-    corrected = _corrected(list(tested.values()), _awaiting_rematch(list(tested.values())))
+    family = list(tested.values())
+    corrected = _corrected(family, withdrawn, _awaiting_rematch(family, withdrawn))
     # One more comparison would have been found, had it reached the level at which Holm's procedure stopped.
-    level = LEVEL / max(1, sum(p >= LEVEL for p in corrected))
+    level = LEVEL / max(1, withdrawn + sum(p >= LEVEL for p in corrected))
     for (number, row), p in zip(tested.items(), corrected, strict=True):
         rows[number] = replace(row, test=Test(p_value(row.differences), p, detectable(row.differences, level)))
     return rows
 
 
-def rematches_due(records: Sequence[Record]) -> list[Rematch]:
+def rematches_due(records: Sequence[Record], withdrawn: int = 0) -> list[Rematch]:
     """Those that could lead to a corrected verdict, and have not been run."""
     rows = [row for row in _untested(records) if not row.untested]
-    return [rematch for number in _awaiting_rematch(rows) if (rematch := rows[number].rematch)]
+    return [rematch for number in _awaiting_rematch(rows, withdrawn) if (rematch := rows[number].rematch)]
 
 
 def _untested(records: Sequence[Record]) -> list[Comparison]:
@@ -198,13 +200,14 @@ def _untested(records: Sequence[Record]) -> list[Comparison]:
     return rows
 
 
-def _awaiting_rematch(rows: Sequence[Comparison]) -> list[int]:
-    return [number for number, p in enumerate(_corrected(rows)) if p < LEVEL and rows[number].rematch_p is None]
+def _awaiting_rematch(rows: Sequence[Comparison], withdrawn: int) -> list[int]:
+    return [n for n, p in enumerate(_corrected(rows, withdrawn)) if p < LEVEL and rows[n].rematch_p is None]
 
 
-def _corrected(rows: Sequence[Comparison], unconfirmed: Collection[int] = ()) -> list[float]:
-    """A comparison's p is the larger of its own and its rematch's."""
-    return holm([max(p_value(row.differences), row.rematch_p or 0, n in unconfirmed) for n, row in enumerate(rows)])
+def _corrected(rows: Sequence[Comparison], withdrawn: int, unconfirmed: Collection[int] = ()) -> list[float]:
+    """A comparison's p is the larger of its own and its rematch's. A withdrawn one's is 1."""
+    own = [max(p_value(row.differences), row.rematch_p or 0, n in unconfirmed) for n, row in enumerate(rows)]
+    return holm(own + [1.0] * withdrawn)[: len(own)]
 
 
 def _paired(values: dict[int, float], others: dict[int, float]) -> list[float]:
