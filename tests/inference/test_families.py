@@ -72,12 +72,6 @@ def test_another_pooling_is_refused_by_name(copy, options, named):
     assert named in refusal("predict", pooled(copy("bert-mlm"), options))
 
 
-def test_a_sentence_models_further_layer_is_named(copy):
-    folder = pooled(copy("bert-mlm"), {"pooling_mode": "mean"})
-    (folder / "modules.json").write_text(json.dumps([{"type": "sentence_transformers.models.Dense", "path": "2"}]))
-    assert "'Dense' of modules.json is left out" in command("predict", folder, check=False).err
-
-
 @pytest.mark.parametrize("name", ["bert", "gpt2", "t5"])
 def test_added_tokens_have_the_ids_of_transformers_also_once_exported(copy, tmp_path, name):
     folder, text = copy(name), "rain [PAUSE] one Zorblax zorblax[PAUSE]two"

@@ -12,7 +12,9 @@ from tests.support.commands import refusal, triptych
 from triptych import load
 from triptych.nn.tokens import pad
 
-TEXTS = [" rain \n", "Bread and CHEESE, of course [SEP] </s>", "a very long match of the team in the snow"]
+TEXTS = ["rain", "Bread and CHEESE, of course", "a very long match of the team in the snow"]
+AWKWARD = [" rain \n", "of course [SEP] </s>"]
+"""A vocabulary of our own is exported so that it reads these as Triptych does. A published one is left as it was."""
 slow = pytest.mark.slow
 
 
@@ -88,7 +90,7 @@ BERT_LIKE = ("core.norm_placement=post", "embedding_norm=true", "head_norm=false
 @pytest.mark.parametrize("pooling", ["cls", pytest.param("mean", marks=slow)])
 def test_a_text_classifier_from_scratch(exported, pooling):
     assert_same_answers(
-        *exported("documents", *(f"--model.{flag}" for flag in (*BERT_LIKE, f"pooling={pooling}"))), TEXTS
+        *exported("documents", *(f"--model.{flag}" for flag in (*BERT_LIKE, f"pooling={pooling}"))), TEXTS + AWKWARD
     )
 
 
@@ -107,7 +109,7 @@ def test_a_text_classifier_from_scratch_as_a_modernbert(exported):
     flags += " bigram_buckets=0"
     ours, folder = exported("documents", *(f"--model.{flag}" for flag in flags.split()))
     assert kind_of(folder) == "modernbert"
-    assert_same_answers(ours, folder, TEXTS)
+    assert_same_answers(ours, folder, TEXTS + AWKWARD)
 
 
 @pytest.mark.parametrize(
@@ -146,7 +148,8 @@ LLAMA_LIKE = ["--model.core.positions=rotary", "--model.core.norm=rms", "--model
 def test_a_language_model(exported, published, name, flags, kind):
     ours, folder = exported("language_model", *flags, *(["--model.pretrained", published(name)] if name else []))
     assert kind_of(folder) == kind
-    theirs, prompts = loaded_whole(hf.AutoModelForCausalLM, folder), ["one two", " 12 </s> <|im_end|> rain"]
+    theirs, prompts = loaded_whole(hf.AutoModelForCausalLM, folder), ["one two", " 12 <|im_end|> rain"]
+    prompts += [] if name else ["one </s>"]
     assert hf.AutoTokenizer.from_pretrained(folder)(prompts)["input_ids"] == ours.encode(prompts)
     ids = torch.tensor(ours.encode(prompts[:1]))
     parity.agree(ours.network(ids), theirs(ids).logits)
@@ -177,7 +180,7 @@ def test_a_translator(exported, published, name, flags, kind):
     batch = tokenizer(
         [f"{ours.description.prefix.strip()} {text}".strip() for text in sources], padding=True, return_tensors="pt"
     )
-    assert torch.equal(batch["input_ids"], pad(ours.encode(sources), control, end=True))
+    assert torch.equal(batch["input_ids"], ours.description.batch(ours.encode(sources)))
     target = pad(ours.tokenizer.for_targets.encode(["eins zwei"] * 2), control, start=True)
     parity.agree(ours.network(batch["input_ids"], target), theirs(**batch, decoder_input_ids=target).logits)
     written = tokenizer.decode(theirs.generate(**batch), skip_special_tokens=True)

@@ -44,7 +44,9 @@ def check_documents(folder, texts, attention_type=torch.float32):
     expected = theirs.float()(ids, real)
     last = theirs.base_model(ids, real).last_hidden_state
     mean = (last * real[..., None]).sum(1) / real.sum(1, keepdim=True)
-    agree(ours.embed(texts), mean if ours.config.pooling == "mean" else last[:, 0])
+    vectors = mean if ours.config.pooling == "mean" else last[:, 0]
+    is_normalised = (folder / "modules.json").exists() and "Normalize" in (folder / "modules.json").read_text()
+    agree(ours.embed(texts), torch.nn.functional.normalize(vectors) if is_normalised else vectors)
     if ours.classes:
         agree(ours.network(ids), expected.logits)
         assert [r["label"] for r in ours(texts)] == [theirs.config.id2label[int(i)] for i in expected.logits.argmax(1)]
@@ -76,14 +78,10 @@ def check_language_model(folder, prompts, new_tokens):
     with capture_attention(ours.network) as captured:
         ours.network(ids)
     _attentions_agree(_weights(captured, ""), expected.attentions, real)
-    # A chat's markers are shown, which skip_special_tokens would drop too.
-    unshown = {getattr(tokenizer, f"{role}_token_id") for role in ("bos", "eos", "pad", "unk")}
     for tokens, result in zip(encoded, ours(prompts, max_new_tokens=new_tokens), strict=True):
         prompt = torch.tensor([tokens])
         generated = theirs.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=new_tokens)
-        before, whole = tokenizer.decode(
-            [[i for i in row if i not in unshown] for row in (tokens, generated[0].tolist())]
-        )
+        before, whole = tokenizer.decode([tokens, generated[0].tolist()], skip_special_tokens=True)
         assert before + result["continuation"] == whole
 
 
@@ -91,7 +89,9 @@ def check_language_model(folder, prompts, new_tokens):
 def check_translator(folder, sources, targets):
     ours, theirs = triptych.load(folder, "cpu"), reference(folder)
     control = ours.description.control
-    source = pad(ours.encode(sources), control, end=True)
+    tokenizer, source = hf.AutoTokenizer.from_pretrained(folder), ours.description.batch(ours.encode(sources))
+    texts = [f"{ours.description.prefix.strip()} {text.strip()}".strip() for text in sources]
+    assert [row[row != control.pad].tolist() for row in source] == tokenizer(texts)["input_ids"]
     target = pad(ours.tokenizer.for_targets.encode(targets), control, start=True)
     real_source, real_target = source != control.pad, (target != control.pad) | (torch.arange(target.shape[1]) == 0)
     expected = theirs(source, real_source, target, output_attentions=True)
@@ -105,5 +105,8 @@ def check_translator(folder, sources, targets):
     for beam_size in (1, 3):
         generated = theirs.generate(source, attention_mask=real_source, max_new_tokens=14, num_beams=beam_size)
         found = [result["translation"] for result in ours(sources, beam_size=beam_size, max_length=14)]
-        assert found == [" ".join(text.split()) for text in ours.tokenizer.decode(generated.tolist())]
+        # A random model writes padding, which has no name in a tokenizer without settings.
+        rows = [[token for token in row if token != control.pad] for row in generated.tolist()]
+        written = tokenizer.decode(rows, skip_special_tokens=True)
+        assert found == [" ".join(text.split()) for text in written]
         assert any(found)

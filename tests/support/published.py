@@ -178,6 +178,9 @@ def _write_tokenizer(name, folder):
             tokenizers.pre_tokenizers.Metaspace(),
             tokenizers.decoders.Metaspace(),
         )
+    if name == "umt5":
+        settings = {"tokenizer_class": "T5Tokenizer", "extra_ids": 0}
+        (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     if name == "llama3":
         (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"}))
     tokenizer.save(str(folder / "tokenizer.json"))

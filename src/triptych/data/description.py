@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from triptych.data.tokenizer import Tokenizer
 from triptych.nn.generation import NO_RULES, Generation
-from triptych.nn.tokens import OWN_CONTROL, ControlTokens
+from triptych.nn.tokens import OWN_CONTROL, ControlTokens, Template
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,11 +34,27 @@ class TextDescription(Description):
     vocabulary_size: int
     max_length: int
     control: ControlTokens = OWN_CONTROL
+    positions: int | None = None
+    """How many tokens a published model can take, if that is more than the `max_length` that it is meant to read."""
+
+    @property
+    def longest(self) -> int:
+        return max(self.max_length, self.positions or 0)
+
+    @property
+    def template(self) -> Template:
+        return self.control.template or self.own_template()
+
+    def own_template(self) -> Template:
+        """That of a model whose tokenizer brings none."""
+        control = self.control
+        before, after = ((token,) * control.frame_documents for token in (control.start, control.end))
+        return Template(before=before, after=after, between=(control.end,) * control.separators, second_segment=1)
 
     @property
     def room(self) -> int:
         """The most tokens of a text's own."""
-        return self.max_length - 2 * self.control.frame_documents
+        return self.max_length - self.template.added
 
     @property
     def identity(self) -> dict[str, Any]:

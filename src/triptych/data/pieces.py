@@ -5,10 +5,11 @@ import json
 import re
 from collections.abc import Sequence
 from functools import cached_property
+from typing import Any
 
 from sentencepiece import SentencePieceProcessor
 
-from triptych.data.tokenizer import Tokenizer
+from triptych.data.tokenizer import SPACES_TO_CLEAN, Tokenizer
 from triptych.nn.tokens import Tokens
 
 _CONTROL = ("</s>", "<pad>", "<unk>")
@@ -19,24 +20,39 @@ _SPARE_TOKENS = 256
 
 
 class PieceTokenizer(Tokenizer):
-    def __init__(self, source: bytes, target: bytes, vocabulary: dict[str, int]) -> None:
+    def __init__(
+        self,
+        source: bytes,
+        target: bytes,
+        vocabulary: dict[str, int],
+        added: Sequence[str] = (),
+        *,
+        cleans_spaces: bool = False,
+    ) -> None:
+        """The `added` tokens are found in a text before the rest is split into pieces."""
         self.source, self.target, self.vocabulary = source, target, vocabulary
+        self._added, self._cleans_spaces = [token for token in added if token not in _CONTROL], cleans_spaces
         self._splitter = SentencePieceProcessor(model_proto=source)
         self._pieces = {number: piece for piece, number in vocabulary.items() if piece not in _CONTROL}
+        self._finder = re.compile(f"({'|'.join(map(re.escape, sorted(self._added, key=len, reverse=True)))})")
 
     @classmethod
-    def from_json(cls, text: str) -> "PieceTokenizer":
-        stored = json.loads(text)
+    def from_stored(cls, stored: dict[str, Any]) -> "PieceTokenizer":
         source, target = map(base64.b64decode, stored["sentencepiece"])
-        return cls(source, target, stored["model"]["vocab"])
+        return cls(source, target, stored["model"]["vocab"], **stored.get("options", {}))
 
     def to_json(self) -> str:
         models = [base64.b64encode(model).decode() for model in (self.source, self.target)]
-        return json.dumps({"sentencepiece": models, "model": {"vocab": self.vocabulary}})
+        options = {"added": self._added, "cleans_spaces": self._cleans_spaces}
+        return json.dumps({"sentencepiece": models, "model": {"vocab": self.vocabulary}, "options": options})
 
     @cached_property
     def for_targets(self) -> "PieceTokenizer":
-        return PieceTokenizer(self.target, self.target, self.vocabulary)
+        return PieceTokenizer(self.target, self.target, self.vocabulary, self._added, cleans_spaces=self._cleans_spaces)
+
+    @cached_property
+    def language_codes(self) -> list[str]:
+        return [piece for piece in self.vocabulary if piece and _LANGUAGE.fullmatch(piece)]
 
     @cached_property
     def unknown(self) -> int:
@@ -55,12 +71,16 @@ class PieceTokenizer(Tokenizer):
         return [self.encode_with_spans(text)[0] for text in texts]
 
     def encode_with_spans(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
-        language = _LANGUAGE.match(text)[0]  # type: ignore[index]
-        found = self._splitter.encode(text[len(language) :], return_type="offset_mapping")
-        spans = [(start + len(language), end + len(language)) for start, end in found["offsets"]]
-        pieces, spans = (
-            ([language, *found["pieces"]], [(0, len(language)), *spans]) if language else (found["pieces"], spans)
-        )
+        pieces, spans, place = list[str](), list[tuple[int, int]](), 0
+        for number, part in enumerate(self._finder.split(text) if self._added else [text]):
+            whole = part if number % 2 else _LANGUAGE.match(part)[0]  # type: ignore[index]
+            if whole:
+                pieces.append(whole)
+                spans.append((place, place + len(whole)))
+            found, offset = self._splitter.encode(part[len(whole) :], return_type="offset_mapping"), place + len(whole)
+            pieces += found["pieces"]
+            spans += [(start + offset, end + offset) for start, end in found["offsets"]]
+            place += len(part)
         return [
             self.unknown if piece in _CONTROL else self.vocabulary.get(piece, self.unknown) for piece in pieces
         ], spans
@@ -70,4 +90,10 @@ class PieceTokenizer(Tokenizer):
 
     def decode(self, sequences: Sequence[Tokens]) -> list[str]:
         texts = ("".join(self._pieces.get(int(token), "") for token in ids) for ids in sequences)
-        return [text.replace("▁", " ").strip() for text in texts]
+        return [self._cleaned(text.replace("▁", " ").strip()) for text in texts]
+
+    def _cleaned(self, text: str) -> str:
+        if self._cleans_spaces:
+            for spaced, clean in SPACES_TO_CLEAN.items():
+                text = text.replace(spaced, clean)
+        return text

@@ -1,3 +1,4 @@
+import json
 import re
 from collections.abc import Iterable, Sequence
 from functools import cached_property
@@ -10,6 +11,10 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
 from triptych.nn.tokens import CONTROL_TOKENS, Tokens
 
 TOKENIZER_FILE = "tokenizer.json"
+ORIGINAL_FILE = "original_tokenizer.zip"
+SPACES_TO_CLEAN = {f" {end}": end for end in ".?!,"} | {" ' ": "'"}
+SPACES_TO_CLEAN |= {f" {end}": end for end in ("n't", "'m", "'s", "'ve", "'re")}
+"""What transformers replaces in a decoded text, for a tokenizer that sets clean_up_tokenization_spaces."""
 MAX_VOCABULARY = 1_000_000
 _MARGIN = 64
 """Cutting a text changes no token that is more than this many words away."""
@@ -22,6 +27,9 @@ SMALLEST_VOCABULARY = 256 + len(CONTROL_TOKENS)
 
 class Tokenizer:
     """Text to ids and back, without control tokens. It is trained here, or comes with a pretrained model."""
+
+    original: bytes | None = None
+    """A zip file of the published tokenizer's own files, which an export hands back."""
 
     def __init__(self, backend: tokenizers.Tokenizer) -> None:
         self._backend = backend
@@ -72,15 +80,25 @@ class Tokenizer:
 
     @classmethod
     def load(cls, folder: Path) -> "Tokenizer":
-        return cls.from_json((folder / TOKENIZER_FILE).read_text(encoding="utf-8"))
+        original = (folder / ORIGINAL_FILE).read_bytes() if (folder / ORIGINAL_FILE).is_file() else None
+        return cls.from_json((folder / TOKENIZER_FILE).read_text(encoding="utf-8"), original)
 
     @classmethod
-    def from_json(cls, text: str) -> "Tokenizer":
+    def from_json(cls, text: str, original: bytes | None = None) -> "Tokenizer":
+        tokenizer: Tokenizer
         if re.match(r'\s*{\s*"sentencepiece"', text):
             from triptych.data.pieces import PieceTokenizer
 
-            return PieceTokenizer.from_json(text)
-        return cls(tokenizers.Tokenizer.from_str(text))
+            tokenizer = PieceTokenizer.from_stored(json.loads(text))
+        else:
+            tokenizer = cls(tokenizers.Tokenizer.from_str(text))
+        tokenizer.original = original
+        return tokenizer
+
+    @property
+    def language_codes(self) -> list[str] | None:
+        """Those that name the language to write, such as >>fra<<. None where such a code is ordinary text."""
+        return None
 
     @property
     def for_targets(self) -> "Tokenizer":

@@ -162,7 +162,7 @@ def _results_sections(results: dict[str, Any]) -> list[str]:
     scores = "\n".join(f"| {name} | {value:.4f} |" for name, value in results["metrics"].items())
     data = {"name": PurePath(results["data"]["path"]).name, "splits": results["data"]["splits"]}
     facts = {"data": data} | {
-        key: results[key] for key in ("signatures", "seed", "training", "commit") if key in results
+        key: results[key] for key in ("signatures", "seed", "training", "commit", "revisions") if key in results
     }
     if origin := results.get("pretrained"):
         facts["pretrained"] = PurePath(origin).name if PurePath(origin).is_absolute() else origin

@@ -19,11 +19,13 @@ from torch.overrides import TorchFunctionMode
 
 from triptych.errors import InputError, listing, require
 from triptych.hardware import why_gpu_is_unusable
+from triptych.inference.adapters import ADAPTER_FILE
 from triptych.inference.engines import TITLES, open_on_engine, refuse_without_network
 from triptych.inference.folder import RunFolder, require_known_format
 from triptych.inference.predictor import Predictor
 from triptych.inference.published import Published, read_published
 from triptych.inference.storage import CONFIG_FILE, WEIGHTS_FILE, StoredModel, read_model
+from triptych.inference.weights import weight_files
 from triptych.registry import TASKS, code_in
 from triptych.seeds import drawing_from
 
@@ -62,7 +64,7 @@ def _load_predictor(path: str | PathLike[str], device: Any, task: str | None, tr
     network.load_state_dict(weights, strict=False, assign=not Path(path).expanduser().exists())
     network = network.to(place).eval()
     predictor = kind(model.spec, network, model.config, model.description, model.tokenizer, model.temperature)
-    predictor.seed, predictor.family = model.seed, model.family
+    predictor.seed, predictor.family, predictor.revisions = model.seed, model.family, model.revisions
     return predictor
 
 
@@ -120,9 +122,11 @@ def open_model(path: str | PathLike[str], task: str | None = None, *, trust_code
 def _open(path: str | PathLike[str], task: str | None, trust_code: bool) -> tuple[Path, StoredModel]:
     name, folder = str(path), _model_folder(Path(path).expanduser(), task)
     with _reading(name):
-        stored = json.loads((folder / CONFIG_FILE).read_bytes())
-        if "model_type" in stored:
-            model = read_published(Published(name, folder))
+        has_adapter = (folder / ADAPTER_FILE).is_file()
+        stored = {} if has_adapter else json.loads((folder / CONFIG_FILE).read_bytes())
+        if has_adapter or "model_type" in stored:
+            base = _base_folder(name, folder) if has_adapter and not weight_files(folder) else None
+            model = read_published(Published(name, folder, base))
         else:
             require_known_format(stored.get("format") if "triptych" in stored else None, folder)
             is_known = stored["task"] in TASKS or "task" in code_in(stored)
@@ -134,12 +138,28 @@ def _open(path: str | PathLike[str], task: str | None, trust_code: bool) -> tupl
     return folder, replace(model, read_weights=_reading(name)(model.read_weights))  # type: ignore[type-var]
 
 
-def _model_folder(path: Path, task: str | None) -> Path:
+def _base_folder(name: str, folder: Path) -> Path:
+    """That of the model which the adapter in `folder` names."""
+    adapter = Published(name, folder).adapter
+    options = adapter.options if adapter else {}
+    named = options.get("base_model_name_or_path")
+    require(named, f"{name} holds only an adapter: name its base in {ADAPTER_FILE}, as base_model_name_or_path.")
+    path = Path(str(named)).expanduser()
+    try:
+        base = _model_folder(folder / path if (folder / path).is_dir() else path, None, options.get("revision"))
+    except InputError as error:
+        raise InputError(f"{name} is an adapter, whose base cannot be opened: {error}") from error
+    is_plain = "model_type" in Published(str(named), base).read(CONFIG_FILE) and not (base / ADAPTER_FILE).is_file()
+    require(is_plain, f"{name} is an adapter, and its base {named} is a Triptych model or has an adapter of its own.")
+    return base
+
+
+def _model_folder(path: Path, task: str | None, revision: str | None = None) -> Path:
     is_hub_id = re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", path.as_posix()) and not path.exists()
     if is_hub_id and not (path.parent.name and path.parent.exists()):
         from triptych.inference.hub import fetch
 
-        return fetch(path.as_posix())
+        return fetch(path.as_posix(), revision)
     require(path.is_dir(), f"{path} is not a folder: give a run, an exported model or a Hugging Face id.")
     run = RunFolder(path)
     if members := [name for name in TASKS if (run.model / name / CONFIG_FILE).is_file()]:
@@ -147,7 +167,7 @@ def _model_folder(path: Path, task: str | None) -> Path:
         require(task in members, f"{path} holds several models: choose among {listing(members)} with --task.")
         return run.model / str(task)
     for folder in (run.model, path):
-        if (folder / CONFIG_FILE).is_file():
+        if (folder / CONFIG_FILE).is_file() or (folder / ADAPTER_FILE).is_file():
             return folder
     require(
         not run.config.is_file(),

@@ -1,25 +1,23 @@
 """A folder in the Hugging Face layout, and what a family of models must say to read and to write one."""
 
 import json
-import logging
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, NoReturn
 
 from torch import Tensor
 
 from triptych.data.description import Description
 from triptych.data.tokenizer import Tokenizer
 from triptych.errors import InputError, listing, require
+from triptych.inference.adapters import ADAPTER_FILE, Adapter
 from triptych.inference.storage import StoredModel
 from triptych.inference.weights import WEIGHT_FILES, Reading, Weights, weight_files
 from triptych.nn.config import ModelConfig
 from triptych.registry import TaskSpec, built_in_tasks
-
-logger = logging.getLogger(__name__)
 
 DRAFT = "the export"
 """The name of a model that is read back to check an export."""
@@ -45,27 +43,48 @@ class Published:
     name: str
     """As the user gave it."""
     folder: Path
+    base: Path | None = None
+    """The folder of the model that an adapter names. It has the files that the adapter's own folder lacks."""
+
+    @property
+    def folders(self) -> list[Path]:
+        return [self.folder, *filter(None, [self.base])]
+
+    @cached_property
+    def adapter(self) -> Adapter | None:
+        return Adapter(self.name, self.folder, options) if (options := self.read(ADAPTER_FILE)) else None
 
     @cached_property
     def config(self) -> dict[str, Any]:
-        return self.read("config.json")
+        config = self.read("config.json")
+        return self.adapter.changed_config(config) if self.adapter else config
+
+    @property
+    def revisions(self) -> dict[str, str]:
+        """By its id on the hub, the commit of each of its folders that lies in the hub's cache."""
+        found = (re.search(r"/models--([^/]+)/snapshots/([0-9a-f]{40})$", own.as_posix()) for own in self.folders)
+        return {match[1].replace("--", "/"): match[2] for match in found if match}
+
+    def path(self, file: str) -> Path:
+        return next((folder / file for folder in self.folders if (folder / file).is_file()), self.folder / file)
 
     def read(self, file: str) -> Any:
         """A JSON file's content, or nothing if there is no such file."""
-        path = self.folder / file
+        path = self.path(file)
         try:
             return json.loads(path.read_bytes()) if path.is_file() else {}
         except ValueError as error:
             raise InputError(f"{self.name} is damaged: {file} is not valid JSON.") from error
 
+    def refuse(self, file: str, what: str) -> NoReturn:
+        raise InputError(f"{self.name}: {file} {what}, which Triptych cannot reproduce.")
+
     def require_options(self, supported: Mapping[str, Any], file: str = "config.json") -> None:
         """Refuses any other value of these options, each of which would change the output."""
         options = self.read(file)
         for option, value in supported.items():
-            require(
-                options.get(option) in (None, value),
-                f"{self.name}: {file} sets {option} to {options.get(option)!r}, which Triptych cannot reproduce.",
-            )
+            if options.get(option) not in (None, value):
+                self.refuse(file, f"sets {option} to {options[option]!r}")
 
     def activation(self, option: str, default: str, names: Mapping[str, str] = ACTIVATIONS) -> Any:
         name = self.config.get(option, default)
@@ -74,25 +93,8 @@ class Published:
 
     @property
     def is_classifier(self) -> bool:
-        return any(name.endswith("Classification") for name in self.config.get("architectures") or [])
-
-    def pooling(self, default: Literal["mean", "cls"] = "cls") -> Literal["mean", "cls"]:
-        """A sentence-transformers model says how it was trained to be read."""
-        if self.is_classifier:
-            return default
-        modules = {module["type"].rpartition(".")[2]: module["path"] for module in self.read(MODULES_FILE)}
-        if left_out := sorted(modules.keys() - {"Transformer", "Pooling", "Normalize"}):
-            logger.warning(f"{self.name}: {listing(left_out)} of {MODULES_FILE} is left out, so its vectors differ.")
-        file = f"{modules['Pooling']}/config.json" if "Pooling" in modules else POOLING_FILE
-        if not (options := self.read(file)):
-            require("Pooling" not in modules, f"{self.name} has no {file}, which says how to pool its tokens.")
-            return default
-        # Older versions have a flag for each mode.
-        flags = [re.sub("^pooling_mode_|_tokens?$", "", k) for k, on in options.items() if "_mode_" in k and on]
-        modes = options.get("pooling_mode") or flags or "mean"
-        mode = modes if isinstance(modes, str) else " and ".join(modes)
-        require(mode in ("mean", "cls"), f"{self.name}: {file} asks for {mode} pooling, and Triptych has mean and cls.")
-        return "mean" if mode == "mean" else "cls"
+        named = self.config.get("architectures") or []
+        return any(name.endswith("Classification") for name in named) or bool(self.adapter and self.adapter.classifies)
 
 
 @dataclass
@@ -130,6 +132,8 @@ class Family:
     """Brings a draft into the family's form, adds its files, and gives its options for config.json."""
     backbone: str = ""
     """The prefix of its weights in a model with a head."""
+    further_weights: Callable[[Published], dict[str, Tensor]] = lambda _model: {}
+    """Reads those that lie in other files than the model's own, under their names here."""
 
 
 _IN_EVERY_FAMILY: dict[str, object] = {"pruned_heads": {}, "quantization_config": None, "auto_map": None}
@@ -137,27 +141,37 @@ _IN_EVERY_FAMILY: dict[str, object] = {"pruned_heads": {}, "quantization_config"
 
 def family_of(model: Published) -> tuple[TaskSpec, Family]:
     """It reads config.json alone, so a model can be refused before its weights are downloaded."""
-    kind = model.config.get("model_type")
+    config = model.read("config.json")
+    kind = config.get("model_type")
     specs = {name: spec for spec in built_in_tasks() for name in spec.families}
     require(kind in specs, f"{model.name} is of the model_type {kind!r}, and Triptych reads {listing(sorted(specs))}.")
     family = specs[str(kind)].family(str(kind))
-    for name in model.config.get("architectures") or []:
-        require(
-            name in family.architectures,
-            f"{model.name} is a {name}, and of its family Triptych reads {listing(family.architectures)}.",
-        )
+    _require_architectures(model.name, config, family)
     model.require_options({**_IN_EVERY_FAMILY, **family.supported})
     return specs[str(kind)], family
 
 
+def _require_architectures(name: str, config: dict[str, Any], family: Family) -> None:
+    for own in config.get("architectures") or []:
+        require(
+            own in family.architectures,
+            f"{name} is a {own}, and of its family Triptych reads {listing(family.architectures)}.",
+        )
+
+
 def read_published(model: Published) -> StoredModel:
     spec, family = family_of(model)
+    _require_architectures(model.name, model.config, family)  # An adapter may have brought another.
+    if model.is_classifier and not family.architectures[-1].endswith("Classification"):
+        model.refuse(ADAPTER_FILE, f"sets task_type to 'SEQ_CLS' for a {model.config['model_type']}")
     config, description, tokenizer = family.describe(model)
-    require(weight_files(model.folder), f"{model.name} has no {WEIGHT_FILES[0]}, or lacks one of its shards.")
+    folder = model.base or model.folder
+    require(weight_files(folder), f"{model.name} has no {WEIGHT_FILES[0]}, or lacks one of its shards.")
 
     def read_weights() -> dict[str, Tensor]:
-        weights = Reading(model.name, model.folder, family.backbone)
+        weights = Reading(model.name, folder, family.backbone, model.adapter)
         family.convert(weights, config, description)
-        return weights.finish()
+        return weights.finish() | family.further_weights(model)
 
-    return StoredModel(description, tokenizer, spec, config, read_weights, family=model.config["model_type"])
+    kind = model.config["model_type"]
+    return StoredModel(description, tokenizer, spec, config, read_weights, family=kind, revisions=model.revisions)

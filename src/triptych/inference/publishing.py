@@ -10,11 +10,10 @@ from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
-
 from triptych.core import CoreConfig
 from triptych.data.description import TextDescription
 from triptych.errors import InputError, require
+from triptych.inference.checksums import pack_tensors
 from triptych.inference.predictor import Predictor
 from triptych.inference.published import DRAFT, Draft, Published
 from triptych.inference.weights import WEIGHT_FILES, Writing
@@ -45,7 +44,7 @@ def write_published(predictor: Predictor, folder: Path) -> Draft:
         except InputError as error:
             misfits[kind] = [str(error).rstrip(".")]
             continue
-        (folder / WEIGHT_FILES[0]).write_bytes(safetensors.torch.save(weights.finish(), {"format": "pt"}))
+        (folder / WEIGHT_FILES[0]).write_bytes(pack_tensors(weights.finish(), format="pt"))
         _write_files(draft, folder)
         return draft
     require(misfits, f"transformers has no model for the {predictor.task} task: export without --format.")
@@ -73,6 +72,7 @@ def _draft(predictor: Predictor, kind: str) -> Draft:
 
 def _write_files(draft: Draft, folder: Path) -> None:
     for name, content in draft.files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_bytes(content if isinstance(content, bytes) else json.dumps(content, indent=2).encode())
 
 

@@ -1,174 +1,229 @@
-"""A published model's tokenizer, read and written."""
+"""A published model's tokenizer, as transformers reads it. What is kept of it needs no transformers."""
 
+import io
 import json
 import re
+import tempfile
+import warnings
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import tokenizers
-from tokenizers import implementations, models, normalizers, pre_tokenizers, processors
+from tokenizers import decoders, normalizers, pre_tokenizers
 
-from triptych.data.tokenizer import MAX_VOCABULARY, TOKENIZER_FILE, Tokenizer
+from triptych.data.pieces import PieceTokenizer
+from triptych.data.tokenizer import MAX_VOCABULARY, SPACES_TO_CLEAN, TOKENIZER_FILE, Tokenizer
 from triptych.errors import InputError, require
-from triptych.inference.published import Draft, Published
+from triptych.inference.published import Published
+from triptych.nn.tokens import ControlTokens, Template
 
-SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
-_WORDPIECE = "Bert|DistilBert|Electra|MobileBert"
-_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+SETTINGS_FILE = "tokenizer_config.json"
+GENERIC_CLASS = "PreTrainedTokenizerFast"
+"""The class of transformers that takes tokenizer.json as it is."""
+VOCABULARY_FILES = (TOKENIZER_FILE, "vocab.txt", "vocab.json", "*.model", "*.spm")
+TOKENIZER_FILES = (
+    *(*VOCABULARY_FILES, "merges.txt", SETTINGS_FILE, "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.*", "additional_chat_templates/*.jinja"),
+)
+"""Patterns, as are the above."""
+NO_LENGTH = 10**9
+"""transformers gives a tokenizer that states no length a huge one."""
+_ROLES = ("pad", "unk", "cls", "sep", "mask", "bos", "eos")
 
-TOKENIZER_FILES = (TOKENIZER_FILE, "vocab.txt", "vocab.json")
-PIECE_FILES = ("source.spm", "target.spm")
-_OTHERS = "GPT2|T5|MT5|Albert|Camembert|MPNet|Roberta|XLMRoberta|Llama|Qwen2|PreTrained|TokenizersBackend"
-_CLASSES = {TOKENIZER_FILE: f"{_WORDPIECE}|{_OTHERS}", "vocab.txt": _WORDPIECE, "vocab.json": "GPT2|Roberta"}
-"""The tokenizer classes of transformers that each file describes in full. Others have steps of their own in Python."""
+
+@dataclass(frozen=True)
+class Vocabulary:
+    tokenizer: Tokenizer
+    """It is as long as the model's embedding table."""
+    template: Template
+    length: int | None
+    """The most tokens that it gives when it truncates, if it states that."""
+    roles: dict[str, int]
+    """The ids of those of its pad, unk, cls, sep, mask, bos and eos tokens that it has."""
+    markers: tuple[int, ...]
+    """As in ControlTokens."""
+    settings: dict[str, Any]
+    """As transformers has resolved them."""
+
+    def control(self, pad: int, start: int, end: int, *, frame_documents: bool = False) -> ControlTokens:
+        return ControlTokens(pad, start, end, frame_documents, template=self.template, markers=self.markers)
 
 
-def read_tokenizer(model: Published, control: str, *, by_role: bool = True) -> tuple[Tokenizer, dict[str, int]]:
-    """The tokenizer, as long as the embedding table, and the ids of its special tokens.
+def read_vocabulary(
+    model: Published, control: str = "", *, by_role: bool = True, lowercase: bool = False
+) -> Vocabulary:
+    """The spelling of a control token in a user's text stays text, and every other added token is found there.
 
-    `control` is a pattern of the family's control tokens, whose spelling in a user's text stays text. `by_role`
-    adds the model's own tokens for padding, the end and unknown characters to those.
+    The control tokens are those that match the pattern `control` and, `by_role`, those that frame, pad or mask a text.
     """
-    settings, vocabulary_size = model.read(SETTINGS_FILES[0]), model.config["vocab_size"]
-    if "added_tokens_decoder" not in settings:
-        settings |= model.read(SETTINGS_FILES[1])
-    backend = _with_added_tokens(model, _backend(model, settings), settings, control, by_role)
-    _follow_llama_class(backend, settings)
-    if isinstance(backend.pre_tokenizer, pre_tokenizers.ByteLevel) and "add_prefix_space" in settings:
-        backend.pre_tokenizer.add_prefix_space = bool(settings["add_prefix_space"])
+    size = model.config["vocab_size"]
+    require(size <= MAX_VOCABULARY, f"{model.name}: its vocab_size is past the limit of {MAX_VOCABULARY:,}.")
+    with _quietly():
+        theirs, files = _open(model, lowercase)
+        template = _template(model, theirs)
+    added = theirs.added_tokens_decoder
+    # A class may add special tokens that the model has no embeddings for, and that no text needs.
+    spare = {number for number, token in added.items() if token.special and number >= size}
+    count = max(set(theirs.get_vocab().values()) - (spare - template.tokens)) + 1
+    require(count <= size, f"{model.name} has {count:,} tokens, and embeddings for {size:,}.")
+    roles = {role: number for role in _ROLES if (number := getattr(theirs, f"{role}_token_id")) in range(size)}
+    special = {number for number, token in added.items() if token.special} - spare
+    controls = {
+        number for number in special if theirs.split_special_tokens or re.fullmatch(control, str(added[number]))
+    }
+    if by_role:
+        named = (model.config.get(f"{role}_token_id") for role in ("pad", "eos"))
+        controls |= {*roles.values(), *template.tokens, *(number for number in named if number in list(special))}
+    tokenizer = _kept(model, theirs, controls, size) if theirs.is_fast else _kept_pieces(model, theirs, size)
+    tokenizer.original = _zipped(files)
+    length = int(theirs.model_max_length) if theirs.model_max_length < NO_LENGTH else None
+    return Vocabulary(tokenizer, template, length, roles, tuple(sorted(special - controls)), theirs.init_kwargs)
+
+
+def _open(model: Published, lowercase: bool) -> tuple[Any, dict[str, bytes]]:
+    """The tokenizer of transformers, and files from which it would read the same one beside any model."""
+    import transformers
+
+    folders = [folder for folder in model.folders if any(any(folder.glob(name)) for name in VOCABULARY_FILES)]
+    require(folders, f"{model.name} has no {TOKENIZER_FILE}: save its tokenizer there too, with save_pretrained.")
+    own = Published(model.name, folders[0])
+    own.require_options({"auto_map": None}, SETTINGS_FILE)
+    stated = own.read(SETTINGS_FILE).get("tokenizer_class")
+    try:
+        config = transformers.AutoConfig.from_pretrained(model.path("config.json"), trust_remote_code=False)
+        config.name_or_path = model.name  # transformers corrects the class of a few models by their names.
+        theirs = transformers.AutoTokenizer.from_pretrained(own.folder, config=config, trust_remote_code=False)
+    # Each class fails in its own way.
+    except Exception as error:
+        kind, cause = stated or model.config.get("tokenizer_class") or "tokenizer", " ".join(str(error).split())
+        raise InputError(f"{model.name}: transformers cannot read its {kind}: {cause[:200]}") from error
+    kind = type(theirs).__name__.replace("TokenizersBackend", GENERIC_CLASS)
+    require(
+        theirs.is_fast or kind == "MarianTokenizer",
+        f"{model.name}: its tokenizer is a {kind}, which has steps in Python that Triptych cannot reproduce.",
+    )
+    files, changes = _files_in(own.folder), {"tokenizer_class": kind}
+    if lowercase and "Lowercase" not in str(normalizer := theirs.backend_tokenizer.normalizer):
+        theirs.backend_tokenizer.normalizer = normalizers.Sequence(
+            [normalizers.Lowercase(), *filter(None, [normalizer])]
+        )
+        with tempfile.TemporaryDirectory() as saved:
+            theirs.save_pretrained(saved)
+            files = _files_in(Path(saved))
+        # A model's own class would build its normaliser anew.
+        changes = {"tokenizer_class": GENERIC_CLASS, "model_input_names": theirs.model_input_names}
+    if changes["tokenizer_class"].removesuffix("Fast") != str(stated).removesuffix("Fast"):
+        files[SETTINGS_FILE] = json.dumps(json.loads(files.get(SETTINGS_FILE, "{}")) | changes, indent=2).encode()
+    return theirs, files
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Its advice is for those who call transformers themselves."""
+    from transformers import logging
+
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.set_verbosity(verbosity)
+
+
+def _template(model: Published, theirs: Any) -> Template:
+    """Found by trying it on a text and on a pair, so that it holds however the tokenizer came by it."""
+    special = set(theirs.added_tokens_decoder)
+    word = theirs.decode([number for number in range(min(len(theirs), 1000)) if number not in special][-4:])
+    texts = f"a {word}", f"{word} a {word}"
+    first, second = (theirs(text, add_special_tokens=False)["input_ids"] for text in texts)
+    single, pair = theirs(texts[0], return_special_tokens_mask=True), theirs(*texts)
+    start = single["special_tokens_mask"].index(0)
+    before, after = single["input_ids"][:start], single["input_ids"][start + len(first) :]
+    has_types = model.config.get("type_vocab_size", 1) > 1
+    require(
+        single["input_ids"] == before + first + after and not (has_types and any(single.get("token_type_ids", ()))),
+        f"{model.name}: its tokenizer's template for one text repeats it or gives it a second token type, which "
+        "Triptych cannot reproduce.",
+    )
+    template = Template(before=tuple(before), after=tuple(after), keeps_end=theirs.truncation_side == "left")
+    ids, middle = pair["input_ids"], start + len(first)
+    between = ids[middle : len(ids) - len(second) - len(after)]
+    types = pair.get("token_type_ids", []) if has_types else []
+    switch = types.count(0) - middle if any(types) else None
+    fits = ids == before + first + between + second + after and types == sorted(types) and set(types) <= {0, 1}
+    if fits and 0 <= (switch or 0) <= len(between):
+        return replace(template, between=tuple(between), second_segment=switch)
+    return template
+
+
+def _kept(model: Published, theirs: Any, controls: set[int], size: int) -> Tokenizer:
+    try:
+        stored = json.loads(theirs.backend_tokenizer.to_str())
+    except Exception as error:  # tokenizers raises plain Exceptions.
+        kind = type(theirs).__name__
+        raise InputError(f"{model.name}: its {kind} has steps in Python that Triptych cannot reproduce.") from error
+    # `Tokenizer` reads every special token as text, and finds an ordinary added one.
+    added = [token | {"special": token["id"] in controls} for token in stored["added_tokens"] if token["id"] < size]
+    backend = tokenizers.Tokenizer.from_str(json.dumps(stored | {"added_tokens": added}))
     backend.no_padding()
     backend.no_truncation()
-    if isinstance(backend.normalizer, normalizers.BertNormalizer):
-        backend.normalizer = normalizers.BertNormalizer(
-            handle_chinese_chars=settings.get("tokenize_chinese_chars", backend.normalizer.handle_chinese_chars),
-            strip_accents=settings.get("strip_accents", backend.normalizer.strip_accents),
-            lowercase=settings.get("do_lower_case", backend.normalizer.lowercase),
-        )
-    if isinstance(backend.model, models.Unigram):
-        # Its control tokens are ordinary pieces too, so a literal "</s>" has to be broken up to stay text.
-        others = "".join(f"|{name}>" for name in ("s", "mask") if backend.token_to_id(f"<{name}>") is not None)
-        breaker = pre_tokenizers.Split(tokenizers.Regex(f"<(?=/s>|pad>|extra_id_{others})"), "isolated")
+    backend.add_special_tokens([backend.id_to_token(number) for number in controls - {own["id"] for own in added}])
+    backend.add_special_tokens([f"<spare {number}>" for number in range(backend.get_vocab_size(), size)])
+    tokenizer = Tokenizer(backend)
+    # In some vocabularies the control tokens are ordinary pieces too, so their spelling is broken up to stay text.
+    names = {number: backend.id_to_token(number) for number in sorted(controls - {theirs.unk_token_id})}
+    pieces = [name for number, name in names.items() if number in tokenizer.encode([name])[0]]
+    if pieces:
+        pattern = "|".join(f"{re.escape(name[0])}(?={re.escape(name[1:])})" for name in pieces)
+        breaker = pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated")
         backend.pre_tokenizer = pre_tokenizers.Sequence([*filter(None, [backend.pre_tokenizer]), breaker])
-    size = backend.get_vocab_size()
-    require(vocabulary_size <= MAX_VOCABULARY, f"{model.name}: its vocab_size is past the limit of {MAX_VOCABULARY:,}.")
-    require(size <= vocabulary_size, f"{model.name} has {size:,} tokens, and embeddings for {vocabulary_size:,}.")
-    backend.add_special_tokens([f"<spare {number}>" for number in range(size, vocabulary_size)])
-    special = {token.content: number for number, token in backend.get_added_tokens_decoder().items()}
-    return Tokenizer(backend), special
+    if _cleans_spaces(theirs) and backend.decoder:
+        steps = (decoders.Replace(spaced, clean) for spaced, clean in SPACES_TO_CLEAN.items())
+        backend.decoder = decoders.Sequence([backend.decoder, decoders.Fuse(), *steps])
+    return tokenizer
 
 
-def start_token(model: Published, tokenizer: Tokenizer) -> int | None:
-    """The one that transformers puts before every text, if any."""
-    # It follows tokenizer.json, whatever add_bos_token says.
-    ids = tokenizers.Tokenizer.from_str(tokenizer.to_json()).encode("").ids
-    require(len(ids) < 2, f"{model.name}: its tokenizer adds more to a text than a start token.")
-    return ids[0] if ids else None
-
-
-def write_tokenizer(draft: Draft, *, start: bool, end: bool, strip: bool = False, **settings: Any) -> None:
-    """As one that puts the `start` and `end` tokens around each text, and reads their spelling as text.
-
-    With `strip`, it treats white space as the reading of a document does.
-    """
-    backend, control = tokenizers.Tokenizer.from_str(draft.tokenizer.to_json()), draft.description.control
-    names = {role: backend.id_to_token(getattr(control, role)) for role in ("pad", "start", "end")}
-    # A normaliser sees each piece between added tokens, and those tokens too, of which some are white space.
-    if strip and not all(token.special for token in backend.get_added_tokens_decoder().values()):
-        draft.caveats.append(
-            "Triptych strips a text, and turns CRLF into a line feed and a no-break space into a space. This "
-            "tokenizer cannot, so do that first."
-        )
-    elif strip:
-        steps = [normalizers.Strip(), normalizers.Replace("\r\n", "\n"), normalizers.Replace("\xa0", " ")]
-        backend.normalizer = normalizers.Sequence([*steps, *filter(None, [backend.normalizer])])
-    frame = {"start": [control.start] * start, "end": [control.end]}
-    backend.post_processor = processors.TemplateProcessing(
-        single=["start"] * start + ["$A"] + ["end"] * end,
-        pair=["start"] * start + ["$A", "end", *["end:1"] * (control.separators - 1), "$B:1"] + ["end:1"] * end,
-        special_tokens=[{"id": role, "ids": ids, "tokens": [names[role]]} for role, ids in frame.items() if ids],
-    )
-    # A chat model's end token must still be found in a prompt, so such a model splits none.
-    special = {token.content for token in backend.get_added_tokens_decoder().values() if token.special}
-    roles = {"pad_token": names["pad"], "bos_token": names["start"], "eos_token": names["end"]}
-    draft.files[TOKENIZER_FILE] = backend.to_str().encode()
-    draft.files[SETTINGS_FILES[0]] = {
-        "tokenizer_class": "PreTrainedTokenizerFast",
-        "model_max_length": draft.description.max_length,
-        "model_input_names": ["input_ids", "attention_mask"],
-        "split_special_tokens": all(name in special for name in roles.values()),
-        "clean_up_tokenization_spaces": False,
-        **roles,
-        **settings,
-    }
-
-
-def _follow_llama_class(backend: tokenizers.Tokenizer, settings: dict[str, Any]) -> None:
-    """For a vocabulary from SentencePiece, transformers marks the words its own way, whatever the file says."""
-    if str(settings.get("tokenizer_class")).startswith("Llama") and getattr(backend.model, "byte_fallback", False):
-        scheme = (
-            "never" if settings.get("add_prefix_space") is False else "always" if settings.get("legacy") else "first"
-        )
-        backend.normalizer = normalizers.Sequence([])
-        backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
-
-
-def _with_added_tokens(
-    model: Published, backend: tokenizers.Tokenizer, settings: dict[str, Any], control: str, by_role: bool
-) -> tokenizers.Tokenizer:
-    """Adds the tokens that only the settings list. All but the control tokens are then found in a text."""
-    named = {key: _content(value) for key, value in settings.items() if key.endswith("_token") and _content(value)}
-    extra = settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or []
-    special = [*named.values(), *map(_content, extra.values() if isinstance(extra, dict) else extra)]
-    listed = {int(number): token for number, token in settings.get("added_tokens_decoder", {}).items()} or {
-        number: {"content": text, "special": text in special, "normalized": text not in special}
-        for text, number in model.read(SETTINGS_FILES[2]).items()
-    }
-    known = {token.content for token in backend.get_added_tokens_decoder().values()}
-    for number, token in sorted(listed.items()):
-        if (text := token["content"]) not in known:
-            backend.add_tokens([tokenizers.AddedToken(text, **{k: token[k] for k in _TOKEN_FLAGS if k in token})])
-            known.add(text)
+def _kept_pieces(model: Published, theirs: Any, size: int) -> Tokenizer:
+    for option in ("separate_vocabs", "sp_model_kwargs"):
         require(
-            backend.token_to_id(text) == number,
-            f"{model.name}: its added token {text!r} has the id {number}, which does not fit its vocabulary.",
+            not getattr(theirs, option), f"{model.name}: its tokenizer sets {option}, which Triptych cannot reproduce."
         )
-    ids = [model.config.get(f"{role}_token_id") for role in ("pad", "eos")]
-    roles = [named.get(f"{role}_token") for role in ("pad", "eos", "unk")]
-
-    def is_control(text: str) -> bool:
-        number = backend.token_to_id(text)
-        has_role = text in roles or (number is not None and number in ids)
-        return bool(re.fullmatch(control, text)) or (by_role and has_role)
-
-    backend.add_special_tokens([text for text in special if text not in known and not is_control(text)])
-    if settings.get("split_special_tokens"):
-        return backend
-    # `Tokenizer` reads every special token as text. An ordinary added token is found, also in a saved run.
-    stored = json.loads(backend.to_str())
-    for token in stored["added_tokens"]:
-        token["special"] &= is_control(token["content"])
-    return tokenizers.Tokenizer.from_str(json.dumps(stored))
+    source, target = (Path(file).read_bytes() for file in theirs.spm_files)
+    vocabulary = {piece: number for piece, number in theirs.get_vocab().items() if number < size}
+    spare = {f"<spare {number}>": number for number in range(len(vocabulary), size)}
+    added = [piece for piece in theirs.added_tokens_encoder if piece in vocabulary]
+    return PieceTokenizer(source, target, vocabulary | spare, added, cleans_spaces=_cleans_spaces(theirs))
 
 
-def _content(token: object) -> str:
-    return token.get("content", "") if isinstance(token, dict) else token if isinstance(token, str) else ""
+def _cleans_spaces(theirs: Any) -> bool:
+    """Whether decoding drops the space before punctuation. transformers never does so for BPE."""
+    is_bpe = theirs.is_fast and isinstance(theirs.backend_tokenizer.model, tokenizers.models.BPE)
+    return bool(theirs.clean_up_tokenization_spaces) and not is_bpe
 
 
-def _backend(model: Published, settings: dict[str, Any]) -> tokenizers.Tokenizer:
-    model.require_options({"auto_map": None}, SETTINGS_FILES[0])
-    file = next((name for name in TOKENIZER_FILES if (model.folder / name).is_file()), None)
-    if file and (kind := settings.get("tokenizer_class") or model.config.get("tokenizer_class")):
-        require(
-            re.fullmatch(f"({_CLASSES[file]})(Tokenizer(Fast)?)?", kind),
-            f"{model.name}: its tokenizer_class is {kind}, which Triptych cannot reproduce from {file}.",
-        )
-    unified, words, pieces, merges = (model.folder / name for name in (*TOKENIZER_FILES, "merges.txt"))
-    if unified.is_file():
-        return tokenizers.Tokenizer.from_file(str(unified))
-    if words.is_file():
-        return tokenizers.Tokenizer.from_str(implementations.BertWordPieceTokenizer(str(words)).to_str())
-    if pieces.is_file() and merges.is_file():
-        built = implementations.ByteLevelBPETokenizer(str(pieces), str(merges))
-        names = ("<|endoftext|>", "<s>", "<pad>", "</s>", "<unk>", "<mask>")
-        built.add_special_tokens([name for name in names if built.token_to_id(name) is not None] or [names[0]])
-        return tokenizers.Tokenizer.from_str(built.to_str())
-    raise InputError(f"{model.name} has no {TOKENIZER_FILE}: save its tokenizer there too, with save_pretrained.")
+def _files_in(folder: Path) -> dict[str, bytes]:
+    files = {file for pattern in TOKENIZER_FILES for file in folder.glob(pattern)}
+    return {file.relative_to(folder).as_posix(): file.read_bytes() for file in sorted(files)}
+
+
+def _zipped(files: dict[str, bytes]) -> bytes:
+    with zipfile.ZipFile(packed := io.BytesIO(), "w") as archive:
+        for name, content in files.items():
+            # A bare ZipInfo has a fixed date, so the same files give the same bytes.
+            archive.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED, compresslevel=1)
+    return packed.getvalue()
+
+
+def original_files(tokenizer: Tokenizer) -> dict[str, bytes]:
+    """Those of the published tokenizer that it stems from, if any."""
+    if not tokenizer.original:
+        return {}
+    with zipfile.ZipFile(io.BytesIO(tokenizer.original)) as archive:
+        # They are written into an export, so no name may lead out of it.
+        names = [name for name in archive.namelist() if re.fullmatch(r"(additional_chat_templates/)?\w[^/\\:]*", name)]
+        return {name: archive.read(name) for name in names}

@@ -6,11 +6,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-import safetensors.torch
 import torch
 from torch import Tensor
 
 from triptych.errors import listing, require
+from triptych.inference.adapters import Adapter
+from triptych.inference.checksums import read_tensors
 
 WEIGHT_FILES = (
     "model.safetensors",
@@ -65,13 +66,15 @@ class Weights(ABC):
 
 
 class Reading(Weights):
-    def __init__(self, name: str, folder: Path, backbone: str) -> None:
+    def __init__(self, name: str, folder: Path, backbone: str, adapter: Adapter | None = None) -> None:
         self._name, self._ours, self._used = name, dict[str, Tensor](), set[str]()
         self._theirs = {
             _modern(key.removeprefix(backbone)): tensor
             for file in weight_files(folder)
-            for key, tensor in _read(file).items()
+            for key, tensor in read_tensors(file).items()
         }
+        if adapter:
+            adapter.merge_into(self._theirs, backbone)
 
     def link(self, ours: Sequence[str], theirs: Sequence[str], read: Conversion, write: Conversion) -> None:
         for name in theirs:
@@ -119,12 +122,6 @@ def weight_files(folder: Path) -> list[Path]:
             shards = {folder / Path(name).name for name in json.loads(path.read_bytes())["weight_map"].values()}
             return sorted(shards) if all(shard.is_file() for shard in shards) else []
     return []
-
-
-def _read(file: Path) -> dict[str, Tensor]:
-    if file.suffix == ".safetensors":
-        return safetensors.torch.load_file(file)
-    return torch.load(file, map_location="cpu", weights_only=True)
 
 
 def _modern(name: str) -> str:

@@ -61,6 +61,11 @@ class TextDataModule(DataModule[Options, Described]):
         return self.inherited.description.generation if self.inherited else NO_RULES
 
     @cached_property
+    def tokenizer(self) -> Tokenizer | None:
+        """An inherited one is passed on as it is, since the prepared data keeps none of its original files."""
+        return self.inherited.tokenizer if self.inherited and self.inherited.tokenizer else super().tokenizer
+
+    @cached_property
     def summary(self) -> dict[str, Any]:
         return super().summary | {"token_kind": self.options.tokens}
 

@@ -14,6 +14,7 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from triptych import atomic
 from triptych.errors import InputError, require_range
+from triptych.inference.checksums import require_whole_archive
 from triptych.inference.folder import FORMAT, RunFolder, require_known_format
 from triptych.inference.scoring import Metric
 from triptych.private_api import place_loop
@@ -198,9 +199,11 @@ class Checkpoints(Callback):
         self._saved_step, self._saved_at = trainer.global_step, time.monotonic()
 
 
-def read_checkpoint(path: Path, *, lazily: bool = False) -> dict[str, Any]:
-    """Tensors and plain values only. Read `lazily`, the tensors stay on disk."""
+def read_checkpoint(path: Path, *, lazily: bool = False, verify: bool = True) -> dict[str, Any]:
+    """Tensors and plain values only. Read `lazily`, the tensors stay on disk. To `verify` them takes a pass."""
     try:
+        if verify:
+            require_whole_archive(path)
         checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=lazily)
         version = checkpoint.get("triptych", {}).get("format")
     # A damaged archive fails in many ways.

@@ -112,7 +112,10 @@ def check_start(
     require(not refused, f"{folder.path} holds a run with another config ({'; '.join(refused[:6])}): {elsewhere}.")
 
     results = folder.read_results()
-    checkpoint = read_checkpoint(folder.last_checkpoint, lazily=True) if folder.last_checkpoint.is_file() else {}
+    is_finished = results and results["training"]["budget"] == {name: settings["trainer"][name] for name in BUDGET}
+    checkpoint = {}
+    if folder.last_checkpoint.is_file():
+        checkpoint = read_checkpoint(folder.last_checkpoint, lazily=True, verify=bool(processes) and not is_finished)
     earlier = checkpoint.get("triptych", {}).get("fingerprint") or results.get("data", {}).get(
         "fingerprint", fingerprint
     )
@@ -126,7 +129,7 @@ def check_start(
         + f"{elsewhere}.",
     )
 
-    if results and results["training"]["budget"] == {name: settings["trainer"][name] for name in BUDGET}:
+    if is_finished:
         unused = f" Nothing is left for these changes to act on: {'; '.join(changes.values())}." if changes else ""
         limit = "--trainer.max_time" if results["training"]["ran_out_of_time"] else "--trainer.max_epochs or max_steps"
         further = (

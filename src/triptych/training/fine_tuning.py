@@ -1,6 +1,6 @@
 """`model.pretrained`: the settings that it decides, fitting its weights to a new run, and which of them train."""
 
-import contextlib
+import logging
 import re
 from collections.abc import Sequence
 from dataclasses import asdict, replace
@@ -12,8 +12,10 @@ from triptych.core.config import MAX_LAYERS, CoreConfig
 from triptych.errors import InputError, listing, require
 from triptych.inference.folder import RunFolder
 from triptych.inference.loading import open_model
-from triptych.inference.storage import WEIGHTS_FILE, StoredModel
+from triptych.inference.storage import StoredModel
 from triptych.training.config_files import flatten, read_config
+
+logger = logging.getLogger(__name__)
 
 # These leave a model's function as it was trained, or are a deliberate change that no weight stands in the way of.
 _THE_RUNS_OWN = ("core.dropout", "core.attention_dropout", "core.stochastic_depth", "core.backend")
@@ -31,12 +33,21 @@ def open_origin(name: str, task: str, run: RunFolder | None = None, *, trust_cod
     is_resumed = run and run.last_checkpoint.is_file() and run.config.is_file()
     stored = flatten(read_config(run.config)) if run and is_resumed else {}
     if run and stored.get("model.pretrained") == name:
-        with contextlib.suppress(InputError):  # The original can stand in for a damaged copy.
+        try:
             copy = open_model(run.origin, task, trust_code=trust_code)
             if not stored.get("model.lora.rank"):
                 return replace(copy, read_weights=None)
-            if (run.origin / WEIGHTS_FILE).is_file():
-                return copy
+            assert copy.read_weights is not None
+            copy.read_weights()  # This checks them.
+            return copy
+        except InputError as damage:
+            try:
+                original = open_model(name, task, trust_code=trust_code)
+            except InputError as error:
+                raise InputError(f"{damage} Its original cannot stand in: {error}") from error
+            if run.origin.exists():
+                logger.warning(f"{damage} {name} stands in for it.")
+            return original
     return open_model(name, task, trust_code=trust_code)
 
 
@@ -62,7 +73,7 @@ def check_origin(name: str, origin: StoredModel, model: Any, data: Any) -> None:
             f"model.{key} is {ours.get(key)}, but {name} was trained with {theirs}: leave it out of the settings.",
         )
     if origin.tokenizer and origin.config.core.positions == "learned":
-        longest = origin.description.max_length
+        longest = origin.description.longest
         if data.max_length > longest:
             raise InputError(f"data.max_length is {data.max_length}, and {name} reads at most {longest}.")
 

@@ -20,6 +20,7 @@ from triptych.data.description import Described
 from triptych.data.loader import PlannedData
 from triptych.data.tokenizer import Tokenizer
 from triptych.errors import InputError, listing, require, require_range
+from triptych.inference.checksums import require_whole_archive
 from triptych.inference.folder import RunFolder
 from triptych.inference.predictor import Predictor, plain_attributes
 from triptych.inference.storage import StoredModel
@@ -106,6 +107,7 @@ class TaskModule(EvaluationSteps, Generic[Config, Described]):
         self._base: str | None = None
         """Under LoRA, a digest of the weights that its checkpoints leave out."""
         self.family: str | None = getattr(getattr(data, "inherited", None), "family", None)
+        self.revisions: dict[str, str] = getattr(getattr(data, "inherited", None), "revisions", {})
         self._skeleton: list[nn.Module] = []  # A list keeps it out of the module's own children.
         self._set_up_for: int | None = None
         self._is_sharded = False
@@ -232,6 +234,11 @@ class TaskModule(EvaluationSteps, Generic[Config, Described]):
         for task, member in self.members.items():
             tokenizer = member.tokenizer and member.tokenizer.to_json()
             stored["members"][task] = {"description": _plain(member.description), "tokenizer": tokenizer}
+            if member.tokenizer and member.tokenizer.original:
+                # As a tensor, it is loaded with weights_only and is not read until it is needed.
+                packed = torch.frombuffer(bytearray(member.tokenizer.original), dtype=torch.uint8)
+                stored["members"][task]["original_tokenizer"] = packed
+        stored["revisions"] = self.revisions
         stored |= {"facts": self.facts, "new_parts": self.new_parts, "base": self._base, "family": self.family}
         for name in self._frozen_weights() if self._base else []:
             for owner in ("network", "average"):
@@ -254,6 +261,7 @@ class TaskModule(EvaluationSteps, Generic[Config, Described]):
                 f"This checkpoint is of a {stored['network']}, and the module has a {own}: pass one as `network=`.",
             )
             self.family, self.facts = stored.get("family") or self.family, stored.get("facts", {})
+            self.revisions = stored.get("revisions") or self.revisions
             self.require_same_base(checkpoint)
             if self._base and "state_dict" in checkpoint:  # FSDP2 has loaded it already.
                 checkpoint["state_dict"] = self.state_dict() | checkpoint["state_dict"]
@@ -272,6 +280,7 @@ class TaskModule(EvaluationSteps, Generic[Config, Described]):
     ) -> Self:
         """It needs neither the data nor the config. `trust_code` allows importing the classes that the config names."""
         path, options = Path(checkpoint_path), {"weights_only": True} | options
+        require_whole_archive(path)
         stored = torch.load(path, map_location="cpu", weights_only=options["weights_only"], mmap=True)
         if stored := stored.get(_CHECKPOINT_KEY):
             require_trust(stored, trust_code)
@@ -280,7 +289,8 @@ class TaskModule(EvaluationSteps, Generic[Config, Described]):
             for task, member in stored["members"].items():
                 own = find_task(task) if task else spec
                 description = TypeAdapter(own.predictor_type.description_type).validate_python(member["description"])
-                tokenizer = member["tokenizer"] and Tokenizer.from_json(member["tokenizer"])
+                original = member["original_tokenizer"].numpy().tobytes() if "original_tokenizer" in member else None
+                tokenizer = member["tokenizer"] and Tokenizer.from_json(member["tokenizer"], original)
                 origin = None
                 if stored.get("base"):  # The checkpoint holds the adapters alone.
                     name, run = stored["model"]["pretrained"], RunFolder(path.parent.parent)
@@ -315,6 +325,7 @@ class TaskModule(EvaluationSteps, Generic[Config, Described]):
             details = member.config, member.description, member.tokenizer, self.temperatures.get(task, 1.0)
             predictors[task] = member.spec.predictor_type(member.spec, network.get_submodule(task), *details)
             predictors[task].seed, predictors[task].family = self.seed, self.family
+            predictors[task].revisions = self.revisions
         return predictors
 
     def _empty_copy(self) -> nn.Module:

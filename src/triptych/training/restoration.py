@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import logging
-import zipfile
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ import torch
 from lightning import Trainer
 
 from triptych.data.loader import PlannedData
-from triptych.data.tokenizer import TOKENIZER_FILE
+from triptych.data.tokenizer import ORIGINAL_FILE, TOKENIZER_FILE
 from triptych.errors import InputError, require
 from triptych.inference.folder import RunFolder
 from triptych.inference.loading import load_predictor
@@ -24,7 +23,7 @@ from triptych.training.config import Config
 from triptych.training.module import TaskModule
 
 logger = logging.getLogger(__name__)
-MODEL_FILES = (CONFIG_FILE, WEIGHTS_FILE, TOKENIZER_FILE, *CODE_FILES)
+MODEL_FILES = (CONFIG_FILE, WEIGHTS_FILE, TOKENIZER_FILE, ORIGINAL_FILE, *CODE_FILES)
 
 
 def model_files(folder: RunFolder) -> list[Path]:
@@ -32,15 +31,13 @@ def model_files(folder: RunFolder) -> list[Path]:
 
 
 def best_checkpoint(folder: RunFolder, *, verify: bool = False) -> dict[str, Any] | None:
-    """One that holds the best weights. torch does not check an archive's checksums, so `verify` does."""
+    """One that holds the best weights. Unless asked to `verify` them, it reads none."""
     for path in (folder.best_checkpoint, folder.last_checkpoint):
-        with contextlib.suppress(InputError, zipfile.BadZipFile):
-            checkpoint = read_checkpoint(path, lazily=True)
+        with contextlib.suppress(InputError):
+            checkpoint = read_checkpoint(path, lazily=True, verify=verify)
             best = checkpoint["callbacks"]["Checkpoints"]["best"]
             if best and best["step"] == checkpoint["global_step"]:
-                with zipfile.ZipFile(path) as archive:
-                    if not verify or archive.testzip() is None:
-                        return checkpoint
+                return checkpoint
     return None
 
 
@@ -79,7 +76,7 @@ def restore_model(folder: RunFolder, config: Config, data: PlannedData, trainer:
         # A run that has not been validated yet has no model.
         had_model = (
             folder.results.exists()
-            or (read_checkpoint(folder.last_checkpoint, lazily=True)["callbacks"]["Checkpoints"]["best"])
+            or (read_checkpoint(folder.last_checkpoint, lazily=True, verify=False)["callbacks"]["Checkpoints"]["best"])
         )
         require(
             saved is not None or not had_model,

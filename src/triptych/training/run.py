@@ -213,6 +213,7 @@ class Run:
             **(self.test.details("test") if self.test else {}),
             "seed": settings["seed_everything"],
             **({"pretrained": name} if (name := settings["model"].get("pretrained")) else {}),
+            **({"revisions": self.module.revisions} if self.module.revisions else {}),
             **self.module.facts,
             "training": training,
             "data": self.data.record,

@@ -20,6 +20,7 @@ from triptych.tasks.documents.published import (
     publish_documents,
     undo_mean_block,
 )
+from triptych.tasks.documents.sentences import read_sentence_settings, step_weights
 
 _BERT_BLOCK = {
     "self_attention.sublayer.query": "attention.self.query",
@@ -68,18 +69,20 @@ def _describe(model: Published) -> tuple[DocumentClassifierConfig, DocumentDescr
         activation=model.activation("activation" if is_distilled else "hidden_act", "gelu"),
         norm_epsilon=_EPSILON if is_distilled else theirs.get("layer_norm_eps", _EPSILON),
     )
-    takes_mean = bool(theirs.get(MEAN_BLOCK)) and model.name != DRAFT
+    takes_mean, sentences = bool(theirs.get(MEAN_BLOCK)) and model.name != DRAFT, read_sentence_settings(model)
     config = DocumentClassifierConfig(
         core=replace(core, layers=core.layers - takes_mean),
         scale_embeddings=False,
         embedding_norm=True,
-        pooling="mean" if takes_mean else model.pooling(),
+        pooling="mean" if takes_mean else sentences.pooling or "cls",
         head_norm=False,
         head_activation="relu" if is_distilled else "tanh",
         segments=not is_distilled and theirs.get("type_vocab_size", 2) > 1,
     )
-    skipped = _skipped_positions(kind, theirs.get("pad_token_id", 1) or 0)
-    return config, *describe_documents(model, theirs["max_position_embeddings"] - skipped)
+    pad = theirs.get("pad_token_id", 1) or 0
+    skipped = _skipped_positions(kind, pad)
+    positions = theirs["max_position_embeddings"] - skipped
+    return config, *describe_documents(model, sentences, positions, pad if skipped else None)
 
 
 def _convert(kind: str, weights: Weights, config: DocumentClassifierConfig, data: DocumentDescription) -> None:
@@ -134,7 +137,7 @@ def _family(kind: str, name: str, backbone: str) -> Family:
     heads = ["Model", "ForMaskedLM", *["ForPreTraining"] * (kind == "bert"), "ForSequenceClassification"]
     supported = {"position_embedding_type": "absolute", "is_decoder": False, "add_cross_attention": False}
     convert, publish = partial(_convert, kind), partial(_publish, kind)
-    return Family([name + head for head in heads], supported, _describe, convert, publish, backbone)
+    return Family([name + head for head in heads], supported, _describe, convert, publish, backbone, step_weights)
 
 
 BERT, DISTILBERT = _family("bert", "Bert", "bert."), _family("distilbert", "DistilBert", "distilbert.")

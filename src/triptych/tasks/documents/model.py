@@ -26,6 +26,32 @@ _HASH_PRIME = 1_000_003
 SEGMENT = "embedding_segment"
 _HEAD_ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "gelu": nn.GELU}
 LongDocuments = Literal["truncate", "ends", "windows"]
+VECTOR_ACTIVATIONS = {kind.__name__: kind for kind in (nn.Identity, nn.Tanh, nn.ReLU, nn.GELU, nn.SiLU, nn.Sigmoid)}
+
+
+@dataclass(frozen=True)
+class VectorStep:
+    """One thing that a sentence-transformers model does to a text's vector after pooling."""
+
+    kind: Literal["dense", "layer_norm", "normalise", "truncate"]
+    inputs: int = 0
+    outputs: int = 0
+    activation: str = "Identity"
+
+
+class VectorLayer(nn.Module):
+    def __init__(self, step: VectorStep) -> None:
+        super().__init__()
+        self.step, self.activation = step, VECTOR_ACTIVATIONS[step.activation]()
+        if step.kind in ("dense", "layer_norm"):
+            self.layer = nn.Linear(step.inputs, step.outputs) if step.kind == "dense" else nn.LayerNorm(step.inputs)
+
+    def forward(self, vectors: Tensor) -> Tensor:
+        if self.step.kind == "normalise":
+            return F.normalize(vectors, dim=-1)
+        if self.step.kind == "truncate":
+            return vectors[:, : self.step.outputs]
+        return self.activation(self.layer(vectors))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +60,8 @@ class DocumentDescription(TextDescription, ClassifierDescription):
     text_columns: list[str]
     pair_column: str | None = None
     """Set if each input is a pair of texts."""
+    vector_steps: tuple[VectorStep, ...] = ()
+    """They make a published model's embeddings. In fine-tuning, the head takes their place."""
 
     @property
     def input_columns(self) -> list[str]:
@@ -45,7 +73,7 @@ class DocumentDescription(TextDescription, ClassifierDescription):
         return bool(self.pair_column) or (self.control.frame_documents and not self.classes.examples)
 
     def batch(self, documents: Sequence[Tokens]) -> Tensor:
-        return pad(documents, self.control, start=self.control.frame_documents, end=self.control.frame_documents)
+        return pad(list(map(self.template.around, documents)), self.control)
 
 
 class BigramEmbedding(TextEmbedding):
@@ -97,10 +125,10 @@ class DocumentClassifier(nn.Module):
     ) -> None:
         super().__init__()
         core = config.core
-        self.control, self.has_cls = data.control, config.pooling == "cls"
+        self.control, self.template, self.has_cls = data.control, data.template, config.pooling == "cls"
         self.adds_cls = self.has_cls and not data.control.frame_documents
         self._global_tokens = int(self.has_cls and config.global_cls)
-        sizes, buckets = (data.vocabulary_size, data.max_length + self.adds_cls), config.bigram_buckets
+        sizes, buckets = (data.vocabulary_size, data.longest + self.adds_cls), config.bigram_buckets
         deviation = 0.01  # A word that training hardly meets should add little noise.
         self.embedding = (
             BigramEmbedding(config, *sizes, deviation, buckets) if buckets else TextEmbedding(config, *sizes, deviation)
@@ -111,6 +139,8 @@ class DocumentClassifier(nn.Module):
         has_segments = bool(data.pair_column) if config.segments is None else config.segments
         self.embedding_segment = nn.Parameter(torch.zeros(core.width)) if has_segments else None
         self.encoder = encoder or Stack(core)
+        if data.vector_steps:
+            self.pool = nn.Sequential(*map(VectorLayer, data.vector_steps))
         self.head = nn.Sequential(
             OrderedDict(
                 norm=nn.LayerNorm(core.width) if config.head_norm is True else nn.Identity(),
@@ -137,8 +167,7 @@ class DocumentClassifier(nn.Module):
         if self.embedding_segment is None:
             x = self.embedding(tokens)
         else:
-            is_end = (tokens == self.control.end).long()
-            x = self.embedding(tokens, added=(is_end.cumsum(1) > is_end)[..., None] * self.embedding_segment)
+            x = self.embedding(tokens, added=self._in_second_segment(tokens)[..., None] * self.embedding_segment)
         if noise is not None:
             x = x + noise * (x.detach() * real[..., None]).norm(dim=(1, 2), keepdim=True)
         if self.embedding_offset is not None:
@@ -147,4 +176,16 @@ class DocumentClassifier(nn.Module):
         x = self.encoder(x, visibility, outputs=1 if self.has_cls else None)
         if self.has_cls:
             return x[:, 0]
+        if self.template.unpooled:
+            real = real & (real.long().cumsum(1) > self.template.unpooled)
         return (x * real[..., None]).sum(1) / real.sum(1, keepdim=True).clamp(min=1)
+
+    def _in_second_segment(self, tokens: Tensor) -> Tensor:
+        """A row is a pair if more follows its first text than the tokens that close every input."""
+        template, real = self.template, (tokens != self.control.pad).long()
+        if template.second_segment is None:
+            return torch.zeros_like(tokens, dtype=torch.bool)
+        is_end = (tokens == self.control.end) & (real.cumsum(1) > len(template.before))
+        past_first = real * (is_end.long().cumsum(1) > 0).long()
+        is_pair = past_first.sum(1, keepdim=True) > len(template.after)
+        return is_pair & (past_first.cumsum(1) > template.second_segment)

@@ -11,6 +11,7 @@ from triptych.inference.published import Draft, Family, Published, published_act
 from triptych.inference.weights import Weights
 from triptych.tasks.documents.model import DocumentClassifierConfig, DocumentDescription
 from triptych.tasks.documents.published import describe_documents, publish_documents
+from triptych.tasks.documents.sentences import read_sentence_settings, step_weights
 
 _ACTIVATIONS = {"gelu": "geglu_exact", "gelu_pytorch_tanh": "geglu", "silu": "swiglu"}
 _HEAD_ACTIVATIONS = {name: name for name in ("gelu", "relu", "tanh")}
@@ -40,17 +41,18 @@ def _describe(model: Published) -> tuple[DocumentClassifierConfig, DocumentDescr
         first_norm=False,
         bias=theirs.get("attention_bias", False),
     )
+    sentences = read_sentence_settings(model)
     config = DocumentClassifierConfig(
         core=core,
         scale_embeddings=False,
         embedding_norm=True,
-        pooling=model.pooling(theirs.get("classifier_pooling", "cls")),
+        pooling=sentences.pooling or theirs.get("classifier_pooling", "cls"),
         global_cls=False,
         segments=False,
         head_norm="last",
         head_activation=model.activation("classifier_activation", "gelu", _HEAD_ACTIVATIONS),
     )
-    return config, *describe_documents(model, theirs["max_position_embeddings"])
+    return config, *describe_documents(model, sentences, theirs["max_position_embeddings"])
 
 
 def _convert(weights: Weights, config: DocumentClassifierConfig, data: DocumentDescription) -> None:
@@ -114,4 +116,5 @@ MODERNBERT = Family(
     _convert,
     _publish,
     "model.",
+    step_weights,
 )

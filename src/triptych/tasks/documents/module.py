@@ -62,7 +62,8 @@ class DocumentModule(ClassificationModule[DocumentTaskConfig, DocumentDescriptio
             weights.setdefault(SEGMENT, torch.zeros(fresh[SEGMENT].shape))
         elif self.config.segments is None:
             weights.pop(SEGMENT, None)
-        return super().adapt_weights(weights, origin)
+        is_dropped = any(name.startswith("pool.") and name not in fresh for name in weights)
+        return ", without its layers after the pooling" * is_dropped + super().adapt_weights(weights, origin)
 
     def summed_loss(self, batch: Batch) -> Tensor:
         if not self.config.adversarial_noise or not torch.is_grad_enabled():

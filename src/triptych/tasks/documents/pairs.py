@@ -1,4 +1,4 @@
-"""Two texts as one document. As text, a tab stands between them, and as tokens, the end token does."""
+"""Two texts as one document. As text, a tab stands between them, and as tokens, the tokenizer's separators do."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from triptych.data.text import join_fields
+from triptych.errors import require
 from triptych.nn.tokens import ControlTokens, Tokens
 
 
@@ -16,16 +17,29 @@ class Pair(str):
         return cls("\t".join(join_fields(side).replace("\t", " ") for side in (cells[:-1], cells[-1:])))
 
 
+def separators(control: ControlTokens) -> tuple[int, ...]:
+    """The first is always the end token."""
+    found = control.template.between if control.template else (control.end,) * control.separators
+    require(
+        found,
+        "This model's tokenizer has a template for pairs that Triptych cannot reproduce: it must frame a pair as it "
+        "does one text, with a token between the two. Give the pair as one text.",
+    )
+    return found
+
+
 def joined(first: Iterable[int], second: Iterable[int], control: ControlTokens) -> list[int]:
-    return [*first, *[control.end] * control.separators, *second]
+    return [*first, *separators(control), *second]
 
 
 def kept_places(tokens: Tokens, room: int, control: ControlTokens) -> np.ndarray:
-    """Of a pair that is cut to `room` tokens: the longer text loses its end first, as in transformers."""
-    middle, room = int(np.flatnonzero(np.asarray(tokens) == control.end)[0]), room - control.separators
-    start = middle + control.separators
+    """The places that stay when a pair is cut to `room` tokens. The longer text is cut first, as in transformers."""
+    middle, between = int(np.flatnonzero(np.asarray(tokens) == control.end)[0]), len(separators(control))
+    start, room = middle + between, room - between
     sizes = middle, len(tokens) - start
     shorter = min(*sizes, room // 2)
     longer = min(max(sizes), room - shorter)
     first, second = (longer, shorter) if sizes[0] > sizes[1] else (shorter, longer)
+    if control.template and control.template.keeps_end:
+        return np.r_[middle - first : start, len(tokens) - second : len(tokens)]
     return np.r_[:first, middle : start + second]

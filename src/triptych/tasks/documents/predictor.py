@@ -1,6 +1,6 @@
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from os import PathLike
@@ -16,6 +16,7 @@ from triptych.data.files.table import HeaderHint, Table, match_column
 from triptych.data.text import join_fields, read_document
 from triptych.data.tokenizer import Tokenizer
 from triptych.errors import InputError, listing, require
+from triptych.hardware import full_precision
 from triptych.inference.inputs import InputReader
 from triptych.inference.predictor import BATCH_SIZE, Card, OnnxGraph
 from triptych.inspection.subjects import Labels, Subject, encode_spans, one_hot
@@ -27,13 +28,13 @@ from triptych.tasks.documents.model import (
     DocumentDescription,
     LongDocuments,
 )
-from triptych.tasks.documents.pairs import Pair, joined, kept_places
+from triptych.tasks.documents.pairs import Pair, joined, kept_places, separators
 
 logger = logging.getLogger(__name__)
 
 
 class _Start(list[int]):
-    """The first tokens of a long document, with its text for the modes that read further."""
+    """The tokens that truncation keeps of a long document, with its text for the modes that read further."""
 
     def __init__(self, tokens: list[int], text: str) -> None:
         super().__init__(tokens)
@@ -88,7 +89,8 @@ class DocumentPredictor(Classifier[DocumentClassifierConfig, DocumentDescription
 
     def encode(self, inputs: list[Any], first: int = 1) -> list[Any]:
         texts = [self.text_of(item, number) for number, item in enumerate(inputs, first)]
-        starts = [[self.needed_text(side, "truncate") for side in _sides(text)] for text in texts]
+        whole = list(map(self._sides, texts))
+        starts = [[self.needed_text(side, "truncate") for side in sides] for sides in whole]
         encoded = iter(self.tokenizer.encode([side for sides in starts for side in sides]))
 
         def tokens(text: str, sides: list[str]) -> list[int]:
@@ -96,11 +98,26 @@ class DocumentPredictor(Classifier[DocumentClassifierConfig, DocumentDescription
                 return joined(next(encoded), next(encoded), self.description.control)
             return next(encoded) if len(sides[0]) == len(text) else _Start(next(encoded), text)
 
-        return list(map(tokens, texts, starts))
+        return list(map(tokens, (sides[0] for sides in whole), starts))
+
+    def _sides(self, text: str) -> list[str]:
+        """The one text or the two, behind the model's prompt. A blank text stays blank."""
+        first, *second = text.split("\t") if isinstance(text, Pair) else [text]
+        return [text and self.description.template.prompt + first, *second]
+
+    def embed(self, inputs: Iterable[Any], *, batch_size: int = BATCH_SIZE, **options: Any) -> Tensor:
+        """A sentence-transformers model gives the vectors that it gives there."""
+        vectors = super().embed(inputs, batch_size=batch_size, **options)
+        if not self.description.vector_steps:
+            return vectors
+        with torch.no_grad(), full_precision(self.device):
+            return self.network.pool(vectors.to(self.device)).cpu()
 
     def needed_text(self, text: str, mode: str) -> str:
         """As much of a document as gives the same `windows`."""
         size = self.description.room
+        if mode == "truncate" and self.description.template.keeps_end:
+            return self.tokenizer.shorten(text, tail=size)
         return text if mode == "windows" else self.tokenizer.shorten(text, size, size if mode == "ends" else 0)
 
     def features(
@@ -132,7 +149,7 @@ class DocumentPredictor(Classifier[DocumentClassifierConfig, DocumentDescription
         require(mode == "truncate", "A long pair is cut, so long_documents must be truncate.")
         if self.warns:
             self.warns = False
-            logger.warning(f"Pairs longer than {size:,} tokens lose the end of their longer text.")
+            logger.warning(f"Pairs longer than {size:,} tokens lose a part of their longer text.")
         return [np.asarray(tokens)[kept_places(tokens, size, control)].tolist()]
 
     def _runs(self, tokens: Tokens, mode: str) -> Sequence[Tokens]:
@@ -145,11 +162,12 @@ class DocumentPredictor(Classifier[DocumentClassifierConfig, DocumentDescription
             return np.array_split(np.asarray(tokens), math.ceil(len(tokens) / size))
         if self.warns:
             self.warns = False
+            side = "end" if self.description.template.keeps_end else "start"
             logger.warning(
-                f"Documents longer than {size:,} tokens are classified from their start: "
+                f"Documents longer than {size:,} tokens are classified from their {side}: "
                 "use --long_documents windows to read them whole."
             )
-        return [tokens[:size]]
+        return [self.description.template.cut(tokens, size)]
 
     def text_of(self, item: object, number: int = 1) -> str:
         """A `Pair` if it is one."""
@@ -179,14 +197,14 @@ class DocumentPredictor(Classifier[DocumentClassifierConfig, DocumentDescription
         self.require_part("has_cls")
         data, network = self.description, self.network
         is_pair = isinstance(text := self.text_of(item), Pair)
-        sides = [self.needed_text(side, data.long_documents) for side in _sides(text)]
+        sides = [self.needed_text(side, data.long_documents) for side in self._sides(text)]
         encoded, spans = zip(*(encode_spans(self.tokenizer, side) for side in sides), strict=True)
         ids = joined(encoded[0], encoded[1], data.control) if is_pair else encoded[0]
         should_warn, self.warns = self.warns and len(ids) > data.room, self.warns and len(ids) <= data.room
         unknown = [[token == self.tokenizer.unknown for token in side] for side in encoded]
         if is_pair:
             kept: Any = kept_places(ids, data.room, data.control)
-            between = Labels.control(*["[SEP]"] * data.control.separators)
+            between = Labels.control(*["[SEP]"] * len(separators(data.control)))
             first, second = map(Labels.from_spans, sides, spans, unknown)
             whole = first + between + second
             labels = Labels([whole.items[i] for i in kept])
@@ -198,14 +216,14 @@ class DocumentPredictor(Classifier[DocumentClassifierConfig, DocumentDescription
                 f"A document has more tokens than the model reads at once, and only {len(kept):,} are shown."
             )
         tokens = torch.tensor([ids[i] for i in kept])
-        if data.control.frame_documents:
-            labels = Labels.control("[CLS]") + labels + Labels.control("[SEP]")
-        elif network.adds_cls:
-            labels = Labels.control("[CLS]") + labels
-        readout = one_hot(0, len(labels)) if network.has_cls else torch.full((len(labels),), 1 / len(labels))
+        template = data.template
+        opening, closing = ["[CLS]"] * (len(template.before) + network.adds_cls), ["[SEP]"] * len(template.after)
+        labels = Labels.control(*opening) + labels + Labels.control(*closing)
+        pooled = (torch.arange(len(labels)) >= template.unpooled).float()
+        readout = one_hot(0, len(labels)) if network.has_cls else pooled / pooled.sum().clamp(min=1)
 
         def without(masks: list[Tensor]) -> Tensor:
-            is_text = tokens != data.control.end
+            is_text = ~torch.isin(tokens, torch.tensor(template.between, dtype=tokens.dtype))
             return data.batch([tokens[~is_text.masked_scatter(is_text, mask)].tolist() for mask in masks])
 
         subject = self._subject(item, data.batch([tokens.tolist()]), labels, readout, without)
@@ -223,10 +241,8 @@ class DocumentPredictor(Classifier[DocumentClassifierConfig, DocumentDescription
             "`tokens`: int64 (batch, length), the ids that `tokenizer.json` gives with `encode_special_tokens` on, cut "
             "to `max_length` and padded on the right with `control.pad`"
         )
-        if self.description.pair_column:
+        if self.description.control.template:
+            usage += ". `control.template` has the ids to put `before` and `after` a text, and `between` two"
+        elif self.description.pair_column:
             usage += ". Between the texts of a pair, `control.end` stands `control.separators` times"
         return self._graph(OnnxGraph(self._calibrated(), "tokens", torch.full((3, 2), 5), axes, usage))
-
-
-def _sides(text: str) -> list[str]:
-    return text.split("\t") if isinstance(text, Pair) else [text]

@@ -12,39 +12,54 @@ from triptych.data.tokenizer import Tokenizer
 from triptych.errors import listing, require
 from triptych.inference.forms import fold_embedding_scale, tabulate_positions
 from triptych.inference.published import DRAFT, Draft, Published
-from triptych.inference.vocabulary import read_tokenizer, write_tokenizer
+from triptych.inference.tokenizer_export import write_tokenizer
+from triptych.inference.vocabulary import read_vocabulary
 from triptych.inference.weights import Reading
-from triptych.nn.tokens import ControlTokens
 from triptych.tasks.classification.classes import publish_classes, published_classes
 from triptych.tasks.documents.model import SEGMENT, DocumentDescription
+from triptych.tasks.documents.sentences import SentenceSettings
 
 _UNFRAMED = "triptych_unframed"
 """Marks a tokenizer that does not put both a start and an end token around a text."""
 MEAN_BLOCK = "triptych_mean_block"
 """Marks a model whose last block only takes the mean."""
 _SMALL, _HEAVY = 2.0**-12, 2.0**24
-_FRAMES = (("[PAD]", "[CLS]", "[SEP]"), ("<pad>", "<s>", "</s>"))
+_PROMPT = "triptych_prompt"
 
 
-def describe_documents(model: Published, max_length: int) -> tuple[DocumentDescription, Tokenizer]:
-    tokenizer, special = read_tokenizer(model, r"\[(PAD|UNK|CLS|SEP|MASK)\]|<(pad|unk|s|/s|mask)>")
-    names = next((frame for frame in _FRAMES if set(frame) <= set(special)), ())
-    require(names, f"{model.name}: its tokenizer lacks [PAD], [CLS] or [SEP].")
-    pad, start, end = (special[name] for name in names)
+def describe_documents(
+    model: Published, sentences: SentenceSettings, positions: int, pad: int | None = None
+) -> tuple[DocumentDescription, Tokenizer]:
+    """`pad` is given for a model that counts its `positions` from that id."""
     require(
         not model.config.get(_UNFRAMED) or model.name == DRAFT,
         f"{model.name} was exported for transformers from a model with its own vocabulary: open its run instead.",
     )
+    control = r"\[(PAD|UNK|CLS|SEP|MASK)\]|<(pad|unk|s|/s|mask)>"
+    vocabulary = read_vocabulary(model, control, lowercase=sentences.lowercase)
+    tokenizer, template, roles = vocabulary.tokenizer, vocabulary.template, vocabulary.roles
+    prompt = sentences.prompt or model.config.get(_PROMPT, "")
+    unpooled = 0
+    if prompt and not sentences.pools_prompt:
+        unpooled = len(template.before) + len(tokenizer.encode([prompt])[0]) + max(0, len(template.after) - 1)
+    vocabulary = replace(vocabulary, template=replace(template, prompt=prompt, unpooled=unpooled))
+    # Padding is told by its id, so that must be one which no input holds.
+    choices = [roles.get("pad"), *map(tokenizer.find, ("[PAD]", "<pad>")), *roles.values()] if pad is None else [pad]
+    free = [own for own in choices if own is not None and own not in {*template.tokens, roles.get("unk")}]
+    require(free, f"{model.name}: its tokenizer has no pad_token that is used for nothing else.")
+    start, end = (*template.before, free[0])[0], (*template.between, *template.after, free[0])[0]
+    length = min(sentences.length or vocabulary.length or positions, positions)
     description = DocumentDescription(
         vocabulary_size=len(tokenizer),
-        max_length=max_length,
+        max_length=length,
+        positions=positions if positions > length else None,
         long_documents="truncate",
         text_columns=[],
         classes=published_classes(model),
-        control=ControlTokens(
-            pad, start, end, frame_documents=True, separators=1 + model.config["model_type"].endswith("roberta")
-        ),
+        control=vocabulary.control(free[0], start, end, frame_documents=True),
+        vector_steps=sentences.steps,
     )
+    require(description.room >= 1, f"{model.name} is meant to read {length} tokens, which leaves no room for a text.")
     return description, tokenizer
 
 
@@ -53,11 +68,17 @@ def publish_documents(draft: Draft) -> dict[str, Any]:
     data, is_framed = draft.description, draft.description.control.frame_documents
     adds_cls = draft.config.pooling == "cls" and not is_framed
     fold_embedding_scale(draft)
-    tabulate_positions(draft, data.max_length + adds_cls)
+    tabulate_positions(draft, data.longest + adds_cls)
     draft.change(segments=SEGMENT in draft.weights)
     inputs = ["input_ids", *["token_type_ids"] * draft.config.segments, "attention_mask"]
-    settings = {"model_max_length": data.max_length + adds_cls, "model_input_names": inputs}
-    write_tokenizer(draft, start=is_framed or adds_cls, end=is_framed, strip=True, **settings)
+    start, length, prompt = is_framed or adds_cls, data.max_length + adds_cls, data.template.prompt
+    write_tokenizer(draft, start=start, end=is_framed, length=length, strip=True, model_input_names=inputs)
+    require(
+        not data.template.unpooled or draft.config.pooling != "mean",
+        "This model leaves its prompt out of the mean (include_prompt), and transformers cannot: drop --format.",
+    )
+    if prompt:
+        draft.caveats.append(f"Put {prompt!r} before each text, as Triptych does.")
     if data.pair_column:
         draft.caveats.append('It reads pairs: give a pipeline {"text": ..., "text_pair": ...}.')
     if len(data.text_columns) > 1:
@@ -66,13 +87,14 @@ def publish_documents(draft: Draft) -> dict[str, Any]:
         )
     if data.long_documents != "truncate":
         draft.caveats.append(
-            f"transformers reads only the start of a text of over {data.max_length:,} tokens, where this model's "
+            f"transformers reads only a part of a text of over {data.max_length:,} tokens, where this model's "
             f"data.long_documents is {data.long_documents}."
         )
     return (
         publish_classes(draft)
         | ({} if is_framed else {_UNFRAMED: True})
-        | {"max_position_embeddings": data.max_length + adds_cls}
+        | ({_PROMPT: prompt} if prompt else {})
+        | {"max_position_embeddings": data.longest + adds_cls}
     )
 
 

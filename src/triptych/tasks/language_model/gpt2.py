@@ -6,14 +6,13 @@ import torch
 
 from triptych.core import CoreConfig
 from triptych.data.tokenizer import Tokenizer
-from triptych.errors import require
 from triptych.inference.forms import POSITIONS, fold_embedding_scale, tabulate_positions
-from triptych.inference.generation import GENERATION_FILE, generation_file, read_generation
+from triptych.inference.generation import GENERATION_FILE, generation_file
 from triptych.inference.published import Draft, Family, Published, published_activation
-from triptych.inference.vocabulary import read_tokenizer, write_tokenizer
+from triptych.inference.tokenizer_export import write_tokenizer
 from triptych.inference.weights import Weights
-from triptych.nn.tokens import ControlTokens
 from triptych.tasks.language_model.model import LanguageModelConfig, LanguageModelDescription
+from triptych.tasks.language_model.published import describe_language_model
 
 _NORMS = {"self_attention.norm": "ln_1", "feedforward.norm": "ln_2"}
 # Their matrices are stored transposed, and one holds three of ours.
@@ -36,19 +35,7 @@ def _describe(model: Published) -> tuple[LanguageModelConfig, LanguageModelDescr
         activation=model.activation("activation_function", "gelu_new"),
         norm_epsilon=theirs.get("layer_norm_epsilon", 1e-5),
     )
-    tokenizer, special = read_tokenizer(model, r"<\|endoftext\|>")
-    # A config that was made for a new vocabulary often keeps the original's id, past the end of its own.
-    end = theirs.get("eos_token_id")
-    end = end if end in range(len(tokenizer)) else special.get("<|endoftext|>")
-    require(end is not None, f"{model.name}: its eos_token_id is not one token of its vocabulary.")
-    assert end is not None
-    description = LanguageModelDescription(
-        vocabulary_size=len(tokenizer),
-        max_length=theirs["n_positions"],
-        text_columns=[],
-        control=ControlTokens(end, end, end),
-        generation=read_generation(model, end),
-    )
+    description, tokenizer = describe_language_model(model, theirs["n_positions"])
     is_tied = theirs.get("tie_word_embeddings", True)
     return LanguageModelConfig(core=core, scale_embeddings=False, tie_embeddings=is_tied), description, tokenizer
 

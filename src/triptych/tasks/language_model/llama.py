@@ -5,22 +5,18 @@ from typing import Any
 
 from triptych.core import CoreConfig
 from triptych.data.tokenizer import Tokenizer
-from triptych.errors import require
 from triptych.inference.forms import fold_embedding_scale
-from triptych.inference.generation import GENERATION_FILE, generation_file, read_generation
+from triptych.inference.generation import GENERATION_FILE, generation_file
 from triptych.inference.published import Draft, Family, Published, published_activation
 from triptych.inference.rotary import read_rotary, rotary_options
-from triptych.inference.vocabulary import read_tokenizer, start_token, write_tokenizer
+from triptych.inference.tokenizer_export import write_tokenizer
 from triptych.inference.weights import Weights
-from triptych.nn.tokens import ControlTokens
-from triptych.plugins import entries
 from triptych.tasks.language_model.model import LanguageModelConfig, LanguageModelDescription
+from triptych.tasks.language_model.published import describe_language_model
 
 _ACTIVATIONS = {"silu": "swiglu", "gelu": "geglu_exact", "gelu_pytorch_tanh": "geglu"}
 _NORMS = {"self_attention.norm": "input_layernorm", "feedforward.norm": "post_attention_layernorm"}
 _HEAD_NORM_EPSILON = 1e-6
-# The markers of a chat are not among these, so that a prompt can hold them.
-_CONTROL = r"<\|(endoftext|begin_of_text|end_of_text)\|>|<(s|/s|unk|pad)>"
 
 
 def _describe(model: Published) -> tuple[LanguageModelConfig, LanguageModelDescription, Tokenizer]:
@@ -46,16 +42,7 @@ def _describe(model: Published) -> tuple[LanguageModelConfig, LanguageModelDescr
         qk_norm=kind == "qwen3",
         **read_rotary(model),
     )
-    tokenizer, _ = read_tokenizer(model, _CONTROL, by_role=False)
-    start, end = start_token(model, tokenizer), entries(theirs.get("eos_token_id"))[0]
-    require(end in range(len(tokenizer)), f"{model.name}: its eos_token_id is not a token of its vocabulary.")
-    description = LanguageModelDescription(
-        vocabulary_size=len(tokenizer),
-        max_length=theirs["max_position_embeddings"],
-        text_columns=[],
-        control=ControlTokens(end, end if start is None else start, end, frame_documents=start is not None),
-        generation=read_generation(model, end),
-    )
+    description, tokenizer = describe_language_model(model, theirs["max_position_embeddings"])
     is_tied = theirs.get("tie_word_embeddings", False)
     return LanguageModelConfig(core=core, scale_embeddings=False, tie_embeddings=is_tied), description, tokenizer
 

@@ -14,7 +14,7 @@ from triptych.nn.config import TextModelConfig
 from triptych.nn.embedding import TextEmbedding
 from triptych.nn.generation import NO_RULES, Generation
 from triptych.nn.token_loss import Head
-from triptych.nn.tokens import ControlTokens, Tokens, pad
+from triptych.nn.tokens import ControlTokens, Template, Tokens, pad
 
 UNSCORED = -100
 
@@ -26,7 +26,10 @@ class LanguageModelDescription(WriterDescription):
     @property
     def opening(self) -> list[int]:
         """What every document and prompt starts with: the start token, for a model that was trained so."""
-        return [self.control.start] * self.control.frame_documents
+        return list(self.template.before)
+
+    def own_template(self) -> Template:
+        return Template(before=(self.control.start,) * self.control.frame_documents)
 
     @property
     def input_columns(self) -> list[str]:

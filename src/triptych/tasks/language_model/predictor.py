@@ -58,14 +58,13 @@ class LanguagePredictor(Predictor[LanguageModelConfig, LanguageModelDescription,
 
     def encode(self, inputs: list[Any], first: int = 1) -> list[list[int]]:
         require(all(item is None or isinstance(item, str) for item in inputs), "Prompts must be strings.")
-        opening = self.description.opening
-        kept = self.description.max_length - len(opening)
+        template, kept = self.description.template, self.description.room
         texts = [checked_text(item) if item and item.strip() else "" for item in inputs]
         prompts = self.tokenizer.encode([self.tokenizer.shorten(text, tail=kept) for text in texts])
         for number, prompt in enumerate(prompts, first):
             if self.warns and len(prompt) > kept:
                 logger.warning(f"Input {number} is longer than the model, which reads its last {kept:,} tokens.")
-        return [prompt and opening + prompt[-kept:] for prompt in prompts]
+        return [prompt and [*template.before, *prompt[-kept:], *template.after] for prompt in prompts]
 
     def generate(
         self, prompts: dict[int, Tokens], config: SamplingConfig, batch_size: int = BATCH_SIZE
@@ -121,7 +120,8 @@ class LanguagePredictor(Predictor[LanguageModelConfig, LanguageModelDescription,
 
     def _text_after(self, prompt: list[int], tokens: list[int]) -> str:
         """SentencePiece drops a text's first space, so the tokens are decoded behind the prompt's last."""
-        lead, both, alone = self.tokenizer.decode([prompt[-1:], prompt[-1:] + tokens, tokens])
+        last, tokens = self.description.control.shown(prompt)[-1:], self.description.control.shown(tokens)
+        lead, both, alone = self.tokenizer.decode([last, last + tokens, tokens])
         return f" {alone}" if both == f"{lead} {alone}" else alone
 
     def result_cells(self, result: dict[str, Any]) -> list[Any]:
@@ -133,12 +133,14 @@ class LanguagePredictor(Predictor[LanguageModelConfig, LanguageModelDescription,
     def subject(self, item: Any, bos: bool = False) -> Subject:
         """With `bos`, the prompt follows the token that starts a document, whether or not the model asks for one."""
         data = self.description
-        start = data.opening or [data.control.end] * bos
-        read = self.encode([item])[0][len(data.opening) :][len(start) - data.max_length :]
+        start, closing = data.opening or [data.control.end] * bos, list(data.template.after)
+        framed = self.encode([item])[0]
+        read = framed[len(data.opening) : len(framed) - len(closing)][len(start) + len(closing) - data.max_length :]
         text = self.tokenizer.shorten(checked_text(item or ""), tail=data.max_length)
-        spans, prompt, opening = encode_spans(self.tokenizer, text)[1], start + read, len(start)
+        spans, prompt = encode_spans(self.tokenizer, text)[1], start + read + closing
         unknown = [token == self.tokenizer.unknown for token in read]
-        labels = Labels.control(*["<s>"] * opening) + Labels.from_spans(text, spans[-len(read) :], unknown)
+        labels = Labels.control(*["<s>"] * len(start)) + Labels.from_spans(text, spans[-len(read) :], unknown)
+        labels += Labels.control(*["</s>"] * len(closing))
         cut = f"The input is cut: the model reads its last {len(read):,} tokens." * (len(spans) > len(read))
 
         def continuation() -> str:

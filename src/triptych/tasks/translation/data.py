@@ -1,3 +1,4 @@
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -8,9 +9,11 @@ from triptych.data.corpus import Corpus, CorpusFacts, TokenStore, percentiles, w
 from triptych.data.loader import Batch
 from triptych.data.plan import TokenPlan
 from triptych.data.text import fitting_bleu_tokenizer
+from triptych.data.tokenizer import Tokenizer
 from triptych.errors import require
 from triptych.nn.tokens import pad
 from triptych.tasks.text import TextDataModule, encode_column
+from triptych.tasks.translation.codes import require_known_code, source_text
 from triptych.tasks.translation.languages import code, english_name, with_prefix
 from triptych.tasks.translation.model import TranslationDescription
 from triptych.tasks.translation.reader import TranslationOptions, TranslationReader
@@ -34,7 +37,7 @@ class TranslationData(TextDataModule[TranslationOptions, TranslationDescription]
 
     @cached_property
     def plan(self) -> TokenPlan:
-        rows, lengths = self.corpus.splits["train"], _pair_lengths(*self.sides)
+        rows, lengths = self.corpus.splits["train"], self._pair_lengths(*self.sides)
         rows = rows[lengths[rows] <= self.options.max_length]
         return TokenPlan(rows, self.options.batch_tokens, lengths[rows], self.sides[1].lengths[rows] + 1)
 
@@ -45,18 +48,18 @@ class TranslationData(TextDataModule[TranslationOptions, TranslationDescription]
     def collate(self, rows: np.ndarray) -> Batch:
         (source, target), control = (side.take(rows) for side in self.sides), self.description.control
         fed, expected = pad(target, control, start=True), pad(target, control, end=True)
-        return {"source": pad(source, control, end=True), "target": fed, "expected": expected}
+        return {"source": self.description.batch(source), "target": fed, "expected": expected}
 
     def describe(
         self, folder: Path, reader: TranslationReader, corpus: Corpus, facts: CorpusFacts
     ) -> tuple[TranslationDescription, dict[str, Any]]:
         options, train, warn = self.options, corpus.splits["train"], reader.report.warn
         tokenizer, prefix = self.write_tokenizer(folder, corpus, ["input", "target"]), self._prefix(reader)
-        texts = (with_prefix(prefix, source) for source in corpus.stream("input"))
+        texts = self._source_texts(corpus, tokenizer, prefix)
         sources = write_tokens(folder, "input", encode_column(tokenizer, texts, "sources", warn))
         written = encode_column(tokenizer.for_targets, corpus.stream("target"), "targets", warn)
         targets = write_tokens(folder, "target", written)
-        too_long = _pair_lengths(sources, targets) > options.max_length
+        too_long = self._pair_lengths(sources, targets) > options.max_length
         require(not too_long[train].all(), f"Every pair is over {options.max_length} tokens: raise --data.max_length.")
         if too_long.any():
             left_out = int(too_long[train].sum())
@@ -84,6 +87,20 @@ class TranslationData(TextDataModule[TranslationOptions, TranslationDescription]
             "lengths": {"source": percentiles(sources.lengths), "target": percentiles(targets.lengths)},
         }
 
+    def _source_texts(self, corpus: Corpus, tokenizer: Tokenizer, prefix: str) -> Iterator[str]:
+        if self.options.rules < 3:
+            yield from (with_prefix(prefix, source) for source in corpus.stream("input"))
+            return
+        require_known_code(tokenizer, prefix.strip(), "data.prefix")
+        for place, source in zip(corpus.stream("place"), corpus.stream("input"), strict=True):
+            require_known_code(tokenizer, text := source_text(prefix, source), place)
+            yield text
+
+    def _pair_lengths(self, sources: TokenStore, targets: TokenStore) -> np.ndarray:
+        """The length of each pair's longer side, with its control tokens."""
+        added = self.control.template.added if self.control.template else 1
+        return np.maximum(sources.lengths + added, targets.lengths + 1)
+
     def _prefix(self, reader: TranslationReader) -> str:
         earlier = self.inherited.description if self.inherited else None
         if self.options.prefix is not None or earlier is None or not earlier.prefix:
@@ -97,8 +114,3 @@ class TranslationData(TextDataModule[TranslationOptions, TranslationDescription]
             f"model.pretrained is told its task by a prefix, such as {earlier.prefix!r}: set yours with --data.prefix.",
         )
         return f"translate {source} to {target}: "
-
-
-def _pair_lengths(sources: TokenStore, targets: TokenStore) -> np.ndarray:
-    """Of each pair's longer side, with its end token."""
-    return np.maximum(sources.lengths, targets.lengths) + 1

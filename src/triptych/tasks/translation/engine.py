@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from triptych.inference import ctranslate2
 from triptych.inference.ctranslate2 import OnCTranslate2, named
 from triptych.inference.storage import StoredModel
 from triptych.nn.beam import Hypothesis, SearchConfig
 from triptych.nn.tokens import Tokens
+from triptych.tasks.translation.model import TranslationDescription
 from triptych.tasks.translation.predictor import TranslationPredictor
 
 _SENTENCES_FOR_A_WORKER = 16
@@ -35,7 +35,7 @@ class EngineTranslator(OnCTranslate2, TranslationPredictor):
         )
         spec.register_source_vocabulary(vocabulary := named(range(data.vocabulary_size)))
         spec.register_target_vocabulary(vocabulary)
-        spec.config.decoder_start_token, spec.config.add_source_eos = str(data.control.start), True
+        spec.config.decoder_start_token, spec.config.add_source_eos = str(data.control.start), _adds_end(data)
         return ctranslate2.write_spec(spec, original, folder, int8=int8)
 
     def search_batch(
@@ -51,7 +51,7 @@ class EngineTranslator(OnCTranslate2, TranslationPredictor):
     def _search(self, sources: Sequence[Tokens], limit: int, config: SearchConfig) -> list[list[Hypothesis]]:
         rules = self.description.generation
         results = self._translator.translate_batch(
-            list(map(named, sources)),
+            self._named_sources(sources),
             max_batch_size=_SENTENCES_FOR_A_WORKER,
             beam_size=config.beam_size,
             patience=_PATIENCE,
@@ -73,6 +73,15 @@ class EngineTranslator(OnCTranslate2, TranslationPredictor):
         ]
 
     def batch_losses(self, sources: Sequence[Tokens], targets: Sequence[Tokens]) -> list[tuple[float, int]]:
-        sides: Any = ([named(tokens) for tokens in side] for side in (sources, targets))
+        sides = self._named_sources(sources), list(map(named, targets))
         results = self._translator.score_batch(*sides, max_batch_size=_SENTENCES_FOR_A_WORKER, max_input_length=0)
         return [(-sum(result.log_probs), len(result.log_probs)) for result in results]
+
+    def _named_sources(self, sources: Sequence[Tokens]) -> list[list[str]]:
+        data = self.description
+        return [named(source if _adds_end(data) else data.template.around(source)) for source in sources]
+
+
+def _adds_end(data: TranslationDescription) -> bool:
+    """Whether a source only gets the end token, which the engine then adds itself."""
+    return (data.template.before, data.template.after) == ((), (data.control.end,))

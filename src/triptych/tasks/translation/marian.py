@@ -5,23 +5,20 @@ from typing import Any
 import torch
 
 from triptych.core import CoreConfig
-from triptych.data.pieces import PieceTokenizer
-from triptych.data.tokenizer import TOKENIZER_FILE, Tokenizer
-from triptych.errors import require
+from triptych.data.tokenizer import Tokenizer
 from triptych.inference.generation import GENERATION_FILE, generation_file, read_generation, read_search
 from triptych.inference.published import Draft, Family, Published, published_activation
-from triptych.inference.vocabulary import PIECE_FILES, SETTINGS_FILES, read_tokenizer, write_tokenizer
+from triptych.inference.tokenizer_export import write_tokenizer
+from triptych.inference.vocabulary import read_vocabulary
 from triptych.inference.weights import Weights
-from triptych.nn.tokens import ControlTokens
 from triptych.tasks.translation.model import TranslationDescription, TranslatorConfig
 
-_VOCABULARY_FILE = "vocab.json"
 _ATTENTION = {"self_attention": "self_attn", "cross_attention": "encoder_attn"}
 _PROJECTIONS = {"query": "q_proj", "key": "k_proj", "value": "v_proj"}
 
 
 def _describe(model: Published) -> tuple[TranslatorConfig, TranslationDescription, Tokenizer]:
-    theirs, settings = model.config, model.read(SETTINGS_FILES[0])
+    theirs = model.config
     model.require_options({f"decoder_{name}": theirs[f"encoder_{name}"] for name in ("attention_heads", "ffn_dim")})
     core = CoreConfig(
         width=theirs["d_model"],
@@ -38,31 +35,20 @@ def _describe(model: Published) -> tuple[TranslatorConfig, TranslationDescriptio
         output_bias=True,
         search=read_search(model, 1),
     )
-    tokenizer, end = _tokenizer(model), theirs["eos_token_id"]
+    vocabulary = read_vocabulary(model, "<(pad|unk|s|/s)>")
+    tokenizer, settings, end = vocabulary.tokenizer, vocabulary.settings, theirs["eos_token_id"]
     description = TranslationDescription(
         vocabulary_size=len(tokenizer),
         max_length=theirs["max_position_embeddings"],
+        source_length=vocabulary.length,
         source_lang=settings.get("source_lang"),
         target_lang=settings.get("target_lang"),
         bleu_tokenizer="13a",
         by_sentence=True,
-        control=ControlTokens(theirs["pad_token_id"], theirs["decoder_start_token_id"], end),
+        control=vocabulary.control(theirs["pad_token_id"], theirs["decoder_start_token_id"], end),
         generation=read_generation(model, end, searches=True),
     )
     return config, description, tokenizer
-
-
-def _tokenizer(model: Published) -> Tokenizer:
-    if (model.folder / TOKENIZER_FILE).is_file() and not (model.folder / PIECE_FILES[0]).is_file():
-        return read_tokenizer(model, "<(pad|unk|s|/s)>")[0]
-    model.require_options({"separate_vocabs": False, "sp_model_kwargs": {}}, SETTINGS_FILES[0])
-    for name in (*PIECE_FILES, _VOCABULARY_FILE):
-        require((model.folder / name).is_file(), f"{model.name} has no {name}: save its tokenizer there too.")
-    source, target = ((model.folder / name).read_bytes() for name in PIECE_FILES)
-    vocabulary, size = model.read(_VOCABULARY_FILE), model.config["vocab_size"]
-    require(len(vocabulary) <= size, f"{model.name} has {len(vocabulary):,} tokens, and embeddings for {size:,}.")
-    spare = {f"<spare {number}>": number for number in range(len(vocabulary), size)}
-    return PieceTokenizer(source, target, vocabulary | spare)
 
 
 def _convert(weights: Weights, config: TranslatorConfig, _data: TranslationDescription) -> None:
@@ -103,17 +89,11 @@ def _convert(weights: Weights, config: TranslatorConfig, _data: TranslationDescr
 
 
 def _publish(draft: Draft) -> dict[str, Any]:
-    core, data, tokenizer = draft.config.core, draft.description, draft.tokenizer
+    core, data = draft.config.core, draft.description
     draft.weights.setdefault("output_bias", torch.zeros(data.vocabulary_size))
     draft.change(output_bias=True)
     languages = {"source_lang": data.source_lang, "target_lang": data.target_lang}
-    if isinstance(tokenizer, PieceTokenizer):
-        draft.files |= dict(zip(PIECE_FILES, (tokenizer.source, tokenizer.target), strict=True))
-        draft.files[_VOCABULARY_FILE] = tokenizer.vocabulary
-        settings = {"tokenizer_class": "MarianTokenizer", "model_max_length": data.max_length}
-        draft.files[SETTINGS_FILES[0]] = settings | languages | {"split_special_tokens": True}
-    else:
-        write_tokenizer(draft, start=False, end=True, **languages)
+    write_tokenizer(draft, start=False, end=True, length=data.room + data.template.added, **languages)
     draft.files[GENERATION_FILE] = generation_file(data, draft.config.search)
     return {
         "d_model": core.width,

@@ -1,5 +1,6 @@
 """An encoder and a decoder, and their steps in a search."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -16,6 +17,7 @@ from triptych.nn.config import TextModelConfig
 from triptych.nn.embedding import TextEmbedding
 from triptych.nn.generation import NO_RULES, Generation
 from triptych.nn.token_loss import Head
+from triptych.nn.tokens import Template, Tokens, pad
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +29,18 @@ class TranslationDescription(WriterDescription):
     """What is put before every source, such as T5's "translate English to German: "."""
     by_sentence: bool = False
     """Whether it is a published model that has learnt from single sentences."""
+    source_length: int | None = None
+    """The most tokens that a published model is meant to read, if that is fewer than it can write."""
+
+    @property
+    def room(self) -> int:
+        return min(self.max_length, self.source_length or self.max_length) - self.template.added
+
+    def own_template(self) -> Template:
+        return Template(after=(self.control.end,))
+
+    def batch(self, sources: Sequence[Tokens]) -> Tensor:
+        return pad(list(map(self.template.around, sources)), self.control)
 
     @property
     def input_columns(self) -> list[str]:

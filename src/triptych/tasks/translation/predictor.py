@@ -24,6 +24,7 @@ from triptych.nn.beam import Hypothesis, SearchConfig, beam_search
 from triptych.nn.token_loss import sequence_losses
 from triptych.nn.tokens import OWN_CONTROL, Tokens, pad
 from triptych.tasks.translation import markup
+from triptych.tasks.translation.codes import require_known_code, source_text, split_code
 from triptych.tasks.translation.languages import CODES, code, sentences, with_prefix
 from triptych.tasks.translation.model import TranslationDescription, Translator, TranslatorConfig, TranslatorStepper
 
@@ -86,7 +87,7 @@ class TranslationPredictor(Predictor[TranslatorConfig, TranslationDescription, T
     batch_size = BATCH_SIZE
     engines: ClassVar[Mapping[str, str]] = {"ctranslate2": "triptych.tasks.translation.engine.EngineTranslator"}
     tokenizer: Tokenizer
-    _has_warned_of_unknown = False
+    _has_warned_of_unknown = _has_warned_of_code = False
     card = Card("translation", "A translator", '"A sentence to translate."')
 
     def encode(self, inputs: list[Any], first: int = 1, prefix: str | None = None) -> list[list[int]]:
@@ -94,9 +95,11 @@ class TranslationPredictor(Predictor[TranslatorConfig, TranslationDescription, T
         return self._sources(list(enumerate(_lines(inputs), first)), prefix)
 
     def _sources(self, numbered: list[tuple[int, str]], prefix: str | None) -> list[list[int]]:
-        prefix, kept = self.description.prefix if prefix is None else prefix, self.description.max_length - 1
-        texts = [with_prefix(prefix, line) for _, line in numbered]
-        starts = [self.tokenizer.shorten(text, kept) for text in texts]
+        prefix, kept = self.description.prefix if prefix is None else prefix, self.description.room
+        texts = [source_text(prefix, line) for _, line in numbered]
+        for (number, _), text in zip(numbered, texts, strict=True):
+            self._check_code(text, number)
+        starts = list(map(self._needed_text, texts))
         sources = self.tokenizer.encode(starts)
         for (number, _), text, start, source in zip(numbered, texts, starts, sources, strict=True):
             if self.warns and len(source) > kept:
@@ -104,7 +107,22 @@ class TranslationPredictor(Predictor[TranslatorConfig, TranslationDescription, T
                 logger.warning(f"Input {number} has {size} and is cut to the model's {kept} tokens: split it up.")
         return sources
 
+    def _check_code(self, source: str, number: int) -> None:
+        own, known = split_code(source)[0], self.tokenizer.language_codes or []
+        if own != split_code(self.description.prefix.strip())[0]:  # Training has taught it that one.
+            require_known_code(self.tokenizer, source, f"Input {number}")
+        if source and not own and known[1:] and self.warns and not self._has_warned_of_code:
+            self._has_warned_of_code = True
+            logger.warning(f"This model writes several languages: name one with --prefix, such as '{known[0]}'.")
+
+    def _needed_text(self, text: str) -> str:
+        """As much of a source as gives the tokens that the model reads."""
+        side = "tail" if self.description.template.keeps_end else "head"
+        return self.tokenizer.shorten(text, **{side: self.description.room})
+
     def check_options(self, options: dict[str, Any], *, shows_scores: bool = True) -> None:
+        if (prefix := options.get("prefix")) and prefix.strip() != self.description.prefix.strip():
+            require_known_code(self.tokenizer, prefix.strip(), "--prefix")
         is_greedy = options.get("beam_size", self.config.search.beam_size) == 1
         require(
             "length_penalty" not in options or not is_greedy or shows_scores or options.get("n_best"),
@@ -125,7 +143,10 @@ class TranslationPredictor(Predictor[TranslatorConfig, TranslationDescription, T
         if lacks_a_character and self.warns and not self._has_warned_of_unknown:
             self._has_warned_of_unknown = True
             logger.warning("A translation lacks a character that this model has no token for, as T5 has none for Ä.")
-        return [[(one_line(self.tokenizer.decode([h.tokens])[0]), h.score) for h in beam] for beam in found]
+        return [[(self._text(h.tokens), h.score) for h in beam] for beam in found]
+
+    def _text(self, tokens: Tokens) -> str:
+        return one_line(self.tokenizer.decode([self.description.control.shown(tokens)])[0])
 
     def hypotheses(
         self, sources: Sequence[Tokens], config: SearchConfig, batch_size: int = BATCH_SIZE
@@ -143,26 +164,27 @@ class TranslationPredictor(Predictor[TranslatorConfig, TranslationDescription, T
         self, sources: Sequence[Tokens], limits: list[int], config: SearchConfig
     ) -> list[list[Hypothesis]]:
         control, rules = self.description.control, self.description.generation
-        stepper = TranslatorStepper(self.network, pad(sources, control, end=True).to(self.device), rules)
+        stepper = TranslatorStepper(self.network, self.description.batch(sources).to(self.device), rules)
         return beam_search(stepper, limits, config, self.device, control, force_end=rules.force_end)
 
     def losses(
         self, sources: Sequence[Tokens], targets: Sequence[Tokens], batch_size: int = BATCH_SIZE
     ) -> list[tuple[float, int]]:
         """Each target's negative log-likelihood, and the number of tokens that it sums over."""
-        pairs = list(zip(map(self._fitted, sources), map(self._fitted, targets), strict=True))
+        cut = (target[: self.description.max_length - 1] for target in targets)
+        pairs = list(zip(map(self._fitted, sources), cut, strict=True))
         return self.in_batches(pairs, batch_size, lambda batch: self.batch_losses(*zip(*batch, strict=True)))
 
     def batch_losses(self, sources: Sequence[Tokens], targets: Sequence[Tokens]) -> list[tuple[float, int]]:
         control = self.description.control
-        source = pad(sources, control, end=True).to(self.device)
+        source = self.description.batch(sources).to(self.device)
         target = pad(targets, control, start=True, end=True).to(self.device)
         fed, expected = target[:, :-1], target[:, 1:]
         losses = self.network(source, fed, partial(sequence_losses, targets=expected, ignored=control.pad))
         return list(zip(losses.tolist(), (expected != control.pad).sum(1).tolist(), strict=True))
 
-    def _fitted(self, tokens: Tokens) -> Tokens:
-        return tokens[: self.description.max_length - 1]
+    def _fitted(self, source: Tokens) -> Tokens:
+        return self.description.template.cut(source, self.description.room)
 
     def predict_chunk(
         self,
@@ -211,10 +233,12 @@ class TranslationPredictor(Predictor[TranslatorConfig, TranslationDescription, T
     def subject(self, item: Any, target: str | None = None, prefix: str | None = None) -> Subject:
         """A `target` is followed in place of the model's own translation."""
         data, tokenizer, room = self.description, self.tokenizer, self.description.max_length - 1
-        source, line = self.encode([item], prefix=prefix)[0][:room], one_line(item)
-        whole = with_prefix(data.prefix if prefix is None else prefix, line)
-        text = tokenizer.shorten(whole, room)
-        spans = encode_spans(tokenizer, text)[1]
+        template = data.template
+        source, line = self._fitted(self.encode([item], prefix=prefix)[0]), one_line(item)
+        whole = source_text(data.prefix if prefix is None else prefix, line)
+        text = self._needed_text(whole)
+        every_span = encode_spans(tokenizer, text)[1]
+        spans = template.cut(every_span, data.room)
         if target is None:
             written = self.hypotheses([source], self.config.search)[0][0].tokens[:room]
             output = Labels.from_ids(tokenizer, written)
@@ -224,17 +248,20 @@ class TranslationPredictor(Predictor[TranslatorConfig, TranslationDescription, T
             output = Labels.from_spans(
                 one_line(target), places[:room], [token == tokenizer.unknown for token in written]
             )
-        labels = Labels.from_spans(text, spans[:room], [token == tokenizer.unknown for token in source]).items
+        labels = Labels.from_spans(text, spans, [token == tokenizer.unknown for token in source]).items
         # A task's prefix is no part of the sentence, though it draws much of the attention.
-        in_prefix = sum(end < len(whole) - len(line) for _, end in spans)
+        lost = len(whole) - len(text) if template.keeps_end else 0
+        in_prefix = sum(lost + end < len(whole) - len(line) for _, end in spans)
         read = Labels([label._replace(is_control=n < in_prefix) for n, label in enumerate(labels)])
-        read, fed = read + Labels.control("</s>"), Labels.control("<s>") + output
+        read = Labels.control(*["<s>"] * len(template.before)) + read + Labels.control(*["</s>"] * len(template.after))
+        fed = Labels.control("<s>") + output
         # A cross-attention row is named for the token that it writes, which is what lines up with the source.
         axes = {"cross": (output + Labels.control("</s>"), read), "encoder": (read, read), "decoder": (fed, fed)}
-        inputs = pad([source], data.control, end=True), pad([written], data.control, start=True)
-        cut = f"The input is cut: the model reads its first {room:,} tokens." * (len(spans) > room)
+        inputs = data.batch([source]), pad([written], data.control, start=True)
+        side = "last" if template.keeps_end else "first"
+        cut = f"The input is cut: the model reads its {side} {data.room:,} tokens." * (len(every_span) > data.room)
         # Decoding drops unknown tokens.
-        translation = one_line(output.running_text if tokenizer.unknown in written else tokenizer.decode([written])[0])
+        translation = one_line(output.running_text) if tokenizer.unknown in written else self._text(written)
         return Subject(inputs, axes, lambda: translation, wording=Wording("Translation"), cut=cut)
 
     def questions(self, items: Sequence[Any], **options: Any) -> list[Subject]:
@@ -263,10 +290,12 @@ class TranslationPredictor(Predictor[TranslatorConfig, TranslationDescription, T
         return Answers.of_tokens(self.tokenizer.for_targets)
 
     def _sentences(self, line: str, number: int) -> list[str]:
-        found = list(itertools.islice(sentences(line, self.description.source_lang), MAX_SENTENCES + 1))
+        """Each gets the language code that the line starts with."""
+        language, text = split_code(line)
+        found = list(itertools.islice(sentences(text, self.description.source_lang), MAX_SENTENCES + 1))
         if len(found) > MAX_SENTENCES:
             logger.warning(f"Input {number} is cut to its first {MAX_SENTENCES:,} sentences: split it up.")
-        return found[:MAX_SENTENCES]
+        return [line] if language and len(found) < 2 else [with_prefix(language, own) for own in found[:MAX_SENTENCES]]
 
 
 def _lines(inputs: list[Any]) -> list[str]:

@@ -15,9 +15,9 @@ from triptych.errors import require
 from triptych.inference.forms import TOKENS, fold_embedding_scale
 from triptych.inference.generation import GENERATION_FILE, generation_file, read_generation, read_search
 from triptych.inference.published import ACTIVATIONS, Draft, Family, Published, published_activation
-from triptych.inference.vocabulary import read_tokenizer, write_tokenizer
+from triptych.inference.tokenizer_export import write_tokenizer
+from triptych.inference.vocabulary import read_vocabulary
 from triptych.inference.weights import Weights
-from triptych.nn.tokens import ControlTokens
 from triptych.tasks.translation.model import TranslationDescription, TranslatorConfig
 
 _ACTIVATIONS = ACTIVATIONS | {"gated-gelu": "geglu", "gated-silu": "swiglu"}
@@ -59,16 +59,18 @@ def _describe(model: Published) -> tuple[TranslatorConfig, TranslationDescriptio
         tie_embeddings=is_tied,
         search=read_search(model, task.get("num_beams", 4)),
     )
-    tokenizer, _ = read_tokenizer(model, r"<(pad|unk|/s|extra_id_\d+)>")
+    vocabulary = read_vocabulary(model, r"<(pad|unk|/s|extra_id_\d+)>")
+    tokenizer, length = vocabulary.tokenizer, max(theirs.get("n_positions", 512), vocabulary.length or 0)
     pad, end = theirs.get("pad_token_id", 0), theirs.get("eos_token_id", 1)
     description = TranslationDescription(
         vocabulary_size=len(tokenizer),
-        max_length=theirs.get("n_positions", 512),
+        max_length=length,
+        source_length=vocabulary.length,
         source_lang=pair[1] if pair else None,
         target_lang=pair[2] if pair else None,
         bleu_tokenizer="13a",
         prefix=task.get("prefix", ""),
-        control=ControlTokens(pad, theirs.get("decoder_start_token_id") or pad, end),
+        control=vocabulary.control(pad, theirs.get("decoder_start_token_id") or pad, end),
         generation=read_generation(model, end, searches=True),
     )
     return config, description, tokenizer
@@ -126,7 +128,7 @@ def _publish(draft: Draft) -> dict[str, Any]:
     if not draft.config.tie_embeddings:
         fold_embedding_scale(draft)
     config, core, data = draft.config, draft.config.core, draft.description
-    write_tokenizer(draft, start=False, end=True)
+    write_tokenizer(draft, start=False, end=True, length=data.room + data.template.added)
     draft.files[GENERATION_FILE] = generation_file(data, config.search)
     task = f"translation_{data.source_lang or 'source'}_to_{data.target_lang or 'target'}"
     return {

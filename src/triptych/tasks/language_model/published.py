@@ -1,0 +1,29 @@
+"""What the published language models share."""
+
+from triptych.data.tokenizer import Tokenizer
+from triptych.errors import InputError
+from triptych.inference.generation import read_generation
+from triptych.inference.published import Published
+from triptych.inference.vocabulary import read_vocabulary
+from triptych.plugins import entries
+from triptych.tasks.language_model.model import LanguageModelDescription
+
+# The markers of a chat are not among these, so that a prompt can hold them.
+_CONTROL = r"<\|(endoftext|begin_of_text|end_of_text)\|>|<(s|/s|unk|pad)>"
+
+
+def describe_language_model(model: Published, max_length: int) -> tuple[LanguageModelDescription, Tokenizer]:
+    vocabulary = read_vocabulary(model, _CONTROL, by_role=False)
+    tokenizer, opening = vocabulary.tokenizer, vocabulary.template.before
+    # A config that was made for a new vocabulary often keeps the original's id, past the end of its own.
+    ends = [*entries(model.config.get("eos_token_id")), vocabulary.roles.get("eos"), tokenizer.find("<|endoftext|>")]
+    if (end := next((own for own in ends if own is not None and 0 <= own < len(tokenizer)), None)) is None:
+        raise InputError(f"{model.name}: its eos_token_id is not a token of its vocabulary.")
+    description = LanguageModelDescription(
+        vocabulary_size=len(tokenizer),
+        max_length=max_length,
+        text_columns=[],
+        control=vocabulary.control(end, (*opening, end)[0], end, frame_documents=bool(opening)),
+        generation=read_generation(model, end),
+    )
+    return description, tokenizer
