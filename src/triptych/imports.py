@@ -1,48 +1,111 @@
-"""The user's other files that a file of theirs imports. They are found from its text, and none is run."""
+"""The modules that a file imports, directly or not. They are found from its text, and none is run."""
 
 import ast
 import importlib.util
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from functools import lru_cache
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
+from typing import NamedTuple
 
 _OF_LIBRARIES = {"site-packages", "dist-packages"}
 
 
+class Module(NamedTuple):
+    name: str
+    file: Path
+    is_package: bool
+
+    @property
+    def is_ours(self) -> bool:
+        return self.name.partition(".")[0] == "triptych"
+
+    @property
+    def is_library(self) -> bool:
+        return not self.is_ours and not _OF_LIBRARIES.isdisjoint(self.file.parts)
+
+    @property
+    def is_users(self) -> bool:
+        return not self.is_ours and not self.is_library
+
+
 def imported_files(text: bytes, package: str | None) -> dict[Path, bytes]:
-    """With their texts, and with those that they import in turn. `package` is that of the importing file."""
-    found: dict[Path, bytes] = {}
-    pending = [(text, package)]
+    """The user's own, with their texts. `package` is that of the importing file."""
+    modules = find_modules(imported_names(text, package), lambda module: module.is_users)
+    return {module.file: module.file.read_bytes() for module in modules if module.is_users}
+
+
+def find_modules(names: Iterable[str], follows: Callable[[Module], bool], folder: Path | None = None) -> set[Module]:
+    """Those that importing the names would load, and in turn those that each one imports which it `follows`.
+
+    A name that is not on Python's path is sought in the importing file's `folder`, which a function may add to it.
+    """
+    found: set[Module] = set()
+    pending = [(name, folder) for name in names]
+    seen = set(pending)
     while pending:
-        for spec in (spec for name in _names(*pending.pop()) for spec in _specs(name)):
-            file = Path(spec.origin or "")
-            if file.suffix == ".py" and file not in found and _OF_LIBRARIES.isdisjoint(file.parts) and file.is_file():
-                found[file] = file.read_bytes()
-                pending.append((found[file], spec.parent))
+        for module in set(_on_the_way(*pending.pop())) - found:
+            found.add(module)
+            if module.file.suffix == ".py" and follows(module):
+                package = module.name if module.is_package else module.name.rpartition(".")[0]
+                beside = module.file.parent if module.is_users else None
+                new = {(name, beside) for name in imported_names(module.file.read_bytes(), package)} - seen
+                seen |= new
+                pending += new
     return found
 
 
-def _names(text: bytes, package: str | None) -> Iterator[str]:
+@lru_cache(1024)
+def imported_names(text: bytes, package: str | None) -> frozenset[str]:
+    """Wherever the imports stand, as in a function or in a call of `import_module`."""
+    names = set()
     with suppress(SyntaxError, ValueError):  # An import in a branch that never runs may name a broken file.
-        for node in ast.walk(ast.parse(text)):
-            if isinstance(node, ast.Import):
-                yield from (alias.name for alias in node.names)
-            elif isinstance(node, ast.ImportFrom):
-                with suppress(ImportError):
-                    place = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
-                    yield from (f"{place}.{alias.name}" for alias in node.names)
+        for name in _written_names(ast.parse(text)):
+            with suppress(ImportError):
+                names.add(importlib.util.resolve_name(name, package))
+    return frozenset(names)
 
 
-def _specs(name: str) -> Iterator[ModuleSpec]:
-    """Of each package on the way to a name, and of its module."""
-    top, *rest = name.split(".")
-    if top in ("triptych", "__main__", *sys.stdlib_module_names):
-        return
-    with suppress(ImportError, ValueError, KeyError):
-        spec = importlib.util.find_spec(top)
-        while spec:
-            yield spec
-            places = spec.submodule_search_locations
-            spec = PathFinder.find_spec(f"{spec.name}.{rest.pop(0)}", places) if rest and places else None
+def _written_names(tree: ast.AST) -> Iterator[str]:
+    pending = [tree]
+    while pending:
+        match node := pending.pop():
+            case ast.Import(aliases):
+                yield from (alias.name for alias in aliases)
+            case ast.ImportFrom(module, aliases, level):
+                yield from ("." * level + ".".join(filter(None, [module, alias.name])) for alias in aliases)
+            case ast.Call(
+                ast.Name("import_module" | "__import__") | ast.Attribute(_, "import_module"),
+                [ast.Constant(str(name)), *_],
+            ):
+                yield name
+            case ast.If(ast.Name("TYPE_CHECKING"), _, otherwise):
+                pending += otherwise
+            case _:
+                pending += ast.iter_child_nodes(node)
+
+
+def _on_the_way(name: str, folder: Path | None) -> Iterator[Module]:
+    """Each package on the way to a name, and its module."""
+    parts = name.split(".")
+    spec = _top_level(parts[0], folder)
+    for count in range(1, len(parts) + 1):
+        if spec is None:
+            return
+        places = list(spec.submodule_search_locations or ())
+        if spec.origin and Path(spec.origin).is_file():
+            yield Module(".".join(parts[:count]), Path(spec.origin), bool(places))
+        # By its last part alone, since a namespace package's full name needs its parent to be imported.
+        spec = PathFinder.find_spec(parts[count], places) if places and count < len(parts) else None
+
+
+def _top_level(name: str, folder: Path | None) -> ModuleSpec | None:
+    if name == "__main__" or name in sys.stdlib_module_names:
+        return None
+    try:
+        spec = importlib.util.find_spec(name)
+    except (ImportError, ValueError):  # It was loaded without a spec.
+        return ModuleSpec(name, None, origin=getattr(sys.modules.get(name), "__file__", None))
+    return spec or (PathFinder.find_spec(name, [str(folder)]) if folder else None)

@@ -6,7 +6,6 @@ A run records the hash of the code that it started with, and keeps to that versi
 import hashlib
 import importlib
 import inspect
-import os
 import re
 import sys
 import types
@@ -18,7 +17,7 @@ from triptych import atomic
 from triptych.errors import InputError, require
 from triptych.imports import imported_files
 from triptych.places import cache_root
-from triptych.source_text import STARTED, home_of, require_unedited, standalone_source
+from triptych.source_text import home_of, require_module_unedited, require_unedited, standalone_source
 
 Found = TypeVar("Found")
 _TORCH_CLASS = re.compile(r"torch\.(optim(\.[a-z]+)?\.[A-Z]\w+|nn(\.modules\.loss)?\.\w+Loss)")
@@ -87,8 +86,7 @@ class Plugin:
             path = self.file or Path(inspect.getfile(module))  # type: ignore[arg-type]
             sha256 = _hash(text := _text_of(module) if module else path.read_bytes())
             require(self.sha256 in (None, sha256), f"{path} has changed since the model was trained with it.")
-            if sha256 not in _BY_HASH:
-                _BY_HASH[sha256] = Code(module or _execute(text, path, f"plugin_{sha256[:12]}"), text, sha256)
+            _BY_HASH.setdefault(sha256, Code(module or module_from_text(text, path), text, sha256))
         except InputError:
             raise
         except Exception as error:
@@ -136,15 +134,17 @@ def split_source(source: str) -> tuple[str, str]:
     return place, name
 
 
-def version_of(kind: type) -> str:
-    """Changes whenever a user's class, or the file that it is in, does."""
-    module = kind.__module__
-    if module.partition(".")[0] in ("triptych", "lightning", *sys.stdlib_module_names):
-        return kind.__name__
-    try:
-        return f"{kind.__name__} {Plugin.of(kind).load().sha256}"
-    except InputError:  # Its text is unknown, so nothing that an earlier process prepared is trusted.
-        return f"{os.getpid()} {id(kind)} {STARTED}"
+def module_from_text(text: bytes, path: Path | str) -> types.ModuleType:
+    """Runs a user's file, once for each version of it."""
+    if (sha256 := _hash(text)) not in _BY_HASH:
+        _BY_HASH[sha256] = Code(_execute(text, Path(path), f"plugin_{sha256[:12]}"), text, sha256)
+    return _BY_HASH[sha256].module
+
+
+def executed_code(module: str) -> Code | None:
+    """That of a module which was run from a user's file, and which no other process can import by its name."""
+    found = (code for code in _BY_HASH.values() if code.module.__name__ == module == f"plugin_{code.sha256[:12]}")
+    return next(found, None)
 
 
 def is_foreign(source: object) -> bool:
@@ -159,7 +159,7 @@ def entries(pattern: Any) -> list[Any]:
 
 def _text_of(module: types.ModuleType) -> bytes:
     """Of an imported module, which must still be what its file says."""
-    require_unedited(thing for thing in vars(module).values() if getattr(thing, "__module__", None) == module.__name__)
+    require_module_unedited(module)
     return Path(inspect.getfile(module)).read_bytes()
 
 

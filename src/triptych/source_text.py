@@ -42,6 +42,10 @@ def require_unedited(things: Iterable[object]) -> None:
             require(is_current, f"{file} has been edited since it was imported: reload it, and use its new classes.")
 
 
+def require_module_unedited(module: types.ModuleType) -> None:
+    require_unedited(thing for thing in vars(module).values() if getattr(thing, "__module__", None) == module.__name__)
+
+
 def require_as_written(kind: type) -> None:
     """Refuses an imported class whose plain attributes were set afterwards, which another process would not see."""
     for base in filter(home_of, kind.__mro__):

@@ -14,6 +14,7 @@ from pydantic import TypeAdapter
 from torch.utils.data import DataLoader
 
 from triptych.data.cache import cache_key, cached_folder, intact_folder, naming_the_cache, shared_key
+from triptych.data.code_version import version_of
 from triptych.data.corpus import Corpus, CorpusFacts, write_corpus
 from triptych.data.description import Described
 from triptych.data.loader import Batch, PlannedData
@@ -21,7 +22,6 @@ from triptych.data.options import having_role
 from triptych.data.plan import BatchPlan, ExamplePlan, Shard, evaluation_shards
 from triptych.data.reader import Example, Options, Reader
 from triptych.data.tokenizer import TOKENIZER_FILE, Tokenizer
-from triptych.plugins import version_of
 
 logger = logging.getLogger(__name__)
 
@@ -116,7 +116,7 @@ class DataModule(PlannedData, Generic[Options, Described]):
     def folder(self) -> Path:
         """The prepared data. Asking for it prepares it, if no process has yet."""
         reader, path = self.reader(), self.options.path
-        code = [version_of(kind) for part in (self, reader) for kind in type(part).__mro__]
+        code = version_of(kind for part in (self, reader) for kind in type(part).__mro__)
         settings = [code, self.preparation_settings, self.inherited and self.inherited.identity]
 
         def own_key() -> str:
