@@ -1,5 +1,6 @@
 """Choosing data.num_workers. The Trainer is a stand-in that names a GPU, and the workers are real."""
 
+import pickle
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -13,9 +14,13 @@ from lightning.pytorch.plugins.environments import SLURMEnvironment
 from tests.support import tiny
 from tests.support.commands import HUNG, ROOT
 from tests.support.reading import documents, images
+from triptych.pickling import pickled
 from triptych.tasks.images.reader import Augmentation
 
-pytestmark = [pytest.mark.skipif(sys.platform != "linux", reason="forks"), pytest.mark.filterwarnings("ignore")]
+pytestmark = [
+    pytest.mark.skipif(sys.platform != "linux", reason="only Linux chooses workers"),
+    pytest.mark.filterwarnings("ignore"),
+]
 CROPPED = {"augmentation": Augmentation(crop_scale=0.3, flip=True), "batch_size": 2}
 
 
@@ -99,3 +104,32 @@ print(len(list(loader)))"""
     ended = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True, timeout=HUNG)
     assert (ended.returncode, ended.stderr) == (0, "")
     assert int(ended.stdout) == len(images(photos).plan)
+
+
+@pytest.mark.parametrize("number", [None, 1])
+def test_workers_are_never_forked(photos, number):
+    assert loader(images(photos, num_workers=number)).multiprocessing_context.get_start_method() == "spawn"
+
+
+def test_a_worker_maps_the_examples_and_is_sent_no_copy_of_them(tmp_path):
+    rows = [(f"{number} " + "red green blue " * 300, "ab"[number % 2]) for number in range(60)]
+    data = documents(table := tiny.write_table(tmp_path / "texts.csv", rows))
+    batch = data.collate(first := data.plan.rows[:2])
+    assert len(sent := pickled(data)) < table.stat().st_size / 10
+    assert torch.equal(pickle.loads(sent).collate(first)["inputs"], batch["inputs"])
+
+
+@pytest.mark.slow
+def test_workers_serve_a_scripts_own_class_without_running_the_script_again(photos, tmp_path):
+    (tmp_path / "script.py").write_text(f"""from functools import cached_property
+from triptych.tasks.images.data import ImageData
+class Marked(ImageData):
+    @cached_property
+    def mark(self):
+        return 7
+    def collate(self, rows):
+        return super().collate(rows) | dict(mark=self.mark)
+print("started", flush=True)
+print(set(b["mark"] for b in Marked(Marked.options_type(path={str(photos)!r}, num_workers=1)).train_dataloader()))""")
+    ended = subprocess.run([sys.executable, tmp_path / "script.py"], capture_output=True, text=True, timeout=HUNG)
+    assert (ended.stdout, ended.stderr) == ("started\n{7}\n", "")

@@ -191,18 +191,7 @@ def test_a_refusal_ends_all_ranks_with_one_line(trained, tmp_path):
 
 @slow
 def test_spawned_workers_give_the_same_run(configs, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(
-        "import multiprocessing\nmultiprocessing.set_start_method('spawn', True)"
-    )
     for task in tiny.TASKS:
         triptych("train", "-c", configs[task], "--run_dir", tmp_path / task)
-        train(
-            "-c",
-            configs[task],
-            "--run_dir",
-            tmp_path / f"{task}-spawned",
-            "--data.num_workers",
-            1,
-            env={"PYTHONPATH": str(tmp_path)},
-        )
+        train("-c", configs[task], "--run_dir", tmp_path / f"{task}-spawned", "--data.num_workers", 1)
         assert logged(tmp_path / f"{task}-spawned") == logged(tmp_path / task)

@@ -1,16 +1,13 @@
 """Between a batch plan and Lightning: each rank gets its shard of every batch, from where training stands."""
 
-import atexit
 import itertools
 import logging
-import multiprocessing
 import os
-import signal
 import socket
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from functools import cache, cached_property, partial
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
@@ -21,6 +18,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 from triptych.data.description import Preprocessing
 from triptych.data.plan import Plan, Shard
+from triptych.data.spawning import loader_arguments
 from triptych.data.workers import fitting_in_shared_memory, spare_cores
 from triptych.private_api import next_batch
 from triptych.registry import TaskSpec, find_task
@@ -32,7 +30,6 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 Batch = dict[str, Any]
-STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
 
 _runs_started = itertools.count()
 
@@ -97,17 +94,12 @@ class PlannedData(LightningDataModule, ABC):
         _ = self.summary
 
     def train_dataloader(self) -> DataLoader[Batch]:
-        is_chosen = self.options.num_workers is None
-        workers = self._chosen_workers() if is_chosen else self.options.num_workers
+        workers = self._chosen_workers() if self.options.num_workers is None else self.options.num_workers
         return DataLoader(
-            _Batches(self),
+            **loader_arguments(_Batches(self), workers),
             batch_size=None,
             sampler=_Shards(self, lambda: len(self.plan), self._remaining_shards),
             collate_fn=_unchanged,
-            num_workers=workers,
-            multiprocessing_context="fork" if is_chosen and workers else None,
-            persistent_workers=workers > 0,
-            worker_init_fn=partial(_leave_signals_to_trainer, _exit_flag()) if workers else None,
             pin_memory=self.trainer is not None and self.trainer.strategy.root_device.type == "cuda",
         )
 
@@ -122,7 +114,7 @@ class PlannedData(LightningDataModule, ABC):
         return self._evaluation_loader("test", self._rank_and_ranks)
 
     def __getstate__(self) -> dict[str, Any]:
-        # A spawned worker gets a copy of this module, and has no use for the Trainer or for pretrained weights.
+        # A worker gets a copy of this module, and has no use for the Trainer or for pretrained weights.
         return {**vars(self), "trainer": None, "inherited": None}
 
     @property
@@ -130,7 +122,7 @@ class PlannedData(LightningDataModule, ABC):
         return self.trainer if self.trainer and self.trainer.state.status == "running" else None
 
     def _chosen_workers(self) -> int:
-        # On a CPU the model needs the cores. Where workers cannot be forked, each would run the user's script again.
+        # On a CPU the model needs the cores. Only Linux says how much shared memory there is for batches.
         if self.trainer is None or self.trainer.strategy.root_device.type == "cpu" or sys.platform != "linux":
             return 0
         useful = max(member.useful_workers for member in self.members.values())
@@ -221,19 +213,3 @@ def _launch_name(trainer: Trainer) -> str:
 
 def _unchanged(batch: Any) -> Batch:
     return batch
-
-
-@cache
-def _exit_flag() -> Any:
-    """In shared memory. It is raised as this process exits, before multiprocessing terminates its children."""
-    flag = multiprocessing.RawValue("b", 0)
-    atexit.register(setattr, flag, "value", 1)
-    return flag
-
-
-def _leave_signals_to_trainer(parent_exits: Any, _worker: int) -> None:
-    """Ctrl-C and schedulers signal every process. A worker must outlive that, until the trainer has saved."""
-    for number in STOP_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
-    # An exiting parent sends SIGTERM too, and would wait for ever for a worker that ignored it.
-    signal.signal(signal.SIGTERM, lambda *_: parent_exits.value and os._exit(0))

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from lightning import LightningModule, Trainer
 from lightning.pytorch.strategies import ParallelStrategy
 
-from triptych.data.loader import STOP_SIGNALS
+from triptych.data.spawning import STOP_SIGNALS
 from triptych.errors import InputError
 
 _PARENT = "TRIPTYCH_PARENT_PID"
