@@ -80,6 +80,21 @@ def test_commands_say_first_that_they_fall_back_to_the_cpu_and_refuse_if_cuda_wa
     assert "Tesla T4" not in triptych("predict", run, "--device=cpu", stdin="a").err + triptych(*command).err
 
 
+@needs_a_shell
+@pytest.mark.parametrize("accelerator", ["auto", "cpu"])
+def test_an_old_driver_is_noticed_though_nvml_lists_its_card(machine, configs, monkeypatch, accelerator):
+    is_available = torch.cuda.is_available  # torch's own, over a driver that answers NVML and not CUDA.
+    machine(OLD_DRIVER)
+    monkeypatch.setattr(torch.cuda, "is_available", is_available)
+    monkeypatch.setattr(torch.cuda, "_is_compiled", lambda: True)
+    monkeypatch.setattr(torch.cuda, "_device_count_nvml", lambda: 1)
+    monkeypatch.setattr(torch._C, "_cuda_getDeviceCount", lambda: 0, raising=False)
+    monkeypatch.setenv("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+    assert torch.cuda.is_available()
+    assert trainer_of(configs, f"--trainer.accelerator={accelerator}").strategy.root_device.type == "cpu"
+    assert not torch.cuda.is_available()
+
+
 def trainer_of(configs, *flags):
     return build_trainer(parse_config([read_config(configs["documents"])], list(flags)).trainer)
 

@@ -4,10 +4,12 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.overrides import TorchFunctionMode
 
 from tests.support.commands import ROOT
 from triptych.core import CoreConfig, Stack, attend
 from triptych.core.steps import SoftmaxAttention
+from triptych.hardware import tf32
 from triptych.testing import check_attention, network_leaks
 
 EVERYTHING = CoreConfig(width=32, heads=4, window=4, positions="alibi")
@@ -225,3 +227,20 @@ def test_a_fault_in_a_mixer_is_named(tmp_path, right, wrong, broken):
     (tmp_path / "mine.py").write_text((ROOT / "examples" / "retention.py").read_text().replace(right, wrong))
     with pytest.raises(AssertionError, match=f"- {broken}"):
         check_attention(f"{tmp_path / 'mine.py'}:Retention", length=12)
+
+
+class TensorCores(TorchFunctionMode):
+    """Rounds the factors of a product to TF32's ten bits whenever torch's switch would let a GPU do so."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func.__name__ in ("matmul", "linear") and torch.backends.cuda.matmul.fp32_precision == "tf32":
+            rounded = [((x.detach().view(torch.int32) + 0x1000) & -0x2000).view(torch.float32) for x in args[:2]]
+            args = (*rounded, *args[2:])
+        return func(*args, **kwargs or {})
+
+
+def test_tf32_does_not_make_a_correct_mixer_seem_to_leak():
+    stacks = [Stack(CoreConfig(width=32, heads=2, layers=2, mixer="gla"), decoder=True) for _ in range(4)]
+    with tf32(True), TensorCores():
+        assert [leak for stack in stacks for leak in network_leaks(stack, 24)] == []
+        assert torch.backends.cuda.matmul.fp32_precision == "tf32"

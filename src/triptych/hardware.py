@@ -16,8 +16,18 @@ _NO_DEVICES = 6
 _BUILDS = "https://pytorch.org/get-started/locally/"
 
 
+def stop_trusting_nvml() -> None:
+    """Has torch ask CUDA itself whether it is available, in a process that will not fork to train.
+
+    Importing Lightning sets this variable, as does a study's launcher. torch then only counts the cards, which keeps
+    forks usable but overlooks a driver that is too old.
+    """
+    os.environ.pop("PYTORCH_NVML_BASED_CUDA_CHECK", None)
+
+
 def why_gpu_is_unusable() -> str | None:
     """The cause and the way out, if this machine has an NVIDIA GPU and torch can use none."""
+    stop_trusting_nvml()
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1", "NoDevFiles") or torch.version.hip:
         return None
     with warnings.catch_warnings(action="ignore"):  # torch's own advice takes many lines.

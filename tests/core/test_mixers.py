@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 
 from tests.support.commands import ROOT
@@ -362,3 +363,18 @@ def test_a_step_that_is_called_with_keywords_can_be_watched():
     with capture_attention(mixer) as captured:
         output = mixer.step(*inputs, visibility=CAUSAL, beta=torch.rand(1, 2, 5, 1))
     assert_close(captured[""][0] @ inputs[2], output, atol=1e-4, rtol=1e-4)
+
+
+def test_the_delta_rule_makes_no_tensor_on_another_device():
+    devices = set()
+
+    class Watching(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **kwargs or {})
+            devices.update([result.device.type] if isinstance(result, torch.Tensor) else [])
+            return result
+
+    x, gate, memory = (torch.empty(1, 2, *shape, device="meta") for shape in ((40, 4), (40, 1), (4, 4)))
+    with Watching():
+        chunked(x, x, x, gate, gate, memory)
+    assert devices == {"meta"}

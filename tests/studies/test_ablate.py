@@ -41,6 +41,17 @@ def test_runs_are_spread_over_the_visible_gpus(monkeypatch):
     assert find_slots(None, [{"devices": 2, "accelerator": "auto"}]) == [{}]
 
 
+@pytest.mark.parametrize(
+    ("devices", "jobs", "cards"),
+    [(2, 3, ["2,3", "4,5", "6,7"]), ("4", 2, ["2,3,4,5", "6,7,2,3"]), ([1, 2], 2, [None] * 2), (-1, 2, [None] * 2)],
+)
+def test_runs_on_several_gpus_get_cards_of_their_own_unless_they_name_them(monkeypatch, devices, jobs, cards):
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 6)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,3,4,5,6,7")
+    slots = find_slots(jobs, [{"devices": devices, "accelerator": "auto"}])
+    assert [slot.get("CUDA_VISIBLE_DEVICES") for slot in slots] == cards
+
+
 @pytest.mark.slow
 def test_a_study_survives_a_failed_run_continues_and_notices_an_edit(configs, tmp_path):
     source, study = shutil.copy(ROOT / "examples" / "sink_attention.py", tmp_path / "mine.py"), tmp_path / "study"

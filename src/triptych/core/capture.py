@@ -53,7 +53,8 @@ class AttentionCall:
         """For a step that gives no weights: with a unit vector as each value, its output is the weights."""
         keys, width = self.value.shape[-2:]
         parts = []
-        for units in torch.eye(keys, keys + -keys % width).to(self.value).split(width, dim=1):
+        identity = torch.eye(keys, keys + -keys % width, dtype=self.value.dtype, device=self.value.device)
+        for units in identity.split(width, dim=1):
             result = self.step.forward(self.query, self.key, units.expand_as(self.value), self.visibility, *self.gates)
             parts.append(step_output(result))
         weights = torch.cat(parts, dim=-1)[..., :keys]

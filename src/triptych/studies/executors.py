@@ -1,5 +1,6 @@
 """What trains a list of planned runs: processes on this machine, or a SLURM job array."""
 
+import itertools
 import logging
 import os
 import time
@@ -111,18 +112,28 @@ class LocalExecutor:
 
 
 def find_slots(jobs: int | None, trainers: list[dict[str, Any]]) -> list[dict[str, str]]:
-    """The environment of each run that can go at once: one GPU each, and OMP_NUM_THREADS or a share of the cores."""
-    if _takes_several_devices(trainers):
-        return [{}] * (jobs or 1)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """The environment of each run that can go at once: its own GPUs, and OMP_NUM_THREADS or a share of the cores."""
     uses_gpus = any(trainer["accelerator"] != "cpu" for trainer in trainers)
     count = torch.cuda.device_count() if uses_gpus else 0
     gpus = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count)))).split(",")[:count]
+    if _takes_several_devices(trainers):
+        return _shared_out(gpus, jobs or 1, trainers)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     chosen = os.environ.get("OMP_NUM_THREADS", "")
     fitting = min(max(1, cores // max(1, int(chosen) if chosen.isdecimal() else 1)), _MOST_CPU_JOBS)
     jobs = jobs or len(gpus) or (1 if uses_gpus and torch.backends.mps.is_available() else fitting)
     threads = {"OMP_NUM_THREADS": chosen or str(max(1, cores // jobs))}
     return [threads | ({"CUDA_VISIBLE_DEVICES": gpus[job % len(gpus)]} if gpus else {}) for job in range(jobs)]
+
+
+def _shared_out(gpus: list[str], jobs: int, trainers: list[dict[str, Any]]) -> list[dict[str, str]]:
+    """Lightning takes the first cards that it sees, so each job sees only its own. They go round if too few."""
+    counts = ["1" if trainer["devices"] == "auto" else str(trainer["devices"]) for trainer in trainers]
+    # A run that names its cards, or takes all, must see them as they are numbered here.
+    if jobs == 1 or not all(map(str.isdecimal, counts)) or (each := max(map(int, counts))) >= len(gpus):
+        return [{}] * jobs
+    cards = itertools.cycle(gpus)
+    return [{"CUDA_VISIBLE_DEVICES": ",".join(itertools.islice(cards, each))} for _ in range(jobs)]
 
 
 def _takes_several_devices(trainers: list[dict[str, Any]]) -> bool:

@@ -70,6 +70,7 @@ def serve(command: Callable[[list[str]], None]) -> None:
     replies = os.dup(1)
     os.dup2(2, 1)
     gc.disable()
+    from triptych.hardware import stop_trusting_nvml
     from triptych.private_api import IMPORTED_BY_OPTIMIZERS
     from triptych.registry import built_in_tasks
     from triptych.training.config import default_settings
@@ -88,6 +89,7 @@ def serve(command: Callable[[list[str]], None]) -> None:
             os.dup2(output := os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666), 1)
             os.dup2(output, 2)
             os.environ.update(environment)
+            stop_trusting_nvml()
             for name, handler in handlers.items():
                 signal.signal(getattr(signal, name), handler)
             sys.argv = ["triptych", *arguments]

@@ -26,7 +26,7 @@ from triptych.testing.invariants import (
     reach,
 )
 from triptych.testing.layers import Layer, MixerLayer, StepLayer
-from triptych.testing.leaks import CAUSAL, SHORT, mode_of, own_randomness
+from triptych.testing.leaks import CAUSAL, SHORT, mode_of, own_randomness, unrounded
 
 LENGTHS = (SHORT, 32, 67, 263, 521)
 """One fills the usual chunks exactly, and the longer ones leave a part of a chunk over."""
@@ -52,7 +52,7 @@ def broken_invariants(
     """
     windows = [window for window in entries(core.window) if window]
     core = replace(core, window=min(windows, default=None))
-    with own_randomness():
+    with own_randomness(), unrounded(torch.device("cpu")):
         if isinstance(found, type) and issubclass(found, Mixer):
             options = [
                 name for name in OPTIONS if name in found.honours and (every_option or OPTIONS[name].is_on(core))

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from triptych.core import KeyValueCache, Stack, Visibility
 from triptych.core.stack import Residual
+from triptych.hardware import tf32
 
 SHORT = 12
 CAUSAL = Visibility(causal=True)
@@ -27,7 +28,7 @@ def network_leaks(network: nn.Module, length: int, device: torch.device | str = 
     leaks = []
     for name, stack in network.named_modules():
         if isinstance(stack, Stack) and any(getattr(part, "kind", None) == "decoder" for part in stack.modules()):
-            with _keeping_modes(stack), own_randomness(torch.device(device)):
+            with _keeping_modes(stack), own_randomness(torch.device(device)), unrounded(torch.device(device)):
                 leak = _stack_leak(stack.to(device), stack.width, length)
             leaks += [f"in {name or 'the stack'}, {leak}"] if leak else []
     return leaks
@@ -84,7 +85,7 @@ def batch_leak(
         with torch.autocast(device.type, precision, enabled=is_half):
             return subject.run(torch.no_grad()(outputs), given, seed=seed)[:, :cut].flatten(2).float()
 
-    with _keeping_modes(network), own_randomness(device):
+    with _keeping_modes(network), own_randomness(device), unrounded(device):
         for training in (False, True):
             network.train(training)
             is_half = training and precision != torch.float32
@@ -98,6 +99,16 @@ def batch_leak(
                     where = f"by {float(gap):.2g} at position {int(place)}, {mode_of(network)} on a training batch"
                     return f"in the network, a later token changes an earlier output ({where})"
     return None
+
+
+@contextmanager
+def unrounded(device: torch.device) -> Iterator[None]:
+    """Turns off TF32, a CPU's bf16 products and the caller's autocast.
+
+    A chunked recurrence scales early tokens by later ones and back, so coarse rounding would pass for a leak.
+    """
+    with tf32(False), torch.autocast(device.type, enabled=False):
+        yield
 
 
 @contextmanager

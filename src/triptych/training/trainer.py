@@ -14,7 +14,7 @@ from lightning.pytorch.plugins.environments import ClusterEnvironment
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 
 from triptych.errors import InputError, require
-from triptych.hardware import why_gpu_is_unusable
+from triptych.hardware import stop_trusting_nvml, why_gpu_is_unusable
 from triptych.private_api import (
     allow_unused_weights,
     cpu_has_bf16,
@@ -70,6 +70,7 @@ def build_trainer(settings: dict[str, Any], *, has_unused_weights: bool = False)
         or (re.fullmatch(r"(\d{1,8}:){3}\d{1,8}", budget) and budget.strip("0:")),
         f"trainer.max_time must be days:hours:minutes:seconds and above zero, such as 00:01:30:00, not {budget}.",
     )
+    stop_trusting_nvml()  # Even on a CPU, Lightning reads the random state of every GPU that seems to be there.
     layout = find_layout(settings["devices"], settings["num_nodes"], settings["accelerator"])
     fault = why_gpu_is_unusable() if settings["accelerator"] in ("auto", "gpu", "cuda") else None
     if fault and settings["accelerator"] != "auto":

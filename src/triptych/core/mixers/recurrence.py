@@ -72,11 +72,11 @@ def chunked(
     writers = decay.to_end(key).mT
     if beta is not None:
         # Each token's correction depends on those before it, which is a triangular system.
-        beta, identity = cut(beta), torch.eye(size).to(key)
+        beta, identity = cut(beta), torch.eye(size, dtype=key.dtype, device=key.device)
         inverse = torch.linalg.solve_triangular(decay.scores(key) * beta, identity, upper=False, unitriangular=True)
         inverse = inverse * beta.mT
         value, readers = inverse @ value, inverse @ decay.from_start(key)
-        transitions = decay.whole * torch.eye(width).to(key) - writers @ readers
+        transitions = decay.whole * torch.eye(width, dtype=key.dtype, device=key.device) - writers @ readers
     starts, memory = [], memory.flatten(0, 1)
     for written, carried in zip(writers @ value, decay.whole if beta is None else transitions, strict=True):
         starts.append(memory)
