@@ -24,7 +24,6 @@ data:
   vocabulary_size: 32000
   lowercase: true
   max_length: 1000
-  token_dropout: 0.1
   batch_size: 128
   num_workers: 2
 

@@ -28,9 +28,9 @@ data:
   vocabulary_size: 16000
   lowercase: true
   max_length: 1000
-  train_crop: 256
-  token_dropout: 0.2
   batch_size: 32
+  # No augmentation, since dropping a "not" or cropping away a verdict changes a label.
+  # For topics, --data.token_dropout 0.2 may help. --model.adversarial_noise 0.05 keeps every word.
 
 trainer:
   max_epochs: null  # 6, or more for a small data set

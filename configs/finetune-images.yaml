@@ -20,8 +20,6 @@ model:
 data:
   min_validation: 200
   batch_size: 16
-  augmentation:
-    flip: true
 
 trainer:
   max_epochs: null  # About 100 steps, in 3 to 6 epochs.

@@ -40,14 +40,10 @@ data:
     path: sample:wordnet-definitions
     vocabulary_size: 16000
     lowercase: true
-    train_crop: 256
-    token_dropout: 0.2
     batch_size: 64
   images:
     path: sample:fashion-mnist
     batch_size: 64
-    augmentation:
-      flip: true
 
 trainer:
   max_epochs: 3

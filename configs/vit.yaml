@@ -26,13 +26,8 @@ model:
 data:
   path: sample:fashion-mnist
   batch_size: 64
-  augmentation:
-    flip: true
-    crop_padding: 0
-    randaugment: 0
-    mixup: 0.0
-    cutmix: 0.0
-    erasing: 0.0
+  # No augmentation, since any of it can change a label: a mirrored arrow, or a mark that is cropped away.
+  # For photos, --data.augmentation.flip true and --data.augmentation.crop_padding 2 often help.
 
 trainer:
   max_epochs: null  # 8, or more for a small data set

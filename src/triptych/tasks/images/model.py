@@ -25,6 +25,8 @@ _NOISE_FLOOR = 5e-4
 class ImageDescription(ClassifierDescription):
     image: ImageFormat
     image_column: str | None
+    trained_with_flips: bool | None = None
+    """None where that is not recorded, as for a published model."""
 
     @property
     def input_columns(self) -> list[str]:

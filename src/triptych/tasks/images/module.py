@@ -1,13 +1,13 @@
 """Training and scoring an image classifier."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
-from torch import Tensor
+from torch import Tensor, nn
 
 from triptych.data.loader import Batch
 from triptych.errors import InputError
@@ -45,6 +45,12 @@ class ImageModule(ClassificationModule[ImageTaskConfig, ImageDescription]):
         needs(r"data\.augmentation\.alternate_flips", "data.augmentation.flip", hint=" true"),
         Rule(r"data\.crop_originals", lambda f: f["data.augmentation.crop_scale"] == 1, "nothing is cropped at random"),
     )
+
+    def set_up(self, data: Any, network: nn.Module | None) -> None:
+        super().set_up(data, network)
+        # The prepared data serves runs with any augmentation, so its own description cannot say this.
+        if changes := getattr(getattr(data, "options", None), "augmentation", None):
+            self.description = replace(self.description, trained_with_flips=changes.flip)
 
     def tokens_in(self, batch: Batch) -> int:
         return len(batch["inputs"]) * self._tokens * (self._features is None)

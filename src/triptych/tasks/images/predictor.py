@@ -1,5 +1,6 @@
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from os import PathLike
@@ -8,11 +9,13 @@ from typing import Any
 
 import numpy as np
 import torch
+import yaml
 from PIL import Image
 from torch import Tensor
 
 from triptych.data.files.table import Table
 from triptych.errors import InputError, require
+from triptych.inference.folder import RunFolder
 from triptych.inference.inputs import InputReader
 from triptych.inference.predictor import BATCH_SIZE, Card, OnnxGraph
 from triptych.inspection.subjects import Label, Labels, Subject, one_hot
@@ -71,6 +74,29 @@ class ImagePredictor(Classifier[VisionTransformerConfig, ImageDescription]):
     sample = ("fashion-mnist/test.parquet", "image")
     card = Card("image-classification", "An image classifier", '"photo.jpg"')
 
+    @classmethod
+    def completed(cls, description: ImageDescription, folder: Path) -> ImageDescription:
+        if description.trained_with_flips is not None:
+            return description
+        folder = folder.resolve()
+        for run in map(RunFolder, folder.parents[:2]):
+            if run.model in (folder, folder.parent) and run.config.is_file():
+                with suppress(yaml.YAMLError, LookupError, TypeError, ValueError):  # The model works without it.
+                    data = yaml.safe_load(run.config.read_bytes())["data"]
+                    own = data if run.model == folder else data[folder.name]
+                    return replace(description, trained_with_flips=own["augmentation"]["flip"] is True)
+        return description
+
+    def check_options(self, options: dict[str, Any], *, shows_scores: bool = True) -> None:
+        super().check_options(options, shows_scores=shows_scores)
+        flips = self.description.trained_with_flips
+        why = "nothing records that this one was" if flips is None else "this one was not"
+        require(
+            flips or not options.get("average_flips"),
+            f"--average_flips is for a model that was trained with flips, and {why}: leave it out, or train with "
+            "--data.augmentation.flip true if a mirror image keeps its label.",
+        )
+
     def encode(self, inputs: list[Any], first: int = 1) -> list[Any]:
         return [self._pixels(item, number) for number, item in enumerate(inputs, first)]
 
@@ -83,6 +109,7 @@ class ImagePredictor(Classifier[VisionTransformerConfig, ImageDescription]):
         average_flips: bool = False,
     ) -> Tensor:
         """The head is linear, so the mean of two images' features gives the mean of their logits."""
+        self.check_options({"average_flips": average_flips})
         image, network = self.description.image, through or self.network.features
         blank = np.zeros((image.channels, image.size, image.size), np.uint8)
 
