@@ -92,6 +92,9 @@ def test_an_overflow_past_the_trained_length_costs_those_scores_alone(trained):
     before = scorer.score(scorer.records(examples))
     longest = len(model.description.probe.draw(np.random.default_rng(0), model.description.length))
     model.network.decoder.register_forward_hook(lambda _, __, x: x * torch.nan if x.shape[1] > longest else x)
+    with pytest.raises(api.InputError, match="gives NaN"):
+        scorer.records(examples)
+    model.allows_nan = True  # As within a run.
     expected = before | {"accuracy_2x": np.nan, "accuracy_4x": np.nan}
     assert scorer.score(scorer.records(examples)) == pytest.approx(expected, nan_ok=True)
 

@@ -1,6 +1,7 @@
 import inspect
 import itertools
 import logging
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -8,6 +9,7 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor, nn
@@ -85,6 +87,8 @@ class Predictor(ABC, Generic[Config, Described, Network]):
     """As in StoredModel."""
     name = ""
     """Its folder's name, or its id on the hub."""
+    allows_nan = False
+    """Only for the scoring within a run, where a NaN is a result that its checkpoints and its study deal with."""
 
     def __init__(
         self,
@@ -114,6 +118,11 @@ class Predictor(ABC, Generic[Config, Described, Network]):
         """Whether a stored model can do without this weight."""
         return False
 
+    @classmethod
+    def completed(cls, description: Any, folder: Path) -> Any:
+        """The description in a model's folder, with whatever an earlier format left to the run around it."""
+        return description
+
     @property
     def task(self) -> str:
         return self.spec.name
@@ -134,7 +143,16 @@ class Predictor(ABC, Generic[Config, Described, Network]):
         self.check_options(options)
         batch_size = self.batch_size if batch_size is None else batch_size
         for first, chunk in self._chunks(inputs, batch_size):
-            yield from self.predict_chunk(chunk, first, batch_size, **options)
+            yield from self.checked(self.predict_chunk(chunk, first, batch_size, **options))
+
+    def checked(self, outputs: Result) -> Result:
+        """Refuses outputs that hold a NaN, since any label or text that is picked from them is arbitrary."""
+        if not self.allows_nan and _holds_nan(outputs):
+            raise InputError(
+                f"{self.name or 'The model'} gives NaN, so it has no answer. Its weights are damaged, or it overflows "
+                "on this input: use another copy of it, or a shorter input."
+            )
+        return outputs
 
     def check_options(self, options: dict[str, Any], *, shows_scores: bool = True) -> None:
         """Refuses values that this model could not honour, before any input is read."""
@@ -238,8 +256,22 @@ class Predictor(ABC, Generic[Config, Described, Network]):
         with torch.no_grad(), full_precision(self.device):
             for start in range(0, len(order), batch_size):
                 batch = order[start : start + batch_size]
-                results.update(zip(batch, run([encoded[i] for i in batch]), strict=True))
+                found = run([encoded[i] for i in batch])
+                # A whole tensor is checked at once, since each check waits for the device.
+                found = self.checked(found if isinstance(found, Tensor) else list(found))
+                results.update(zip(batch, found, strict=True))
         return [results[i] for i in range(len(encoded))]
+
+
+def _holds_nan(value: object) -> bool:
+    """Infinite values in a tensor count too, since a softmax turns them into NaN. Minus infinity may be a mask."""
+    if isinstance(value, Tensor):
+        return value.is_floating_point() and not (value < math.inf).all()
+    if isinstance(value, np.ndarray | np.floating):
+        return value.dtype.kind == "f" and bool(np.isnan(value).any())
+    if isinstance(value, list | tuple | dict):
+        return any(map(_holds_nan, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, float) and math.isnan(value)
 
 
 def plain_attributes(module: nn.Module) -> dict[str, Any]:

@@ -125,7 +125,7 @@ def trace(
         full_precision(predictor.device),
         record_attention(predictor.network) as calls,
     ):
-        output = predictor.network(*subject.inputs_on(predictor.device))
+        output = predictor.checked(predictor.network(*subject.inputs_on(predictor.device)))
         if not with_gradients or subject.explained is None:
             return calls, [None] * len(calls)
         outputs = [call.output for call in calls]

@@ -77,7 +77,7 @@ def logit_lens(
         logger.warning(subject.cut)
     with torch.no_grad(), full_precision(predictor.device):
         with intervening(network, ["*.residual_pre", "*.residual_post"]) as seen:
-            final = answers.logits(network, inputs)[0]
+            final = predictor.checked(answers.logits(network, inputs)[0])
         stack = _last_stack(seen)
         last, rows = f"{stack[-1]}.residual_post", []
         for block in stack:
@@ -103,7 +103,7 @@ def direct_shares(
         for residual in (module for module in network.modules() if isinstance(module, Residual)):
             context.enter_context(residual.sublayer.register_forward_pre_hook(lambda _, x: (x[0].detach(), *x[1:])))
         with _FixedScales(), intervening(network, "*", {"*": torch.Tensor.requires_grad_}) as seen:
-            logits = answers.logits(network, inputs)[0]
+            logits = predictor.checked(answers.logits(network, inputs)[0])
         stack = _last_stack(seen)
         names = [f"{block}.{part}" for block in stack for part in _WRITERS if f"{block}.{part}" in seen]
         outputs = {name: seen[name][0] for name in [f"{stack[0]}.residual_pre", *names]}

@@ -89,7 +89,7 @@ def patch_activations(
     rows = max(1, _TOKENS_AT_ONCE // sum(len(queries) for queries, _ in clean.axes.values()))
     with torch.no_grad(), full_precision(predictor.device):
         with intervening(network, "*") as seen:
-            logits = torch.cat([answers.logits(network, inputs) for inputs in given])
+            logits = predictor.checked(torch.cat([answers.logits(network, inputs) for inputs in given]))
         require(all(len(calls) == 2 for calls in seen.values()), "Patching needs a network that runs each block once.")
         contrast = _contrast(answers, logits, answer, against)
         high, low = contrast(logits).tolist()

@@ -61,7 +61,8 @@ def beam_search(
 ) -> list[list[Hypothesis]]:
     """Up to `beam_size` hypotheses for each sentence, best first. `limits` holds each one's most tokens, with the end.
 
-    A sentence leaves the batch once its beam is full of ended hypotheses that no open one currently beats.
+    A sentence leaves the batch once its beam is full of ended hypotheses that no open one currently beats. One that
+    meets a NaN leaves at once, with an empty hypothesis of that score.
     """
     finished: list[list[Hypothesis]] = [[] for _ in limits]
     active = list(range(len(limits)))
@@ -74,6 +75,10 @@ def beam_search(
         if force_end and (forced := at_limit.repeat_interleave(scores.shape[1])).any():
             log_probs[forced], log_probs[forced, control.end] = -torch.inf, 0
         scores, rows, tokens = _best_extensions(scores, log_probs, 2 * config.beam_size)
+        is_broken = scores.isnan().any(1)
+        for i in is_broken.nonzero()[:, 0].tolist():
+            finished[active[i]] = [Hypothesis(torch.nan, [])]
+        scores = scores.masked_fill(is_broken[:, None], -torch.inf)
         history = torch.cat([history[rows], tokens[..., None]], dim=-1)
         ends = (tokens == control.end) | at_limit[:, None]
         penalty = length**config.length_penalty

@@ -1,5 +1,6 @@
 """Continuing prompts, greedily or by drawing each token."""
 
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -79,6 +80,7 @@ def continue_prompts(
 
     Rows advance together from the shortest prompt's end, and a longer one is fed its own tokens until they run out. So
     nothing is padded. Each draws from a stream that the seed and its number decide, whatever else is in the batch.
+    A row that meets a NaN ends there, with that score.
     """
     streams = [np.random.default_rng(None if config.seed is None else [config.seed, number]) for number in numbers]
     drawn: list[list[tuple[int, float]]] = [[] for _ in prompts]
@@ -89,10 +91,14 @@ def continue_prompts(
         log_probs, place = model.step(history), history.shape[1]
         tokens = [int(prompts[row][place]) if place < len(prompts[row]) else end for row in active]
         if free := [i for i, row in enumerate(active) if place >= len(prompts[row])]:
-            chosen = _choose(log_probs[free], config, [streams[active[i]] for i in free])
-            for i, token, score in zip(free, chosen, log_probs[free, chosen].tolist(), strict=True):
-                tokens[i] = token
-                drawn[active[i]].append((token, score))
+            own = log_probs[free]
+            is_broken = own.amax(-1).isnan()
+            own[is_broken] = 0  # Nothing can be drawn from NaN.
+            chosen = _choose(own, config, [streams[active[i]] for i in free])
+            scores = log_probs[free, chosen].masked_fill(is_broken, torch.nan).tolist()
+            for i, token, score in zip(free, chosen, scores, strict=True):
+                tokens[i] = end if math.isnan(score) else token
+                drawn[active[i]].append((tokens[i], score))
         ended = {i for i in free if tokens[i] in ends or len(drawn[active[i]]) == config.max_new_tokens}
         history = torch.cat([history, history.new_tensor(tokens)[:, None]], dim=1)
         if ended:

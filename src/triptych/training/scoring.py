@@ -1,5 +1,6 @@
 """How every task validates, tests and predicts under a Trainer: through its predictor and its scorer."""
 
+import math
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -13,9 +14,9 @@ from triptych.data.loader import Batch, PlannedData
 from triptych.errors import require
 from triptych.hardware import full_precision
 from triptych.inference.predictor import Predictor
-from triptych.inference.scoring import Evaluation, Metric, Scorer, sample_positions
+from triptych.inference.scoring import LOSS, Evaluation, Metric, Scorer, sample_positions
 from triptych.registry import TaskSpec
-from triptych.training.ranks import gather_lists
+from triptych.training.ranks import AgreedError, gather_lists
 from triptych.training.step import TrainingStep
 
 
@@ -57,7 +58,8 @@ class EvaluationSteps(TrainingStep):
 
     def begin_scoring(self, predictors: Mapping[str, Predictor[Any, Any, Any]], *, quick: bool) -> None:
         for predictor in predictors.values():
-            predictor.warns = False
+            # A NaN is judged once the records are gathered, so that every rank comes to the same end.
+            predictor.warns, predictor.allows_nan = False, True
         self.scorers = {
             task: own.spec.scorer_for(own.description)(own, quick=quick) for task, own in predictors.items()
         }
@@ -80,6 +82,9 @@ class EvaluationSteps(TrainingStep):
             if not records:
                 continue
             parts[task], shown = scorer.evaluation(records), sample_positions(len(rows))
+            if _has_nan_loss(parts[task]):  # Whatever is picked from NaNs is no answer.
+                parts[task] = Evaluation(dict.fromkeys(parts[task].metrics, math.nan))
+                continue
             if calibrate:
                 scorer.predictor.temperature = self.temperatures[task] = scorer.temperature(records)
             if data:
@@ -107,6 +112,11 @@ class EvaluationSteps(TrainingStep):
 
     def on_test_epoch_end(self) -> None:
         self._finish_evaluation("test")
+        if any(map(_has_nan_loss, self.evaluation.by_task.values())):
+            raise AgreedError(
+                "The trained model gives NaN on the test split, so it has no score. Start a new run with a lower "
+                "--model.optimizer.lr, or look for an overflow in any code of your own."
+            )
 
     def on_predict_epoch_start(self) -> None:
         self._predictors = self.predictors()
@@ -164,3 +174,8 @@ class EvaluationSteps(TrainingStep):
                     sync_dist=True,
                     add_dataloader_idx=False,
                 )
+
+
+def _has_nan_loss(evaluation: Evaluation) -> bool:
+    """The loss is that at the trained length. A score at a longer one may be NaN alone, and a study leaves it out."""
+    return math.isnan(evaluation.metrics.get(LOSS.name, 0))

@@ -54,4 +54,4 @@ class EngineClassifier(OnEngine, Classifier[Any, Any]):
         return super().features(encoded, batch_size, through=through, **options)  # type: ignore[safe-super]
 
     def logits(self, encoded: Sequence[Any], batch_size: int = BATCH_SIZE, **options: Any) -> Tensor:
-        return self._head(self.features(encoded, batch_size, **options), "logits")
+        return self.checked(self._head(self.features(encoded, batch_size, **options), "logits"))

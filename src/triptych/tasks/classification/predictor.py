@@ -67,7 +67,7 @@ class Classifier(Predictor[Config, Described, Any]):
         with torch.no_grad(), full_precision(self.device):
             if self.has_own_forward:  # Training has called the user's own.
                 return self.features(encoded, batch_size, through=self.network, **options).cpu()
-            return self.network.head(self.features(encoded, batch_size, **options)).cpu()
+            return self.checked(self.network.head(self.features(encoded, batch_size, **options)).cpu())
 
     def embed(self, inputs: Iterable[Any], *, batch_size: int = BATCH_SIZE, **options: Any) -> Tensor:
         """(inputs, width): the vectors that the classification head is given."""
@@ -168,7 +168,8 @@ class Classifier(Predictor[Config, Described, Any]):
         @full_precision(self.device)
         def probabilities_without(masks: list[Tensor]) -> Tensor:
             self.require_head()
-            return probabilities(self.network(without(masks).to(self.device)).cpu() / self.temperature, multilabel)
+            logits = self.checked(self.network(without(masks).to(self.device)).cpu())
+            return probabilities(logits / self.temperature, multilabel)
 
         explained = (
             None if not self.classes else torch.Tensor.max if multilabel or self.classes.scale else leading_logit
