@@ -1,6 +1,7 @@
 """A LoRA adapter that PEFT has saved, and merging it into the weights of its base."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -58,8 +59,9 @@ class Adapter:
         """By their names in the model, without PEFT's wrappers."""
         files = [self.folder / name for name in ADAPTER_WEIGHT_FILES if (self.folder / name).is_file()]
         require(files, f"{self.name} has {ADAPTER_FILE}, and no {ADAPTER_WEIGHT_FILES[0]}.")
-        wrappers = re.compile(r"^base_model\.model\.|(token_adapter\.)?base_layer\.")
-        return {wrappers.sub("", name): tensor.float() for name, tensor in read_tensors(files[0]).items()}
+        wrappers = re.compile(r"^base_model\.model\.|(token_adapter\.)?base_layer\.|modules_to_save\.")
+        saved = {name: tensor for name, tensor in read_tensors(files[0]).items() if ".original_module." not in name}
+        return {wrappers.sub("", name): tensor.float() for name, tensor in saved.items()}
 
     def changed_config(self, config: dict[str, Any]) -> dict[str, Any]:
         """The base's config.json, with the head and the vocabulary that the adapter brings."""
@@ -86,8 +88,8 @@ class Adapter:
     def classifies(self) -> bool:
         return self.options.get("task_type") == "SEQ_CLS"
 
-    def merge_into(self, weights: dict[str, Tensor], backbone: str) -> None:
-        """`weights` have their published names, without the `backbone` prefix."""
+    def merge_into(self, weights: dict[str, Tensor], saved_name: Callable[[str], str]) -> None:
+        """`saved_name` turns a name within the running model into that among the `weights`."""
         parts: dict[str, dict[str, Tensor]] = {}
         table = next((name for name in ("wte.weight", "embed_tokens.weight") if name in weights), None)
         if table and any(map(_is_table, self.tensors)):
@@ -96,9 +98,9 @@ class Adapter:
             if found := _PART.fullmatch(name):
                 parts.setdefault(found[1], {})[found[2]] = tensor
             else:
-                weights[name.removeprefix(backbone)] = tensor
+                weights[saved_name(name)] = tensor
         for module, own in parts.items():
-            weight, bias = (f"{module.removeprefix(backbone)}.{part}" for part in ("weight", "bias"))
+            weight, bias = (saved_name(f"{module}.{part}") for part in ("weight", "bias"))
             require(weight in weights, f"{self.name}: its adapter is for {module}, which its base lacks.")
             if "lora_B.bias" in own:
                 require(bias in weights, f"{self.name}: its lora_bias needs a bias in {module}, which has none.")
@@ -111,7 +113,6 @@ class Adapter:
         if (rows := parts.pop("token_adapter.trainable_tokens_delta", None)) is not None:
             chosen = self.options["trainable_token_indices"]
             if isinstance(chosen, dict):
-                # An output layer that is not named shares the rows of the table that it is tied to.
                 chosen = chosen[max(chosen, key=module.endswith)]
             return weight.index_copy(0, torch.tensor(chosen), rows)
         is_table = "lora_embedding_A" in parts
@@ -135,7 +136,5 @@ class Adapter:
 
 
 def _is_table(name: str) -> bool:
-    """Whether a tensor belongs to the input or the output embeddings."""
-    return bool(
-        re.fullmatch(rf"((.*\.)?({'|'.join(_INPUT_TABLES)})|lm_head)\.(weight|lora_.*|token_adapter\..*)", name)
-    )
+    """Whether a tensor changes the input or the output embeddings alone. Trainable tokens change both, if tied."""
+    return bool(re.fullmatch(rf"((.*\.)?({'|'.join(_INPUT_TABLES)})|lm_head)\.(weight|lora_.*)", name))

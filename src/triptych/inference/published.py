@@ -134,6 +134,8 @@ class Family:
     """The prefix of its weights in a model with a head."""
     further_weights: Callable[[Published], dict[str, Tensor]] = lambda _model: {}
     """Reads those that lie in other files than the model's own, under their names here."""
+    renamed: Mapping[str, str] = field(default_factory=dict)
+    """Patterns for the names that transformers gives modules once loaded, and so in an adapter, with the saved ones."""
 
 
 _IN_EVERY_FAMILY: dict[str, object] = {"pruned_heads": {}, "quantization_config": None, "auto_map": None}
@@ -169,7 +171,9 @@ def read_published(model: Published) -> StoredModel:
     require(weight_files(folder), f"{model.name} has no {WEIGHT_FILES[0]}, or lacks one of its shards.")
 
     def read_weights() -> dict[str, Tensor]:
-        weights = Reading(model.name, folder, family.backbone, model.adapter)
+        weights = Reading(model.name, folder, family.backbone)
+        if model.adapter:
+            weights.merge(model.adapter, family.renamed)
         family.convert(weights, config, description)
         return weights.finish() | family.further_weights(model)
 

@@ -106,17 +106,18 @@ def _open(model: Published, lowercase: bool) -> tuple[Any, dict[str, bytes]]:
         theirs.is_fast or kind == "MarianTokenizer",
         f"{model.name}: its tokenizer is a {kind}, which has steps in Python that Triptych cannot reproduce.",
     )
-    files, changes = _files_in(own.folder), {"tokenizer_class": kind}
+    files, changes = _files_in(own.folder), dict[str, Any]()
+    if str(stated).removesuffix("Fast") not in (type(theirs).__name__, kind.removesuffix("Fast")):
+        changes = {"tokenizer_class": kind}  # It came from the model's type, which an export may change.
     if lowercase and "Lowercase" not in str(normalizer := theirs.backend_tokenizer.normalizer):
-        theirs.backend_tokenizer.normalizer = normalizers.Sequence(
-            [normalizers.Lowercase(), *filter(None, [normalizer])]
-        )
+        steps = [normalizers.Lowercase(), *([] if normalizer is None else [normalizer])]
+        theirs.backend_tokenizer.normalizer = normalizers.Sequence(steps)
         with tempfile.TemporaryDirectory() as saved:
             theirs.save_pretrained(saved)
             files = _files_in(Path(saved))
         # A model's own class would build its normaliser anew.
         changes = {"tokenizer_class": GENERIC_CLASS, "model_input_names": theirs.model_input_names}
-    if changes["tokenizer_class"].removesuffix("Fast") != str(stated).removesuffix("Fast"):
+    if changes:
         files[SETTINGS_FILE] = json.dumps(json.loads(files.get(SETTINGS_FILE, "{}")) | changes, indent=2).encode()
     return theirs, files
 

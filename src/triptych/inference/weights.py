@@ -66,15 +66,25 @@ class Weights(ABC):
 
 
 class Reading(Weights):
-    def __init__(self, name: str, folder: Path, backbone: str, adapter: Adapter | None = None) -> None:
+    def __init__(self, name: str, folder: Path, backbone: str) -> None:
         self._name, self._ours, self._used = name, dict[str, Tensor](), set[str]()
         self._theirs = {
             _modern(key.removeprefix(backbone)): tensor
             for file in weight_files(folder)
             for key, tensor in read_tensors(file).items()
         }
-        if adapter:
-            adapter.merge_into(self._theirs, backbone)
+        self._backbone = backbone
+
+    def merge(self, adapter: Adapter, renamed: Mapping[str, str]) -> None:
+        """`renamed` is as in Family."""
+
+        def saved_name(name: str) -> str:
+            name = name.removeprefix(self._backbone)
+            for pattern, saved in renamed.items():
+                name = re.sub(pattern, saved, name)
+            return name
+
+        adapter.merge_into(self._theirs, saved_name)
 
     def link(self, ours: Sequence[str], theirs: Sequence[str], read: Conversion, write: Conversion) -> None:
         for name in theirs:

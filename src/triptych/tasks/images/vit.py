@@ -104,7 +104,27 @@ def _publish_dinov2(draft: Draft) -> dict[str, Any]:
     }
 
 
-VIT = Family(["ViTModel", "ViTForImageClassification"], {"qkv_bias": True}, _describe, _convert, _publish_vit, "vit.")
+_RENAMED = {
+    **{rf"attention\.{name[0]}_proj": f"attention.attention.{name}" for name in ("query", "key", "value")},
+    r"attention\.o_proj": "attention.output.dense",
+    r"mlp\.down_proj": "mlp.weights_out",
+}
+_RENAMED_IN_VIT = {r"^layers\.": "encoder.layer.", r"mlp\.fc1": "intermediate.dense", r"mlp\.fc2": "output.dense"}
+VIT = Family(
+    ["ViTModel", "ViTForImageClassification"],
+    {"qkv_bias": True},
+    _describe,
+    _convert,
+    _publish_vit,
+    "vit.",
+    renamed=_RENAMED | _RENAMED_IN_VIT,
+)
 DINOV2 = Family(
-    ["Dinov2Model", "Dinov2ForImageClassification"], {"qkv_bias": True}, _describe, _convert, _publish_dinov2, "dinov2."
+    ["Dinov2Model", "Dinov2ForImageClassification"],
+    {"qkv_bias": True},
+    _describe,
+    _convert,
+    _publish_dinov2,
+    "dinov2.",
+    renamed=_RENAMED,
 )
