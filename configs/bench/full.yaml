@@ -52,6 +52,7 @@ tasks:
       model.core: {width: 512, heads: 8, layers: 6, feedforward: 2048, dropout: 0.0}
       model.test_longer: [2, 4]
       data.path: Salesforce/wikitext
+      data.rows_are_lines: true
       data: {subset: wikitext-103-raw-v1, vocabulary_size: 16000, max_length: 512, batch_tokens: 32768}
       trainer: {max_epochs: 1, val_check_interval: 0.1}
   translation:
@@ -65,7 +66,9 @@ tasks:
     settings:
       model.core: {width: 256, heads: 4, layers: 4, feedforward: 1024}
       data.path: nyu-mll/multi_nli
-      data: {text_column: [premise, hypothesis], label_column: label, batch_size: 256, token_dropout: 0.0}
+      # The test labels are not public, so published scores are on validation_matched. The mismatched set validates.
+      data.test_split: validation_matched
+      data: {text_column: premise, pair_column: hypothesis, label_column: label, batch_size: 256, token_dropout: 0.0}
       data.train_crop: null
       checkpoint.monitor: accuracy
       trainer.max_epochs: 5

@@ -1,7 +1,9 @@
 import random
 from collections import Counter
+from unicodedata import normalize
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import sparse
@@ -16,10 +18,12 @@ SPLITS = ["train", "validation", "test"]
 @given(st.lists(st.tuples(st.integers(1, 40), st.integers(0, 12), st.integers(0, 3)), min_size=1, max_size=80))
 def test_duplicates_and_groups_stay_together_and_every_class_stays_in_train(rows):
     digests, groups, labels = np.array(rows).T
-    assigned, _ = carve(find_units(digests, groups), sparse.csr_array(np.eye(4, dtype=int)[labels]), [0.2, 0.2], 0)
+    grouped, count = np.flatnonzero(groups), len(rows)
+    units = find_units(count, np.r_[:count, grouped], np.r_[digests, 100 + groups[grouped]])
+    held = carve(units, sparse.csr_array(np.eye(4, dtype=int)[labels]), np.full(4, 3), np.ones(count, bool))
     for column in (digests, groups):
-        assert all(len(set(assigned[column == value])) == 1 for value in set(column) - {0})
-    assert set(labels[assigned == -1]) == set(labels)
+        assert all(len(set(held[column == value])) == 1 for value in set(column) - {0})
+    assert set(labels[~held]) == set(labels)
 
 
 def test_carving_is_stratified_on_data_sorted_by_class(tmp_path):
@@ -61,4 +65,61 @@ def test_max_train_and_max_test_read_part_of_each_split(tmp_path):
     assert data.summary["label_counts"] == {"train": [9] * 3, "validation": [1] * 3, "test": [3] * 3}
     assert set(reading.content(data, "test")) < set(rows[90:])
     pairs = tiny.write_table(tmp_path / "pairs" / "all.csv", tiny.pairs(), ("en", "de"))
-    assert len(reading.content(reading.translation(pairs, max_train=40))) == 40
+    sizes = reading.translation(pairs, max_train=40).summary["splits"]
+    assert sizes == {"train": 36, "validation": 4, "test": 15}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"min_validation": 200},
+        {"validation_fraction": 0.3},
+        {"max_train": 20},
+        {"lowercase": True},
+        {"tokens": "bytes"},
+    ],
+    ids=str,
+)
+def test_the_test_split_does_not_depend_on_other_settings(tmp_path, options):
+    path = tiny.write_table(tmp_path / "a.csv", tiny.documents())
+    assert content(documents(path, **options), "test") == content(documents(path), "test")
+
+
+def test_a_smaller_test_split_is_part_of_a_larger(tmp_path):
+    path = tiny.write_table(tmp_path / "a.csv", tiny.documents())
+    assert set(content(documents(path), "test")) < set(content(documents(path, test_fraction=0.3), "test"))
+
+
+def test_the_test_images_do_not_depend_on_their_size(tmp_path):
+    tiny.write_images(tmp_path)
+    small, large = (reading.images(tmp_path, image_size=size).corpus.splits["test"].tolist() for size in (4, 8))
+    assert small == large
+
+
+def parted(data, key):
+    """The keys that are in more than one split."""
+    found = [{key(text) for text, _ in content(data, split)} for split in SPLITS]
+    assert all(found)
+    return [own for own, count in Counter(own for keys in found for own in keys).items() if count > 1]
+
+
+@pytest.mark.parametrize("change", [str.upper, lambda t: t.replace(" ", " \t"), lambda t: normalize("NFD", t + " ")])
+def test_copies_that_differ_in_case_spacing_or_composition_stay_together(tmp_path, change):
+    rows = [(form(text), label) for text, label in tiny.documents() for form in (str, change)]
+    data = documents(tiny.write_table(tmp_path / "a.csv", rows))
+    assert not parted(data, lambda text: tuple(normalize("NFC", text).lower().split()))
+
+
+def test_documents_that_differ_only_past_the_models_length_stay_together(tmp_path):
+    rows = [(f"{n} {n} {n} {n} {text}", "ab"[n % 2]) for i, (text, _) in enumerate(tiny.documents()) for n in [i // 3]]
+    assert not parted(documents(tiny.write_table(tmp_path / "a.csv", rows), max_length=4), lambda t: t.split()[0])
+
+
+def test_a_pair_and_its_reverse_stay_together(tmp_path):
+    texts = [text for text, _ in tiny.documents(120)]
+    rows = [(*pair[::way], n % 2) for n, pair in enumerate(zip(texts[:60], texts[60:], strict=True)) for way in (1, -1)]
+    data = documents(tiny.write_table(tmp_path / "a.csv", rows, ["question1", "question2", "label"]))
+    assert not parted(data, lambda text: frozenset(text.split("\t")))
+    both_ways = [pair[::way] for pair in tiny.pairs() for way in (1, -1)]
+    data = reading.translation(tiny.write_table(tmp_path / "b.csv", both_ways, ["source", "target"]))
+    assert {pair[::-1] for pair in content(data, "test")} == set(content(data, "test"))

@@ -23,7 +23,7 @@ from triptych.places import cache_root
 logger = logging.getLogger(__name__)
 
 _SEALS = ".checksums.json"
-_LAYOUT = 7
+_LAYOUT = 8
 """Raise it when preparation gives other files for the same input."""
 _BYTES_ALWAYS_CHECKED = 1 << 30
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)

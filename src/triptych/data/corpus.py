@@ -13,18 +13,22 @@ import numpy as np
 import pyarrow as pa
 from scipy import sparse
 
+from triptych.data.carving import TEST, TRAIN, Rows, carve_missing
 from triptych.data.files.layout import SPLITS
-from triptych.data.reader import Example, Reader, Stored
+from triptych.data.former_splits import carve_as_formerly
+from triptych.data.groups import Groups
+from triptych.data.index import Index
+from triptych.data.marks import Marker, digest, input_marks
+from triptych.data.reader import Reader, Stored
 from triptych.data.shards import arrow_writer
-from triptych.data.splits import carve, find_units
+from triptych.data.splits import find_units
 from triptych.data.tokenizer import Tokenizer
+from triptych.data.trained_on import TRAINED_ON_FILE, TrainedOn, passage_marks
 from triptych.errors import listing, require
 from triptych.nn.tokens import Tokens
 
-_EXAMPLES, _SPLITS = "examples.arrow", "splits.npz"
+_EXAMPLES, _SPLITS, _GROUPS = "examples.arrow", "splits.npz", "groups"
 _ROWS_AT_ONCE = 256
-_COPIES = 5
-
 _CHARACTERS_AT_ONCE = 1 << 20
 
 
@@ -34,11 +38,13 @@ class Corpus:
     """Columns: `place`, `input` (text, an array's bytes, or the address of a `Stored` input), `target` (text, or label
     keys) and `other_references`."""
     splits: dict[str, np.ndarray]
+    groups: np.ndarray | None = None
+    """A number for each example, which the members of a group share."""
 
     @classmethod
     def open(cls, folder: Path) -> Self:
-        with np.load(folder / _SPLITS) as splits:
-            return cls(datasets.Dataset.from_file(str(folder / _EXAMPLES)).with_format("arrow"), dict(splits))
+        with np.load(folder / _SPLITS) as stored:
+            return cls(_open_examples(folder), {split: stored[split] for split in SPLITS}, stored.get(_GROUPS))
 
     def take(self, column: str, rows: Sequence[int] | np.ndarray) -> list[Any]:
         return self.examples[np.asarray(rows).tolist()][column].to_pylist()
@@ -57,37 +63,65 @@ class CorpusFacts:
     fingerprint: dict[str, str]
     """Of each split's examples in order, whatever file format they came in."""
     label_counts: dict[str, dict[str, int]]
+    grouped_by: list[str]
+    test_in_trained_groups: int
+    """Only the data's own splits can part a group."""
+    seen_by_ancestors: int
 
 
-class _Index:
-    """The few numbers per example that splitting needs."""
+def write_corpus(
+    folder: Path,
+    reader: Reader[Any],
+    input_type: pa.DataType,
+    target_type: pa.DataType,
+    marker: Marker = input_marks,
+    ancestors: TrainedOn | None = None,
+    *,
+    is_running_text: bool = False,
+) -> CorpusFacts:
+    """Streams the reader's examples to disk, and carves out the splits that the data lacks.
 
-    def __init__(self, *, has_labels: bool) -> None:
-        self.has_labels = has_labels
-        self.split, self.input, self.content, self.group = array("b"), array("Q"), array("Q"), array("Q")
-        self.label_ids, self.label_ends = array("i"), array("q", [0])
-        self.keys: dict[str, int] = {}
+    No held-out example is one that `ancestors` holds.
+    """
+    options, ancestors = reader.options, ancestors or TrainedOn()
+    index = Index(marker, Groups(options.group_column or None), has_labels=target_type == pa.list_(pa.string()))
+    _write_examples(folder, reader, index, input_type, target_type)
+    labels, classes = index.labels()
+    if index.has_labels:
+        _require_something_to_learn(labels, classes, reader)
+    assigned = np.array(index.split)
+    corpus = Corpus(_open_examples(folder), {})
+    excluded = TrainedOn() if options.allow_seen else ancestors
+    rows = _rows(index, excluded, corpus.stream("input") if is_running_text else ())
+    if options.rules == 2:
+        carved = carve_as_formerly(assigned, np.array(index.input), np.array(index.chosen_group), labels, options)
+    else:
+        carved = carve_missing(assigned, rows, reader)
+    splits = {split: np.flatnonzero(assigned == number) for number, split in enumerate(SPLITS)}
+    groups = index.groups.numbers()
+    arrays = splits if groups is None else splits | {_GROUPS: groups}
+    np.savez(folder / _SPLITS, allow_pickle=False, **arrays)
 
-    def add(self, split: str, example: Example, digest: int) -> None:
-        self.split.append(SPLITS.index(split))
-        self.input.append(digest)
-        self.content.append(_digest(f"{self.input[-1]}{example.target!r}{list(example.other_references) or ''}"))
-        self.group.append(_digest(example.group) if example.group else 0)
-        # Examples whose target is a text, or that have no label, form a stratum of their own.
-        keys = (example.target if self.has_labels else []) or [""]
-        self.label_ids.extend(self.keys.setdefault(key, len(self.keys)) for key in keys)
-        self.label_ends.append(len(self.label_ids))
+    trained = TrainedOn(marks[assigned[numbers] == TRAIN] for numbers, marks in (index.marks, index.groups.marks()))
+    passages = passage_marks(corpus.stream("input", splits["train"]) if is_running_text else ())
+    TrainedOn([ancestors.marks, trained.marks, passages]).write(folder / TRAINED_ON_FILE)
+    contents, is_test = np.array(index.content), assigned == TEST
+    return CorpusFacts(
+        carved,
+        test_in_train=int((_is_held(trained, *index.marks, len(assigned)) & is_test).sum()),
+        fingerprint={name: hashlib.sha256(contents[own].tobytes()).hexdigest()[:16] for name, own in splits.items()},
+        label_counts={
+            name: dict(zip(classes, labels[own].sum(0).tolist(), strict=True)) for name, own in splits.items()
+        },
+        grouped_by=rows.grouped_by if options.rules > 2 or options.group_column else [],
+        test_in_trained_groups=0 if groups is None else int(np.isin(groups[is_test], groups[splits["train"]]).sum()),
+        seen_by_ancestors=int(rows.is_seen.sum()),
+    )
 
-    def labels(self) -> tuple[sparse.csr_array, list[str]]:
-        """An (examples, classes) matrix, and the classes' keys in sorted order."""
-        matrix = sparse.csr_array((np.ones(len(self.label_ids), dtype=np.int32), self.label_ids, self.label_ends))
-        keys = sorted(self.keys)
-        return matrix[:, [self.keys[key] for key in keys]], keys
 
-
-def write_corpus(folder: Path, reader: Reader[Any], input_type: pa.DataType, target_type: pa.DataType) -> CorpusFacts:
-    """Streams the reader's examples to disk, and carves out the splits that the data lacks."""
-    index = _Index(has_labels=target_type == pa.list_(pa.string()))
+def _write_examples(
+    folder: Path, reader: Reader[Any], index: Index, input_type: pa.DataType, target_type: pa.DataType
+) -> None:
     schema = pa.schema(
         {"place": pa.string(), "input": input_type, "target": target_type, "other_references": pa.list_(pa.string())}
     )
@@ -96,78 +130,43 @@ def write_corpus(folder: Path, reader: Reader[Any], input_type: pa.DataType, tar
             for example in examples:
                 is_bytes = isinstance(example.input, np.ndarray) and not pa.types.is_list(input_type)
                 stored = example.input.tobytes() if is_bytes else example.input
-                stored, digest = stored if isinstance(stored, Stored) else (stored, _digest(stored))
+                stored, input_digest = stored[:2] if isinstance(stored, Stored) else (stored, digest(stored))
                 append(example.place.encode(errors="replace"), stored, example.target, example.other_references)
                 index.has_labels &= reader.has_classes
-                index.add(split, example, digest)
+                index.add(split, example, input_digest)
             require(index.split, f"{reader.options.path} holds no training examples that can be used.")
-    labels, keys = index.labels()
+
+
+def _open_examples(folder: Path) -> datasets.Dataset:
+    return datasets.Dataset.from_file(str(folder / _EXAMPLES)).with_format("arrow")
+
+
+def _require_something_to_learn(labels: sparse.csr_array, keys: list[str], reader: Reader[Any]) -> None:
     names = [key for key in keys if key]
     require(
-        len(names) >= 2 or not index.has_labels,
+        len(names) >= 2,
         f"{reader.options.path}: all training examples have the one class {listing(names) or 'of no label'}, "
         "and a classifier needs two. Is --data.label_column right?",
     )
-    if index.has_labels and (
-        everywhere := [key for key, n in zip(keys, labels.sign().sum(0), strict=True) if n == labels.shape[0]]
-    ):
+    if everywhere := [key for key, n in zip(keys, labels.sign().sum(0), strict=True) if n == labels.shape[0]]:
         found = f"{reader.options.path}: every example has the label{'s' * (len(everywhere) > 1)} {listing(everywhere)}"
         require(everywhere != names, f"{found}, so there is nothing to learn. A label vector may hold only 0 and 1.")
         reader.report.warn(f"{found}, which any model will get right.")
-    assigned, digests = np.array(index.split), np.array(index.input)
-    carved = _carve_missing(assigned, digests, np.array(index.group), labels, keys, reader)
-    splits = {split: np.flatnonzero(assigned == number) for number, split in enumerate(SPLITS)}
-    np.savez(folder / _SPLITS, allow_pickle=False, **splits)
-    overlap, contents = int(np.isin(digests[splits["test"]], digests[splits["train"]]).sum()), np.array(index.content)
-    fingerprint = {split: hashlib.sha256(contents[rows].tobytes()).hexdigest()[:16] for split, rows in splits.items()}
-    counts = {split: dict(zip(keys, labels[rows].sum(0).tolist(), strict=True)) for split, rows in splits.items()}
-    return CorpusFacts(carved, overlap, fingerprint, counts)
 
 
-def _carve_missing(
-    assigned: np.ndarray,
-    digests: np.ndarray,
-    groups: np.ndarray,
-    labels: sparse.csr_array,
-    keys: list[str],
-    reader: Reader[Any],
-) -> list[str]:
-    """Moves rows of `assigned` from train to each split that has none, and returns those splits."""
-    options = reader.options
-    missing = [split for number, split in enumerate(SPLITS) if number not in assigned]
-    rows = np.flatnonzero(assigned == 0)
-    if not (missing := [split for split in missing if split != "validation" or options.carves_validation(len(rows))]):
-        return []
-    fractions = [min(getattr(options, f"{split}_fraction"), options.max_held_out / len(rows)) for split in missing]
-    units = find_units(digests[rows], groups[rows])
-    chosen, too_small = carve(units, labels[rows], fractions, options.split_seed)
-    if chosen.max() < 0 and not groups.any() and len(rows) >= _COPIES * (distinct := units.max() + 1):
-        # Such data is made up to try the program. Its held-out splits can only be copies.
-        chosen, too_small = carve(np.arange(len(rows)), labels[rows], fractions, options.split_seed)
-        reader.report.warn(
-            f"The {len(rows):,} examples are copies of only {distinct:,}, which are in every split. The scores "
-            "say nothing of new examples."
-        )
-    for number, split in enumerate(missing):
-        require(
-            number in chosen,
-            f"{options.path} has too few distinct {'groups' if options.group_column else 'examples'}"
-            f"{' of each class' if len(keys) > 1 else ''} to carve a {split} split from its {len(rows):,} rows. "
-            f"{reader.least_needed}".rstrip(),
-        )
-        assigned[rows[chosen == number]] = SPLITS.index(split)
-    if small := [keys[label] for label in too_small if keys[label]]:
-        reader.report.warn(
-            f"Too small to split, and so only in train: the class{'es' * (len(small) > 1)} {listing(small)}."
-        )
-    return missing
+def _rows(index: Index, ancestors: TrainedOn, passages: Iterable[str]) -> Rows:
+    count, own, of_groups = len(index.split), index.marks, index.groups.marks()
+    units = find_units(count, *(np.concatenate(parts) for parts in zip(own, of_groups, strict=True)))
+    is_seen = _is_held(ancestors, *own, count)
+    if ancestors:
+        is_seen[[row for row, passage in enumerate(passages) if ancestors.holds_part_of(passage)]] = True
+    has_seen_group = _is_held(ancestors, *of_groups, count)
+    return Rows(index.keys, units, is_seen, has_seen_group, *index.labels(), index.groups.joining())
 
 
-def _digest(content: Any) -> int:
-    """Of a text, of bytes, or of numbers."""
-    if not isinstance(content, bytes):
-        content = content.encode() if isinstance(content, str) else np.asarray(content).tobytes()
-    return int.from_bytes(hashlib.sha256(content).digest()[:8])
+def _is_held(record: TrainedOn, rows: np.ndarray, marks: np.ndarray, count: int) -> np.ndarray:
+    """True for each of `count` examples that has a mark in the record."""
+    return np.bincount(rows[record.holds(marks)], minlength=count) > 0
 
 
 class TokenStore:

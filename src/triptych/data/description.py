@@ -1,6 +1,8 @@
 """What the data decides about a model. It is saved with the run, and the user never types it."""
 
-from dataclasses import asdict, dataclass
+import hashlib
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any, TypeVar
 
 from triptych.data.tokenizer import Tokenizer
@@ -82,10 +84,13 @@ class Preprocessing:
 
     description: Any
     tokenizer: Tokenizer | None
+    trained_on: Path | None = field(default=None, kw_only=True)
+    """The file that records what it and its ancestors were trained on. A published model has none."""
 
     @property
     def identity(self) -> list[object]:
-        return [self.description.identity, self.tokenizer and self.tokenizer.to_json()]
+        record = self.trained_on and hashlib.sha256(self.trained_on.read_bytes()).hexdigest()
+        return [self.description.identity, self.tokenizer and self.tokenizer.to_json(), record]
 
 
 Described = TypeVar("Described", bound=Description)

@@ -2,7 +2,7 @@ import hashlib
 import json
 import logging
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
@@ -18,10 +18,13 @@ from triptych.data.code_version import version_of
 from triptych.data.corpus import Corpus, CorpusFacts, write_corpus
 from triptych.data.description import Described
 from triptych.data.loader import Batch, PlannedData
+from triptych.data.marks import input_marks
 from triptych.data.options import having_role
 from triptych.data.plan import BatchPlan, ExamplePlan, Shard, evaluation_shards
 from triptych.data.reader import Example, Options, Reader
 from triptych.data.tokenizer import TOKENIZER_FILE, Tokenizer
+from triptych.data.trained_on import TRAINED_ON_FILE, TrainedOn
+from triptych.errors import listing
 
 logger = logging.getLogger(__name__)
 
@@ -49,6 +52,8 @@ class DataModule(PlannedData, Generic[Options, Described]):
     """How an example is stored. A list of strings holds classes, which the splits then keep in proportion."""
     is_running_text: ClassVar[bool] = False
     """Whether examples are cut from longer texts, at places that differ from file to file."""
+    is_generated: ClassVar[bool] = False
+    """Whether training draws new examples at every step, and so has none to record."""
     epochs_on_plenty: ClassVar[int] = 6
     fine_tuning: ClassVar[Length | None] = None
     """How long a run from a pretrained model is, if that differs."""
@@ -69,6 +74,10 @@ class DataModule(PlannedData, Generic[Options, Described]):
     @abstractmethod
     def collate(self, rows: np.ndarray) -> Batch:
         """A training batch, as tensors with one row an example."""
+
+    def marks(self, examples: list[Example]) -> Iterable[Sequence[int]]:
+        """Hashes of each example, of which copies share one. A task adds those of what its model reads."""
+        return input_marks(examples)
 
     def batch_of(self, shard: Shard) -> Batch:
         """For a task whose batches depend on more than their rows, such as the epoch."""
@@ -152,11 +161,18 @@ class DataModule(PlannedData, Generic[Options, Described]):
     def tokenizer(self) -> Tokenizer | None:
         return Tokenizer.load(self.folder) if (self.folder / TOKENIZER_FILE).is_file() else None
 
+    @property
+    def trained_on(self) -> Path | None:
+        """The record of what a model trains on here, and of what its ancestors did. Older runs kept none."""
+        return None if self.is_generated or self.options.rules == 2 else self.folder / TRAINED_ON_FILE
+
     def examples(self, rows: np.ndarray) -> Iterator[Example]:
         """The rows as the reader gave them."""
         columns = (self.corpus.stream(column, rows) for column in ("place", "input", "target", "other_references"))
+        groups = [""] * len(rows) if self.corpus.groups is None else map(str, self.corpus.groups[rows])
         return (
-            Example(place, given, target, "", others) for place, given, target, others in zip(*columns, strict=True)
+            Example(place, given, target, group, others)
+            for place, given, target, others, group in zip(*columns, groups, strict=True)
         )
 
     def evaluation_examples(self, rows: np.ndarray) -> list[Example]:
@@ -170,7 +186,9 @@ class DataModule(PlannedData, Generic[Options, Described]):
         return evaluation_shards(rows, _EVALUATION_BATCH, rank, ranks)
 
     def _write_corpus(self, folder: Path, reader: Any) -> CorpusFacts:
-        return write_corpus(folder, reader, self.input_type, self.target_type)
+        ancestors = TrainedOn.read(self.inherited.trained_on if self.inherited else None)
+        kinds = self.input_type, self.target_type
+        return write_corpus(folder, reader, *kinds, self.marks, ancestors, is_running_text=self.is_running_text)
 
     def _prepare(self, folder: Path, reader: Reader[Options]) -> None:
         logger.info(f"Preparing {self.options.path}")
@@ -180,13 +198,19 @@ class DataModule(PlannedData, Generic[Options, Described]):
         report = reader.report
         if facts.test_in_train:
             report.warn(f"{facts.test_in_train:,} of {len(corpus.splits['test']):,} test examples also occur in train.")
+        elif count := facts.test_in_trained_groups * bool(facts.grouped_by):
+            report.warn(
+                f"The data's own test split shares a {listing(facts.grouped_by)} with train, in {count:,} examples."
+            )
         summary = {
             "splits": {split: len(rows) for split, rows in corpus.splits.items()},
             "carved": facts.carved,
             "layout": [*reader.source.layout, *report.layout],
             "labels": [],
             "columns": report.columns,
-            "ignored_columns": report.ignored_columns,
+            "ignored_columns": [name for name in report.ignored_columns if name not in facts.grouped_by],
+            "grouped_by": facts.grouped_by,
+            "seen_by_ancestors": facts.seen_by_ancestors,
             **details,
             "test_in_train": facts.test_in_train,
             "skipped": report.skipped,

@@ -3,7 +3,7 @@
 from dataclasses import MISSING, dataclass, field, fields
 from typing import Any, Literal
 
-from triptych.errors import require_range
+from triptych.errors import require, require_range
 
 MAX_LENGTH = 1_000_000
 USUAL_FRACTION = 0.1
@@ -37,6 +37,8 @@ class DataOptions:
     """A file, a folder, a Hugging Face Hub id, or sample:NAME."""
     subset: str | None = option(None, "source")
     """The configuration of a hub data set, such as de-en."""
+    test_split: str | None = option(None, "source")
+    """The split of a hub data set to test on, such as validation_matched. Default: the one named test."""
     encoding: str | None = option(None, "source")
     """Encoding of text files. Default: UTF-8, UTF-16 or Windows-1252, whichever they are."""
     sheet: str | None = option(None, "table")
@@ -47,8 +49,12 @@ class DataOptions:
     """The stored format whose rules read and split the data. An older run keeps 2, and so its examples."""
     skip_bad: bool = option(False, "source")
     """Skip and count examples that cannot be used, instead of stopping at the first."""
-    group_column: str | None = option(None, "preparation")
-    """Examples that share this column's value stay in one split."""
+    group_column: bool | str | None = option(None, "table", "kept")
+    """Rows that share its value stay in one split; false for none. Default: columns such as patient_id."""
+    split_column: bool | str | None = option(None, "table")
+    """The column that marks each row's split; false for none. Default: one that plainly does, such as is_valid."""
+    allow_seen: bool = option(False, "preparation")
+    """Validate and test also on examples that model.pretrained, or a run before it, was trained on."""
     validation_fraction: float = option(USUAL_FRACTION, "preparation")
     """Share carved from train for validation, if the data has no such split."""
     test_fraction: float = option(USUAL_FRACTION, "preparation")
@@ -56,7 +62,7 @@ class DataOptions:
     max_held_out: int = option(5000, "preparation")
     """About the most examples in a carved split."""
     max_train: int | None = option(None, "draw")
-    """Read at most this many examples of train, drawn at random and in each class's share. Carving comes after."""
+    """Use at most this many examples for train and a carved validation split, drawn in each class's share."""
     max_test: int | None = option(None, "draw")
     """The same for the data's own test split."""
     split_seed: int = option(0, "draw")
@@ -72,3 +78,5 @@ class DataOptions:
         require_range(self, "data.", "validation_fraction", "test_fraction", low=0.0001, high=0.45)
         require_range(self, "data.", "max_held_out", "max_train", "max_test", low=1)
         require_range(self, "data.", "num_workers", "split_seed", low=0)
+        for name in ("group_column", "split_column"):
+            require(getattr(self, name) is not True, f"data.{name} takes the name of a column, or false.")

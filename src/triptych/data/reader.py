@@ -4,28 +4,22 @@ import contextlib
 import itertools
 import os
 from abc import ABC, abstractmethod
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 from triptych.data.files.archives import is_archive
+from triptych.data.files.columns import LABEL, column_names, obvious_columns
 from triptych.data.files.formats import open_table
 from triptych.data.files.kinds import WORKBOOKS, is_table, suffix_of
-from triptych.data.files.layout import (
-    SCRIPTS,
-    SPLITS,
-    data_entries,
-    entries,
-    folder_split,
-    is_paperwork,
-    split_named,
-    walk,
-)
-from triptych.data.files.table import HeaderHint, Row, Table, match_column, plain
-from triptych.data.options import DataOptions
+from triptych.data.files.layout import SCRIPTS, SPLITS, data_entries, entries, folder_split, is_paperwork, walk
+from triptych.data.files.names import entity_of
+from triptych.data.files.split_column import SplitColumn, find_split_column
+from triptych.data.files.table import HeaderHint, Row, Table, columns_meant, match_column, plain
+from triptych.data.options import DataOptions, having_role
 from triptych.data.sources import Part, Source, locate
 from triptych.data.splits import draw
 from triptych.data.text import cell_text
@@ -88,7 +82,13 @@ class Stored(NamedTuple):
 
     address: str
     digest: int
-    """Of its content. Splitting finds duplicates by it."""
+    """Of its content, as the model reads it."""
+    source_digest: int
+    """Of what it was made from, which no setting changes."""
+
+
+Group = str | Mapping[str, str]
+"""What an example shares with its relatives, such as a patient's id. By column, it is only a guess."""
 
 
 class Example(NamedTuple):
@@ -97,7 +97,7 @@ class Example(NamedTuple):
     input: Any
     target: Any
     """A text, or a list of label keys."""
-    group: str = ""
+    group: Group = ""
     other_references: Sequence[str] = ()
     """Further right answers. They count in BLEU and chrF, and are not trained on."""
 
@@ -113,6 +113,8 @@ class Reader(ABC, Generic[Options]):
     """A sentence for when there are too few examples to split."""
     files_read: ClassVar[str] = ""
     """A sentence for when files are passed over."""
+    least_columns: ClassVar[int] = 1
+    """How many columns its examples need. In a table of no more, none can mark splits."""
     has_classes = True
     """Whether a target that is a list names classes. It is known once the first example is."""
 
@@ -123,6 +125,11 @@ class Reader(ABC, Generic[Options]):
         self.familiar_columns: dict[str, Any] = {}
         """By option, the columns of training. New data may use them, or have obvious ones of its own."""
         self._used_files: set[str] = set()
+        self._split_columns: dict[tuple[str, ...], SplitColumn | None] = {}
+        """By a table's name and columns."""
+        self._is_preparing = False
+        """Whether the examples are for training, as opposed to scoring a trained model."""
+        self._reads_marked_rows = False
 
     @cached_property
     def source(self) -> Source:
@@ -135,9 +142,12 @@ class Reader(ABC, Generic[Options]):
     def splits(self) -> Iterator[tuple[str, Iterator[Example]]]:
         """Train comes first, and must be read before the next split is."""
         require("train" in self.source.parts, f"{self.options.path} has no training split: name one 'train'.")
+        self._is_preparing = True
         for split in SPLITS:
             if split in self.source.parts:
                 yield split, self.read(split)
+            if split in self._marked_splits():
+                yield split, self.read_marked(split)
         if self.source.folder:
             self._pass_over(entry for entry in entries(self.source.folder) if not self._was_unpacked(entry))
 
@@ -148,7 +158,30 @@ class Reader(ABC, Generic[Options]):
     def read(self, split: str) -> Iterator[Example]:
         return self._drawn(split, type(self).examples)
 
-    def table_rows(self, split: str, **roles: str) -> Iterator[tuple[str, list[str], str]]:
+    def read_marked(self, split: str) -> Iterator[Example]:
+        """The rows that a column of the training tables assigns to this held-out split."""
+        whole = self.source
+        sections = {split: whole.sections["train"]} if whole.sections else {}
+        self.source = replace(whole, parts={**whole.parts, split: whole.parts["train"]}, sections=sections)
+        self._reads_marked_rows = True
+        try:
+            yield from self.read(split)
+        finally:
+            self.source, self._reads_marked_rows = whole, False
+
+    def find_marked_splits(self) -> list[str]:
+        """The held-out splits that a column of the training tables marks, before any are read."""
+        examples = self._lookahead().examples("train")
+        next(examples, None)
+        if any(self._split_columns.values()):
+            deque(examples, 0)  # A later shard may hold another split.
+        return self._marked_splits()
+
+    def _marked_splits(self) -> list[str]:
+        found = [column.splits for column in self._split_columns.values() if column]
+        return [split for split in SPLITS[1:] if any(split in splits for splits in found)]
+
+    def table_rows(self, split: str, **roles: str) -> Iterator[tuple[str, list[str], Group]]:
         """For data in tables: each row's place, its text in the columns that `roles` name, and its group."""
         for part in self.source.parts[split]:
             is_folder = isinstance(part, Path) and part.is_dir()
@@ -162,6 +195,8 @@ class Reader(ABC, Generic[Options]):
         """A reader of the same source for looking ahead, so that nothing is reported or counted twice."""
         reader = type(self)(self.options)
         reader.source, reader.report = self.source, Report(skip_bad=True)
+        reader._split_columns, reader._is_preparing = self._split_columns, self._is_preparing
+        reader._reads_marked_rows = self._reads_marked_rows
         return reader
 
     def _drawn(self, split: str, examples: Callable[[Self, str], Iterator[Example]]) -> Iterator[Example]:
@@ -173,7 +208,10 @@ class Reader(ABC, Generic[Options]):
             strata = (
                 str(e.target) * (isinstance(e.target, list) and ahead.has_classes) for e in examples(ahead, split)
             )
-            found = itertools.compress(found, draw(strata, limit, self.options.split_seed))
+            chosen = draw(strata, limit, self.options.split_seed)
+            # A test split is carved from all the examples, and the draw then follows that.
+            if split != "train" or not self._is_preparing or self.options.rules == 2 or ahead._has_test():
+                found = itertools.compress(found, chosen)
         yield from found
         unread = self._pass_over(part for part in self.source.parts[split] if isinstance(part, Path))
         if names := [
@@ -181,6 +219,10 @@ class Reader(ABC, Generic[Options]):
         ]:
             count = "1 file is" if len(names) == 1 else f"{len(names):,} files are"
             self.report.warn(f"{count} not read for the {split} split ({listing(names, 3)}). {self.files_read}")
+
+    def _has_test(self) -> bool:
+        """Once train has been read. A competition's test split has no labels, and gives no examples."""
+        return "test" in self._marked_splits() or ("test" in self.source.parts and any(self.examples("test")))
 
     def _was_unpacked(self, entry: Path) -> bool:
         parts = (part for parts in self.source.parts.values() for part in parts if isinstance(part, Path))
@@ -203,37 +245,62 @@ class Reader(ABC, Generic[Options]):
         return unread
 
     def _open(self, part: Part, hint: HeaderHint, split: str = "train") -> Table:
-        if isinstance(part, Table):
-            return part
-        section = self.source.sections.get(split, self.options.sheet if suffix_of(part) in WORKBOOKS else None)
-        return open_table(self._use(part), hint, self.report.warn, self.options.encoding, section)
+        """The table or, if a column marks splits, its rows of this one."""
+        if not isinstance(table := part, Table):
+            section = self.source.sections.get(split, self.options.sheet if suffix_of(table) in WORKBOOKS else None)
+            table = open_table(self._use(table), hint, self.report.warn, self.options.encoding, section)
+        if split != "train" and not self._reads_marked_rows:  # Its file's name has settled its split.
+            return table
+        column = self._split_column(table)
+        return column.rows_of(table, split) if column else table
 
-    def _rows(self, table: Table, split: str, **roles: Sequence[str]) -> Iterator[tuple[Row, str]]:
+    def _split_column(self, table: Table) -> SplitColumn | None:
+        options, key = self.options, (table.name, *table.columns)
+        if options.split_column is False or (options.rules == 2 and self._is_preparing):
+            return None
+        if key not in self._split_columns:
+            chosen = (getattr(options, name) for name in having_role(options, "table") if name.endswith("_column"))
+            named = [name for choice in (*chosen, *self.familiar_columns.values()) for name in column_names(choice)]
+            taken = {column for name in named for column in columns_meant(name, table.columns)}
+            taken.update(obvious_columns(table, LABEL))
+            free = [name for name in table.columns if name not in taken] * (len(table.columns) > self.least_columns)
+            self._split_columns[key] = find_split_column(table, str(options.split_column or ""), free)
+        return self._split_columns[key]
+
+    def _rows(self, table: Table, split: str, **roles: Sequence[str]) -> Iterator[tuple[Row, Group]]:
         """The usable rows, each with its group. `roles` names the columns that the caller reads."""
-        name = self.options.group_column
-        groups = (
-            [match_column(name, table.columns, table.name, "--data.group_column")] if name and split == "train" else []
-        )
+        marks = self._split_columns.get((table.name, *table.columns))
+        named = {role: list(names) for role, names in roles.items()} | {"split": list(marks.names) if marks else []}
+        chosen = self._chosen_group(table, split)
+        guessed = [] if self.options.group_column is not None else _likely_groups(table, named)
         self.report.found(table.kind + " without a header" * (not table.has_header))
-        self.report.use_columns(table.columns, **{role: list(names) for role, names in roles.items()}, group=groups)
-        if len(self.source.parts) == 1 and split == "train":
-            self._warn_of_split_column(table)
+        self.report.use_columns(table.columns, **named, group=chosen)
         for row in table.rows():
             if row.problem:
                 self.report.bad(row.place, row.problem)
+            elif chosen and not row.is_blank:
+                yield row, cell_text(row.cells.get(chosen[0]))
             elif not row.is_blank:
-                yield row, cell_text(row.cells.get(groups[0])) if groups else ""
+                yield row, {name: cell_text(row.cells.get(name)) for name in guessed}
 
-    def _warn_of_split_column(self, table: Table) -> None:
-        for name in [name for name in table.columns if plain(name) in ("split", "usage", "set", "partition")][:1]:
-            if any(split_named(cell_text(cells.get(name))) for cells in table.sample(5)):
-                self.report.warn(
-                    f"The column {name!r} names splits, and is not followed: all rows are read together. To keep "
-                    "those splits, save each as a file or a sheet of its name."
-                )
+    def _chosen_group(self, table: Table, split: str) -> list[str]:
+        """Only the tables that splits are carved from must have data.group_column."""
+        if not isinstance(name := self.options.group_column, str) or not name:
+            return []
+        if self._is_preparing and split == "train":
+            return [match_column(name, table.columns, table.name, "--data.group_column")]
+        return columns_meant(name, table.columns)[:1]
 
     def _require_no_groups(self) -> None:
-        require(not self.options.group_column, f"data.group_column needs a table, and {self.options.path} holds none.")
+        for name in ("group_column", "split_column") if self._is_preparing else ():
+            require(not getattr(self.options, name), f"data.{name} needs a table, and {self.options.path} holds none.")
+
+
+def _likely_groups(table: Table, roles: Mapping[str, list[str]]) -> list[str]:
+    """The columns of ids, and the first text of a pair: a premise has several hypotheses, and a query passages."""
+    used = {name for names in roles.values() for name in names}
+    ids = [name for name in table.columns if name not in used and entity_of(name)]
+    return ids + (roles["text"][-1:] if "pair" in roles else [])
 
 
 def _identity(file: Path) -> str:

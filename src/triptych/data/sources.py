@@ -54,7 +54,7 @@ def locate(
     options: DataOptions, warn: Warn, classes: Collection[str] | None = None, *, wrappers: bool = True
 ) -> Source:
     """`classes` and `wrappers` are as for `innermost`."""
-    path, subset = options.path, options.subset
+    path = options.path
     if path.startswith("sample:"):
         names = [entry.name for entry in data_entries(SAMPLES) if entry.is_dir()]
         name = path.removeprefix("sample:")
@@ -62,9 +62,10 @@ def locate(
         path = str(SAMPLES / name)
     local = Path(path).expanduser()
     if _has_hub_card(local):
-        return _from_hub(str(local), subset, warn)
+        return _from_hub(str(local), options, warn)
     if local.exists():
-        require(subset is None, f"data.subset is for hub data sets, and {path} is not one.")
+        for key in ("subset", "test_split"):
+            require(getattr(options, key) is None, f"data.{key} is for hub data sets, and {path} is not one.")
         inner = innermost(local, classes, wrappers=wrappers and options.detect_layout)
         source = _in_folder(inner, warn) if inner.is_dir() else _in_file(inner, options, warn)
         root = next((above for above in [inner, *inner.parents] if above.parent.parent == unpacked_root()), None)
@@ -73,7 +74,7 @@ def locate(
         return replace(source, layout=[*["an archive"] * bool(root), *source.layout])
     looks_like_id = re.fullmatch(r"\w[\w.-]*/[\w.-]+", path) and not re.search(r"\.[a-z]{2,7}$", path, re.IGNORECASE)
     require(looks_like_id and not local.parent.exists(), f"{path} does not exist: check --data.path.")
-    return _from_hub(path, subset, warn)
+    return _from_hub(path, options, warn)
 
 
 def fetched(name: str, address: str, title: str, part: slice = slice(None)) -> Path:
@@ -119,14 +120,14 @@ def _has_hub_card(folder: Path) -> bool:
     return card.is_file() and bool(re.match(rb"---\s(?:(?!\n---).)*?\bconfigs:", card.read_bytes(), re.DOTALL))
 
 
-def _from_hub(name: str, subset: str | None, warn: Warn) -> Source:
+def _from_hub(name: str, options: DataOptions, warn: Warn) -> Source:
     import datasets
 
     from triptych.data.files.arrow import dataset_table
 
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     versions: list[str] = []
-    converted = None
+    subset, test, converted = options.subset, options.test_split, None
     try:
         if Path(name).is_dir():
             # `datasets` knows a local folder by its name and card alone, so each state of its files gets its own cache.
@@ -140,8 +141,9 @@ def _from_hub(name: str, subset: str | None, warn: Warn) -> Source:
         what = "cannot be read" if Path(name).exists() else "does not exist here, and cannot be loaded from the hub"
         raise InputError(f"{name} {what} ({cause}): check --data.path and --data.subset.") from error
     parts: dict[str, Sequence[Part]] = {}
-    for key in sorted(loaded, key=lambda key: (key not in SPLITS, key)):
-        split = split_named(key)
+    require(test in (None, *loaded), f"data.test_split is {test!r}, and {name} has the splits {listing(loaded)}.")
+    for key in sorted(loaded, key=lambda key: (key != test, key not in SPLITS, key)):
+        split = "test" if key == test else split_named(key)
         if split and split not in parts:
             parts[split] = [dataset_table(f"{name} ({key})", loaded[key])]
         else:

@@ -1,6 +1,6 @@
-"""Drawing part of a split, and carving validation and test splits out of train."""
+"""Drawing part of a split, and carving a held-out split out of train."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 import numpy as np
 from scipy import sparse
@@ -19,49 +19,53 @@ def draw(strata: Iterable[str], count: int, seed: int) -> np.ndarray:
     return chosen
 
 
-def find_units(digests: np.ndarray, groups: np.ndarray) -> np.ndarray:
-    """A number for each example, shared by those that must stay together: duplicates, and members of a group.
+def find_units(count: int, rows: np.ndarray, marks: np.ndarray) -> np.ndarray:
+    """A number for each of `count` examples, shared by those that marks link. Example `rows[i]` has `marks[i]`."""
+    distinct, places = np.unique(marks, return_inverse=True)
+    nodes = count + len(distinct)
+    links = sparse.coo_array((np.ones(len(rows), bool), (rows, count + places)), shape=(nodes, nodes))
+    return np.unique(connected_components(links, directed=False)[1][:count], return_inverse=True)[1]
 
-    A group of 0 is no group. The numbers follow the digests, so the order of the rows does not change a split.
+
+def in_drawing_order(units: np.ndarray, keys: np.ndarray, seed: int) -> np.ndarray:
+    """Numbers the units in a random order that follows from their own keys.
+
+    So the order of the rows changes no split, and an added example moves few others.
     """
-    distinct, texts = np.unique(digests, return_inverse=True)
-    grouped = np.flatnonzero(groups)
-    if not len(grouped):
-        return texts
-    names, members = np.unique(groups[grouped], return_inverse=True)
-    nodes = len(distinct) + len(names)
-    links = sparse.coo_array((np.ones(len(grouped)), (texts[grouped], len(distinct) + members)), shape=(nodes, nodes))
-    return np.unique(connected_components(links, directed=False)[1][texts], return_inverse=True)[1]
+    lowest = np.full(units.max() + 1, np.iinfo(np.uint64).max, np.uint64)
+    np.minimum.at(lowest, units, keys)
+    # The finaliser of SplitMix64.
+    mixed = lowest + np.uint64(0x9E3779B97F4A7C15 * (seed + 1) % 2**64)
+    mixed = (mixed ^ (mixed >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
+    mixed = (mixed ^ (mixed >> 27)) * np.uint64(0x94D049BB133111EB)
+    return np.argsort(np.argsort(mixed ^ (mixed >> 31), kind="stable"))[units]
 
 
-def carve(
-    units: np.ndarray, labels: sparse.csr_array, fractions: Sequence[float], seed: int
-) -> tuple[np.ndarray, list[int]]:
-    """Assigns each example to a held-out split, 0, 1, ..., or to train, -1, keeping each class's share.
-
-    `labels` is (examples, classes). A class with too few units to give one to every split stays whole in train;
-    such classes are returned too. Every class keeps an example in train.
-    """
+def by_unit(units: np.ndarray, labels: sparse.csr_array) -> sparse.csr_array:
+    """From (examples, classes) to (units, classes) counts."""
     membership = sparse.csr_array((np.ones(len(units), dtype=np.int64), (units, np.arange(len(units)))))
-    by_unit = sparse.csr_array(membership @ labels)
-    by_class = by_unit.tocsc()
-    totals, unit_counts = by_unit.sum(0), np.diff(by_class.indptr)
-    too_small = unit_counts <= len(fractions)
-    is_free = by_unit @ too_small == 0
-    assigned, in_train = np.full(by_unit.shape[0], -1), totals.copy()
-    held = np.zeros((len(fractions), len(totals)), dtype=np.int64)
-    random = np.random.default_rng(seed)
+    return sparse.csr_array(membership @ labels)
+
+
+def carve(units: np.ndarray, labels: sparse.csr_array, wanted: np.ndarray, is_free: np.ndarray) -> np.ndarray:
+    """True for the examples of the lowest units that give each class its `wanted` number.
+
+    `labels` is (examples, classes). A unit is taken only if all its examples are free. Every class keeps an example.
+    """
+    counts = by_unit(units, labels)
+    by_class, totals = counts.tocsc().sorted_indices(), counts.sum(0)
+    is_open = np.bincount(units, ~is_free) == 0
+    taken, held = np.zeros(len(is_open), bool), np.zeros_like(totals)
     # Rare classes choose first, as in iterative stratification (Sechidis et al., 2011).
     for label in np.argsort(totals, kind="stable"):
-        candidates = iter(random.permutation(by_class.indices[by_class.indptr[label] : by_class.indptr[label + 1]]))
-        for split, fraction in enumerate(fractions):
-            wanted = max(1, round(fraction * totals[label]))
-            while held[split, label] < wanted and (unit := next(candidates, None)) is not None:
-                span = slice(by_unit.indptr[unit], by_unit.indptr[unit + 1])
-                classes, counts = by_unit.indices[span], by_unit.data[span]
-                # A unit that holds most of a class would leave too little of it to learn from.
-                if is_free[unit] and (in_train[classes] > counts).all() and (2 * counts <= totals[classes]).all():
-                    assigned[unit], is_free[unit] = split, False
-                    in_train[classes] -= counts
-                    held[split, classes] += counts
-    return assigned[units], np.flatnonzero(too_small & (totals > 0)).tolist()
+        candidates = by_class.indices[by_class.indptr[label] : by_class.indptr[label + 1]]
+        for unit in candidates[is_open[candidates] & ~taken[candidates]]:
+            if held[label] >= wanted[label]:
+                break
+            span = slice(counts.indptr[unit], counts.indptr[unit + 1])
+            classes, sizes = counts.indices[span], counts.data[span]
+            # A unit that holds most of a class would leave too little of it to learn from.
+            if (held[classes] + sizes < totals[classes]).all() and (2 * sizes <= totals[classes]).all():
+                taken[unit] = True
+                held[classes] += sizes
+    return taken[units]

@@ -79,6 +79,13 @@ def _facts(summary: dict[str, Any]) -> list[str]:
         facts.append(f"{summary['vocabulary_size']:,} {_VOCABULARIES[summary.get('token_kind', 'subwords')]}")
     if summary["columns"]:
         facts.append(", ".join(f"{role} from {listing(names)}" for role, names in summary["columns"].items()))
+    if summary["grouped_by"] and summary["carved"]:
+        facts.append(
+            f"examples with the same {listing(summary['grouped_by'])} stay in one split, unless "
+            "--data.group_column is false"
+        )
+    if count := summary["seen_by_ancestors"]:
+        facts.append(f"{count:,} examples that model.pretrained was trained on are kept out of validation and test")
     if summary["ignored_columns"]:
         facts.append(f"{listing(summary['ignored_columns'])} ignored")
     if summary["skipped"]:

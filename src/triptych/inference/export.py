@@ -25,7 +25,7 @@ from triptych.inference.onnx import GRAPH_FILE, write_onnx
 from triptych.inference.predictor import Predictor
 from triptych.inference.published import Draft
 from triptych.inference.publishing import write_published
-from triptych.inference.storage import CONFIG_FILE, write_model
+from triptych.inference.storage import CONFIG_FILE, copy_trained_on, write_model
 from triptych.registry import code_in
 from triptych.version import __version__
 
@@ -49,6 +49,7 @@ def export_model(
     with _filling(folder) as partial:
         if transformers:
             draft = write_published(predictor, partial)
+            copy_trained_on(predictor.trained_on, partial)
             card = _published_card(predictor, draft, results)
             for caveat in draft.caveats:
                 logger.warning(caveat)

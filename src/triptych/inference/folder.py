@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 from triptych import atomic
 from triptych.errors import InputError, require
 
-FORMAT = 2
+FORMAT = 3
 """The version of all that a run stores: results.json, checkpoints and the model folder."""
 
 _DATA_SHAPE = {"path": str, "splits": {...: int}, "fingerprint": {...: str}}

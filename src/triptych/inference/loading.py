@@ -17,6 +17,7 @@ from pydantic import ValidationError
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from triptych.data.trained_on import TRAINED_ON_FILE
 from triptych.errors import InputError, listing, require
 from triptych.hardware import why_gpu_is_unusable
 from triptych.inference.adapters import ADAPTER_FILE
@@ -65,6 +66,7 @@ def _load_predictor(path: str | PathLike[str], device: Any, task: str | None, tr
     network = network.to(place).eval()
     predictor = kind(model.spec, network, model.config, model.description, model.tokenizer, model.temperature)
     predictor.seed, predictor.family, predictor.revisions = model.seed, model.family, model.revisions
+    predictor.trained_on = model.trained_on
     return predictor
 
 
@@ -135,6 +137,7 @@ def _open(path: str | PathLike[str], task: str | None, trust_code: bool) -> tupl
             is_known = not model.engine or model.engine in model.spec.predictor_type.engines
             require(is_known, f"{name} is for the unknown engine {model.engine!r}: upgrade Triptych to open it.")
     require(task in (None, model.spec.name), f"{name} holds a model of the {model.spec.name} task, and not of {task}.")
+    model = replace(model, trained_on=record if (record := folder / TRAINED_ON_FILE).is_file() else None)
     return folder, replace(model, read_weights=_reading(name)(model.read_weights))  # type: ignore[type-var]
 
 

@@ -150,7 +150,7 @@ class Scorer(ABC, Generic[Model, Record]):
 
     def report(self, records: Sequence[Record], data: "EvaluationData") -> dict[str, Any]:
         """What `evaluate` adds to the metrics: their `intervals`, and anything else."""
-        return {"intervals": resampled_intervals(len(records), self.resampler(records))}
+        return {"intervals": resampled_intervals(len(records), self.resampler(records), data.groups)}
 
     def resampler(self, records: Sequence[Record]) -> Callable[[np.ndarray], dict[str, float]]:
         """From the row numbers of a resample to its metrics. A task overrides this only to be faster."""
@@ -177,10 +177,20 @@ def sample_positions(count: int) -> np.ndarray:
     return np.unique(np.linspace(0, count - 1, _SAMPLES).astype(int))
 
 
-def resampled_intervals(count: int, measure: Callable[[np.ndarray], dict[str, float]]) -> dict[str, list[float]]:
-    """Of each value that `measure` gives for a resample, which it takes as row numbers."""
-    random = np.random.default_rng(0)
-    samples = [measure(random.integers(count, size=count)) for _ in range(RESAMPLES)]
+def resampled_intervals(
+    count: int, measure: Callable[[np.ndarray], dict[str, float]], groups: np.ndarray | None = None
+) -> dict[str, list[float]]:
+    """Of each value that `measure` gives for a resample, which it takes as row numbers.
+
+    Examples with the same number in `groups` are not independent, so they are drawn together.
+    """
+    random, size = np.random.default_rng(0), count if groups is None else groups.max() + 1
+
+    def resample() -> np.ndarray:
+        drawn = random.integers(size, size=size)
+        return drawn if groups is None else np.repeat(np.arange(count), np.bincount(drawn, minlength=size)[groups])
+
+    samples = [measure(resample()) for _ in range(RESAMPLES)]
     # A value that only a few examples have is missing from some resamples.
     names = dict.fromkeys(name for sample in samples for name in sample)
     return {name: np.percentile([own[name] for own in samples if name in own], [2.5, 97.5]).tolist() for name in names}

@@ -12,6 +12,7 @@ from torch import Tensor
 from triptych import atomic
 from triptych.data.description import Preprocessing, TextDescription
 from triptych.data.tokenizer import ORIGINAL_FILE, TOKENIZER_FILE, Tokenizer
+from triptych.data.trained_on import TRAINED_ON_FILE
 from triptych.errors import InputError, require
 from triptych.inference.checksums import file_checksums, pack_tensors, read_tensors, require_whole_files
 from triptych.inference.folder import FORMAT
@@ -71,6 +72,7 @@ def write_model(folder: Path, model: StoredModel) -> None:
         if plugin.file:
             with atomic.replacing(folder / name) as file:
                 file.write(code.text)
+    copy_trained_on(model.trained_on, folder)
     if model.tokenizer:
         atomic.write_text(folder / TOKENIZER_FILE, model.tokenizer.to_json())
     if model.tokenizer and model.tokenizer.original:
@@ -81,6 +83,12 @@ def write_model(folder: Path, model: StoredModel) -> None:
         (folder / ORIGINAL_FILE).unlink(missing_ok=True)
     stored["checksums"] = file_checksums(folder, checked)
     atomic.write_text(folder / CONFIG_FILE, json.dumps(stored, indent=2, ensure_ascii=False) + "\n")
+
+
+def copy_trained_on(record: Path | None, folder: Path) -> None:
+    if record and record.is_file():
+        with atomic.replacing(folder / TRAINED_ON_FILE) as file:
+            file.write(record.read_bytes())
 
 
 def read_model(folder: Path, stored: dict[str, Any], trust_code: bool) -> StoredModel:

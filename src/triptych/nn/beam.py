@@ -35,7 +35,7 @@ class SearchConfig:
     no_repeat_ngram: int = 0
     """Forbids repeating any run of this many tokens; 0 allows all."""
     max_length: int | None = None
-    """Most tokens in a translation. Default: three times its own source's, plus 20."""
+    """Most tokens in a translation. Default: it follows from its source's, as the training targets did."""
 
     def __post_init__(self) -> None:
         require_range(self, "", "beam_size", low=1, high=1000)

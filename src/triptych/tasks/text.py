@@ -13,6 +13,7 @@ from triptych import atomic
 from triptych.data.corpus import Corpus, encode_texts
 from triptych.data.description import Described
 from triptych.data.loader import Batch
+from triptych.data.marks import digest, folded
 from triptych.data.module import DataModule
 from triptych.data.options import MAX_LENGTH, DataOptions, option
 from triptych.data.text import Warn
@@ -68,6 +69,18 @@ class TextDataModule(DataModule[Options, Described]):
     @cached_property
     def summary(self) -> dict[str, Any]:
         return super().summary | {"token_kind": self.options.tokens}
+
+    def text_marks(self, texts: list[str], limit: int | None = None) -> list[list[int]]:
+        """Of each text, and of what the model reads of it: its first `limit` tokens, after its own normalising."""
+        if tokenizer := self.inherited and self.inherited.tokenizer:
+            starts = [tokenizer.shorten(text, limit) for text in texts] if limit else texts
+            read: list[Any] = [ids[:limit] for ids in tokenizer.encode(starts)]
+        elif limit and self.options.tokens == "subwords":
+            # The tokenizer is still to be trained, but no token spans two words.
+            read = [folded(" ".join(text.split(maxsplit=limit)[:limit])) for text in texts]
+        else:
+            read = [folded(text[:limit]) for text in texts]
+        return [[digest(folded(text)), digest(part)] for text, part in zip(texts, read, strict=True)]
 
     def write_tokenizer(
         self, folder: Path, corpus: Corpus, columns: Sequence[str], *, keep_layout: bool = False

@@ -16,8 +16,11 @@ from lightning import Trainer
 
 from triptych.core import CoreConfig
 from triptych.data.loader import PlannedData
+from triptych.data.options import DataOptions
 from triptych.errors import InputError, listing, require
 from triptych.inference.folder import RunFolder
+from triptych.inference.storage import StoredModel
+from triptych.ownership import is_stored_run
 from triptych.plugins import Plugin, entries, is_foreign
 from triptych.registry import TASKS, TaskSpec, find_task
 from triptych.training.callbacks import PanelConfig
@@ -25,7 +28,9 @@ from triptych.training.checkpoints import CheckpointConfig
 from triptych.training.config_files import (
     Preset,
     StoredSettings,
+    flatten,
     keys_of,
+    read_config,
     require_known,
     task_of,
     without_empty_sections,
@@ -84,10 +89,45 @@ class Config:
         origin = None
         if name := self.settings["model"].get("pretrained"):
             check_origin(name, origin := open_origin(name, self.spec.name, run), self.model, self.data)
+            origin = self._with_record(name, origin, run)
         return self.spec.build_data(self.data, self.settings["seed_everything"], origin)
+
+    def _with_record(self, name: str, origin: StoredModel, run: RunFolder | None) -> StoredModel:
+        """With the record of what it was trained on, which a run of an older format lacks."""
+        from triptych.training.ancestors import recovered_record
+
+        is_resumed = run and run.last_checkpoint.is_file() and run.origin.is_dir()
+        is_needless = self.data.rules == 2 or self.data.allow_seen or self.spec.data_type.is_generated  # type: ignore[attr-defined]
+        if origin.trained_on or is_resumed or is_needless:
+            return origin
+        return replace(origin, trained_on=recovered_record(name, self.spec.name))
+
+    def with_rules_of(self, run: RunFolder | None) -> Self:
+        """A run reads and splits its data by the rules that it began with. A new one takes today's, from any config."""
+        stored = flatten(read_config(run.config)) if run and is_stored_run(run.config) else None
+        config = self
+        for key in flatten(self.settings):
+            if re.fullmatch(r"data\.(\w+\.)?rules", key) and key not in self.flagged:
+                rules = DataOptions.rules if stored is None else stored.get(key, 2)
+                config = replace(
+                    config,
+                    settings=_with_value(config.settings, key.split("."), rules),
+                    data=_with_value(config.data, key.split(".")[1:], rules),
+                )
+        return config
 
     def build_module(self, data: PlannedData) -> TaskModule[Any, Any]:
         return self.spec.module_type(self.model, data)
+
+
+def _with_value(section: Any, path: list[str], value: Any) -> Any:
+    """A copy of nested dicts or dataclasses."""
+    if not path:
+        return value
+    name, *rest = path
+    if isinstance(section, dict):
+        return section | {name: _with_value(section[name], rest, value)}
+    return replace(section, **{name: _with_value(getattr(section, name), rest, value)})
 
 
 def _load_value(text: str) -> Any:

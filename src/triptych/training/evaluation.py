@@ -36,14 +36,15 @@ def build_scorer(data: EvaluationData, batch_size: int | None = None, **options:
 
 def evaluate_model(scorer: Scorer[Any, Any], data: EvaluationData) -> dict[str, Any]:
     """Its metrics with their intervals and whatever else the task reports, in the shape of results.json."""
-    records = _records(scorer, scorer.prepare(data.counting_overlap(data.examples())))
+    records = _records(scorer, data.noting_groups(scorer.prepare(data.counting_overlap(data.examples()))))
     require(records, f"{data.facts['path']} holds no examples to score.")
     evaluation, report = scorer.evaluation(records), scorer.report(records, data)
     intervals = of_test(report.pop("intervals"))
     if flat := [name for name, interval in intervals.items() if not has_width(interval)]:
         logger.warning(f"No interval is given for {listing(flat)}: {NO_WIDTH}.")
-    if len(flat) < len(intervals) and len(records) < FEWEST_EXAMPLES:
-        logger.warning("With so few examples, the intervals are narrower than the real uncertainty.")
+    if len(flat) < len(intervals) and data.facts.get("groups", len(records)) < FEWEST_EXAMPLES:
+        unit = "examples" if data.groups is None else "groups"
+        logger.warning(f"With so few {unit}, the intervals are narrower than the real uncertainty.")
     changing = {name: value for name, value in scorer.chosen.items() if name != "no_baseline"}
     leaks = data.folder.read_findings().get("leaks", [])
     for leak in leaks[:1]:
@@ -78,7 +79,7 @@ def _compared(
         new, old = (measure(rows) for measure in measures)
         return {name: new[name] - old[name] for name in new.keys() & old.keys()}
 
-    intervals = resampled_intervals(len(records), difference)
+    intervals = resampled_intervals(len(records), difference, data.groups)
     differences = {
         name: {"difference": value - before[name], "interval": found if found and has_width(found) else None}
         for name, value in metrics.items()

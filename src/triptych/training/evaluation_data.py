@@ -1,22 +1,21 @@
 """The examples that a trained model is scored on, and the --data.* options that say how."""
 
 import copy
-import hashlib
 import logging
 import re
-from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, replace
 from functools import cached_property, partial
 from typing import Any, cast
-from unicodedata import normalize
 
 import numpy as np
 
 from triptych.data.description import Preprocessing
+from triptych.data.groups import Groups
 from triptych.data.module import DataModule
 from triptych.data.options import having_role
 from triptych.data.reader import Example
+from triptych.data.trained_on import TRAINED_ON_FILE, TrainedOn
 from triptych.errors import InputError, require
 from triptych.inference.folder import RunFolder
 from triptych.inference.predictor import Predictor
@@ -48,7 +47,12 @@ class EvaluationData:
         self._stored = settings.get("data", {})
         self.model_settings: dict[str, Any] = settings.get("model", {})
         self.pretrained: str | None = self.model_settings.get("pretrained")
-        self._inherited = Preprocessing(description, predictor.tokenizer) if self.pretrained else None
+        record = record if (record := folder.origin / TRAINED_ON_FILE).is_file() else None
+        self._inherited = (
+            Preprocessing(description, predictor.tokenizer, trained_on=record) if self.pretrained else None
+        )
+        self.groups: np.ndarray | None = None
+        """Once the examples are scored: a number for each, which the members of a group share."""
         self._stored = self._stored.get(predictor.task, {}) if "tasks" in self._stored else self._stored
         if not self.is_new and not self._stored:
             raise InputError(f"{folder.path} is not a run, so it has no data of its own: give --data.path.")
@@ -92,20 +96,35 @@ class EvaluationData:
         for count, example in enumerate(examples, 1):
             if count == 1:  # Not before, so that a fault in the examples is reported at once.
                 try:
-                    training = _TrainingInputs(self.own)
+                    training = TrainedOn.read(self.own.folder / TRAINED_ON_FILE)
                 except (InputError, OSError) as error:
                     unknown = str(error)
-            overlap += training is not None and example.input in training
+            overlap += training is not None and self._is_among(example, training)
             yield example
         self.facts["overlap"] = None if unknown else overlap
         if unknown:
             logger.warning(f"The overlap with the model's training examples is unknown. {unknown}")
         elif training and overlap:
-            unit = "passages" if training.is_running_text else "examples"
+            unit = "passages" if self.own.is_running_text else "examples"
             logger.warning(
                 f"{overlap:,} of these {count:,} {unit} also occur in the run's training split, "
                 "so the scores are not those of unseen data."
             )
+
+    def _is_among(self, example: Example, training: TrainedOn) -> bool:
+        (marks,) = self.own.marks([example])
+        is_copy = training.holds(np.array(marks, np.uint64)).any()
+        return bool(is_copy or (self.own.is_running_text and training.holds_part_of(example.input)))
+
+    def noting_groups(self, examples: Iterable[Example]) -> Iterator[Example]:
+        """Passes them on, and sets `groups` at their end."""
+        groups, classes = Groups(), getattr(self.description, "classes", None)
+        for example in examples:
+            groups.add(example, has_classes=bool(classes and not classes.scale))
+            yield example
+        self.groups = groups.numbers()
+        if self.groups is not None:
+            self.facts["groups"] = int(self.groups.max()) + 1
 
     @cached_property
     def own(self) -> DataModule[Any, Any]:
@@ -141,17 +160,21 @@ class EvaluationData:
         reader.familiar_columns = trained | reader.familiar_columns
         parts, path = reader.source.parts, reader.options.path
         require(parts, f"{path} has no train, validation or test split.")
-        split = next(name for name in ("test", "validation", "train") if name in parts)
+        marked = reader.find_marked_splits() if "train" in parts and "test" not in parts else []
+        splits = [*parts, *marked]
+        split = next(name for name in ("test", "validation", "train") if name in splits)
         reader.options = self._with_limit(reader.options, split)
-        if list(parts) != ["train"] and not quietly:
+        if splits != ["train"] and not quietly:
             logger.info(f"Scoring the {split} split of {path}.")
         for_tables = min(self.given & self._role("table"), default=None)
-        for example in reader.read(split):
+        for example in reader.read(split) if split in parts else reader.read_marked(split):
             require(reader.report.columns or not for_tables, f"--data.{for_tables} needs a table, and {path} is none.")
             yield example
+        if "group_column" in self.given and reader.options.group_column and "group" not in reader.report.columns:
+            raise InputError(f"{path} has no column {reader.options.group_column!r}: see --data.group_column.")
         for warning in [] if quietly else reader.report.warnings:
             logger.warning(warning)
-        name = "all" if list(parts) == ["train"] else split
+        name = "all" if splits == ["train"] else split
         self.facts |= {"path": path, "split": name, "skipped": reader.report.skipped}
 
     def _with_limit(self, options: Any, split: str) -> Any:
@@ -198,36 +221,3 @@ def with_description(predictor: Model, changes: dict[str, Any]) -> Model:
         adjusted.network = network.to(predictor.device).eval()
     adjusted.description = description
     return adjusted
-
-
-class _TrainingInputs:
-    """Hashes of a run's training inputs, which tell whether another input is among them."""
-
-    def __init__(self, data: DataModule[Any, Any]) -> None:
-        self.is_running_text = data.is_running_text
-        hashes = array("Q")
-        for example in data.examples(data.corpus.splits["train"]):
-            hashes.frombytes(self._hashes(example.input).tobytes())
-        self._known = np.unique(hashes)
-
-    def __contains__(self, item: str | np.ndarray) -> bool:
-        hashes = self._hashes(item)
-        is_known = self._known.take(self._known.searchsorted(hashes), mode="clip") == hashes
-        return bool(is_known[0] or is_known.mean() > 0.5)
-
-    def _hashes(self, item: str | np.ndarray) -> np.ndarray:
-        """Of the whole input and, since each file cuts running text at other places, of some runs of 256 bytes."""
-        # A tokenizer may read another case or spacing as the same tokens.
-        content = (
-            " ".join(normalize("NFC", item).lower().split()).encode()
-            if isinstance(item, str)
-            else np.asarray(item).tobytes()
-        )
-        digest = np.frombuffer(hashlib.sha256(content).digest()[:8], np.uint64)
-        if not self.is_running_text:
-            return digest
-        runs = np.frombuffer(content, np.uint8).astype(np.uint64)
-        # Each pass joins the hashes of two halves, and the hash itself decides which runs are kept.
-        for half in (1, 2, 4, 8, 16, 32, 64, 128):
-            runs = (runs[:-half] ^ (runs[:-half] >> 29)) * np.uint64(0x9E3779B97F4A7C15) + runs[half:]
-        return np.concatenate([digest, runs[runs % 16 == 0]])

@@ -108,6 +108,7 @@ class TaskModule(EvaluationSteps, Generic[Config, Described]):
         """Under LoRA, a digest of the weights that its checkpoints leave out."""
         self.family: str | None = getattr(getattr(data, "inherited", None), "family", None)
         self.revisions: dict[str, str] = getattr(getattr(data, "inherited", None), "revisions", {})
+        self.trained_on: Path | None = getattr(data, "trained_on", None)
         self._skeleton: list[nn.Module] = []  # A list keeps it out of the module's own children.
         self._set_up_for: int | None = None
         self._is_sharded = False
@@ -326,6 +327,7 @@ class TaskModule(EvaluationSteps, Generic[Config, Described]):
             predictors[task] = member.spec.predictor_type(member.spec, network.get_submodule(task), *details)
             predictors[task].seed, predictors[task].family = self.seed, self.family
             predictors[task].revisions = self.revisions
+            predictors[task].trained_on = member.trained_on
         return predictors
 
     def _empty_copy(self) -> nn.Module:

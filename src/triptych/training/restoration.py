@@ -12,6 +12,7 @@ from lightning import Trainer
 
 from triptych.data.loader import PlannedData
 from triptych.data.tokenizer import ORIGINAL_FILE, TOKENIZER_FILE
+from triptych.data.trained_on import TRAINED_ON_FILE
 from triptych.errors import InputError, require
 from triptych.inference.folder import RunFolder
 from triptych.inference.loading import load_predictor
@@ -23,7 +24,7 @@ from triptych.training.config import Config
 from triptych.training.module import TaskModule
 
 logger = logging.getLogger(__name__)
-MODEL_FILES = (CONFIG_FILE, WEIGHTS_FILE, TOKENIZER_FILE, ORIGINAL_FILE, *CODE_FILES)
+MODEL_FILES = (CONFIG_FILE, WEIGHTS_FILE, TOKENIZER_FILE, ORIGINAL_FILE, TRAINED_ON_FILE, *CODE_FILES)
 
 
 def model_files(folder: RunFolder) -> list[Path]:

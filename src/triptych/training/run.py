@@ -49,8 +49,9 @@ class Run:
 
     def __init__(self, config: Config, run_dir: Path | None = None, name: str | None = None) -> None:
         """Without `run_dir`, the run gets a new folder that starts with `name`."""
-        self.config, self.run_dir, self.name = config, run_dir, name or config.spec.name
-        self.data = config.build_data(RunFolder(run_dir) if run_dir else None)
+        folder = RunFolder(run_dir) if run_dir else None
+        self.config, self.run_dir, self.name = config.with_rules_of(folder), run_dir, name or config.spec.name
+        self.data = self.config.build_data(folder)
         self.data.repeats_first_epoch = bool(config.trainer["overfit_batches"])
         # The user's code may leave weights out of a step, as a mixture of experts does.
         is_sparse = not config.spec.module_type.trains_every_weight_each_step or bool(code_in(config.settings))

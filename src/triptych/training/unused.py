@@ -138,10 +138,11 @@ RULES = [
         for key, name in {"betas": "betas", "epsilon": "eps", "weight_decay": "weight_decay"}.items()
     ),
     Rule(
-        r"data\.subset",
+        r"data\.(subset|test_split)",
         lambda f: not f.data.reader().source.versions or ":" in f["data.path"][2:],
         "it is for hub data sets",
     ),
+    needs(r"data\.allow_seen", "model.pretrained"),
     needs(r"data\.vocabulary_size", "data.tokens", "subwords"),
     Rule(r"data\.sheet", lambda f: not f.suffixes & WORKBOOKS, "the data is not a workbook"),
     Rule(r"data\.encoding", lambda f: not f.reads_text, "the data has no text files"),

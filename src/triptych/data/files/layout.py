@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Collection, Iterable, Iterator
+from functools import lru_cache
 from pathlib import Path
 
 from triptych.data.files.archives import is_archive, plain_name, unpacked
@@ -117,6 +118,15 @@ def folder_split(folder: Path) -> tuple[str | None, str]:
     splits = [_FOLDER_WORDS[found[1]] for found in map(_FOLDER_WORD.fullmatch, words) if found]
     rest = [word for word in words if not _FOLDER_WORD.fullmatch(word) and not re.fullmatch(_FILLER, word)]
     return next(iter(splits), None), " ".join(rest)
+
+
+@lru_cache(256)
+def split_of_value(text: str) -> str | None:
+    """The split that a cell names, and nothing besides. A competition's public test set is its validation set."""
+    split, rest = folder_split(Path(text[:40].replace("/", " ")))
+    if (split, rest) == ("test", "public"):
+        return "validation"
+    return split if rest in ("", "private") else None
 
 
 def find_splits(path: Path, warn: Warn) -> dict[str, list[Path]]:

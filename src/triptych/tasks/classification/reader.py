@@ -14,6 +14,7 @@ from triptych.data.files import columns
 from triptych.data.files.formats import has_fasttext_lines
 from triptych.data.files.kinds import is_table, refuse_unsupported
 from triptych.data.files.layout import data_entries, folder_split, require_shards, walk, without_companions
+from triptych.data.files.names import groups_in_path
 from triptych.data.files.table import Row, Table, plain
 from triptych.data.options import USUAL_FRACTION, having_role, option
 from triptych.data.reader import Example
@@ -273,7 +274,8 @@ class ClassificationReader(LabelledTables[Options]):
             if not files:
                 self.report.warn(f"{class_folder} is empty.", kind="folders are empty")
             for file in filter(self._is_example, files):
-                yield Example(str(file), self._use(file), self.labels.parse(class_folder.name))
+                groups = {} if self.options.group_column is False else groups_in_path(file.relative_to(class_folder))
+                yield Example(str(file), self._use(file), self.labels.parse(class_folder.name), groups)
 
     def _classes_in_names(self, folder: Path, split: str) -> dict[Path, str]:
         """As in `cat.0.jpg` and `great_dane_12.jpg`, if every example is named so."""

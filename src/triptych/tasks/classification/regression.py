@@ -81,7 +81,7 @@ class RegressionScorer(HeadScorer[Model]):
 
     def report(self, records: Sequence[Scored], data: EvaluationData) -> dict[str, Any]:
         (expected, predicted), classes = _columns(records), self.predictor.classes
-        intervals = resampled_intervals(len(records), self.resampler(records))
+        intervals = resampled_intervals(len(records), self.resampler(records), data.groups)
         # A published model comes without its training data.
         baselines = self.baselines(data, len(records)) if classes.examples else {}
         worst = np.argsort(-np.abs(predicted - expected), kind="stable")[:MISTAKES]

@@ -159,7 +159,7 @@ class ClassificationScorer(HeadScorer[Model]):
         # A published model comes without its training data.
         baselines = self.baselines(data, len(records)) if self.predictor.classes.examples else {}
         return {
-            "intervals": scores.intervals(),
+            "intervals": scores.intervals(data.groups),
             "baselines": {name: of_test(scores.of_decisions(guesses)) for name, guesses in baselines.items()},
             "per_class": scores.per_class(),
             "mistakes": [

@@ -108,11 +108,11 @@ class Scores:
         """Accuracy and F1 of other class numbers for the same examples, such as a baseline's."""
         return self._of_tally(self._count(guesses))
 
-    def intervals(self) -> dict[str, list[float]]:
+    def intervals(self, groups: np.ndarray | None = None) -> dict[str, list[float]]:
         if (guessed := int(self._tally.guessed.sum())) > _MOST_GUESSES_RESAMPLED:
             logger.warning(f"No intervals are given: the model predicts {guessed:,} labels, too many to resample.")
             return {}
-        intervals = resampled_intervals(len(self.records), self.resampler())
+        intervals = resampled_intervals(len(self.records), self.resampler(), groups)
         return {name: intervals[name] for name in self.metrics if name != "loss"}
 
     def resampler(self) -> Callable[[np.ndarray], dict[str, float]]:

@@ -40,6 +40,7 @@ class LabelledTables(Reader[Options]):
     """What training's first table was found to have, the other splits are expected to have too."""
 
     input_role: str
+    least_columns = 2
 
     def __init__(self, options: Options, known: Classes | None = None) -> None:
         """With `known`, as when scoring a trained model, no split may add a class."""

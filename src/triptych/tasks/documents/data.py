@@ -16,9 +16,11 @@ from triptych.data.files.kinds import is_text_file
 from triptych.data.files.profiles import as_typed, profiles
 from triptych.data.files.table import HeaderHint, Row, Table, plain
 from triptych.data.loader import Batch
+from triptych.data.marks import unordered
 from triptych.data.module import Length
 from triptych.data.options import option
 from triptych.data.plan import ExamplePlan
+from triptych.data.reader import Example
 from triptych.data.sources import Source
 from triptych.data.text import join_fields, read_document
 from triptych.errors import InputError, listing, require, require_range
@@ -180,6 +182,20 @@ class DocumentData(TextDataModule[DocumentOptions, DocumentDescription]):
     @property
     def is_augmented(self) -> bool:
         return bool(self.options.token_dropout or self.options.train_crop)
+
+    def marks(self, examples: list[Example]) -> list[list[int]]:
+        texts = [example.input for example in examples]
+        if not texts or not isinstance(texts[0], Pair):
+            room = self.options.max_length - 2 * self.control.frame_documents
+            return self.text_marks(texts, max(1, room) if self.options.long_documents == "truncate" else None)
+        sides = iter(self.text_marks([side for text in texts for side in text.split("\t")]))
+        return [
+            list(map(unordered, zip(first, second, strict=True))) for first, second in zip(sides, sides, strict=True)
+        ]
+
+    def examples(self, rows: np.ndarray) -> Iterator[Example]:
+        kind = Pair if self.description.pair_column else str
+        return (example._replace(input=kind(example.input)) for example in super().examples(rows))
 
     def collate(self, rows: np.ndarray) -> Batch:
         documents = [self._augment(tokens) for tokens in self.tokens.take(rows)]

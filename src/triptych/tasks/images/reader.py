@@ -243,7 +243,7 @@ class ImageReader(ClassificationReader[ImageOptions]):
         jobs = ((Decoding([e.input for e in group], self._decoder, keeps_originals), group) for group in groups)
         for shard, outcomes, group in self._with_progress(self.shards.make(jobs), "Decoded", split):
             for row, (example, outcome) in enumerate(zip(group, outcomes, strict=True)):
-                stored = InputError(outcome) if isinstance(outcome, str) else Stored(address(shard, row), outcome)
+                stored = InputError(outcome) if isinstance(outcome, str) else Stored(address(shard, row), *outcome)
                 yield example._replace(input=stored)
 
     @staticmethod

@@ -122,25 +122,25 @@ class Measuring:
 
 @dataclass(frozen=True)
 class Decoding:
-    """A job that gives, for each image, the hash of its pixels or the reason why it has none."""
+    """A job that gives, for each image, the hashes of its square and its source, or the reason why it has none."""
 
     sources: list[ImageSource | None]
     decoder: Decoder
     keeps_originals: bool
 
     def identity(self) -> Iterator[bytes]:
-        yield repr((self.decoder, self.keeps_originals)).encode()
+        yield repr(("two hashes", self.decoder, self.keeps_originals)).encode()
         yield from _versions(self.sources)
 
-    def run(self, file: BinaryIO) -> list[int | str]:
-        outcomes: list[int | str] = []
+    def run(self, file: BinaryIO) -> list[list[int] | str]:
+        outcomes: list[list[int] | str] = []
         with arrow_writer(file, _SCHEMA) as append:
             for source in self.sources:
                 if isinstance(row := _attempt(self._row, source), str):
                     outcomes.append(row)
                     append(b"", b"", b"")
                 else:
-                    outcomes.append(int.from_bytes(_digest(row[0])))
+                    outcomes.append([int.from_bytes(_digest(content)) for content in (row[0], _content(source))])
                     append(*row)
         return outcomes
 
@@ -155,6 +155,13 @@ class Decoding:
         # Its pixels count, since the file's bytes also change with its tags and with the library that compressed it.
         image = pixels.open_original(original, self.decoder.channels)
         return square, original, _digest(repr(image.size).encode() + image.tobytes())
+
+
+def _content(source: Any) -> bytes:
+    """An image as it is stored, whatever size it is read at."""
+    if isinstance(source, Path):
+        return source.read_bytes()
+    return source if isinstance(source, bytes) else source.tobytes()
 
 
 def _digest(content: bytes) -> bytes:

@@ -1,5 +1,6 @@
 """Running text for a language model. A file or a row is a document, and it is read in passages that splits can part."""
 
+import itertools
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -15,13 +16,13 @@ from triptych.data.files import columns
 from triptych.data.files.kinds import is_table, is_text_file, refuse_unsupported, suffix_of
 from triptych.data.files.layout import data_entries, entries, innermost, is_paperwork, require_shards, walk
 from triptych.data.files.profiles import opened
-from triptych.data.files.table import Table
+from triptych.data.files.table import SAMPLE_ROWS, Table
 from triptych.data.loader import Batch
 from triptych.data.options import option
 from triptych.data.plan import ExamplePlan, Shard, evaluation_shards
-from triptych.data.reader import Example, Reader
+from triptych.data.reader import Example, Group, Reader
 from triptych.data.sources import Source, fetched, locate
-from triptych.data.text import Unended, join_fields, read_lines
+from triptych.data.text import Unended, checked_text, join_fields, read_lines
 from triptych.errors import require, require_range
 from triptych.tasks.language_model.model import LanguageModelDescription, inputs_and_targets, pack
 from triptych.tasks.text import TextDataModule, TextOptions
@@ -55,6 +56,8 @@ class LanguageOptions(TextOptions):
     """In a table, the text's column, or several to join. Default: the column named text, body or the like."""
     header: bool | None = option(None, "table")
     """Whether a table's first row names its columns. Default: as it looks."""
+    rows_are_lines: bool | None = option(None, "table", "kept", former=False)
+    """Whether a table's rows are the lines of one text. Default: if they end in line breaks and some are blank."""
     batch_tokens: int = option(4096, "batches")
     """Tokens in a batch, as whole windows of max_length, over all devices together."""
     shift_windows: bool = option(False, "batches")
@@ -133,12 +136,34 @@ class TextReader(Reader[LanguageOptions]):
 
     def _from_table(self, table: Table, split: str) -> Iterator[Example]:
         names = columns.choose_text_columns(table, self.options.text_column, "--data.text_column", self.report.warn)
+        if self.options.rows_are_lines or (self.options.rows_are_lines is None and _holds_lines(table, names)):
+            self._require_no_groups()
+            self.report.found("a table of lines")
+            self.report.use_columns(table.columns, text=names)
+            yield from _document(table.name, self._lines(table, names))
+            return
         for row, group in self._rows(table, split, text=names):
             cells = [row.cells.get(name) for name in names]
             if any(isinstance(cell, dict | list | bytes) for cell in cells):
                 self.report.bad(row.place, "its text is not a string")
             else:
                 yield from _document(row.place, [join_fields(cells)], group)
+
+    def _lines(self, table: Table, names: list[str]) -> Iterator[str]:
+        for row in table.rows():
+            cells = [row.cells.get(name) or "" for name in names]
+            if row.problem or not all(isinstance(cell, str) for cell in cells):
+                self.report.bad(row.place, row.problem or "its text is not a string")
+            else:
+                yield checked_text(" ".join(cell.removesuffix("\n") for cell in cells))
+
+
+def _holds_lines(table: Table, names: list[str]) -> bool:
+    """As the hub's WikiText does: each row is one line with its end, or is empty."""
+    cells = [row.cells.get(names[0]) or "" for row in itertools.islice(table.rows(), SAMPLE_ROWS)]
+    lines = [cell for cell in cells if not isinstance(cell, str) or cell.strip()]
+    are_lines = all(isinstance(line, str) and line.find("\n") == len(line) - 1 for line in lines)
+    return len(table.columns) == 1 and are_lines and 0 < len(lines) < len(cells)
 
 
 def _is_code(files: list[Path]) -> bool:
@@ -150,7 +175,7 @@ def _is_code(files: list[Path]) -> bool:
     return ours > theirs
 
 
-def _document(place: str, lines: Iterable[str], group: str = "") -> Iterator[Example]:
+def _document(place: str, lines: Iterable[str], group: Group = "") -> Iterator[Example]:
     for number, passage in enumerate(passages(lines)):
         yield Example(place, passage, CONTINUES if number else STARTS, group)
 

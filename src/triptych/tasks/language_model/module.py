@@ -11,7 +11,7 @@ import numpy as np
 
 from triptych.data.corpus import encode_texts
 from triptych.data.loader import PlannedData
-from triptych.data.reader import Example
+from triptych.data.reader import Example, Group
 from triptych.data.tokenizer import Tokenizer
 from triptych.errors import InputError, require
 from triptych.inference.scoring import TOKEN_LOSS, Metric, Sample, Scorer, resampled_intervals
@@ -114,15 +114,19 @@ class LanguageScorer(Scorer[LanguagePredictor, WindowRecord]):
         if not 1 <= self.stride <= size:
             raise InputError(f"--stride must be from 1 to the window's {size:,} tokens (--data.max_length).")
 
+        group: Group = ""
+
         def passages() -> Iterator[tuple[list[int], bool]]:
+            nonlocal group  # A window counts to the group of the passage in which it ends.
             for_tokens, others = itertools.tee(examples)
             encoded = encode_texts(self.predictor.tokenizer, (example.input for example in for_tokens))
             for tokens, example in zip(encoded, others, strict=True):
                 self._bytes += len(example.input.encode())
+                group = example.group
                 yield tokens, example.target == STARTS
 
         for number, window in enumerate(pack(passages(), size, end, self.stride, self.predictor.description.opening)):
-            yield Example("", window, size - self.stride if number else 0)
+            yield Example("", window, size - self.stride if number else 0, group)
 
     def records(self, examples: list[Example]) -> list[WindowRecord]:
         return [
@@ -140,7 +144,9 @@ class LanguageScorer(Scorer[LanguagePredictor, WindowRecord]):
         (losses, tokens), size = _sums(records).T, self.predictor.description.max_length
         if (count := int(tokens.sum())) < size:
             logger.warning(f"The text has only {count:,} tokens, so it does not fill a window of {size:,}.")
-        found = resampled_intervals(len(losses), lambda rows: {"loss": losses[rows].sum() / tokens[rows].sum()})
+        found = resampled_intervals(
+            len(losses), lambda rows: {"loss": losses[rows].sum() / tokens[rows].sum()}, data.groups
+        )
         return {
             "intervals": {"perplexity": np.exp(np.minimum(found["loss"], _LARGEST_EXPONENT)).tolist()},
             "loss_by_position": _by_position(records),

@@ -103,6 +103,7 @@ class FreshPlan(BatchPlan):
 class ProbeData(DataModule[ProbeOptions, ProbeDescription]):
     task = "probes"
     options_type, reader_type = ProbeOptions, ProbeReader
+    is_generated = True
     unit = "answers"
 
     def reader(self, description: ProbeDescription | None = None) -> ProbeReader:

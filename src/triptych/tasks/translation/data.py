@@ -1,4 +1,5 @@
 from collections.abc import Iterator
+import math
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -7,7 +8,9 @@ import numpy as np
 
 from triptych.data.corpus import Corpus, CorpusFacts, TokenStore, percentiles, write_tokens
 from triptych.data.loader import Batch
+from triptych.data.marks import digest, folded, unordered
 from triptych.data.plan import TokenPlan
+from triptych.data.reader import Example
 from triptych.data.text import fitting_bleu_tokenizer
 from triptych.data.tokenizer import Tokenizer
 from triptych.errors import require
@@ -15,8 +18,10 @@ from triptych.nn.tokens import pad
 from triptych.tasks.text import TextDataModule, encode_column
 from triptych.tasks.translation.codes import require_known_code, source_text
 from triptych.tasks.translation.languages import code, english_name, with_prefix
-from triptych.tasks.translation.model import TranslationDescription
+from triptych.tasks.translation.model import USUAL_LENGTH_LIMIT, TranslationDescription
 from triptych.tasks.translation.reader import TranslationOptions, TranslationReader
+
+_SPARE = 1.5
 
 
 class TranslationData(TextDataModule[TranslationOptions, TranslationDescription]):
@@ -44,6 +49,12 @@ class TranslationData(TextDataModule[TranslationOptions, TranslationDescription]
     @property
     def lengths(self) -> np.ndarray:
         return self.sides[0].lengths
+
+    def marks(self, examples: list[Example]) -> list[list[int]]:
+        """A pair is a copy of one with its source, and of its own reverse."""
+        sources = self.text_marks([example.input for example in examples])
+        targets = (digest(folded(example.target)) for example in examples)
+        return [[*source, unordered([source[0], target])] for source, target in zip(sources, targets, strict=True)]
 
     def collate(self, rows: np.ndarray) -> Batch:
         (source, target), control = (side.take(rows) for side in self.sides), self.description.control
@@ -77,6 +88,7 @@ class TranslationData(TextDataModule[TranslationOptions, TranslationDescription]
             bleu_tokenizer=options.bleu_tokenizer or fitting_bleu_tokenizer(sample),
             prefix=prefix,
             by_sentence=bool(self.inherited and self.inherited.description.by_sentence),
+            length_limit=self._length_limit(*(side.lengths[train[~too_long[train]]] for side in (sources, targets))),
             control=self.control,
             generation=self.generation,
         )
@@ -100,6 +112,12 @@ class TranslationData(TextDataModule[TranslationOptions, TranslationDescription]
         """The length of each pair's longer side, with its control tokens."""
         added = self.control.template.added if self.control.template else 1
         return np.maximum(sources.lengths + added, targets.lengths + 1)
+
+    def _length_limit(self, sources: np.ndarray, targets: np.ndarray) -> tuple[float, int]:
+        """Fits every training target with room to spare, so that only a translation that runs on reaches it."""
+        ratio, extra = self.inherited.description.length_limit if self.inherited else USUAL_LENGTH_LIMIT
+        ratio = max(ratio, round(_SPARE * float(targets.sum() / max(1, sources.sum())), 2))
+        return ratio, max(extra, math.ceil((_SPARE * (targets + 1) - ratio * sources).max()))
 
     def _prefix(self, reader: TranslationReader) -> str:
         earlier = self.inherited.description if self.inherited else None

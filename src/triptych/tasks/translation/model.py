@@ -19,6 +19,8 @@ from triptych.nn.generation import NO_RULES, Generation
 from triptych.nn.token_loss import Head
 from triptych.nn.tokens import Template, Tokens, pad
 
+USUAL_LENGTH_LIMIT = (3.0, 20)
+
 
 @dataclass(frozen=True, kw_only=True)
 class TranslationDescription(WriterDescription):
@@ -29,6 +31,8 @@ class TranslationDescription(WriterDescription):
     """What is put before every source, such as T5's "translate English to German: "."""
     by_sentence: bool = False
     """Whether it is a published model that has learnt from single sentences."""
+    length_limit: tuple[float, int] = USUAL_LENGTH_LIMIT
+    """A translation may have this many tokens for each of its source's, and this many more."""
     source_length: int | None = None
     """The most tokens that a published model is meant to read, if that is fewer than it can write."""
 
@@ -48,7 +52,9 @@ class TranslationDescription(WriterDescription):
 
     @property
     def identity(self) -> dict[str, Any]:
-        return super().identity | {"own": [self.prefix, self.source_lang, self.target_lang, self.by_sentence]}
+        return super().identity | {
+            "own": [self.prefix, self.source_lang, self.target_lang, self.by_sentence, self.length_limit]
+        }
 
 
 @dataclass(frozen=True, kw_only=True)

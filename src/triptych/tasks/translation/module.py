@@ -10,7 +10,16 @@ import numpy as np
 from sacrebleu.metrics import BLEU, CHRF
 
 from triptych.data.reader import Example
-from triptych.inference.scoring import RESAMPLES, TOKEN_LOSS, Evaluation, Metric, Sample, Scorer, of_test
+from triptych.inference.scoring import (
+    RESAMPLES,
+    TOKEN_LOSS,
+    Evaluation,
+    Metric,
+    Sample,
+    Scorer,
+    of_test,
+    resampled_intervals,
+)
 from triptych.inspection.subjects import Subject
 from triptych.nn.beam import SearchConfig
 from triptych.tasks.text import TokenModule
@@ -124,6 +133,9 @@ class TranslationScorer(Scorer[TranslationPredictor, Translated]):
         return Evaluation(scores.metrics | {"loss": loss}, signatures=scores.signatures)
 
     def report(self, records: Sequence[Translated], data: EvaluationData) -> dict[str, Any]:
+        if data.groups is not None:  # sacrebleu resamples single sentences.
+            intervals = resampled_intervals(len(records), self.resampler(records), data.groups)
+            return {"intervals": {name: intervals[name] for name in ("bleu", "chrf")}}
         scores = self._sacrebleu(records, RESAMPLES)
         return {"intervals": scores.intervals, "signatures": of_test(scores.signatures)}
 

@@ -138,7 +138,9 @@ class TranslationPredictor(Predictor[TranslatorConfig, TranslationDescription, T
         self, sources: Sequence[Tokens], config: SearchConfig, batch_size: int = BATCH_SIZE
     ) -> list[list[tuple[str, float]]]:
         """Each source's translations with their scores, best first."""
-        found = self.hypotheses(sources, config, batch_size)
+        return self._texts(self.hypotheses(sources, config, batch_size))
+
+    def _texts(self, found: list[list[Hypothesis]]) -> list[list[tuple[str, float]]]:
         lacks_a_character = any(self.tokenizer.unknown in beam[0].tokens for beam in found)
         if lacks_a_character and self.warns and not self._has_warned_of_unknown:
             self._has_warned_of_unknown = True
@@ -151,13 +153,15 @@ class TranslationPredictor(Predictor[TranslatorConfig, TranslationDescription, T
     def hypotheses(
         self, sources: Sequence[Tokens], config: SearchConfig, batch_size: int = BATCH_SIZE
     ) -> list[list[Hypothesis]]:
-        longest = self.description.max_length
-
         def run(batch: list[Tokens]) -> list[list[Hypothesis]]:
-            limits = [min(longest, config.max_length or 3 * len(source) + 20) for source in batch]
-            return self.search_batch(batch, limits, config)
+            return self.search_batch(batch, [self._limit(source, config) for source in batch], config)
 
         return self.in_batches([self._fitted(source) for source in sources], batch_size, run)
+
+    def _limit(self, source: Tokens, config: SearchConfig) -> int:
+        """The most tokens in the source's translation, with the end token."""
+        ratio, extra = self.description.length_limit
+        return min(self.description.max_length, config.max_length or int(ratio * len(self._fitted(source))) + extra)
 
     @torch.inference_mode()
     def search_batch(
@@ -210,25 +214,37 @@ class TranslationPredictor(Predictor[TranslatorConfig, TranslationDescription, T
             for part in (self._sentences(line, number) if splits else [line])
         ]
         sources = self._sources(numbered, prefix)
-        found = iter(self.search([source for source in sources if source], config, batch_size))
+        filled = [(number, source) for (number, _), source in zip(numbered, sources, strict=True) if source]
+        found = self.hypotheses([source for _, source in filled], config, batch_size)
         beams: list[list[list[tuple[str, float]]]] = [[] for _ in inputs]
-        for (number, _), source in zip(numbered, sources, strict=True):
-            beams[number - first] += [next(found)] if source else []
+        truncated = set()
+        for (number, source), hypotheses, texts in zip(filled, found, self._texts(found), strict=True):
+            beams[number - first].append(texts)
+            if len(hypotheses[0].tokens) + self.description.generation.force_end >= self._limit(source, config):
+                truncated.add(number)
+        if truncated and self.warns:
+            logger.warning(
+                f"The translation of input {listing(sorted(truncated))} reached the limit on its length, and is cut "
+                f"off. --max_length raises that to at most {self.description.max_length:,} tokens."
+            )
         results = []
-        for parts in beams:
+        for number, parts in enumerate(beams, first):
             ranked = [{"translation": text, "score": score} for text, score in _best_joined(parts, n_best or 1)]
             best = ranked[0] if ranked else {"translation": "", "score": None}
-            results.append(best | ({"n_best": ranked} if n_best else {}))
+            mark = {"truncated": True} if number in truncated else {}
+            results.append(best | mark | ({"n_best": ranked} if n_best else {}))
         return results
 
     def result_columns(self, options: dict[str, Any]) -> list[str]:
-        return [*self.columns, *ranked_columns(self.columns, options.get("n_best", 1))]
+        return [*self.columns, "truncated", *ranked_columns(self.columns, options.get("n_best", 1))]
 
     def result_cells(self, result: dict[str, Any]) -> list[Any]:
-        return ranked_cells(result.get("n_best") or [result])
+        translation, score, *others = ranked_cells(result.get("n_best") or [result])
+        return [translation, score, result.get("truncated"), *others]
 
     def result_line(self, given: str, cells: list[Any], options: dict[str, Any]) -> list[Any]:
-        return cells if options.get("n_best") else cells[:1]
+        translation, score, _, *others = cells
+        return [translation, score, *others] if options.get("n_best") else [translation]
 
     def subject(self, item: Any, target: str | None = None, prefix: str | None = None) -> Subject:
         """A `target` is followed in place of the model's own translation."""

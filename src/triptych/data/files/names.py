@@ -1,0 +1,52 @@
+"""What a column's or a file's name says about the rows that belong together."""
+
+import re
+from pathlib import PurePath
+
+_INDIVIDUALS = {"patient", "participant", "mrn"}
+_ENTITIES = _INDIVIDUALS | {
+    *("person", "speaker", "author", "writer", "user", "username", "customer", "client", "reviewer", "student"),
+    *("session", "conversation", "dialog", "dialogue", "thread", "book", "video", "recording"),
+}
+_ENTITIES_IF_NUMBERED = _ENTITIES | {
+    *("subject", "account", "member", "employee", "case", "study", "visit", "encounter", "admission", "lesion"),
+    *("slide", "group", "family", "household", "doc", "document", "article", "story", "prompt", "product", "ticket"),
+}
+_KINDS = {
+    *("label", "class", "subclass", "category", "subcategory", "cat", "topic", "intent", "tag", "genre", "type"),
+    *("status", "priority", "lang", "language", "target", "species", "breed", "annotator", "worker", "rater"),
+}
+"""Their ids name what a row is like, or who labelled it, and not where it comes from."""
+_ID = "id|uuid|guid"
+_NUMBERED = re.compile(rf"({'|'.join(_ENTITIES_IF_NUMBERED)})({_ID}|key|code|no|nr|num|number|name)")
+_IN_FILE_NAME = re.compile(r"(?<![a-z])(patient|participant|subject|person|speaker)[ _-]?(?:id)?[ _-]?0*(\d+)")
+
+
+def words(name: str) -> list[str]:
+    """`promptID`, `Prompt ID` and `prompt_id` all give "prompt" and "id"."""
+    return [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)]
+
+
+def entity_of(column: str) -> str | None:
+    """What the column identifies, such as "patient" for `Patient ID`. None if its name suggests nothing."""
+    parts = words(column)
+    if numbered := _NUMBERED.fullmatch(name := "".join(parts)):
+        return numbered[1]
+    if name in _ENTITIES:
+        return name
+    stem = [word for word in parts if not re.fullmatch(_ID, word)]
+    return None if stem == parts or _KINDS & set(stem) else "".join(stem) or "id"
+
+
+def is_individual(entity: str) -> bool:
+    """Whether even a few of them must be kept apart. Two speakers, in contrast, may be "agent" and "customer"."""
+    return entity in _INDIVIDUALS | {"subject"}
+
+
+def is_known_entity(entity: str) -> bool:
+    return entity in _ENTITIES_IF_NUMBERED
+
+
+def groups_in_path(path: PurePath) -> dict[str, str]:
+    """For `patient07/slice3.png` or `person12_virus_4.jpeg`, the entity and its number."""
+    return dict(_IN_FILE_NAME.findall(path.as_posix().lower()))

@@ -1,0 +1,86 @@
+"""What a model and its ancestors were trained on, as marks, so that a later run never scores on any of it."""
+
+import io
+import zipfile
+from array import array
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from triptych import atomic
+from triptych.data.marks import digest, folded
+from triptych.errors import InputError
+
+TRAINED_ON_FILE = "trained_on.npz"
+_RUN = 256
+"""Running text is recorded as runs of this many bytes, and as the lines that are too short to hold one."""
+_SHORTEST_LINE, _LONGEST_LINE = 24, 320
+_MOST_REPEATS = 2
+"""A line that occurs more often is a stock phrase, and shows no copy."""
+_SHARE_OF_A_PASSAGE = 0.1
+
+
+class TrainedOn:
+    def __init__(self, parts: Iterable[np.ndarray] = ()) -> None:
+        self.marks = np.unique(np.concatenate([np.empty(0, np.uint64), *parts]))
+
+    @classmethod
+    def read(cls, file: Path | None) -> Self:
+        if file is None:
+            return cls()
+        try:
+            with np.load(file) as stored:
+                return cls([stored["marks"]])
+        except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
+            raise InputError(f"{file} is damaged: delete it, and it is made again from that run's data.") from error
+
+    def write(self, file: Path) -> None:
+        # numpy's own writing to a file does not say that the disk is full.
+        np.savez(saved := io.BytesIO(), marks=self.marks)
+        with atomic.replacing(file) as opened:
+            opened.write(saved.getbuffer())
+
+    def __bool__(self) -> bool:
+        return bool(len(self.marks))
+
+    def holds(self, marks: np.ndarray) -> np.ndarray:
+        """True for each of the marks that is recorded."""
+        if not self:
+            return np.zeros(len(marks), bool)
+        return self.marks.take(self.marks.searchsorted(marks), mode="clip") == marks
+
+    def holds_part_of(self, passage: str) -> bool:
+        """Whether more than about a tenth of it is recorded. Each file cuts running text at other places."""
+        runs, _ = _runs(content := folded(passage).encode(errors="replace"))
+        lines, sizes = _lines(passage)
+        known = _RUN * self.holds(runs).sum() + sizes[self.holds(lines)].sum()
+        return bool(known > _SHARE_OF_A_PASSAGE * len(content))
+
+
+def passage_marks(passages: Iterable[str]) -> np.ndarray:
+    """What `holds_part_of` looks for: the short lines, and runs end to end that include each passage's last."""
+    kept, lines = array("Q"), array("Q")
+    for passage in passages:
+        runs, starts = _runs(folded(passage).encode(errors="replace"))
+        _, firsts = np.unique(starts // _RUN, return_index=True)
+        kept.frombytes(runs[firsts].tobytes() + runs[-1:].tobytes())
+        lines.frombytes(_lines(passage)[0].tobytes())
+    distinct, counts = np.unique(lines, return_counts=True)
+    return np.concatenate([kept, distinct[counts <= _MOST_REPEATS]])
+
+
+def _runs(content: bytes) -> tuple[np.ndarray, np.ndarray]:
+    """Hashes of an eighth of the runs, and where they start. The hash itself picks them."""
+    runs = np.frombuffer(content, np.uint8).astype(np.uint64)
+    for half in (1, 2, 4, 8, 16, 32, 64, 128):  # Each pass joins the hashes of two halves.
+        runs = (runs[:-half] ^ (runs[:-half] >> 29)) * np.uint64(0x9E3779B97F4A7C15) + runs[half:]
+    starts = np.flatnonzero(runs >> 61 == 0)
+    return runs[starts], starts
+
+
+def _lines(passage: str) -> tuple[np.ndarray, np.ndarray]:
+    """The marks and lengths of its short lines."""
+    lines = [line for line in map(folded, passage.split("\n")) if _SHORTEST_LINE <= len(line) < _LONGEST_LINE]
+    return np.array(list(map(digest, lines)), np.uint64), np.array(list(map(len, lines)), np.int64)
