@@ -10,7 +10,8 @@ def predictions(run):
     for examples in sorted(run.glob("examples*")):
         task = examples.stem.partition("-")[2]
         found += triptych("predict", run, examples, "--json", "--device=cpu", *[f"--task={task}"] * bool(task)).objects
-    return [{name: value for name, value in prediction.items() if name != "path"} for prediction in found]
+    # These two describe an answer's input and its length, and are no part of it.
+    return [{name: value for name, value in own.items() if name not in ("path", "truncated")} for own in found]
 
 
 def resume(run):
