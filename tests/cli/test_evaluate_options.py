@@ -18,7 +18,8 @@ from triptych.training.evaluation_data import EvaluationData
 OF_TRAINING = {
     **dict.fromkeys(["max_held_out", "num_workers", "batch_size", "batch_tokens", "train_crop", "image_size"], 4),
     **dict.fromkeys(["validation_fraction", "test_fraction", "token_dropout", "center_crop"], 0.2),
-    "group_column": "id",
+    "allow_seen": "true",
+    "rules": 2,
     "shift_windows": "true",
     "min_validation": 9,
     "regression": "true",
@@ -49,6 +50,10 @@ USED = [
     ("documents", "--data.max_length=2 --long_documents=windows"),
     ("documents", "--data.path=missing.csv"),
     ("documents", "NEW --data.subset=a"),
+    ("documents", "NEW --data.test_split=a"),
+    ("documents", "NEW --data.group_column=missing"),
+    ("documents", "NEW --data.split_column=other"),
+    ("language_model", "LINES --data.rows_are_lines=true"),
     ("documents", "NEW --data.encoding=cp1252"),
     ("documents", "NEW --data.text_column=other"),
     ("documents", "NEW --data.pair_column=other"),
@@ -106,7 +111,7 @@ def expand(tmp_path_factory):
     }
     split = tiny.write_table(folder / "split" / "test.csv", tiny.documents(20)).parent
     tiny.write_table(folder / "outer" / "inner" / "texts.csv", tiny.documents(20))
-    others = {"SPLIT": split, "WRAPPED": folder / "outer"}
+    others = {"SPLIT": split, "WRAPPED": folder / "outer", "LINES": new["documents"]}
     return lambda task, flags: [
         f"--data.path={others.get(flag) or new[task]}" if flag.isupper() else flag for flag in flags
     ]

@@ -172,14 +172,16 @@ def test_a_table_that_holds_its_images_is_not_read_again_until_it_changes(tmp_pa
 
 def test_the_fingerprint_covers_all_that_training_crops_from(tmp_path):
     def fingerprint(margin, **saving):
-        for file in folder.glob("*/*"):
+        for file in folder.glob("*/*/*"):
             image = tiny.picture(file.parent.name, int(file.stem), (40, 8))
             image.paste(margin, (0, 0, 4, 8))
             image.save(file, **saving)
         data = images(folder, image_size=8, center_crop=1.0, augmentation=Augmentation(crop_scale=0.1))
         return data.summary["fingerprint"]
 
-    folder = tiny.write_images(tmp_path / "photos", 6)
+    folder = tmp_path / "photos"
+    for number, split in enumerate(["train", "validation", "test"]):
+        tiny.write_images(folder / split, 2, 2 * number)
     black, white = fingerprint("black"), fingerprint("white")
     assert [part for part in black if black[part] != white[part]] == ["originals"]
     assert fingerprint("black", compress_level=0) == black

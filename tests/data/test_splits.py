@@ -1,3 +1,4 @@
+import itertools
 import random
 from collections import Counter
 from unicodedata import normalize
@@ -94,6 +95,17 @@ def test_the_test_images_do_not_depend_on_their_size(tmp_path):
     tiny.write_images(tmp_path)
     small, large = (reading.images(tmp_path, image_size=size).corpus.splits["test"].tolist() for size in (4, 8))
     assert small == large
+
+
+@pytest.mark.parametrize(("suffix", "other"), [("png", "bmp"), ("jpg", "jpg")])
+def test_the_test_images_do_not_depend_on_their_files_tags_or_format(tmp_path, suffix, other):
+    def chosen(name, suffix, **saving):
+        for colour, seed in itertools.product(tiny.COLOURS, range(20)):
+            (folder := tmp_path / name / colour).mkdir(parents=True, exist_ok=True)
+            tiny.picture(colour, seed).save(folder / f"{seed}.{suffix}", **saving)
+        return reading.images(tmp_path / name).corpus.splits["test"].tolist()
+
+    assert chosen("plain", suffix) == chosen("tagged", other, comment="holiday")
 
 
 def parted(data, key):

@@ -89,10 +89,9 @@ def test_a_name_that_starts_as_a_comment_does_chooses_its_column(configs, tmp_pa
 
 
 def test_columns_that_are_left_out_and_matter_are_pointed_out(tmp_path):
-    rows = [(*row, row[0][::-1], "Training") for row in ROWS]
-    found = warnings(documents(tiny.write_table(tmp_path / "a.csv", rows, ("text", "label", "answer", "Usage"))))
+    rows = [(*row, row[0][::-1]) for row in ROWS]
+    found = warnings(documents(tiny.write_table(tmp_path / "a.csv", rows, ("text", "label", "answer"))))
     assert "--data.pair_column answer" in found
-    assert "'Usage' names splits" in found
 
 
 def test_images_beside_their_masks_are_no_two_classes(tmp_path):

@@ -2,11 +2,12 @@
 
 import random
 import shutil
+from pathlib import Path
 
 import pytest
 
 from tests.support import tiny
-from tests.support.commands import refusal, triptych
+from tests.support.commands import refusal, results, triptych
 from tests.support.reading import content
 from tests.support.stored import STORED
 from triptych.inference.folder import RunFolder
@@ -119,3 +120,5 @@ def test_a_new_run_from_an_older_runs_config_takes_todays_rules(tmp_path, monkey
     monkeypatch.chdir(shutil.copytree(STORED / "format-2", tmp_path / "stored"))
     triptych("train", "--config", "documents/config.yaml", "--trainer.max_steps", 1, "--run_dir", "new")
     assert read_config(tmp_path / "stored" / "new" / "config.yaml")["data"]["rules"] == 3
+    triptych("train", "--config", "documents/config.yaml", "--data.rules", 2, "--run_dir", "again")
+    assert results(Path("again"))["data"]["fingerprint"] == results(Path("documents"))["data"]["fingerprint"]

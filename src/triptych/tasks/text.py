@@ -71,10 +71,12 @@ class TextDataModule(DataModule[Options, Described]):
         return super().summary | {"token_kind": self.options.tokens}
 
     def text_marks(self, texts: list[str], limit: int | None = None) -> list[list[int]]:
-        """Of each text, and of what the model reads of it: its first `limit` tokens, after its own normalising."""
+        """Of each text, and of what the model reads of it: `limit` tokens, after its own normalising."""
         if tokenizer := self.inherited and self.inherited.tokenizer:
-            starts = [tokenizer.shorten(text, limit) for text in texts] if limit else texts
-            read: list[Any] = [ids[:limit] for ids in tokenizer.encode(starts)]
+            from_end = self.control.template and self.control.template.keeps_end
+            kept, counts = (slice(-limit, None), (0, limit)) if from_end and limit else (slice(limit), (limit or 0, 0))
+            parts = [tokenizer.shorten(text, *counts) for text in texts] if limit else texts
+            read: list[Any] = [ids[kept] for ids in tokenizer.encode(parts)]
         elif limit and self.options.tokens == "subwords":
             # The tokenizer is still to be trained, but no token spans two words.
             read = [folded(" ".join(text.split(maxsplit=limit)[:limit])) for text in texts]

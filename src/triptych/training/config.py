@@ -43,6 +43,7 @@ from triptych.training.wandb_connection import WandbConfig
 
 jsonargparse.set_parsing_settings(docstring_parse_attribute_docstrings=True)
 
+_RULES = re.compile(r"data\.(\w+\.)?rules")
 _COUNTS_OR_SHARES = {
     **{f"limit_{stage}_batches": int | float | None for stage in ("train", "val", "test", "predict")},
     "val_check_interval": int | float | str | timedelta | dict[str, int] | None,
@@ -107,7 +108,7 @@ class Config:
         stored = flatten(read_config(run.config)) if run and is_stored_run(run.config) else None
         config = self
         for key in flatten(self.settings):
-            if re.fullmatch(r"data\.(\w+\.)?rules", key) and key not in self.flagged:
+            if _RULES.fullmatch(key) and key not in self.flagged | self.written:
                 rules = DataOptions.rules if stored is None else stored.get(key, 2)
                 config = replace(
                     config,
@@ -195,6 +196,7 @@ def parse_config(
                 before = _overridden(parser, before, inherited_settings(origin, before.data))
                 parsed = _overridden(parser, before, layer)
             set_by |= {key: layer for key, value in parsed.items() if value != before.get(key)}
+            set_by |= dict.fromkeys(filter(_RULES.fullmatch, keys[number]), layer)  # Even an unchanged one is a choice.
         for key in [key for key in parsed.keys() if re.fullmatch(r"data\.(\w+\.)?path", key)]:  # noqa: SIM118
             parsed[key] = _anchored(parsed[key])
         if (name := parsed.get("model.pretrained")) and Path(name).expanduser().is_dir():

@@ -186,7 +186,7 @@ class DocumentData(TextDataModule[DocumentOptions, DocumentDescription]):
     def marks(self, examples: list[Example]) -> list[list[int]]:
         texts = [example.input for example in examples]
         if not texts or not isinstance(texts[0], Pair):
-            room = self.options.max_length - 2 * self.control.frame_documents
+            room = self.options.max_length - (self.inherited.description.template.added if self.inherited else 0)
             return self.text_marks(texts, max(1, room) if self.options.long_documents == "truncate" else None)
         sides = iter(self.text_marks([side for text in texts for side in text.split("\t")]))
         return [

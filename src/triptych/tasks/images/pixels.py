@@ -1,5 +1,6 @@
 """From any picture to the pixels that a model takes."""
 
+import hashlib
 import importlib
 import io
 import os
@@ -25,6 +26,7 @@ MAX_PIXELS = 250_000_000
 _FORMATS = ["PNG", "JPEG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF", "HEIF"]
 _GREY_MODES = frozenset({"1", "L", "LA", "I", "I;16", "I;16B", "I;16L", "F"})
 _PIXELS_AT_ONCE, _LONGEST_ASPECT = 1 << 22, 100
+_START_OF_SCAN = b"\xff\xda"
 _ORIGINAL_SIDES = 4
 """With a shorter side of this many times the model's, a crop of 8% of the area is hardly ever enlarged."""
 
@@ -139,6 +141,19 @@ def keep_original(source: ImageSource, size: int, channels: int, value_range: Va
         else:
             image.save(file := io.BytesIO(), "png", compress_level=1)
     return file.getvalue()
+
+
+def content_digest(source: ImageSource) -> int:
+    """A hash of the picture that neither its tags, its file's compression nor any setting changes."""
+    with _opened(source) as image:
+        digest = hashlib.sha256(repr(image.size).encode())
+        if image.format == "JPEG" and image is not source:  # Its last scan stands for it, and spares decoding it.
+            content = source if isinstance(source, bytes) else Path(source).read_bytes()  # type: ignore[arg-type]
+            digest.update(content[content.rfind(_START_OF_SCAN) :])
+        else:
+            for strip in _strips(image):
+                digest.update((strip.convert("RGBA") if strip.palette else strip).tobytes())
+    return int.from_bytes(digest.digest()[:8])
 
 
 def open_original(content: bytes, channels: int) -> Image.Image:

@@ -129,7 +129,8 @@ class Decoding:
     keeps_originals: bool
 
     def identity(self) -> Iterator[bytes]:
-        yield repr(("two hashes", self.decoder, self.keeps_originals)).encode()
+        yield b"squares and sources"
+        yield repr((self.decoder, self.keeps_originals)).encode()
         yield from _versions(self.sources)
 
     def run(self, file: BinaryIO) -> list[list[int] | str]:
@@ -140,7 +141,7 @@ class Decoding:
                     outcomes.append(row)
                     append(b"", b"", b"")
                 else:
-                    outcomes.append([int.from_bytes(_digest(content)) for content in (row[0], _content(source))])
+                    outcomes.append([int.from_bytes(_digest(row[0])), pixels.content_digest(source)])  # type: ignore[arg-type]
                     append(*row)
         return outcomes
 
@@ -155,13 +156,6 @@ class Decoding:
         # Its pixels count, since the file's bytes also change with its tags and with the library that compressed it.
         image = pixels.open_original(original, self.decoder.channels)
         return square, original, _digest(repr(image.size).encode() + image.tobytes())
-
-
-def _content(source: Any) -> bytes:
-    """An image as it is stored, whatever size it is read at."""
-    if isinstance(source, Path):
-        return source.read_bytes()
-    return source if isinstance(source, bytes) else source.tobytes()
 
 
 def _digest(content: bytes) -> bytes:

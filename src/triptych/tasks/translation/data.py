@@ -1,5 +1,5 @@
-from collections.abc import Iterator
 import math
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any
