@@ -157,6 +157,6 @@ def _reading_flags(run: "Run") -> list[str]:
 
     own, usual = run.config.settings["data"], run.config.defaults["data"]
     names = having_role(run.config.data, "source", "table", "column", "kept", "draw")
-    names |= {"group_column", "test_fraction", "regression"}
+    names |= {"test_fraction", "regression"}
     chosen = {name: value for name, value in own.items() if name in names and value != usual[name]}
     return [f"--data.{name}={value if isinstance(value, str) else json.dumps(value)}" for name, value in chosen.items()]
