@@ -1,10 +1,13 @@
 """Nothing changes an example's label unless the user asks for it."""
 
+import shutil
+
 import pytest
 
 import triptych as api
 from tests.support import tiny
 from tests.support.commands import refusal, triptych
+from tests.support.stored import STORED
 from triptych.places import PRESETS
 from triptych.tasks.documents.data import DocumentData
 from triptych.tasks.images.reader import Augmentation
@@ -50,3 +53,13 @@ def test_the_image_preset_tells_a_shape_from_its_mirror_image(tmp_path):
             shown.save(tmp_path / "data" / side / f"{seed}.png")
     settings = {"data.path": str(tmp_path / "data"), "wandb.mode": "disabled", "panels.examples": 0}
     assert api.train("vit.yaml", settings, run_dir=tmp_path / "run")["metrics"]["test/accuracy"] == 1
+
+
+@pytest.mark.parametrize("run", ["format-1/images", "format-2/images", "format-2/joint"])
+def test_an_earlier_runs_config_says_whether_it_saw_flips(run, tmp_path):
+    run, pictures = shutil.copytree(STORED / run, tmp_path / "run"), [tiny.picture("red")]
+    with pytest.raises(api.InputError, match="this one was not"):
+        api.load(run, task="images")(pictures, average_flips=True)
+    (run / "config.yaml").write_text((run / "config.yaml").read_text().replace("flip: false", "flip: true"))
+    (model := api.load(run, task="images")).save(tmp_path / "export")
+    assert api.load(tmp_path / "export")(pictures, average_flips=True) == model(pictures, average_flips=True)

@@ -85,7 +85,8 @@ class Predictor(ABC, Generic[Config, Described, Network]):
     """That the network was built with."""
     family: str | None = None
     trained_on: Path | None = None
-    """Both as in StoredModel."""
+    revisions: Mapping[str, str] = {}
+    """These three are as in StoredModel."""
     name = ""
     """Its folder's name, or its id on the hub."""
     allows_nan = False
@@ -196,7 +197,15 @@ class Predictor(ABC, Generic[Config, Described, Network]):
     def stored(self, config: ModelConfig | None = None) -> StoredModel:
         """Without its weights."""
         parts = self.description, self.tokenizer, self.spec, config or self.config
-        return StoredModel(*parts, None, self.temperature, self.seed, self.family, trained_on=self.trained_on)
+        return StoredModel(
+            *parts,
+            None,
+            self.temperature,
+            self.seed,
+            self.family,
+            revisions=dict(self.revisions),
+            trained_on=self.trained_on,
+        )
 
     def save(self, folder: str | PathLike[str]) -> None:
         """Writes all that prediction needs, with the network's class if that is the user's."""

@@ -201,7 +201,7 @@ def with_description(predictor: Model, changes: dict[str, Any]) -> Model:
     """The same weights, under a description with these changes."""
     if not changes:
         return predictor
-    config, trained, adjusted = predictor.config, predictor.description.max_length, copy.copy(predictor)
+    config, trained, adjusted = predictor.config, predictor.description.longest, copy.copy(predictor)
     description = replace(predictor.description, **changes)
     if description.control.frame_documents and not description.room >= 1:
         raise InputError("--data.max_length leaves no room between the start and end tokens.")

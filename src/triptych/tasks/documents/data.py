@@ -205,7 +205,8 @@ class DocumentData(TextDataModule[DocumentOptions, DocumentDescription]):
     def _augment(self, tokens: np.ndarray) -> Tokens:
         options, data = self.options, self.description
         if options.token_dropout:
-            kept = tokens[(torch.rand(len(tokens)) >= options.token_dropout).numpy() | (tokens == data.control.end)]
+            is_separator = np.isin(tokens, data.template.between)
+            kept = tokens[(torch.rand(len(tokens)) >= options.token_dropout).numpy() | is_separator]
             tokens = kept if len(kept) else tokens
         if data.pair_column:
             return tokens[kept_places(tokens, data.room, data.control)]
@@ -213,7 +214,9 @@ class DocumentData(TextDataModule[DocumentOptions, DocumentDescription]):
         if options.long_documents == "ends" and not options.train_crop:
             return both_ends(tokens, length)
         anywhere = options.train_crop or options.long_documents == "windows"
-        start = int(torch.randint(len(tokens) - length + 1, ())) if anywhere and len(tokens) > length else 0
+        if not anywhere or len(tokens) <= length:
+            return data.template.cut(tokens, length)
+        start = int(torch.randint(len(tokens) - length + 1, ()))
         return tokens[start : start + length]
 
     def describe(
@@ -239,6 +242,9 @@ class DocumentData(TextDataModule[DocumentOptions, DocumentDescription]):
             )
             require(description.room >= 4, "data.max_length leaves no room for both texts of a pair.")
             texts = (side for text in texts for side in text.split("\t"))
+        if prompt := description.template.prompt:
+            step = 2 if description.pair_column else 1  # A pair's second text gets none.
+            texts = (text if number % step else prompt + text for number, text in enumerate(texts))
         encoded = encode_column(tokenizer, texts, "texts", reader.report.warn)
         if description.pair_column:
             encoded = (joined(*sides, self.control) for sides in zip(encoded, encoded, strict=True))
