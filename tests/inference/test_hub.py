@@ -9,11 +9,13 @@ import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import peft
 import pytest
 
 import triptych
-from tests.support.commands import HUNG, ROOT, refusal
-from tests.support.published import edit_config
+from tests.support.commands import HUNG, ROOT, refusal, results
+from tests.support.commands import triptych as command
+from tests.support.published import edit_config, reference
 
 COMMIT = "a" * 40
 SCRIPT = """
@@ -22,7 +24,8 @@ for name in sys.argv[1:]:
     try:
         model = triptych.load(name, "cpu")
         weights = {key: weight.contiguous() for key, weight in model.network.state_dict().items()}
-        print(json.dumps(model(["rain"])[0] | {"weights": hashlib.sha256(safetensors.torch.save(weights)).hexdigest()}))
+        digest = hashlib.sha256(safetensors.torch.save(weights)).hexdigest()
+        print(json.dumps([model(["rain"])[0] | {"weights": digest}, model.revisions]))
     except triptych.InputError as error:
         print(error)
 """
@@ -54,7 +57,10 @@ def hub(models, requests):
 @pytest.mark.slow
 def test_a_model_is_fetched_and_then_needs_no_hub(published, tmp_path):
     edit_config(other := shutil.copytree(published("bert"), tmp_path / "other"), model_type="albert")
-    server = hub({"org/bert": published("bert"), "org/other": other}, requests := [])
+    tuned = peft.get_peft_model(reference(published("bert")), peft.LoraConfig(task_type="SEQ_CLS"))
+    tuned.save_pretrained(adapter := tmp_path / "adapter")
+    edit_config(adapter, "adapter_config.json", base_model_name_or_path="org/bert")
+    server = hub({"org/bert": published("bert"), "org/other": other, "org/lora": adapter}, requests := [])
     threading.Thread(target=server.serve_forever, daemon=True).start()
     address = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HUB_OFFLINE": "0", "NO_PROXY": "127.0.0.1"}
     environment = os.environ | address | {"HF_HOME": str(tmp_path / "home"), "PYTHONPATH": str(ROOT / "src")}
@@ -63,17 +69,32 @@ def test_a_model_is_fetched_and_then_needs_no_hub(published, tmp_path):
         command = [sys.executable, "-c", SCRIPT, *names]
         return subprocess.check_output(command, env=environment, cwd=tmp_path, text=True, timeout=HUNG).splitlines()
 
-    local, fetched, refused, absent = load(published("bert"), "org/bert", "org/other", "org/absent")
+    local, adapted, fetched, refused, absent = load(
+        published("bert"), "org/lora", "org/bert", "org/other", "org/absent"
+    )
     # The weights are the same to the bit. Mapped ones are aligned otherwise, which some processors round differently.
-    assert json.loads(fetched) == pytest.approx(json.loads(local), abs=2e-7)
+    expected = pytest.approx(json.loads(local)[0], abs=2e-7)
+    assert json.loads(fetched) == [expected, {"org/bert": COMMIT}]
+    assert json.loads(adapted) == [expected, {"org/lora": COMMIT, "org/bert": COMMIT}]  # A new adapter adds zeros.
     assert "'albert'" in refused
     assert not [path for path in requests if "other" in path and "safetensors" in path]
     assert "has no such model" in absent
     server.shutdown()
     server.server_close()
-    cached, unreachable = load("org/bert", "org/absent")
-    assert cached == fetched
+    *cached, unreachable = load("org/bert", "org/lora", "org/absent")
+    assert cached == [fetched, adapted]
     assert "no cached copy" in unreachable
+
+
+def test_a_run_and_its_successor_record_the_commit_that_they_started_from(published, configs, tmp_path):
+    origin = shutil.copytree(published("bert"), tmp_path / "models--org--bert" / "snapshots" / COMMIT)
+    for run in (tmp_path / "first", tmp_path / "second"):
+        command(
+            "train", "-c", configs["documents"], "--model.pretrained", origin, "--trainer.max_steps=1", "--run_dir", run
+        )
+        stored = json.loads((run / "model" / "config.json").read_bytes())
+        assert results(run)["revisions"] == stored["revisions"] == {"org/bert": COMMIT}
+        origin = run
 
 
 def test_a_mistyped_run_is_not_looked_for_on_the_hub(tmp_path, monkeypatch):

@@ -28,7 +28,6 @@ def read_tensors(file: Path) -> dict[str, Tensor]:
             expected = (opened.metadata() or {}).get(_KEY)
         require(expected is None or expected == _tensor_checksum(tensors), _mismatch(file.parent, file.name))
         return tensors
-    require_whole_archive(file)
     return torch.load(file, map_location="cpu", weights_only=True)
 
 
@@ -37,7 +36,8 @@ def require_whole_archive(file: Path) -> None:
     if zipfile.is_zipfile(file):
         try:
             with zipfile.ZipFile(file) as archive:
-                is_whole = archive.testzip() is None
+                # torch.serialization.set_crc32_options can turn them off.
+                is_whole = not any(entry.CRC for entry in archive.infolist()) or archive.testzip() is None
         # A damaged archive fails in many ways.
         except Exception:
             is_whole = False

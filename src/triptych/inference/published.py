@@ -106,6 +106,8 @@ class Draft:
     tokenizer: Any
     weights: dict[str, Tensor]
     temperature: float
+    keeps_family: bool
+    """Whether it stems from a published model of the family that it is to become."""
     files: dict[str, Any] = field(default_factory=dict)
     """By name: bytes, or the content of a JSON file."""
     caveats: list[str] = field(default_factory=list)

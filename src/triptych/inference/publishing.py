@@ -60,7 +60,8 @@ def write_published(predictor: Predictor, folder: Path) -> Draft:
 def _draft(predictor: Predictor, kind: str) -> Draft:
     family, data = predictor.spec.family(kind), predictor.description
     config = replace(predictor.config, core=_explicit(predictor.config.core))
-    draft = Draft(config, data, predictor.tokenizer, dict(predictor.network.state_dict()), predictor.temperature)
+    weights = dict(predictor.network.state_dict())
+    draft = Draft(config, data, predictor.tokenizer, weights, predictor.temperature, kind == predictor.family)
     options: dict[str, Any] = {"model_type": kind, "architectures": [family.architectures[-1]], "dtype": "float32"}
     if isinstance(data, TextDescription):
         ids = {"pad_token_id": data.control.pad, "bos_token_id": data.control.start, "eos_token_id": data.control.end}

@@ -9,7 +9,7 @@ from tokenizers import normalizers, processors
 from triptych.data.pieces import PieceTokenizer
 from triptych.data.tokenizer import TOKENIZER_FILE
 from triptych.inference.published import Draft
-from triptych.inference.vocabulary import GENERIC_CLASS, NO_LENGTH, SETTINGS_FILE, original_files
+from triptych.inference.vocabulary import GENERIC_CLASS, NO_LENGTH, SETTINGS_FILE, original_files, spelled_out
 
 _UNSTRIPPED = (
     "Triptych strips a text, and turns CRLF into a line feed and a no-break space into a space. This tokenizer does "
@@ -26,7 +26,7 @@ def write_tokenizer(
     text, and has these `settings`.
     """
     if files := original_files(draft.tokenizer):
-        _write_original(draft, files, length, strip)
+        _write_original(draft, files if draft.keeps_family else spelled_out(files), length, strip)
     elif isinstance(draft.tokenizer, PieceTokenizer):
         own = draft.tokenizer
         draft.files |= {"source.spm": own.source, "target.spm": own.target, "vocab.json": own.vocabulary}

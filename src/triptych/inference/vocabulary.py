@@ -49,6 +49,9 @@ class Vocabulary:
     settings: dict[str, Any]
     """As transformers has resolved them."""
 
+    def length_below(self, limit: int) -> int | None:
+        return self.length if self.length and self.length < limit else None
+
     def control(self, pad: int, start: int, end: int, *, frame_documents: bool = False) -> ControlTokens:
         return ControlTokens(pad, start, end, frame_documents, template=self.template, markers=self.markers)
 
@@ -112,9 +115,7 @@ def _open(model: Published, lowercase: bool) -> tuple[Any, dict[str, bytes]]:
     if lowercase and "Lowercase" not in str(normalizer := theirs.backend_tokenizer.normalizer):
         steps = [normalizers.Lowercase(), *([] if normalizer is None else [normalizer])]
         theirs.backend_tokenizer.normalizer = normalizers.Sequence(steps)
-        with tempfile.TemporaryDirectory() as saved:
-            theirs.save_pretrained(saved)
-            files = _files_in(Path(saved))
+        files = _saved(theirs)
         # A model's own class would build its normaliser anew.
         changes = {"tokenizer_class": GENERIC_CLASS, "model_input_names": theirs.model_input_names}
     if changes:
@@ -177,7 +178,7 @@ def _kept(model: Published, theirs: Any, controls: set[int], size: int) -> Token
     backend.add_special_tokens([f"<spare {number}>" for number in range(backend.get_vocab_size(), size)])
     tokenizer = Tokenizer(backend)
     # In some vocabularies the control tokens are ordinary pieces too, so their spelling is broken up to stay text.
-    names = {number: backend.id_to_token(number) for number in sorted(controls - {theirs.unk_token_id})}
+    names = {number: str(backend.id_to_token(number)) for number in sorted(controls - {theirs.unk_token_id})}
     pieces = [name for number, name in names.items() if number in tokenizer.encode([name])[0]]
     if pieces:
         pattern = "|".join(f"{re.escape(name[0])}(?={re.escape(name[1:])})" for name in pieces)
@@ -210,6 +211,23 @@ def _cleans_spaces(theirs: Any) -> bool:
 def _files_in(folder: Path) -> dict[str, bytes]:
     files = {file for pattern in TOKENIZER_FILES for file in folder.glob(pattern)}
     return {file.relative_to(folder).as_posix(): file.read_bytes() for file in sorted(files)}
+
+
+def _saved(theirs: Any) -> dict[str, bytes]:
+    with tempfile.TemporaryDirectory() as folder:
+        theirs.save_pretrained(folder)
+        return _files_in(Path(folder))
+
+
+def spelled_out(files: dict[str, bytes]) -> dict[str, bytes]:
+    """The same tokenizer with its class's defaults written down, since beside some models that class is not used."""
+    import transformers
+
+    with tempfile.TemporaryDirectory() as folder, _quietly():
+        for name, content in files.items():
+            (path := Path(folder, name)).parent.mkdir(exist_ok=True)
+            path.write_bytes(content)
+        return files | _saved(transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False))
 
 
 def _zipped(files: dict[str, bytes]) -> bytes:

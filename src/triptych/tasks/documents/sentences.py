@@ -60,7 +60,7 @@ def read_sentence_settings(model: Published) -> SentenceSettings:
 def step_weights(model: Published) -> dict[str, Tensor]:
     """Those of the modules after the pooling, under their names in a DocumentClassifier."""
     steps = [(name, path) for name, path in _modules(model)[2:] if name != "Dropout" and not model.is_classifier]
-    weights = {}
+    weights: dict[str, Tensor] = {}
     for number, (name, path) in enumerate(steps):
         if name != "Normalize":
             files = weight_files(model.path(f"{path}/config.json").parent)

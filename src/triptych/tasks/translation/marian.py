@@ -40,7 +40,7 @@ def _describe(model: Published) -> tuple[TranslatorConfig, TranslationDescriptio
     description = TranslationDescription(
         vocabulary_size=len(tokenizer),
         max_length=theirs["max_position_embeddings"],
-        source_length=vocabulary.length,
+        source_length=vocabulary.length_below(theirs["max_position_embeddings"]),
         source_lang=settings.get("source_lang"),
         target_lang=settings.get("target_lang"),
         bleu_tokenizer="13a",

@@ -65,7 +65,7 @@ def _describe(model: Published) -> tuple[TranslatorConfig, TranslationDescriptio
     description = TranslationDescription(
         vocabulary_size=len(tokenizer),
         max_length=length,
-        source_length=vocabulary.length,
+        source_length=vocabulary.length_below(length),
         source_lang=pair[1] if pair else None,
         target_lang=pair[2] if pair else None,
         bleu_tokenizer="13a",
