@@ -425,6 +425,7 @@ OPTION_CASES = {
         "images a.png |! --encoding latin-1",
     ],
     "--header": ["documents a.csv --column 1 | --header false", "documents a.txt |! --header false"],
+    "--quoting": ["documents quoted.csv | --quoting false", "documents a.xlsx |! --quoting false"],
     "--pair_column": ["documents a.csv |! --pair_column other", "translation a.txt |! --pair_column other"],
     "--sheet": ["documents a.xlsx | --sheet second", "documents a.csv |! --sheet second"],
     "--max_new_tokens": ["language_model a.txt | --max_new_tokens 1", "translation a.txt |! --max_new_tokens 1"],
@@ -460,7 +461,9 @@ def test_an_option_is_used_or_refused(trained, tmp_path, monkeypatch, case):
     workbook = openpyxl.Workbook()
     for sheet, text in [(workbook.active, "rain"), (workbook.create_sheet("second"), "soup")]:
         sheet["A1"], sheet["A2"] = "text", text
+    workbook.active["B1"] = "label"
     workbook.save("a.xlsx")
+    (tmp_path / "quoted.csv").write_text('text\n"rain"\n')
     (task, *base), added = (part.split() for part in case.split("|"))
 
     def outcome(*flags):

@@ -84,6 +84,7 @@ TESTED_IN = {
     "tasks/test_translation_data.py": "data.target_lang data.source_column data.header",
     "tasks/test_layouts.py": "data.detect_layout",
     "tasks/test_regression.py": "data.regression",
+    "tasks/test_unsettled.py": "data.decimal data.quoting",
     "tasks/test_pairs.py": "data.pair_column model.segments",
     "data/test_splits.py": "data.group_column",
     "data/test_split_column.py": "data.split_column",

@@ -3,6 +3,7 @@ import gzip
 import pytest
 
 from triptych import InputError
+from triptych.data.files.reading import Reading
 from triptych.data.text import MAX_CHARACTERS, read_lines
 from triptych.tasks.translation.languages import sentences
 
@@ -11,7 +12,7 @@ LINES = ["plain", "it’s “naïve” – £5 ½ €", "", "Größe"]
 
 def lines_of(tmp_path, content, name="file.txt", **options):
     (tmp_path / name).write_bytes(content)
-    return list(read_lines(tmp_path / name, **options))
+    return list(read_lines(tmp_path / name, Reading(**options)))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
@@ -35,11 +36,24 @@ def test_only_a_line_feed_ends_a_line(tmp_path):
     assert lines_of(tmp_path, "a\u2028b\u2029c\x85d\x0ce\rf\ng\n".encode()) == ["a\u2028b\u2029c\x85d\x0ce f", "g"]
 
 
-def test_another_encoding_is_announced_and_can_be_named(tmp_path):
-    content, warnings = "日本語です、こんにちは\n".encode("euc_jp"), []
-    lines_of(tmp_path, content, warn=warnings.append)
-    assert "--data.encoding" in warnings[0]
-    assert lines_of(tmp_path, content, encoding="euc_jp") == ["日本語です、こんにちは"]
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("line", ["é", "£5", "25°C", "¿Qué?", "a;3.600 €", "l’été à Noël", "x\xa0y"])
+def test_a_very_short_file_is_read_rightly_or_refused(tmp_path, line, encoding):
+    try:
+        assert lines_of(tmp_path, f"{line}\n".encode(encoding)) == [line]
+    except InputError as error:
+        assert (encoding, "--data.encoding" in str(error)) == ("cp1252", True)
+
+
+@pytest.mark.parametrize(
+    ("line", "encoding"),
+    [("日本語です、こんにちは", "euc_jp"), ("日本語です、こんにちは", "shift_jis"), ("Привет, мир", "cp1251")],
+)
+def test_another_encoding_is_refused_and_can_be_named(tmp_path, line, encoding):
+    content = f"{line}\n".encode(encoding) * 20
+    with pytest.raises(InputError, match=r"--data\.encoding"):
+        lines_of(tmp_path, content)
+    assert lines_of(tmp_path, content, encoding=encoding) == [line] * 20
 
 
 @pytest.mark.parametrize(

@@ -30,3 +30,7 @@ def content(data, *splits):
 
 def warnings(data):
     return "\n".join(data.summary["warnings"])
+
+
+def layout(data):
+    return "\n".join(data.summary["layout"])

@@ -14,7 +14,7 @@ import pytest
 from sklearn.utils import Bunch
 
 from tests.support import tiny
-from tests.support.reading import content, documents, warnings
+from tests.support.reading import content, documents, layout, warnings
 from triptych import InputError
 from triptych.tasks.documents.data import DocumentData, DocumentOptions
 
@@ -114,7 +114,7 @@ def test_a_test_file_without_labels_is_set_aside(tmp_path):
     tiny.write_table(tmp_path / "test.csv", [["unlabelled"]], ["text"])
     data = documents(tmp_path)
     assert content(data) == sorted(PLAIN)
-    assert "test.csv has no labels" in warnings(data)
+    assert "no labels in test.csv" in layout(data)
 
 
 def test_a_folder_in_the_hubs_layout_goes_through_load_dataset(tmp_path):
@@ -148,18 +148,21 @@ def test_several_labels_from_lists_or_delimited_cells(tmp_path):
     path = tiny.write_table(tmp_path / "a.csv", [(text, " | ".join(labels)) for text, labels in rows])
     assert listed.summary["multilabel"]
     assert content(listed) == content(documents(path, label_separator="|")) == sorted((t, ";".join(x)) for t, x in rows)
-    assert "--data.label_separator '|'" in warnings(documents(path, skip_bad=True))
+    with pytest.raises(InputError, match=r"--data.label_separator '\|'"):
+        documents(path, skip_bad=True).prepare_data()
 
 
-def test_a_number_written_two_ways_is_pointed_out(tmp_path):
-    rows = [(text, ("1", "1.0", "10")[i % 3]) for i, (text, _) in enumerate(PLAIN)]
-    assert warnings(documents(tiny.write_table(tmp_path / "a.csv", rows))).startswith("The labels '1' and '1.0' differ")
+@pytest.mark.parametrize("labels", [("1", "1.0", "10"), ("food", "Food", "sport")])
+def test_labels_that_differ_only_in_form_are_classes_on_request(tmp_path, labels):
+    path = tiny.write_table(tmp_path / "a.csv", [(text, labels[i % 3]) for i, (text, _) in enumerate(PLAIN)])
+    with pytest.raises(InputError, match=f"'{labels[0]}' and '{labels[1]}' differ only in case or form"):
+        documents(path).prepare_data()
+    assert set(documents(path, literal_labels=True).summary["labels"]) == set(labels)
 
 
-def test_labels_that_differ_in_case_are_pointed_out(tmp_path):
-    data = documents(tiny.write_table(tmp_path / "a.csv", [*PLAIN, ("a roll", "Food")]))
-    assert "'food' and 'Food' differ only in case" in warnings(data)
-    assert "only in train: the class 'Food'" in warnings(data)
+def test_a_class_too_small_to_split_is_pointed_out(tmp_path):
+    data = documents(tiny.write_table(tmp_path / "a.csv", [*PLAIN, ("a roll", "bakery")]))
+    assert "only in train: the class 'bakery'" in warnings(data)
 
 
 def test_a_held_out_label_is_the_one_training_class_that_it_resembles(tmp_path):
@@ -168,7 +171,7 @@ def test_a_held_out_label_is_the_one_training_class_that_it_resembles(tmp_path):
     assert content(documents(tmp_path), "test") == [("a bun", "food")]
     tiny.write_table(tmp_path / "train.csv", [*PLAIN, ("a roll", "Food")])
     with pytest.raises(InputError, match="the label 'FOOD' is not among training's"):
-        documents(tmp_path).prepare_data()
+        documents(tmp_path, literal_labels=True).prepare_data()
 
 
 @pytest.mark.parametrize(

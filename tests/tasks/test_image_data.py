@@ -83,7 +83,7 @@ def test_a_test_table_without_labels_is_set_aside(tmp_path, kind):
     pq.write_table(pa.table({"image": cells[:2]}), folder / "test.parquet")
     summary = images(folder).summary
     assert sum(summary["splits"].values()) == len(files)
-    assert any("test.parquet has no labels" in warning for warning in summary["warnings"])
+    assert "no labels in test.parquet" in summary["layout"]
 
 
 def test_a_torchvision_set_by_name():

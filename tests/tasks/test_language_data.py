@@ -63,7 +63,7 @@ def test_gpt2s_marker_ends_a_document_wherever_passages_are_cut(tmp_path, texts)
     for passage in reader.read("train"):
         found.append(passage.input if passage.target == "starts" else found.pop() + passage.input)
     assert found == whole.split("<|endoftext|>")
-    assert f"({len(texts) - 1} found)" in reader.report.warnings[0]
+    assert f"({len(texts) - 1} found)" in [*reader.report.layout][-1]
 
 
 def test_markers_around_rows_add_no_document(tmp_path):

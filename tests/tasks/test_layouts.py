@@ -90,8 +90,8 @@ def test_a_name_that_starts_as_a_comment_does_chooses_its_column(configs, tmp_pa
 
 def test_columns_that_are_left_out_and_matter_are_pointed_out(tmp_path):
     rows = [(*row, row[0][::-1]) for row in ROWS]
-    found = warnings(documents(tiny.write_table(tmp_path / "a.csv", rows, ("text", "label", "answer"))))
-    assert "--data.pair_column answer" in found
+    with pytest.raises(InputError, match=r"--data\.pair_column answer"):
+        documents(tiny.write_table(tmp_path / "a.csv", rows, ("text", "label", "answer"))).prepare_data()
 
 
 def test_images_beside_their_masks_are_no_two_classes(tmp_path):
@@ -146,7 +146,7 @@ def test_a_stored_run_keeps_the_one_sheet_that_it_read(tmp_path):
     with pd.ExcelWriter(path := tmp_path / "a.xlsx") as workbook:
         FRAME[:24].to_excel(workbook, sheet_name="train", index=False)
         FRAME[24:].to_excel(workbook, sheet_name="test", index=False)
-    assert content(documents(path, detect_layout=False)) == sorted(ROWS[:24])
+    assert content(documents(path, detect_layout=False, rules=2)) == sorted(ROWS[:24])
 
 
 PICTURES = [(tiny.picture(colour, seed), colour) for colour in tiny.COLOURS for seed in range(6)]

@@ -8,7 +8,7 @@ import sacrebleu
 from PIL import Image
 
 from tests.support import tiny
-from tests.support.reading import content, documents, images, language, translation, warnings
+from tests.support.reading import content, documents, images, language, layout, translation, warnings
 from tests.tasks.test_document_data import PLAIN, write_jsonl, write_lines
 from tests.tasks.test_translation_data import write_sides
 from triptych import InputError
@@ -85,14 +85,6 @@ def test_whole_numbers_and_codes_stay_classes(tmp_path, form):
     assert content(documents(tiny.write_table(tmp_path / "a.csv", rows))) == sorted(rows)
 
 
-def test_many_whole_numbers_are_classes_with_a_warning(tmp_path):
-    path = tiny.write_table(
-        tmp_path / "a.csv", [(f"text {n} {copy}", f"{n}.0") for n in range(40) for copy in range(3)]
-    )
-    assert "40 different numbers" in str(warnings(documents(path)))
-    assert "different numbers" not in str(warnings(documents(path, literal_labels=True)))
-
-
 @pytest.mark.parametrize(
     ("train", "test"),
     [
@@ -120,7 +112,7 @@ def test_split_folders_that_cannot_be_read_as_splits_are_refused(tmp_path):
         documents(tmp_path / "flat").prepare_data()
     for name in ("lernen", "test_set"):
         write_classes(tmp_path / "odd" / name, PLAIN)
-    with pytest.raises(InputError, match="'test_set' looks like a split"):
+    with pytest.raises(InputError, match="'test_set' could be splits or classes"):
         documents(tmp_path / "odd").prepare_data()
 
 
@@ -194,8 +186,8 @@ def test_a_corpus_markup_is_no_sentence_pair(tmp_path):
     tagged = [('<doc id="1">',) * 2, ("<title>A</title>", "<title>B</title>"), ("<seg>a &amp; b</seg>", "<seg>c</seg>")]
     data = translation(write_sides(tmp_path, ["train.en", "train.de"], [bold, *tagged, *PAIRS, ("</doc>",) * 2]))
     assert content(data) == sorted([bold, ("a & b", "c"), *PAIRS])
-    assert "3 lines of markup" in warnings(data)
-    assert "line 1 looks like markup" in warnings(data)
+    assert "lines of markup left out" in layout(data)
+    assert "pairs that look like markup" in layout(data)
 
 
 @pytest.mark.parametrize(

@@ -101,17 +101,14 @@ def test_a_comma_that_could_mean_either_is_refused(tmp_path):
         documents(path).prepare_data()
 
 
-def test_a_point_that_may_mark_thousands_is_pointed_out(tmp_path):
-    path = tiny.write_table(tmp_path / "a.csv", [(text, f"{n + 1}.250 €") for n, text in enumerate(TEXTS)])
-    assert "'1.250 €' is read as 1.25" in warnings(documents(path))
-
-
 def test_ratings_stay_classes_unless_asked(tmp_path):
     path = tiny.write_table(tmp_path / "a.csv", [(text, 1 + n % 5) for n, text in enumerate(TEXTS)])
     assert not documents(path).description.classes.scale
     assert documents(path, regression=True).summary["target"]["mean"] == pytest.approx(3, abs=0.2)
     halves = tiny.write_table(tmp_path / "b.csv", [(text, n % 5 / 2) for n, text in enumerate(TEXTS)])
-    assert "--data.regression true" in warnings(documents(halves))
+    with pytest.raises(InputError, match=r"--data\.regression true"):
+        documents(halves).prepare_data()
+    assert len(documents(halves, regression=False).summary["labels"]) == 5
 
 
 def test_a_target_that_is_no_number_is_a_bad_example(tmp_path):
@@ -121,8 +118,11 @@ def test_a_target_that_is_no_number_is_a_bad_example(tmp_path):
     assert len(values(documents(path, skip_bad=True))) == len(ROWS)
 
 
-def test_a_row_of_totals_is_pointed_out(tmp_path):
+def test_a_row_of_totals_is_refused_and_an_outlier_is_pointed_out(tmp_path):
     path = tiny.write_table(tmp_path / "a.csv", [*ROWS, ("Total", sum(value for _, value in ROWS))])
+    with pytest.raises(InputError, match=r"line 92: its target of .* is the sum of all the others"):
+        documents(path).prepare_data()
+    path = tiny.write_table(tmp_path / "b.csv", [*ROWS, ("a palace", 1e7)])
     assert "line 92: its target of" in warnings(documents(path))
 
 

@@ -85,7 +85,7 @@ def test_languages_do_not_silently_relabel_unnamed_columns(tmp_path):
     with pytest.raises(InputError, match=r"the other way round: set --data.source_column 2"):
         translation(path, source_lang="ja", target_lang="en").prepare_data()
     assert content(translation(path, source_lang="ja", source_column=2)) == sorted(row[::-1] for row in rows)
-    assert "from column 1 ('Dog 0 runs.')" in warnings(translation(path, source_lang="fr"))
+    assert translation(path, source_lang="fr").summary["columns"] == {"source": ["column 1"], "target": ["column 2"]}
 
 
 def test_a_table_of_something_else_is_refused(tmp_path):
@@ -99,7 +99,7 @@ def test_a_table_of_something_else_is_refused(tmp_path):
 def test_a_direction_that_the_columns_order_decides_is_announced(tmp_path):
     data = translation(tiny.write_table(tmp_path / "pairs.csv", BACKWARDS, ("de", "en")))
     assert content(data) == BACKWARDS
-    assert "Translating from de to en" in warnings(data)
+    assert (data.summary["source_lang"], data.summary["target_lang"]) == ("de", "en")
 
 
 def test_the_hubs_translation_records(tmp_path):

@@ -54,6 +54,9 @@ def build_parser() -> Parser:
     )
     parser.add_argument("--pair_column", help="documents: the column of each pair's second text")
     parser.add_argument("--header", "--data.header", choices=["true", "false"], help="whether a table has one")
+    parser.add_argument(
+        "--quoting", "--data.quoting", choices=["true", "false"], help="false keeps quotation marks as text"
+    )
     parser.add_switch("--per_file", "a text file is one document or prompt, not one a line")
     parser.add_switch("--skip_bad", "images: an unreadable one gets a blank result")
     parser.add_argument("--encoding", "--data.encoding", help="of text files; default: UTF-8, UTF-16 or Windows-1252")
@@ -77,7 +80,8 @@ def main(arguments: list[str]) -> None:
     predictor = triptych.load(options.run, options.device, task=options.task, trust_code=options.trust_code)
     guard, names = input_guard(options.output, options.run), options.inputs or ["-"]
     reading = {name: getattr(options, name) for name in ("column", "encoding", "sheet", "pair_column")}
-    reading |= {"per_file": bool(options.per_file), "header": options.header and options.header == "true"}
+    reading |= {name: (own := getattr(options, name)) and own == "true" for name in ("header", "quoting")}
+    reading["per_file"] = bool(options.per_file)
     inputs = predictor.reader_type(predictor.description, guard, **reading).open(names)
     suffix = output_format(options.output, options.json, inputs, predictor.reader_type.allows_any_suffix)
     for name in (chosen := chosen_options(options)):

@@ -41,11 +41,13 @@ class DataOptions:
     """The split of a hub data set to test on, such as validation_matched. Default: the one named test."""
     encoding: str | None = option(None, "source")
     """Encoding of text files. Default: UTF-8, UTF-16 or Windows-1252, whichever they are."""
+    quoting: bool | None = option(None, "table")
+    """Whether quotation marks around a cell of CSV or TSV are quoting, and not text. Default: as the data shows."""
     sheet: str | None = option(None, "table")
     """The sheet of a workbook. Default: those named for splits, or the one with the expected columns."""
     detect_layout: bool = option(True, "source", former=False)
     """Look inside a folder's only folder, and recognise sheets that are splits, text pairs and source code."""
-    rules: Literal[2, 3] = option(3, "preparation", former=2)
+    rules: Literal[2, 3] = option(3, "kept", former=2)
     """The stored format whose rules read and split the data. An older run keeps 2, and so its examples."""
     skip_bad: bool = option(False, "source")
     """Skip and count examples that cannot be used, instead of stopping at the first."""

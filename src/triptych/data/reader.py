@@ -17,6 +17,7 @@ from triptych.data.files.formats import open_table
 from triptych.data.files.kinds import WORKBOOKS, is_table, suffix_of
 from triptych.data.files.layout import SCRIPTS, SPLITS, data_entries, entries, folder_split, is_paperwork, walk
 from triptych.data.files.names import entity_of
+from triptych.data.files.reading import Reading
 from triptych.data.files.split_column import SplitColumn, find_split_column
 from triptych.data.files.table import HeaderHint, Row, Table, columns_meant, match_column, plain
 from triptych.data.options import DataOptions, having_role
@@ -122,6 +123,13 @@ class Reader(ABC, Generic[Options]):
         require(options.path, "data.path is not set: give a file, a folder or a hub id with --data.path.")
         self.options = options
         self.report = Report(options.skip_bad)
+        self.reading = Reading(
+            options.encoding,
+            options.quoting,
+            is_former=options.rules < 3,
+            note=self.report.found,
+            warn=self.report.warn,
+        )
         self.familiar_columns: dict[str, Any] = {}
         """By option, the columns of training. New data may use them, or have obvious ones of its own."""
         self._used_files: set[str] = set()
@@ -133,7 +141,7 @@ class Reader(ABC, Generic[Options]):
 
     @cached_property
     def source(self) -> Source:
-        return locate(self.options, self.report.warn)
+        return locate(self.options, self.reading)
 
     def files(self) -> Iterable[Path]:
         """Every file whose change would change the examples."""
@@ -194,7 +202,7 @@ class Reader(ABC, Generic[Options]):
     def _lookahead(self) -> Self:
         """A reader of the same source for looking ahead, so that nothing is reported or counted twice."""
         reader = type(self)(self.options)
-        reader.source, reader.report = self.source, Report(skip_bad=True)
+        reader.source, reader.report.skip_bad, reader.reading.quoted = self.source, True, self.reading.quoted
         reader._split_columns, reader._is_preparing = self._split_columns, self._is_preparing
         reader._reads_marked_rows = self._reads_marked_rows
         return reader
@@ -238,7 +246,7 @@ class Reader(ABC, Generic[Options]):
         unread = []
         for path in paths:
             with contextlib.suppress(PermissionError):  # A closed folder beside the data is no reason to stop.
-                for file in walk(path):
+                for file in walk(path, dotted=True):
                     if _identity(file) not in self._used_files and str(file) not in self.report.passed_over:
                         self.report.passed_over.add(str(file))
                         unread.append(file)
@@ -248,7 +256,7 @@ class Reader(ABC, Generic[Options]):
         """The table or, if a column marks splits, its rows of this one."""
         if not isinstance(table := part, Table):
             section = self.source.sections.get(split, self.options.sheet if suffix_of(table) in WORKBOOKS else None)
-            table = open_table(self._use(table), hint, self.report.warn, self.options.encoding, section)
+            table = open_table(self._use(table), hint, self.reading, section)
         if split != "train" and not self._reads_marked_rows:  # Its file's name has settled its split.
             return table
         column = self._split_column(table)
@@ -275,6 +283,7 @@ class Reader(ABC, Generic[Options]):
         guessed = [] if self.options.group_column is not None else _likely_groups(table, named)
         self.report.found(table.kind + " without a header" * (not table.has_header))
         self.report.use_columns(table.columns, **named, group=chosen)
+        table.require_values(itertools.chain(*named.values(), chosen), self.reading)
         for row in table.rows():
             if row.problem:
                 self.report.bad(row.place, row.problem)

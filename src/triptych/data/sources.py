@@ -22,9 +22,9 @@ from triptych.data.files.layout import (
     split_named,
     walk,
 )
+from triptych.data.files.reading import Reading
 from triptych.data.files.table import Table
 from triptych.data.options import DataOptions
-from triptych.data.text import Warn
 from triptych.errors import InputError, listing, require
 from triptych.places import SAMPLES, cache_root
 
@@ -45,13 +45,12 @@ class Source:
     """Phrases for the summary."""
 
     def files(self) -> Iterator[Path]:
-        return (
-            file for parts in self.parts.values() for part in parts if isinstance(part, Path) for file in walk(part)
-        )
+        paths = (part for parts in self.parts.values() for part in parts if isinstance(part, Path))
+        return (file for path in paths for file in walk(path, dotted=True))
 
 
 def locate(
-    options: DataOptions, warn: Warn, classes: Collection[str] | None = None, *, wrappers: bool = True
+    options: DataOptions, reading: Reading, classes: Collection[str] | None = None, *, wrappers: bool = True
 ) -> Source:
     """`classes` and `wrappers` are as for `innermost`."""
     path = options.path
@@ -62,19 +61,19 @@ def locate(
         path = str(SAMPLES / name)
     local = Path(path).expanduser()
     if _has_hub_card(local):
-        return _from_hub(str(local), options, warn)
+        return _from_hub(str(local), options)
     if local.exists():
         for key in ("subset", "test_split"):
             require(getattr(options, key) is None, f"data.{key} is for hub data sets, and {path} is not one.")
-        inner = innermost(local, classes, wrappers=wrappers and options.detect_layout)
-        source = _in_folder(inner, warn) if inner.is_dir() else _in_file(inner, options, warn)
+        inner = innermost(local, reading, classes, wrappers=wrappers and options.detect_layout)
+        source = _in_folder(inner, reading) if inner.is_dir() else _in_file(inner, options, reading)
         root = next((above for above in [inner, *inner.parents] if above.parent.parent == unpacked_root()), None)
         # What stands beside a wrapper is passed over too.
         source = replace(source, folder=root or (local if local.is_dir() else None))
         return replace(source, layout=[*["an archive"] * bool(root), *source.layout])
     looks_like_id = re.fullmatch(r"\w[\w.-]*/[\w.-]+", path) and not re.search(r"\.[a-z]{2,7}$", path, re.IGNORECASE)
     require(looks_like_id and not local.parent.exists(), f"{path} does not exist: check --data.path.")
-    return _from_hub(path, options, warn)
+    return _from_hub(path, options)
 
 
 def fetched(name: str, address: str, title: str, part: slice = slice(None)) -> Path:
@@ -95,22 +94,22 @@ def fetched(name: str, address: str, title: str, part: slice = slice(None)) -> P
     return path
 
 
-def _in_folder(folder: Path, warn: Warn) -> Source:
-    parts = find_splits(folder, warn)
+def _in_folder(folder: Path, reading: Reading) -> Source:
+    parts = find_splits(folder, reading)
     beside = [file.name for file in entries(folder) if not file.is_dir()]
     return Source(dict(parts), beside, layout=["splits by their names"] * (len(parts) > 1))
 
 
-def _in_file(file: Path, options: DataOptions, warn: Warn) -> Source:
+def _in_file(file: Path, options: DataOptions, reading: Reading) -> Source:
     is_workbook = suffix_of(file) in WORKBOOKS
     is_chosen = is_workbook and (options.sheet or not options.detect_layout)
-    names = [] if is_chosen else sections(file, options.encoding)
+    names = [] if is_chosen else sections(file, reading)
     # A workbook's only sheet is its data, whatever it is called.
     if len(named := sections_by_split(names)) <= is_workbook:
         return Source({"train": [file]})
-    if unused := [name for name in names if name not in named.values()]:
-        warn(f"{file}: what is named for no split is not read ({listing(unused)}).")
     layout = f"splits by its {'sheets' if is_workbook else 'keys'}"
+    if unused := [name for name in names if name not in named.values()]:
+        layout += f", without {listing(unused)}"
     return Source({split: [file] for split in named}, sections=named, layout=[layout])
 
 
@@ -120,7 +119,7 @@ def _has_hub_card(folder: Path) -> bool:
     return card.is_file() and bool(re.match(rb"---\s(?:(?!\n---).)*?\bconfigs:", card.read_bytes(), re.DOTALL))
 
 
-def _from_hub(name: str, options: DataOptions, warn: Warn) -> Source:
+def _from_hub(name: str, options: DataOptions) -> Source:
     import datasets
 
     from triptych.data.files.arrow import dataset_table
@@ -141,11 +140,12 @@ def _from_hub(name: str, options: DataOptions, warn: Warn) -> Source:
         what = "cannot be read" if Path(name).exists() else "does not exist here, and cannot be loaded from the hub"
         raise InputError(f"{name} {what} ({cause}): check --data.path and --data.subset.") from error
     parts: dict[str, Sequence[Part]] = {}
+    layout = []
     require(test in (None, *loaded), f"data.test_split is {test!r}, and {name} has the splits {listing(loaded)}.")
     for key in sorted(loaded, key=lambda key: (key != test, key not in SPLITS, key)):
         split = "test" if key == test else split_named(key)
         if split and split not in parts:
             parts[split] = [dataset_table(f"{name} ({key})", loaded[key])]
         else:
-            warn(f"{name}: the split {key!r} is not read.")
-    return Source(parts, [*versions, *(dataset._fingerprint for dataset in loaded.values())])
+            layout.append(f"without its split {key!r}")
+    return Source(parts, [*versions, *(dataset._fingerprint for dataset in loaded.values())], layout=layout)

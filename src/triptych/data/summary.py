@@ -36,8 +36,7 @@ def _by_task(summary: dict[str, Any]) -> dict[str, dict[str, Any]]:
 
 def _print_one(summary: dict[str, Any]) -> None:
     output.print(printable(summary["path"]), style="bold")
-    layout = [f"layout: {'; '.join(summary['layout'])}"] if summary.get("layout") else []
-    facts = [*layout, *_facts(summary), f"{summary['test_in_train']:,} test examples also occur in train"]
+    facts = [*_facts(summary), f"{summary['test_in_train']:,} test examples also occur in train"]
     if "truncated" in summary:
         facts.append(f"{summary['truncated']['examples']:,} examples are over {summary['max_length']:,} tokens")
     for fact in facts:
@@ -77,6 +76,8 @@ def _facts(summary: dict[str, Any]) -> list[str]:
         facts.append("values from {:g} (black) to {:g} (white)".format(*summary["value_range"]))
     if "vocabulary_size" in summary:
         facts.append(f"{summary['vocabulary_size']:,} {_VOCABULARIES[summary.get('token_kind', 'subwords')]}")
+    if summary.get("layout"):
+        facts.append(f"layout: {', '.join(summary['layout'])}")
     if summary["columns"]:
         facts.append(", ".join(f"{role} from {listing(names)}" for role, names in summary["columns"].items()))
     if summary["grouped_by"] and summary["carved"]:

@@ -1,46 +1,43 @@
 """From a file's bytes to lines, and from a row's cells to a text."""
 
 import io
-import logging
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO
 
-import chardet
+import charset_normalizer
 
 from triptych.data.files.archives import open_binary
 from triptych.data.files.kinds import refuse_unsupported
+from triptych.data.files.reading import Reading
+from triptych.data.files.reading import Warn as Warn
 from triptych.errors import InputError, require
-
-logger = logging.getLogger(__name__)
 
 MAX_CHARACTERS = 10_000_000
 """The longest line, cell or document."""
-# Left free, the detector takes short Windows-1252 files for Thai, Cyrillic or Mac Roman.
-_ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]
+# The first that fits is taken. Left to choose, the detector takes some UTF-8 for Windows-1252, and that for Thai.
+_ENCODINGS = {"utf_8": 0, "utf_16": 0, "cp1252": 1, "utf_16_le": 2, "utf_16_be": 2}
+_GIBBERISH, _DOUBTFUL = 3, 0.8
+"""On the detector's scale, on which Russian or Chinese that is read as Windows-1252 gets 1 or more."""
 _BLOCK = 1 << 16
 
 _HAN = re.compile("[\u3400-\u9fff]")
 _KANA = re.compile("[\u3040-\u30ff]")
 _THAI_LAO_TIBETAN_BURMESE_KHMER = re.compile("[\u0e00-\u109f\u1780-\u17ff]")
 
-Warn = Callable[[str], None]
-
 
 class Unended(str):
     """Part of a line, which goes on in the next."""
 
 
-def read_lines(
-    path: Path, encoding: str | None = None, warn: Warn = logger.warning, *, any_length: bool = False
-) -> Iterator[str]:
+def read_lines(path: Path, reading: Reading, *, any_length: bool = False) -> Iterator[str]:
     """A file's lines, without their ends. U+2028 and a stray carriage return end no line, so sides stay aligned.
 
     With `any_length`, a line past the limit comes in parts.
     """
     refuse_unsupported([path])
-    encoding = encoding or _detect(path, warn)
+    encoding = reading.encoding or _detect(path, reading)
     with open_binary(path) as file:
         yield from decode_lines(file, str(path), encoding, any_length=any_length)
 
@@ -73,9 +70,9 @@ def decode_lines(file: IO[bytes], name: str, encoding: str, *, any_length: bool 
             text.detach()
 
 
-def read_document(path: Path, encoding: str | None = None, warn: Warn = logger.warning) -> str:
+def read_document(path: Path, encoding: str | None = None, reading: Reading | None = None) -> str:
     lines, size = [], 0
-    for line in read_lines(path, encoding, warn):
+    for line in read_lines(path, reading or Reading(encoding)):
         lines.append(line)
         size += len(line)
         require(size <= MAX_CHARACTERS, f"{path} is past the limit of {MAX_CHARACTERS:,} characters a document.")
@@ -113,16 +110,27 @@ def _whole_characters(text: str) -> str:
     return text if text.isascii() else re.sub("[\ud800-\udfff]", "\ufffd", text)
 
 
-def _detect(path: Path, warn: Warn) -> str:
+def _detect(path: Path, reading: Reading) -> str:
     # The detector is shown the first block that is not plain ASCII, so that a large file is never in memory.
     with open_binary(path) as file:
-        blocks = iter(lambda: file.read(_BLOCK) + file.readline(_BLOCK), b"")
+        blocks = iter(lambda: file.read(_BLOCK), b"")
         sample = next((block for block in blocks if not block.isascii() or b"\0" in block), b"")
-    encoding = chardet.detect(sample, include_encodings=_ENCODINGS)["encoding"] if sample else "utf-8"
-    require(encoding, f"{path} is not a text file. If it is one, name its encoding with --data.encoding.")
-    if encoding == "Windows-1252":
-        warn(f"{path} is not UTF-8, and is read as Windows-1252. If it is in another encoding, set --data.encoding.")
-    return str(encoding)
+        if b"\0" not in sample:  # It must not end inside a character.
+            sample += re.split(rb"[^\x80-\xbf]", file.read(3))[0]
+    fits = charset_normalizer.from_bytes(
+        sample, cp_isolation=[*_ENCODINGS], threshold=_GIBBERISH, preemptive_behaviour=False
+    )
+    found = min(fits, key=lambda fit: (_ENCODINGS[fit.encoding], fit.chaos), default=None)
+    unknown = (
+        f"{path} does not look like text in UTF-8, UTF-16 or Windows-1252: name its encoding with --data.encoding."
+    )
+    if found is None:
+        raise InputError(unknown)
+    if _ENCODINGS[found.encoding] and found.chaos >= _DOUBTFUL:
+        reading.unsettled(unknown)
+    if found.encoding == "cp1252":
+        reading.note("text in Windows-1252")
+    return found.encoding.replace("_", "-")
 
 
 def fitting_bleu_tokenizer(texts: Iterable[str]) -> str:

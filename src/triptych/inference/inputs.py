@@ -5,7 +5,6 @@ import io
 import itertools
 import logging
 import os
-import re
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -35,7 +34,8 @@ from triptych.data.files.layout import (
     walk,
     without_companions,
 )
-from triptych.data.files.profiles import is_unnamed, likely_texts, opened, shown
+from triptych.data.files.profiles import had_header, is_unnamed, likely_texts, opened
+from triptych.data.files.reading import Reading
 from triptych.data.files.table import HeaderHint, Table, plain
 from triptych.data.files.writers import Formatted
 from triptych.data.text import decode_lines, join_fields, read_document, read_lines
@@ -49,6 +49,7 @@ _APPLIES_TO = {
     "encoding": "text, CSV or JSON",
     "per_file": "a text file",
     "header": "CSV, TSV or a workbook",
+    "quoting": "CSV or TSV",
     "pair_column": "a table of documents",
 }
 
@@ -89,21 +90,28 @@ class InputReader:
     encoding: str | None = None
     sheet: str | None = None
     header: bool | None = None
+    quoting: bool | None = None
     pair_column: str | None = None
+
+    @cached_property
+    def reading(self) -> Reading:
+        return Reading(
+            self.encoding, self.quoting, prefix="--", note=cache(lambda phrase: logger.info(f"Input: {phrase}."))
+        )
 
     def is_table(self, file: Path) -> bool:
         if is_table(file) or self.per_file or not (self.takes_text and is_text_file(file) and file.is_file()):
             return is_table(file)
         # A table with tabs often has no suffix, and then its label must not be read as part of the text.
-        has_tabs = "\t" in next(read_lines(file, self.encoding, lambda _: None), "").strip()
-        return (has_tabs and self._trained_without_header) or has_fasttext_lines(file, self.encoding)
+        has_tabs = "\t" in next(read_lines(file, self.reading), "").strip()
+        return (has_tabs and self._had_header is False) or has_fasttext_lines(file, self.reading)
 
     @property
-    def _trained_without_header(self) -> bool:
-        return any(re.fullmatch(r"column \d+", name) for name in self.description.input_columns)
+    def _had_header(self) -> bool | None:
+        return had_header(self.description.input_columns)
 
     def lines_of(self, file: Path) -> Iterator[str]:
-        return read_lines(file, self.encoding)
+        return read_lines(file, self.reading)
 
     def is_input_file(self, file: Path) -> bool:
         return is_text_file(file) and not is_table(file)
@@ -112,7 +120,7 @@ class InputReader:
         return line
 
     def from_file(self, file: Path) -> Any:
-        return read_document(file, self.encoding)
+        return read_document(file, reading=self.reading)
 
     def from_cells(self, table: Table, place: str, cells: list[Any]) -> Any:
         require(not any(isinstance(cell, dict | list | bytes) for cell in cells), f"{place}: its text is not a string.")
@@ -125,25 +133,22 @@ class InputReader:
     def open_table(self, path: Path, section: str | None) -> Table:
         def open_as(hint: HeaderHint) -> Table:
             if suffix_of(path) not in WORKBOOKS:
-                return open_table(path, hint, self.warn, self.encoding, section)
+                return open_table(path, hint, self.reading, section)
             from triptych.data.files.workbook import open_workbook
 
-            return open_workbook(path, section, hint, self.warn, formats=True)
+            return open_workbook(path, section, hint, self.reading, formats=True)
 
         hint = self.header_hint()
         if hint.present is None and self.header is None:
             return open_as(hint)
-        table = opened(open_as, hint, self.header, usual=not self._trained_without_header)
-        if not table.has_header and self.header is None and table.delimiter:
-            self.warn(f"{table.name} is read without a header. If its first row is one, set --header true.")
-        return table
+        return opened(open_as, hint, self.reading, self.header, self._had_header)
 
     def obvious_column(self, table: Table) -> str:
         """Where the table lacks that of training."""
         if all(map(is_unnamed, table.columns)) and len(found := likely_texts(table)) == 1:
-            self.warn(f"{table.name}: the text is taken from {shown(table, found)}. To change that, set --column.")
             return found[0]
-        return columns.choose_column(table, None, columns.TEXT, "--column")
+        columns.choose_column(table, None, columns.TEXT, "--column")
+        return columns.choose_text_columns(table, None, "--column", self.reading.unsettled)[0]
 
     def input_columns(self, table: Table) -> list[str]:
         trained = self.description.input_columns
@@ -190,7 +195,7 @@ class InputReader:
         path = Path(name).expanduser()
         require(_exists(path), f"{name[:80]} does not exist. To predict from a text itself, pipe it to standard input.")
         self.guard(path)
-        path = innermost(path) if is_archive(path) else path
+        path = innermost(path, self.reading) if is_archive(path) else path
         if path.is_dir():
             return list(map(self._table, self._tables_in(path))) or [self._folder(path)]
         refuse_unsupported([path])
@@ -206,7 +211,7 @@ class InputReader:
         files = (file for entry in data_entries(folder) for file in walk(entry) if not is_paperwork(file))
         if not data_entries(folder) or any(self.is_input_file(file) for file in files):
             return []
-        splits = find_splits(innermost(folder), lambda _: None)
+        splits = find_splits(innermost(folder, self.reading), self.reading)
         split = next(name for name in ("test", "validation", "train") if name in splits)
         found = (file for part in splits[split] for file in walk(part) if not is_paperwork(file))
         if tables := without_companions(list(filter(self.is_table, found))):
@@ -223,7 +228,7 @@ class InputReader:
         return Inputs(items, [name], options=frozenset({"encoding", "per_file"}))
 
     def _folder(self, folder: Path) -> Inputs:
-        files = list(walk(folder))
+        files = list(walk(folder, dotted=True))
         usable = list(filter(self.is_input_file, files))
         refuse_unsupported([] if usable else files)
         require(usable, f"{folder} holds no {self.file_kind}.")
@@ -246,14 +251,16 @@ class InputReader:
     def _table(self, path: Path) -> Inputs:
         suffix, section = suffix_of(path), self.sheet
         if suffix not in WORKBOOKS:
-            *others, section = sections_by_split(sections(path, self.encoding)).values() or [None]
+            *others, section = sections_by_split(sections(path, self.reading)).values() or [None]
             if others:
                 self.warn(f"{path}: only {section!r} is read.")
         table = self.open_table(path, section)
         options = {"sheet"} if suffix in WORKBOOKS else set() if suffix in BINARY_TABLES else {"encoding"}
         options |= set() if suffix in (BINARY_TABLES | JSON_TABLES) - WORKBOOKS else {"header"}
+        options |= {"quoting"} if table.delimiter else set()
         options |= {"pair_column"} if self.takes_pairs else set()
         names = self.input_columns(table)
+        table.require_values(names, self.reading)
         require(self.takes_text or len(names) == 1, "An input comes from one column: give --column one name.")
 
         def items() -> Iterator[Item]:

@@ -172,8 +172,10 @@ class EvaluationData:
             yield example
         if "group_column" in self.given and reader.options.group_column and "group" not in reader.report.columns:
             raise InputError(f"{path} has no column {reader.options.group_column!r}: see --data.group_column.")
-        for warning in [] if quietly else reader.report.warnings:
-            logger.warning(warning)
+        if not quietly:
+            logger.info(f"Layout: {', '.join([*reader.source.layout, *reader.report.layout])}.")
+            for warning in reader.report.warnings:
+                logger.warning(warning)
         name = "all" if splits == ["train"] else split
         self.facts |= {"path": path, "split": name, "skipped": reader.report.skipped}
 

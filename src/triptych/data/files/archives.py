@@ -13,7 +13,7 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Self
 
 from triptych.errors import InputError, require
 from triptych.places import cache_root
@@ -22,6 +22,7 @@ FREE_EXPANSION, MOST_EXPANSION = 512 << 20, 200
 """A file may expand to so many bytes, or to so many times its size if that is more."""
 _BYTES_OF_AN_ENTRY = 4096
 _DEEPEST_NESTING = 2
+_UTF8_FLAG = 0x800
 _ARCHIVE = re.compile(r"\.(zip|tgz|tbz2?|txz|tzst|tar(\.(gz|bz2|xz|zst))?)$", re.IGNORECASE)
 _DAMAGE = (EOFError, zlib.error, lzma.LZMAError, tarfile.TarError, zipfile.BadZipFile, NotImplementedError)
 
@@ -110,13 +111,13 @@ def as_packed(path: Path) -> Path:
     return Path(*path.relative_to(unpacked_root()).parts[1:]) if path.is_relative_to(unpacked_root()) else path
 
 
-def unpacked(archive: Path) -> Path:
-    """The folder in the cache that holds its content, and has its name."""
+def unpacked(archive: Path, is_former: bool = False) -> Path:
+    """The folder in the cache that holds its content, and has its name. `is_former` is as in `Reading`."""
     from filelock import FileLock
 
     from triptych.data.cache import cache_key, naming_the_cache
 
-    home = unpacked_root() / cache_key("archive", [archive])
+    home = unpacked_root() / cache_key(["archive", is_former], [archive])
     if not (folder := home / archive.name).is_dir():
         with naming_the_cache():
             home.mkdir(parents=True, exist_ok=True)
@@ -124,14 +125,14 @@ def unpacked(archive: Path) -> Path:
                 shutil.rmtree(partial := home / ".partial", ignore_errors=True)
                 try:
                     if not folder.is_dir():
-                        _unpack(archive, partial, Allowance(archive))
+                        _unpack(archive, partial, Allowance(archive), is_former)
                         partial.rename(folder)
                 finally:
                     shutil.rmtree(partial, ignore_errors=True)
     return folder
 
 
-def _unpack(archive: Path, folder: Path, allowance: Allowance, depth: int = 1) -> None:
+def _unpack(archive: Path, folder: Path, allowance: Allowance, is_former: bool, depth: int = 1) -> None:
     """It writes plain files only, so no link or device can lead out of the folder."""
     folder.mkdir(parents=True, exist_ok=True)
     name = str(allowance.path) + f" ({archive.name})" * (depth > 1)
@@ -145,7 +146,7 @@ def _unpack(archive: Path, folder: Path, allowance: Allowance, depth: int = 1) -
         return path
 
     try:
-        for member, size, content in _members(archive, allowance):
+        for member, size, content in _members(archive, allowance, is_former):
             allowance.spend(size + _BYTES_OF_AN_ENTRY)
             (path := inside(member)).parent.mkdir(parents=True, exist_ok=True)
             if isinstance(content, str):
@@ -161,7 +162,7 @@ def _unpack(archive: Path, folder: Path, allowance: Allowance, depth: int = 1) -
         allowance.spend(original.stat().st_size)
         shutil.copyfile(original, path)
     for path in dict.fromkeys(inner):  # A competition's download holds an archive for each split.
-        _unpack(path, place := path.with_name(f".{path.name}"), allowance, depth + 1)
+        _unpack(path, place := path.with_name(f".{path.name}"), allowance, is_former, depth + 1)
         found = [entry for entry in place.iterdir() if entry.name != "__MACOSX"]
         stem = path.with_name(_ARCHIVE.sub("", path.name))
         if not stem.exists():
@@ -170,7 +171,7 @@ def _unpack(archive: Path, folder: Path, allowance: Allowance, depth: int = 1) -
         shutil.rmtree(place, ignore_errors=True)
 
 
-def _members(archive: Path, allowance: Allowance) -> Iterator[tuple[str, int, IO[bytes] | str]]:
+def _members(archive: Path, allowance: Allowance, is_former: bool) -> Iterator[tuple[str, int, IO[bytes] | str]]:
     """Each file's name, its size, and its content or the name that it links to."""
     if archive.suffix.lower() == ".zip":
         with zipfile.ZipFile(archive) as zipped:
@@ -179,12 +180,38 @@ def _members(archive: Path, allowance: Allowance) -> Iterator[tuple[str, int, IO
             for entry in files:
                 require(not entry.flag_bits & 1, f"{allowance.path} needs a password: unpack it yourself.")
                 with zipped.open(entry) as content:
-                    yield entry.filename, 0, content
+                    yield entry.filename if is_former else _zipped_name(entry), 0, content
         return
-    with open_binary(archive) as file, tarfile.open(fileobj=file, mode="r|*") as stream:
+    header = tarfile.TarInfo if is_former else _WholeHeader
+    with open_binary(archive) as file, tarfile.open(fileobj=file, mode="r|*", tarinfo=header) as stream:
         for member in stream:
             if member.islnk() or member.issym():
                 base = posixpath.dirname(member.name) * member.issym()
                 yield member.name, 0, posixpath.normpath(posixpath.join(base, member.linkname))
             elif member.isfile() and (own := stream.extractfile(member)):
                 yield member.name, member.size, own
+        # A compressed stream is checked only at its end, and tarfile stops at the first empty block.
+        while not is_former and stream.fileobj and (rest := stream.fileobj.read(1 << 16)):
+            if any(rest):
+                raise tarfile.ReadError("there is more after its end")
+
+
+class _WholeHeader(tarfile.TarInfo):
+    """tarfile takes a missing or damaged header for the end of the archive."""
+
+    @classmethod
+    def fromtarfile(cls, archive: tarfile.TarFile) -> Self:
+        try:
+            return super().fromtarfile(archive)
+        except tarfile.HeaderError as error:
+            if isinstance(error, tarfile.EOFHeaderError):  # type: ignore[attr-defined]
+                raise
+            raise tarfile.ReadError("it is cut short or damaged") from error
+
+
+def _zipped_name(entry: zipfile.ZipInfo) -> str:
+    """Linux and macOS write UTF-8 without the flag that says so, and zipfile then reads code page 437."""
+    try:
+        return entry.filename if entry.flag_bits & _UTF8_FLAG else entry.filename.encode("cp437").decode()
+    except UnicodeError:
+        return entry.filename

@@ -1,5 +1,6 @@
 """Choosing a table's columns. The names that make one obvious come most telling first."""
 
+import re
 from collections.abc import Iterable, Sequence
 
 from triptych.data.files.profiles import as_typed, is_unnamed, likely_texts, profiles, shown
@@ -22,6 +23,8 @@ IMAGE = [
     ["path", "filepath", "imagepath", "file", "filename", "imagename", "photo", "picture"],
     ["pixels"],
 ]
+_PARTS_OF_A_TEXT = re.compile("subject|title|headline|answers?|response|reply|output|completion|solution")
+"""Columns that belong to the text beside them, however short they are."""
 PAIRS = [
     *[("premise", "hypothesis"), ("query", "passage"), ("question", "passage"), ("question", "sentence")],
     *((f"{stem}{a}", f"{stem}{b}") for stem in ("sentence", "question", "text") for a, b in ("12", "ab")),
@@ -78,24 +81,37 @@ def chosen_columns(table: Table, chosen: Choice, option: str) -> list[str]:
 
 
 def choose_text_columns(
-    table: Table, chosen: Choice, option: str, warn: Warn, pair_option: str | None = None
+    table: Table,
+    chosen: Choice,
+    option: str,
+    unsettled: Warn,
+    pair_option: str | None = None,
+    taken: Sequence[str] = (),
 ) -> list[str]:
-    """Those that the user chose, the obvious one, or those that plainly hold the texts."""
+    """Those that the user chose, the obvious one, or those that plainly hold the texts. `taken` have another role."""
     if chosen or chosen == 0:
         return chosen_columns(table, chosen, option)
-    if obvious_columns(table, TEXT):
-        return [choose_column(table, None, TEXT, option)]
-    if not (found := likely_texts(table)):
+    found = [choose_column(table, None, TEXT, option)] if obvious_columns(table, TEXT) else likely_texts(table)
+    if not found:
         likely = [own.name for own in profiles(table, table.columns) if own.is_text]
-        pair = (
-            f" For a pair, add {pair_option} {as_typed(table, likely[1:])} to the first."
-            if pair_option and len(likely) == 2
-            else ""
+        raise InputError(f"{unclear(table, 'text', option, likely)}{_other_ways(table, likely, option, pair_option)}")
+    others = profiles(table, [name for name in table.columns if name not in (*found, *taken)], to_end=False)
+    named = [own for own in others if own.values and _PARTS_OF_A_TEXT.fullmatch(plain(own.name))]
+    # To a classifier, a subject or an answer with few values may be the label.
+    unread = [own.name for own in others if own.is_prose or (own in named and not (pair_option and own.is_category))]
+    if unread:
+        texts = [name for name in table.columns if name in (*found, *unread)]
+        unsettled(
+            f"{table.name} has text in {listing(texts)}: choose with {option} {as_typed(table, found)}."
+            f"{_other_ways(table, texts, option, pair_option)}"
         )
-        raise InputError(f"{unclear(table, 'text', option, likely)}{pair}")
-    also = f" and, if they are a pair, {pair_option}" if pair_option and found[1:] else ""
-    warn(f"{table.name}: the text is taken from {shown(table, found)}. To change that, set {option}{also}.")
     return found
+
+
+def _other_ways(table: Table, texts: list[str], option: str, pair_option: str | None) -> str:
+    joined = f" To join them, set {option} {as_typed(table, texts)}." if texts[1:] else ""
+    is_pair = pair_option and len(texts) == 2
+    return joined + (f" For a pair, set {pair_option} {as_typed(table, texts[1:])}." if is_pair else "")
 
 
 def column_names(chosen: Choice | list[str]) -> list[str]:

@@ -8,33 +8,43 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
+from triptych.data.files.reading import Reading
 from triptych.data.files.table import SAMPLE_ROWS, HeaderHint, Record, Table, find_header, grid_table
-from triptych.data.text import MAX_CHARACTERS, Warn, read_lines
+from triptych.data.text import MAX_CHARACTERS, read_lines
 from triptych.errors import InputError
 
 csv.field_size_limit(MAX_CHARACTERS)
 
 _DELIMITERS = ",;\t|"
+_MANY_LINES = 4
 
 
-def open_delimited(path: Path, usual: str, encoding: str | None, hint: HeaderHint, warn: Warn) -> Table:
+def open_delimited(path: Path, usual: str, hint: HeaderHint, reading: Reading) -> Table:
     """`usual` is the delimiter that the file's suffix promises."""
 
     def lines() -> Iterator[str]:
-        return read_lines(path, encoding, warn)
+        return read_lines(path, reading)
 
     sample = list(itertools.islice(lines(), 5 * SAMPLE_ROWS))
     if declared := re.fullmatch(r'"?sep=(.)"?', sample[0] if sample else ""):
         delimiter = declared[1]
     else:
-        delimiter = max(_DELIMITERS, key=lambda candidate: (*_fit(sample, candidate, hint), candidate == usual))
-    quoted = delimiter != "\t" or _is_quoted_tsv(lines, str(path), warn)
+        delimiter = max(
+            _DELIMITERS, key=lambda candidate: (*_fit(sample, candidate, hint, reading), candidate == usual)
+        )
+    if reading.quoting is not None:
+        quoted = reading.quoting
+    elif delimiter == "\t":
+        quoted = _is_quoted_tsv(lines, str(path), reading)
+    else:
+        quoted = True
+        _require_no_swallowed_rows(lines, delimiter, str(path), reading)
 
     def records() -> Iterator[Record]:
         return itertools.islice(_records(lines(), delimiter, quoted, str(path)), bool(declared), None)
 
     kind = "a TSV table" if delimiter == "\t" else "a CSV table"
-    return grid_table(str(path), records, hint, warn, "line", folder=path.parent, delimiter=delimiter, kind=kind)
+    return grid_table(str(path), records, hint, reading, "line", folder=path.parent, delimiter=delimiter, kind=kind)
 
 
 def _records(lines: Iterable[str], delimiter: str, quoted: bool, name: str) -> Iterator[Record]:
@@ -52,15 +62,15 @@ def _records(lines: Iterable[str], delimiter: str, quoted: bool, name: str) -> I
     except csv.Error as error:
         raise InputError(
             f"{name}, line {start}: a quoted cell does not end where it should ({error}). "
-            'Close its quotation mark, and write one inside a cell as "".'
+            'Close its quotation mark, and write one inside a cell as "", or set --data.quoting false.'
         ) from error
 
 
-def _fit(lines: list[str], delimiter: str, hint: HeaderHint) -> tuple[int, float]:
+def _fit(lines: list[str], delimiter: str, hint: HeaderHint, reading: Reading) -> tuple[int, float]:
     """How well a delimiter explains the lines: known names in the header, then the share of rows as wide as it."""
     sample: list[Record] = []
     with contextlib.suppress(InputError):  # The sample may end inside a quoted cell.
-        for record in _records(lines, delimiter, delimiter != "\t", ""):
+        for record in _records(lines, delimiter, delimiter != "\t" and reading.quoting is not False, ""):
             sample.append(record)
     header = find_header(sample, hint)
     if header is None or (header.width == 1 and not header.matches):
@@ -71,8 +81,45 @@ def _fit(lines: list[str], delimiter: str, hint: HeaderHint) -> tuple[int, float
     return header.matches, widths.count(widths[0]) / len(widths)
 
 
-def _is_quoted_tsv(lines: Callable[[], Iterator[str]], name: str, warn: Warn) -> bool:
-    """Whether quotation marks in a TSV file are a spreadsheet's quoting, or only text.
+def _require_no_swallowed_rows(lines: Callable[[], Iterator[str]], delimiter: str, name: str, reading: Reading) -> None:
+    """Two stray quotation marks make one cell of the rows between them. Each of its lines then looks like a row."""
+    widths = Counter(len(cells) for _, cells in itertools.islice(_records(lines(), delimiter, True, name), SAMPLE_ROWS))
+    gaps = max(widths.keys() - {0}, key=widths.__getitem__, default=1) - 1
+    like_rows, like_prose = [], 0
+    for start, cells in _records(lines(), delimiter, True, name):
+        if "\n" in (text := delimiter.join(cells)):
+            own = list(filter(None, text.split("\n")))
+            # Prose has commas too, but it has a space after them, and seldom one in each of many lines.
+            mark = re.escape(delimiter) + (r"(?=\S)" if len(own) < _MANY_LINES else "")
+            has_cells = all(len(re.findall(mark, line)) >= gaps for line in own) if gaps else delimiter not in text
+            if own[1:] and has_cells and '"' not in text:
+                like_rows.append(start)
+            else:
+                like_prose += 1
+    if len(like_rows) > like_prose:
+        reading.unsettled(
+            f"{name}, line {like_rows[0]}: a quoted cell runs over lines that look like rows. If its quotation marks "
+            f"are text, set {reading.prefix}quoting false, and otherwise true."
+        )
+
+
+def _is_quoted_tsv(lines: Callable[[], Iterator[str]], name: str, reading: Reading) -> bool:
+    """Whether quotation marks in a TSV file are a spreadsheet's quoting, or only text."""
+    shown, line = _quoting_shown(lines, reading.is_former)
+    if reading.quoted is None:
+        reading.quoted = shown
+    if shown is not None or reading.is_former:
+        return shown is not False
+    if line and reading.quoted is None:
+        reading.unsettled(
+            f"{name}, line {line}: the quotation marks around a whole cell may be text, or quoting. If they are text, "
+            f"set {reading.prefix}quoting false, and otherwise true."
+        )
+    return reading.quoted is not False
+
+
+def _quoting_shown(lines: Callable[[], Iterator[str]], is_former: bool) -> tuple[bool | None, int]:
+    """That answer if the file gives one, and the first line with marks that no program would have needed.
 
     They are text if they do not parse, if they join cells or rows, or if a cell holds one without being quoted,
     which a program that quotes never writes.
@@ -89,23 +136,19 @@ def _is_quoted_tsv(lines: Callable[[], Iterator[str]], name: str, warn: Warn) ->
         if not needless and any(re.fullmatch('[^",;]+', inside) for inside in insides):
             needless = number
     if not quoted_lines:
-        return True
+        return False if has_bare_mark else None, 0
     try:
         for _, cells in _records(lines(), "\t", True, ""):
             if any("\t" in cell and "\n" in cell for cell in cells):
-                return False
-            needs_quoting |= any("\t" in cell or "\n" in cell for cell in cells)
+                return False, 0
+            # A cell of several lines shows in the rows' widths, below. Where it does not, each line is a row.
+            needs_quoting |= any("\t" in cell or (is_former and "\n" in cell) for cell in cells)
             row_widths[len(cells) - 1] += any(map(str.strip, cells))
     except InputError:
-        return False
+        return False, 0
     odd_lines, odd_rows = (widths.total() - max(widths.values()) for widths in (line_widths, row_widths))
     if odd_lines != odd_rows:
-        return odd_rows < odd_lines
+        return odd_rows < odd_lines, 0
     if needs_quoting or quoted_lines >= line_widths.total():
-        return True
-    if needless and not has_bare_mark:
-        warn(
-            f"{name}, line {needless}: quotation marks around a whole cell are taken for quoting, and removed. "
-            'If they are text, write such a cell as """text""".'
-        )
-    return not has_bare_mark
+        return True, 0
+    return False if has_bare_mark else None, needless

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from triptych.data.files.archives import is_archive, plain_name, unpacked
 from triptych.data.files.kinds import is_table, suffix_of
-from triptych.data.text import Warn
+from triptych.data.files.reading import Reading
 from triptych.errors import listing, require
 from triptych.ownership import without_runs
 
@@ -29,6 +29,11 @@ _FOLDER_WORD = re.compile(f"{_FILLER}({'|'.join(_FOLDER_WORDS)}){_FILLER}")
 _LITTER = re.compile(
     r"\..*|~\$.*|__macosx|__pycache__|thumbs\.db|desktop\.ini|cache-[0-9a-f]{16}.*\.arrow", re.IGNORECASE
 )
+_OF_TOOLS = re.compile(
+    r"\.(_.*|git.*|hg|svn|dvc|idea|vscode|v?env|cache|.*_cache|ipynb_checkpoints|huggingface|thumbnails|trash.*|@.*"
+    r"|appledouble|ds_store|spotlight.*|fseventsd|temporaryitems|documentrevisions.*)",
+    re.IGNORECASE,
+)
 _PAPERWORK = re.compile(
     r"(readme|licen[sc]e|citation|dataset_(infos?|dict))(\.\w+)?|(sample[_ -]?submission|submission[_-]format).*",
     re.IGNORECASE,
@@ -43,6 +48,12 @@ def entries(folder: Path) -> list[Path]:
     return sorted(found, key=lambda entry: os.path.normcase(entry.name))
 
 
+def dot_folders(folder: Path) -> list[Path]:
+    """The hidden folders that no known program leaves behind. A class may be called `.NET`."""
+    hidden = (entry for entry in without_runs(folder) if entry.name.startswith("."))
+    return sorted(entry for entry in hidden if not _OF_TOOLS.fullmatch(entry.name) and entry.is_dir())
+
+
 def is_paperwork(file: Path) -> bool:
     is_state = file.name == "state.json" and file.with_name("dataset_info.json").is_file()  # Of `save_to_disk`.
     return is_state or bool(_PAPERWORK.fullmatch(file.name))
@@ -55,13 +66,13 @@ def data_entries(folder: Path) -> list[Path]:
     return data or [entry for entry in content if entry.suffix.lower() == ".md"] or content
 
 
-def walk(path: Path, _above: frozenset[str] = frozenset()) -> Iterator[Path]:
+def walk(path: Path, dotted: bool = False, _above: frozenset[str] = frozenset()) -> Iterator[Path]:
     """The file itself, or every file below a folder, by name. Links are followed, but not in a circle."""
     if not path.is_dir():
         yield path
     elif (real := os.path.realpath(path)) not in _above:
-        for entry in entries(path):
-            yield from walk(entry, _above | {real})
+        for entry in entries(path) + (dot_folders(path) if dotted else []):
+            yield from walk(entry, dotted, _above | {real})
 
 
 def split_named(name: str) -> str | None:
@@ -78,7 +89,7 @@ def sections_by_split(names: Iterable[str]) -> dict[str, str]:
     return {split: named[split] for split in SPLITS if split in named}
 
 
-def innermost(path: Path, classes: Collection[str] | None = (), *, wrappers: bool = True) -> Path:
+def innermost(path: Path, reading: Reading, classes: Collection[str] | None = (), *, wrappers: bool = True) -> Path:
     """The data inside an archive and, with `wrappers`, inside folders that hold nothing but another.
 
     A folder that is named for one of the `classes` is no wrapper. Where a task has none, any folder may be.
@@ -86,9 +97,11 @@ def innermost(path: Path, classes: Collection[str] | None = (), *, wrappers: boo
     is_unpacked = False
     for _ in range(_MOST_WRAPPERS):
         if is_archive(path):
-            path, is_unpacked = unpacked(path), True
+            path, is_unpacked = unpacked(path, reading.is_former), True
         content = data_entries(path) if path.is_dir() else []
         if len(content) != 1 or content[0].name in (classes or ()):
+            break
+        if classes is not None and not reading.is_former and content[0].is_dir() and dot_folders(path):
             break
         if not (is_unpacked or is_archive(content[0]) or (wrappers and _is_wrapper(content[0], classes is not None))):
             break
@@ -129,23 +142,19 @@ def split_of_value(text: str) -> str | None:
     return split if rest in ("", "private") else None
 
 
-def find_splits(path: Path, warn: Warn) -> dict[str, list[Path]]:
+def find_splits(path: Path, reading: Reading) -> dict[str, list[Path]]:
     """In a folder, the files or folders of each split. Data that comes in one piece is all `train`."""
     content = data_entries(path)
-    require(content, f"{path} holds no data.")
+    require(content or dot_folders(path), f"{path} holds no data.")
     if len(content) == 1 and content[0].is_dir() and content[0].name.lower() in ("data", path.name.lower()):
-        return find_splits(content[0], warn)
+        return find_splits(content[0], reading)
     files = _by_split([entry for entry in content if not entry.is_dir()])
     folders = _split_folders(content)
     splits = files if "train" in files or not folders else folders
     if "train" not in splits and (not splits or sum(map(len, splits.values())) < len(content)):
         return {"train": [path]}
-    used = {entry for found in splits.values() for entry in found}
-    # Beside tables, folders may hold the images that those name.
-    if unused := [entry.name for entry in content if entry not in used and (splits is folders or not entry.is_dir())]:
-        warn(f"{path}: what is named for no split is not read ({listing(unused)}).")
     return {
-        split: [_unwrapped(innermost(part) if is_archive(part) else part) for part in found]
+        split: [_unwrapped(innermost(part, reading) if is_archive(part) else part) for part in found]
         for split, found in splits.items()
     }
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from triptych.data.files.reading import Reading
 from triptych.data.files.table import HeaderHint, Table, plain
 from triptych.data.text import cell_text
 from triptych.errors import listing
@@ -38,6 +39,11 @@ class Profile:
     def is_quantity(self) -> bool:
         """Numbers that cannot be ids."""
         return self.is_number and self._share(str.isdigit) < 0.9
+
+    @property
+    def is_prose(self) -> bool:
+        """Texts that are longer than the name of a person or a place."""
+        return self.is_text and self._share(lambda value: value.count(" ") > 2 or len(value.encode()) > 30) > 0.5
 
     @cached_property
     def is_text(self) -> bool:
@@ -75,34 +81,56 @@ def _text(cell: Any) -> str:
     return "" if isinstance(cell, bytes | dict) else cell_text(getattr(cell, "value", cell))
 
 
-def opened(open_as: Callable[[HeaderHint], Table], hint: HeaderHint, header: bool | None, usual: bool = True) -> Table:
-    """With a header, without one or, by default, as its first row looks. `usual` serves if that shows nothing."""
+def opened(
+    open_as: Callable[[HeaderHint], Table], hint: HeaderHint, reading: Reading, header: bool | None, usual: bool | None
+) -> Table:
+    """With a header, without one or, by default, as its first row looks. `usual` is what training's table had."""
     table = open_as(replace(hint, present=header is not False))
     if header is not None or hint.matches(table.columns) >= min(2, len(table.columns)):
         return table
     bare = open_as(replace(hint, present=False))
-    return table if bare.has_header or _starts_with_names(bare, hint, usual) else bare
+    return table if bare.has_header or _starts_with_names(bare, hint, reading, usual) else bare
 
 
-def _starts_with_names(table: Table, hint: HeaderHint, usual: bool) -> bool:
+def _starts_with_names(table: Table, hint: HeaderHint, reading: Reading, usual: bool | None) -> bool:
     first = {name: _text(cell) for cells in table.sample(1) for name, cell in cells.items()}
-    if (filled := list(filter(None, first.values()))) == list(
-        map(str, range(len(filled)))
-    ):  # pandas numbers columns that have no name.
+    filled = list(filter(None, first.values()))
+    if filled == list(map(str, range(len(filled)))):  # pandas numbers columns that have no name.
         return True
     columns = [(first[own.name], own) for own in profiles(table, table.columns[:50], skip=1) if first[own.name]]
     texts = [cell for cell, own in columns if own.is_text]
-    if any(len(cell) > _LONGEST_NAME or len(cell.split()) > _MOST_WORDS_IN_A_NAME for cell in texts):
+    is_long = any(len(cell) > _LONGEST_NAME or len(cell.split()) > _MOST_WORDS_IN_A_NAME for cell in texts)
+    if is_long and reading.is_former:
         return False
-    if hint.matches(texts) or any(own.is_number and not _NUMBER.fullmatch(cell) for cell, own in columns):
+    if hint.matches(texts):
         return True
-    if any(cell in own.values or own.is_number for cell, own in columns):
+    is_like_the_rest = any(cell in own.values or (own.is_number and _NUMBER.fullmatch(cell)) for cell, own in columns)
+    is_above_numbers = any(own.is_number and not _NUMBER.fullmatch(cell) for cell, own in columns)
+    if is_like_the_rest and (is_long or not is_above_numbers):
         return False
-    return usual or any(own.is_category for _, own in columns) or hint.matches(list(first.values())) > 0
+    if usual is False and not reading.is_former:
+        return is_above_numbers or hint.matches(filled) > 0
+    new_labels = [cell for cell, own in columns if own.is_category]
+    if not is_long:
+        return is_above_numbers or usual is not False or bool(new_labels) or hint.matches(filled) > 0
+    # A form's questions are as long as its answers, so only the other columns can show them.
+    if is_above_numbers or hint.matches(filled) or any(cell.endswith(("?", ":")) for cell in new_labels):
+        return True
+    if new_labels:
+        reading.unsettled(
+            f"{table.name}: its first row ({listing(filled, 3)}) may be a header, or the only example of its class. "
+            f"Set {reading.prefix}header true or false."
+        )
+    return False
 
 
 def is_unnamed(column: str) -> bool:
     return bool(re.fullmatch(r"(v|x|c|f|col|column|field|var|unnamed)?\d+", plain(column)))
+
+
+def had_header(trained: Sequence[str]) -> bool | None:
+    """Whether training's table had one, which shows in the columns that a run has saved."""
+    return not any(re.fullmatch(r"column \d+", name) for name in trained) if trained else None
 
 
 def likely_texts(table: Table) -> list[str]:

@@ -1,26 +1,25 @@
 """JSON: a record on each line, a list of records, and the forms in which pandas writes a table."""
 
-import itertools
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
 from triptych.data.files.kinds import suffix_of
+from triptych.data.files.reading import Reading
 from triptych.data.files.table import Row, Table, plain, unique_names
-from triptych.data.text import Unended, Warn, read_lines
+from triptych.data.text import Unended, read_lines
 from triptych.errors import InputError, listing, require
 
 MAX_JSON_CHARACTERS = 1_000_000_000
 """Of a file that is one value, and so is read whole."""
-_RECORDS_THAT_NAME_COLUMNS = 10_000
 
 
-def open_json(path: Path, encoding: str | None, warn: Warn, section: str | None = None) -> Table:
+def open_json(path: Path, reading: Reading, section: str | None = None) -> Table:
     def line_rows() -> Iterator[Row]:
-        return (_line_row(f"{path}, line {n}", line) for n, line in enumerate(read_lines(path, encoding, warn), 1))
+        return (_line_row(f"{path}, line {n}", line) for n, line in enumerate(read_lines(path, reading), 1))
 
-    if (whole := _whole(path, encoding, warn)) is None:
+    if (whole := _whole(path, reading)) is None:
         return _table(path, str(path), line_rows)
     name = f"{path} ({section})" if section else str(path)
     require(records := _records(whole[section] if section else whole, name), f"{name} is empty.")
@@ -31,21 +30,21 @@ def open_json(path: Path, encoding: str | None, warn: Warn, section: str | None 
     return _table(path, name, lambda: (_row(f"{name}, record {n}", r) for n, r in enumerate(records, 1)), has_header)
 
 
-def json_sections(path: Path, encoding: str | None) -> list[str]:
-    whole = _whole(path, encoding, lambda _: None, only="{")
+def json_sections(path: Path, reading: Reading) -> list[str]:
+    whole = _whole(path, reading, only="{")
     return _lists_in(whole) if isinstance(whole, dict) else []
 
 
-def _whole(path: Path, encoding: str | None, warn: Warn, only: str = "[{") -> Any:
+def _whole(path: Path, reading: Reading, only: str = "[{") -> Any:
     """The file's one value, or None if it has one on each line."""
-    lines = filter(str.strip, read_lines(path, encoding, warn, any_length=True))
+    lines = filter(str.strip, read_lines(path, reading, any_length=True))
     first, second = next(lines, "").strip(), next(lines, None)
     if not first.startswith(tuple(only)):
         return None
     if first[0] == "{" and (suffix_of(path) != ".json" or (second and not _line_row("", first).problem)):
         return None
     pieces, size = [], 0
-    for line in read_lines(path, encoding, warn, any_length=True):
+    for line in read_lines(path, reading, any_length=True):
         pieces.append(line if isinstance(line, Unended) else f"{line}\n")
         size += len(line)
         require(size <= MAX_JSON_CHARACTERS, f"{path} is past the limit of {MAX_JSON_CHARACTERS:,} characters.")
@@ -87,19 +86,23 @@ def _by_position(columns: list[str], cells: Any) -> Any:
 
 
 def _table(path: Path, name: str, parsed: Callable[[], Iterator[Row]], has_header: bool = True) -> Table:
-    keys = dict.fromkeys(key for row in itertools.islice(parsed(), _RECORDS_THAT_NAME_COLUMNS) for key in row.cells)
+    shapes = dict.fromkeys(tuple(row.cells) for row in parsed())  # The last record may bring a new key.
+    keys = dict.fromkeys(key for shape in shapes for key in shape)
     if not keys:
         faulty = next((row for row in parsed() if row.problem), None)
         raise InputError(f"{faulty.place}: {faulty.problem}." if faulty else f"{path} is empty.")
     spelling = {plain(key): key for key in reversed(keys)}
 
+    def spelt(own: Collection[str]) -> Collection[str]:
+        """A key in another case is the same column, unless one record has both."""
+        names = [spelling.get(plain(key), key) for key in own]
+        return names if len(set(names)) == len(names) else own
+
     def rows() -> Iterator[Row]:
         for row in parsed():
-            # A key in another case is the same column, unless one record has both.
-            cells = {spelling.get(plain(key), key): value for key, value in row.cells.items()}
-            yield row._replace(cells=cells) if len(cells) == len(row.cells) else row
+            yield row._replace(cells=dict(zip(spelt(row.cells), row.cells.values(), strict=True)))
 
-    columns = dict.fromkeys(key for row in itertools.islice(rows(), _RECORDS_THAT_NAME_COLUMNS) for key in row.cells)
+    columns = dict.fromkeys(key for shape in shapes for key in spelt(shape))
     return Table(name, list(columns), rows, folder=path.parent, has_header=has_header, kind="JSON records")
 
 

@@ -8,11 +8,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from triptych.data.text import Warn, cell_text
+from triptych.data.files.reading import Reading
+from triptych.data.text import cell_text
 from triptych.errors import listing, require
 
 SAMPLE_ROWS = 200
-_MOST_TITLE_ROWS = 30
+_MOST_TITLE_ROWS, _MOST_FULL_TITLE_ROWS = 30, 5
 
 
 def plain(name: object) -> str:
@@ -66,6 +67,15 @@ class Table:
     """Set for CSV and TSV."""
     kind: str = "a table"
     """What the summary calls it."""
+    uncalculated: dict[str, str] = field(default_factory=dict)
+    """For columns that have one, the first cell that holds a formula without its value."""
+
+    def require_values(self, columns: Iterable[str], reading: Reading) -> None:
+        for cell in [self.uncalculated[name] for name in columns if name in self.uncalculated][:1]:
+            reading.unsettled(
+                f"{self.name}, cell {cell} holds a formula without its value: open the workbook in a spreadsheet "
+                "program, and save it."
+            )
 
     def sample(self, count: int = SAMPLE_ROWS) -> list[dict[str, Any]]:
         """The cells of its first rows that are usable."""
@@ -85,7 +95,7 @@ class HeaderHint:
     """How many of them make a row the header, in a table that has as many columns."""
 
     def matches(self, cells: Sequence[Any]) -> int:
-        return len({plain(cell) for cell in cells if isinstance(cell, str) and len(cell) < 100} & self.names)
+        return len({plain(cell) for cell in cells if isinstance(cell, str) and len(cell) < 500} & self.names)
 
 
 class Header(NamedTuple):
@@ -116,7 +126,7 @@ def find_header(sample: list[Record], hint: HeaderHint) -> Header | None:
 
 
 def grid_table(
-    name: str, records: Callable[[], Iterator[Record]], hint: HeaderHint, warn: Warn, unit: str, **details: Any
+    name: str, records: Callable[[], Iterator[Record]], hint: HeaderHint, reading: Reading, unit: str, **details: Any
 ) -> Table:
     """A table from rows of cells, as in a CSV file or a sheet. `unit` is what its rows are called."""
     sample = list(itertools.islice(records(), SAMPLE_ROWS))
@@ -124,9 +134,14 @@ def grid_table(
     require(header, f"{name} is empty.")
     assert header is not None
     line, cells = sample[header.position]
-    if title := next((cells for _, cells in sample[: header.position] if _width(cells)), None):
-        start = " ".join(map(cell_text, title)).strip()[:40]
-        warn(f"{name}: the table starts at {unit} {line}; what stands above it ({start!r}) is taken for a title.")
+    above = [cells for _, cells in sample[: header.position] if _width(cells)]
+    if sum(_width(cells) >= header.width for cells in above) > _MOST_FULL_TITLE_ROWS:
+        reading.unsettled(
+            f"{name}, {unit} {line} looks like a header, and has rows of data above it. Remove those or, if the table "
+            f"has no header, set {reading.prefix}header false."
+        )
+    if above:
+        reading.note(f"a title above {unit} {line} ({' '.join(map(cell_text, above[0])).strip()[:40]!r})")
     columns = unique_names(cells[: header.width] if header.present else [None] * header.width)
     too_wide = f"it has more cells than the table's {len(columns)} columns"
     too_wide += ", as when a text that holds the delimiter is not quoted" if unit == "line" else ""
@@ -139,7 +154,7 @@ def grid_table(
     def rows() -> Iterator[Row]:
         for number, values in itertools.islice(records(), header.position + header.present, None):
             if joins and len(columns) < _width(values) <= len(cells):
-                warn(f"{name}: cells under no name are joined to the column {columns[-1]!r}, as the rest of its text.")
+                reading.note(f"cells under no name joined to the text in {columns[-1]!r}")
                 values = [*values[:last], str(delimiter).join(values[last : _width(values)])]
             filled = dict(itertools.zip_longest(columns, values[: len(columns)]))
             yield Row(f"{name}, {unit} {number}", filled, too_wide if _width(values) > len(columns) else None)

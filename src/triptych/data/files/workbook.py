@@ -1,9 +1,12 @@
 """Excel workbooks."""
 
 import itertools
+import re
 import warnings
+import zipfile
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
@@ -11,30 +14,54 @@ from typing import Any
 import openpyxl
 
 from triptych.data.files.archives import open_binary
+from triptych.data.files.reading import Reading
 from triptych.data.files.table import SAMPLE_ROWS, HeaderHint, Record, Table, find_header, grid_table
 from triptych.data.files.writers import Formatted
-from triptych.data.text import Warn
 from triptych.errors import InputError, listing, require
 
 
-def open_workbook(path: Path, sheet: str | None, hint: HeaderHint, warn: Warn, *, formats: bool = False) -> Table:
+def open_workbook(path: Path, sheet: str | None, hint: HeaderHint, reading: Reading, *, formats: bool = False) -> Table:
     """With `formats`, a number or date that has a format of its own comes as `Formatted`."""
     with _opened(path) as workbook:
         samples = {s.title: list(itertools.islice(_records(s), SAMPLE_ROWS)) for s in workbook.worksheets}
     headers = {title: header for title, sample in samples.items() if (header := find_header(sample, hint))}
-    require(headers, f"{path} is empty.")
+    require(headers, f"{path} is empty, or holds only formulas without their values.")
     require(sheet is None or sheet in headers, f"{path} has no sheet {sheet!r} with data, only {listing(headers)}.")
     chosen = sheet or max(headers, key=lambda title: headers[title].matches)
+    equals = [title for title in headers if headers[title].matches == headers[chosen].matches]
+    if sheet is None and equals[1:]:
+        reading.unsettled(f"{path} has the sheets {listing(equals)}: choose one with {reading.prefix}sheet.")
     if sheet is None and len(headers) > 1:
-        others = listing(title for title in headers if title != chosen)
-        warn(f"{path}: the sheet {chosen!r} is read, and not {others}. Choose another with --data.sheet.")
+        reading.note(f"only the sheet {chosen!r}")
 
     def records() -> Iterator[Record]:
         with _opened(path) as workbook:
             yield from _records(workbook[chosen], formats)
 
     name = f"{path} ({sheet})" if sheet and len(headers) > 1 else str(path)
-    return grid_table(name, records, hint, warn, "row", folder=path.parent, kind="a workbook's sheet")
+    table = grid_table(name, records, hint, reading, "row", folder=path.parent, kind="a workbook's sheet")
+    cells = _uncalculated(path, chosen)
+    return replace(table, uncalculated={name: cells[n] for n, name in enumerate(table.columns) if n in cells})
+
+
+def _uncalculated(path: Path, sheet: str) -> dict[int, str]:
+    """By column, the first formula without a value. Libraries store none, or 0 and a request to calculate."""
+    with open_binary(path) as file, zipfile.ZipFile(file) as parts:
+        sheets = (parts.read(name) for name in parts.namelist() if "worksheets/" in name)
+        if not any(re.search(rb"[<:]f[ >]", content) for content in sheets):
+            return {}
+        settings = b"".join(parts.read(name) for name in parts.namelist() if name.endswith("workbook.xml"))
+    missing = (None, 0) if b'fullCalcOnLoad="1"' in settings else (None,)
+    found: dict[int, str] = {}
+    with _opened(path) as values, _opened(path, values=False) as formulas:
+        for own in (values, formulas):
+            own[sheet].reset_dimensions()
+        for value, cell in zip(
+            *(itertools.chain.from_iterable(own[sheet].rows) for own in (values, formulas)), strict=True
+        ):
+            if cell.data_type == "f" and value.data_type == "n" and value.value in missing:
+                found.setdefault(cell.column - 1, cell.coordinate)
+    return found
 
 
 def sheet_names(path: Path) -> list[str]:
@@ -61,11 +88,11 @@ def _with_format(cell: Any) -> Any:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[openpyxl.Workbook]:
+def _opened(path: Path, *, values: bool = True) -> Iterator[openpyxl.Workbook]:
     with open_binary(path) as file:
         try:
             with warnings.catch_warnings(action="ignore"):  # About styles and extensions, which hold no data.
-                workbook = openpyxl.load_workbook(file, read_only=True, data_only=True)
+                workbook = openpyxl.load_workbook(file, read_only=True, data_only=values)
             with closing(workbook):
                 yield workbook
         # A damaged workbook fails anywhere in the zip and XML readers.

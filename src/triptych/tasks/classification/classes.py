@@ -32,6 +32,9 @@ class Classes:
     multilabel: bool
     scale: tuple[float, float] | None = None
     """In regression, the mean and deviation of the target, which the one label names. The output is standardised."""
+    decimal: str | None = None
+    unit: str | None = None
+    """In regression, the decimal mark and the unit that training's numbers had, so that new data is read alike."""
 
     def __len__(self) -> int:
         return len(self.labels)

@@ -2,51 +2,21 @@
 
 import math
 import re
+import shlex
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from triptych.data.text import Warn, cell_text
-from triptych.errors import InputError, listing, require
+from triptych.errors import InputError, listing
 from triptych.tasks.classification.classes import Label, label_key
+from triptych.tasks.classification.numbers import decimal_mark, is_number, number, plainly_has_points, unit_of
 
 MAX_CLASSES = 30_000
-_MOST_FRACTIONS = 10
-"""Ratings in half stars or tenths are still classes. More fractions than this are a quantity."""
-_MOST_RATINGS, _MOST_CODES = 21, 100
-_AS_A_NUMBER = "To predict a number, set --data.regression true."
 _SPELLED = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0} | dict.fromkeys(("none", "null", "nan"), math.nan)
 _AS_WRITTEN = "To take each value for the name of a class, set --data.literal_labels true."
-_NUMBER = re.compile(r"[-+−$€£]*(?:\d+(?:,\d{3})+(?=\.)|\d*)(?:[.,](\d*))?(e[-+]?\d+)? ?[%$€£]?", re.IGNORECASE)
-
-
-def _is_fraction(key: str) -> bool:
-    number = _NUMBER.fullmatch(key)
-    return bool(number and ((number[1] or "").strip("0") or "-" in (number[2] or "")))
-
-
-def _number(text: str, has_decimal_comma: bool) -> float | None:
-    """Of a text such as `-3`, `$1,200.50`, `1.200,50 €` or `45%`."""
-    bare = re.sub(r"[\s$€£%]", "", text).replace("−", "-")
-    group, point = ".," if has_decimal_comma else ",."
-    if re.fullmatch(rf"[-+]?[1-9]\d{{0,2}}([{group}]\d{{3}})+([{point}]\d*)?", bare):
-        bare = bare.replace(group, "")
-    is_number = re.fullmatch(rf"[-+]?(\d+[{point}]?\d*|[{point}]\d+)(e[-+]?\d+)?", bare, re.IGNORECASE)
-    return value if is_number and math.isfinite(value := float(bare.replace(point, "."))) else None
-
-
-def _has_decimal_comma(texts: Sequence[str], place: str) -> bool:
-    with_point, with_comma = ([_number(text, comma) for text in texts] for comma in (False, True))
-    if (lead := with_point.count(None) - with_comma.count(None)) or not any("," in text for text in texts):
-        return lead > 0
-    # Each is a number either way, as 1,200 is. Others without a comma show that it marks the thousands.
-    numbers = [text for text, value in zip(texts, with_point, strict=True) if value is not None]
-    require(
-        not numbers or any("," not in text for text in numbers),
-        f"{place}: in {listing(numbers, 2)}, the comma may mark the thousands or the decimals. Save them without it.",
-    )
-    return False
+_NO_LABEL = re.compile(r"unsup(ervised)?|unlabell?ed|-+|\?+|nan|null|#[a-z/0]+[!?]|#n/a", re.IGNORECASE)
 
 
 def _vector(cell: Any, separator: str | None) -> list[float] | None:
@@ -77,7 +47,9 @@ class LabelSet:
         """If cells are vectors of 0 and 1, the class that each place stands for."""
         self.quantity: str | None = None
         """In regression, what the number is called."""
-        self.has_decimal_comma = False
+        self.decimal: str | None = None
+        self.unit: str | None = None
+        """How its numbers are written, once a table has shown that."""
         self.written: dict[str, Label] = {}
         self._keys_by_form: dict[str, list[str]] = defaultdict(list)
 
@@ -97,36 +69,33 @@ class LabelSet:
             )
         self.places = list(class_names if class_names and len(class_names) == width else range(width))
 
-    def look_like_a_quantity(self, cells: Sequence[Any]) -> bool:
-        """Whether many have fractions, or all but a few are different and far apart, as prices are."""
-        if self.places or self.multilabel or any(isinstance(cell, list | dict) for cell in cells):
-            return False
-        texts = list(filter(None, map(cell_text, cells)))
-        numbers = {text for text in texts if any(_number(text, comma) is not None for comma in (False, True))}
-        if len(numbers) <= 4 * len(set(texts) - numbers):
-            return False
-        whole = [int(text) for text in numbers if re.fullmatch(r"-?[1-9]\d{0,17}", text)]
-        is_scattered = len(whole) > max(_MOST_CODES, len(texts) / 2) and max(whole) - min(whole) > 3 * len(whole)
-        fractions = sum(any((_number(text, comma) or 0) % 1 for comma in (False, True)) for text in numbers)
-        return is_scattered or fractions > _MOST_FRACTIONS
-
-    def read_as_quantity(self, name: str, cells: Sequence[Any], place: str, warn: Warn) -> None:
-        self.quantity, texts = self.quantity or name, [cell.strip() for cell in cells if isinstance(cell, str)]
-        self.has_decimal_comma = _has_decimal_comma(texts, place)
-        dotted = [text for text in texts if "." in text and not self.has_decimal_comma]
-        may_be_thousands = all(re.fullmatch(r"\D*[1-9]\d{0,2}\.\d{3}\D*", text) for text in dotted)
-        if dotted and may_be_thousands and any("€" in text or re.fullmatch(r"\D*\d{3}\D*", text) for text in texts):
-            warn(
-                f"{place}: {dotted[0]!r} is read as {self._value(dotted[0])}. If its point marks thousands, remove it."
-            )
+    def settle_notation(self, cells: Collection[Any], delimiter: str | None, place: str) -> None:
+        """The first table that shows a decimal mark or a unit sets it for all. A cell that is no text has no mark."""
+        texts = [cell.strip() for cell in cells if isinstance(cell, str) and is_number(cell)]
+        self.decimal = self.decimal or decimal_mark(texts)
+        if not self.decimal and (marked := [text for text in texts if number(text, "point") != number(text, "comma")]):
+            if not plainly_has_points(texts, delimiter):
+                raise InputError(
+                    f"{place}: in {listing(marked, 2)}, the mark may be for the thousands or the decimals. Name the "
+                    "decimal mark, with --data.decimal point or --data.decimal comma."
+                )
+            self.decimal = "point"
+        # An amount may lack its currency, but 45% beside 0.45 or 45 could be on either scale.
+        units = {unit_of(text): text for text in map(cell_text, cells) if is_number(text) and text.strip("0.,%")}
+        if self.unit is not None:
+            units.setdefault(self.unit, f"training's numbers{self.unit and ' in '}{self.unit}")
+        if len(units) > (1 if "%" in units or "" not in units else 2):
+            raise InputError(f"{place}: {listing(units.values())} may be on different scales. Write all in one unit.")
+        self.unit = max(units, default=None)
 
     def _value(self, cell: Any) -> float | None:
-        return _number(cell_text(cell), self.has_decimal_comma and isinstance(cell, str))
+        return number(cell_text(cell), self.decimal if isinstance(cell, str) else "point")
 
     def fault(self, cell: Any) -> str | None:
         """Why a cell is not a number or a label vector like the others."""
-        if self.quantity and cell_text(cell) and self._value(cell) is None:
-            return f"its target {cell_text(cell)[:30]!r} is not a number"
+        if self.quantity and (text := cell_text(cell)) and self._value(cell) is None:
+            mark = f" with a decimal {self.decimal}, as the others are (see --data.decimal)" if is_number(text) else ""
+            return f"its target {text[:30]!r} is not a number{mark}"
         if not self.places or not cell_text(cell):
             return None
         vector = _vector(cell, self.separator) or []
@@ -166,23 +135,6 @@ class LabelSet:
                 f"{place}: this is past the limit of {MAX_CLASSES:,} classes. Is --data.label_column right?"
             )
 
-    def require_classes(self, place: str, warn: Warn) -> None:
-        """Refuses real numbers that the first rows did not show. Whole numbers are ratings or codes."""
-        fractions = list(filter(_is_fraction, self.written))
-        words = sum(not _NUMBER.fullmatch(key) for key in self.written)  # Such as NA.
-        if len(fractions) > max(1, 4 * words) and not self.multilabel:
-            found = f"{place} holds real numbers ({listing(fractions, 3)})"
-            require(
-                len(fractions) <= _MOST_FRACTIONS,
-                f"{found}, which would be {len(self.written):,} classes. {_AS_A_NUMBER} {_AS_WRITTEN}",
-            )
-            warn(f"{found}. Each is taken for a class, and their order plays no part. {_AS_A_NUMBER}")
-        elif len(self.written) - words > max(_MOST_RATINGS, 4 * words) and not self.multilabel:
-            warn(
-                f"{place} holds {len(self.written) - words:,} different numbers. Each is taken for a class. "
-                f"{_AS_A_NUMBER} If they are codes of classes, set --data.literal_labels true."
-            )
-
     def as_known(self, label: Label) -> Label:
         """The known label that this one differs from only in case or form, if there is just one."""
         key = label_key(label)
@@ -198,16 +150,31 @@ class LabelSet:
 
         return [self.written[key] for key in sorted(self.written, key=order)]
 
-    def warn_of_lookalikes(self, warn: Warn) -> None:
-        for keys in [keys for keys in self._keys_by_form.values() if len(keys) > 1][:5]:
-            warn(f"The labels {listing(keys)} differ only in case or form, and are kept as separate classes.")
-        if self.multilabel:
-            return
-        for separator in ",;|":
-            lists = [key for key in self.written if separator in key]
+    def require_classes(self, place: str, unsettled: Warn) -> None:
+        """Stops at labels that are probably not the classes that they would become."""
+        if marks := self._marks_of_no_label():
+            flag = f"--data.exclude_classes={shlex.quote(','.join(marks))}"
+            unsettled(f"{place}: {listing(marks)} may mean no label. To leave those out, set {flag}. {_AS_WRITTEN}")
+        for keys in [keys for keys in self._keys_by_form.values() if len(keys) > 1][:1]:
+            unsettled(
+                f"{place}: the labels {listing(keys)} differ only in case or form. Spell them alike. {_AS_WRITTEN}"
+            )
+        for separator in "" if self.multilabel else ",;|":
+            lists = [key for key in self.written if separator in key and not is_number(key)]
             pieces = Counter(piece.strip(" []'\"") for key in self.written for piece in set(key.split(separator)))
             if lists and max(pieces.values()) > 1:
-                warn(
-                    f"Labels such as {lists[0]!r} look like lists of tags, and each is taken for one class. "
-                    f"For several labels an example, set --data.label_separator '{separator}'."
+                unsettled(
+                    f"{place}: labels such as {lists[0]!r} look like lists of tags. For several labels an example, "
+                    f"set --data.label_separator '{separator}'. {_AS_WRITTEN}"
                 )
+
+    def _marks_of_no_label(self) -> list[str]:
+        """Such as `unsup`, or -1 beside 0, 1 and 2. On a scale from -1 to 1, it has its opposite."""
+        whole = {int(form): keys[0] for form, keys in self._keys_by_form.items() if re.fullmatch(r"-?\d{1,9}", form)}
+        negative, ordered = [value for value in whole if value < 0], sorted(whole)
+        marks = list(filter(_NO_LABEL.fullmatch, self.written))
+        if len(negative) == 1 and len(self.written) > 2 and ordered[-1] != -negative[0]:
+            marks.append(whole[negative[0]])
+        if len(whole) > 2 and ordered[-1] in (99, 255, 999, 9999) and ordered[-2] <= len(whole):
+            marks.append(whole[ordered[-1]])
+        return marks

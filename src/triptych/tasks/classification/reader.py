@@ -3,17 +3,19 @@
 import copy
 import itertools
 import re
+import shlex
 from abc import abstractmethod
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
 from triptych.data.files import columns
 from triptych.data.files.formats import has_fasttext_lines
 from triptych.data.files.kinds import is_table, refuse_unsupported
-from triptych.data.files.layout import data_entries, folder_split, require_shards, walk, without_companions
+from triptych.data.files.layout import data_entries, dot_folders, folder_split, require_shards, walk, without_companions
 from triptych.data.files.names import groups_in_path
 from triptych.data.files.table import Row, Table, plain
 from triptych.data.options import USUAL_FRACTION, having_role, option
@@ -23,6 +25,7 @@ from triptych.data.text import cell_text
 from triptych.errors import InputError, listing, require, require_range
 from triptych.tasks.classification.classes import Classes, Label, label_key
 from triptych.tasks.classification.labels import LabelSet
+from triptych.tasks.classification.numbers import decimal_mark, is_quantity, was_quantity
 from triptych.tasks.classification.tables import LabelledTables, TableOptions
 
 _ROWS_THAT_SHOW_LABELS = 1000
@@ -35,10 +38,12 @@ _NO_CLASS = re.compile(r"im(a?ge?)?|dsc\w?|pxl|photo|pic(ture)?|screenshot|frame
 class ClassificationOptions(TableOptions):
     regression: bool | None = option(None, "preparation")
     """Whether the label is a number to predict. Default: if its values are plainly not classes."""
+    decimal: Literal["point", "comma"] | None = option(None, "table")
+    """The decimal mark of a number to predict. Default: as the training data shows."""
     label_separator: str | None = None
     """Splits a cell into several labels, such as ';'. Cells that hold lists need none."""
     literal_labels: bool = option(False, "kept", former=True)
-    """Take labels for names of classes even if they look like real numbers, vectors of 0 and 1, or split folders."""
+    """Take labels for names of classes even if they look like numbers, vectors, lists, slips or split folders."""
     exclude_classes: str | list[str] | None = None
     """Classes to leave out of every split, such as unsup or spam,other."""
     min_validation: int = option(0, "preparation")
@@ -69,8 +74,9 @@ class ClassificationReader(LabelledTables[Options]):
         self.labels = LabelSet(options.label_separator)
         self._excluded = {name.strip() for name in columns.column_names(options.exclude_classes)}
         self._excluded_found: set[str] = set()
-        self._may_be_quantity = False
+        self.labels.decimal = options.decimal or (known.decimal if known else None)
         if known:
+            self.labels.unit = known.unit
             self.labels.quantity = known.keys[0] if known.scale else None
             self.labels.add(known.labels, "")
             self.labels.multilabel |= known.multilabel
@@ -81,7 +87,7 @@ class ClassificationReader(LabelledTables[Options]):
 
     @cached_property
     def source(self) -> Source:
-        return locate(self.options, self.report.warn, self.known.keys if self.known else ())
+        return locate(self.options, self.reading, self.known.keys if self.known else ())
 
     @abstractmethod
     def _row_input(self, table: Table, values: list[Any]) -> Any:
@@ -145,17 +151,18 @@ class ClassificationReader(LabelledTables[Options]):
             not unknown,
             f"data.exclude_classes names {listing(unknown)}, and the classes are {listing(self.labels.written)}.",
         )
-        if self._may_be_quantity:
-            place = f"{self.options.path}: the column {self.report.columns['label'][0]!r}"
-            self.labels.require_classes(place, self.report.warn)
+        if not self.options.literal_labels:
+            self.labels.require_classes(self.options.path, self.reading.unsettled)
 
     def _parts(self, split: str) -> list[Part]:
         """The split's tables if it has any, else its folders of classes."""
-        parts, encoding = list[Part](), self.options.encoding
+        parts = list[Part]()
         for part in self.source.parts[split]:
             content = data_entries(part) if isinstance(part, Path) and part.is_dir() else []
             tables = [entry for entry in content if is_table(entry)]
-            tables = tables or [file for file in content if len(content) == 1 and has_fasttext_lines(file, encoding)]
+            tables = tables or [
+                file for file in content if len(content) == 1 and has_fasttext_lines(file, self.reading)
+            ]
             if tables and self._may_be_classes([entry for entry in content if entry.is_dir()]):
                 tables = [table for table in tables if self._names_its_columns(table, split)]
             parts += tables or [part]
@@ -184,8 +191,10 @@ class ClassificationReader(LabelledTables[Options]):
         class_names = table.class_names.get(names[0]) if len(names) == 1 else None
         if split == "test" and not self.is_closed:
             cells = (row.cells.get(name) for row in table.rows() for name in names)
-            if not names or not any(LabelSet(None).parse(cell, class_names) for cell in cells):
-                self.report.warn(f"{table.name} has no labels, so it is not read: a test split is carved from train.")
+            # Public test sets hide their labels behind -1.
+            hidden = [] if self.labels.quantity or "-1" in self.labels.written else [[-1], ["-1"]]
+            if all(LabelSet(None).parse(cell, class_names) in (None, [], *hidden) for cell in cells):
+                self.report.found(f"no labels in {Path(table.name).name}")
                 if Path(table.name) in self.source.files():
                     self.report.passed_over.add(table.name)
                 return
@@ -197,7 +206,7 @@ class ClassificationReader(LabelledTables[Options]):
             self._detect_labels(table, names[0], class_names, split)
         for row, group in self._rows(table, split, **self._roles(inputs), label=names):
             if self._repeats_header(row, [*inputs, *names]):
-                self.report.warn(f"{row.place} repeats the header, and is not read.", kind="rows repeat the header")
+                self.report.found("a repeated header")
                 continue
             raw = self._row_input(table, [row.cells.get(name) for name in inputs])
             cell = [row.cells.get(name) for name in names] if names[1:] else row.cells.get(names[0])
@@ -217,20 +226,37 @@ class ClassificationReader(LabelledTables[Options]):
     def _detect_labels(self, table: Table, name: str, class_names: list[str] | None, split: str) -> None:
         """Whether the column holds vectors, or a number to predict."""
         labels, options, place = self.labels, self.options, f"{table.name}: the column {name!r}"
-        may_change = (split == "train" or self.is_closed) and not options.literal_labels and not labels.places
-        if not (may_change or labels.quantity):
+        if labels.places or not (
+            labels.quantity or ((split == "train" or self.is_closed) and not options.literal_labels)
+        ):
             return
-        cells = [row.cells.get(name) for row in itertools.islice(table.rows(), _ROWS_THAT_SHOW_LABELS)]
+
+        def cells() -> Iterator[Any]:
+            return (row.cells.get(name) for row in table.rows())
+
+        first = list(itertools.islice(cells(), _ROWS_THAT_SHOW_LABELS))
         if not (labels.quantity or options.regression):
-            labels.detect_vectors(cells, class_names, place)
-            self._may_be_quantity = class_names is None and options.regression is None
-        is_open = self._may_be_quantity and not self.is_closed and not labels.written
-        if labels.quantity or options.regression or (is_open and labels.look_like_a_quantity(cells)):
-            if not (labels.quantity or options.regression) and 5 * len(set(map(cell_text, cells))) <= len(cells):
-                self.report.warn(
-                    f"{place} is read as a number to predict. If it holds codes, set --data.regression false."
-                )
-            labels.read_as_quantity(name, cells, place, self.report.warn)
+            labels.detect_vectors(first, class_names, place)
+        is_open = class_names is None and options.regression is None and not (self.is_closed or labels.written)
+        is_single = not (labels.places or labels.multilabel or any(isinstance(cell, list | dict) for cell in first))
+        if is_open and is_single and not labels.quantity and any(re.search(r"\d", cell_text(cell)) for cell in first):
+            counts = Counter(text for text in map(cell_text, cells()) if text and text not in self._excluded)
+            found = was_quantity(first) if self.reading.is_former else is_quantity(counts, name)
+            require(
+                found is not None,
+                f"{place} holds {len(counts):,} different values ({listing(counts, 3)}). For a number to predict, set "
+                "--data.regression true, and for classes, false.",
+            )
+            labels.quantity = name if found else None
+        elif options.regression:
+            labels.quantity = labels.quantity or name
+        if labels.quantity and self.reading.is_former:  # It read each table by itself.
+            labels.decimal = options.decimal or decimal_mark([cell for cell in first if isinstance(cell, str)])
+        elif labels.quantity:
+            kept = (
+                cell for cell in cells() if not isinstance(cell, list | dict) and cell_text(cell) not in self._excluded
+            )
+            labels.settle_notation(dict.fromkeys(kept), table.delimiter, place)
 
     @staticmethod
     def _repeats_header(row: Row, names: list[str]) -> bool:
@@ -238,7 +264,7 @@ class ClassificationReader(LabelledTables[Options]):
 
     def _from_class_folders(self, folder: Path, split: str) -> Iterator[Example]:
         self._require_no_groups()
-        classes = [entry for entry in data_entries(folder) if entry.is_dir()]
+        classes = [entry for entry in data_entries(folder) if entry.is_dir()] + self._dot_classes(folder)
         if self.options.regression and not self.is_closed:
             self.labels.quantity = "value"
         if not classes and (named := self._classes_in_names(folder, split)):
@@ -248,7 +274,7 @@ class ClassificationReader(LabelledTables[Options]):
                     yield Example(str(file), self._use(file), self.labels.parse(name))
             return
         if not classes and split == "test" and not self.is_closed:
-            self.report.warn(f"{folder} has no class folders, so it is not read: a test split is carved from train.")
+            self.report.found(f"no labels in {folder.name}")
             self._pass_over([folder])
             return
         if not any(self._is_example(file) for class_folder in classes for file in walk(class_folder)):
@@ -272,10 +298,28 @@ class ClassificationReader(LabelledTables[Options]):
                 continue
             files = list(walk(class_folder))
             if not files:
-                self.report.warn(f"{class_folder} is empty.", kind="folders are empty")
+                self.report.found(f"nothing in {class_folder.name!r}")
+            elif not any(map(self._is_example, files)):
+                self.reading.unsettled(
+                    f"{class_folder} holds no {self.input_role} files, only such as {files[0].name!r}. If it is no "
+                    f"class, set --data.exclude_classes {shlex.quote(class_folder.name)}."
+                )
             for file in filter(self._is_example, files):
                 groups = {} if self.options.group_column is False else groups_in_path(file.relative_to(class_folder))
                 yield Example(str(file), self._use(file), self.labels.parse(class_folder.name), groups)
+
+    def _dot_classes(self, folder: Path) -> list[Path]:
+        """`.NET` is a class. A hidden folder in lower case, as programs name theirs, may be one."""
+        hidden = [] if self.reading.is_former else dot_folders(folder)
+        found = [own for own in hidden if any(map(self._is_example, walk(own)))]
+        for own in found:
+            is_settled = self.options.literal_labels or own.name in self._excluded or own.name in self.labels.written
+            require(
+                is_settled or not re.fullmatch(r"\.[a-z][^A-Z]*", own.name),
+                f"{own} is hidden, and holds examples. If it is a class, set --data.literal_labels true, and otherwise "
+                f"--data.exclude_classes {shlex.quote(own.name)}.",
+            )
+        return found
 
     def _classes_in_names(self, folder: Path, split: str) -> dict[Path, str]:
         """As in `cat.0.jpg` and `great_dane_12.jpg`, if every example is named so."""
@@ -297,24 +341,21 @@ class ClassificationReader(LabelledTables[Options]):
         inner = {path: {entry.name for entry in data_entries(path) if entry.is_dir()} for path in classes}
         named = {path: name[0] for path in classes if (name := folder_split(path))[0] and not name[1]}
         shared = sorted(set.intersection(*inner.values())) if len(classes) > 1 else []
-        names = {plain(path.name): path for path in classes}
+        names, literal = {plain(path.name): path for path in classes}, "--data.literal_labels true"
         if (pictures := names.get("images")) and names.keys() & _ABOUT_IMAGES:
             raise InputError(
                 f"{folder}: {listing(path.name for path in classes)} do not look like classes. Give {pictures} as "
-                "--data.path or, if they are classes, set --data.literal_labels true."
+                f"--data.path or, if they are classes, set {literal}."
             )
         for path in [own / name for own in classes for name in inner[own] if plain(name) in _ABOUT_IMAGES][:1]:
-            self.report.warn(f"What is in {path} is read as examples of its class. Move it away if it is none.")
+            self.reading.unsettled(f"{path} may hold no examples of its class. Move it away, or set {literal}.")
         how = "Splits are folders named train, validation and test, each with a folder per class."
-        if splits := [path.name for path in named if any(inner[path] & inner[c] for c in classes if c != path)]:
-            raise InputError(
-                f"{folder}: the folder {splits[0]!r} looks like a split, and would be read as a class. {how} "
-                "If it is a class, set --data.literal_labels true."
+        splits = [path for path in named if any(inner[path] & inner[own] for own in classes if own != path)]
+        if splits or len(shared) > 1 or len(set(named.values())) > 1:
+            doubtful = listing((path.name for path in splits or named or classes), 3)
+            self.reading.unsettled(
+                f"{folder}: {doubtful} could be splits or classes. {how} For classes, set {literal}."
             )
-        if len(shared) > 1 or len(set(named.values())) > 1:
-            inside = f", though each holds {listing(shared, 3)}" if len(shared) > 1 else ""
-            listed = listing((path.name for path in (classes if inside else named)), 3)
-            self.report.warn(f"{folder}: the folders {listed} are read as classes{inside}. {how}")
 
     def _guarded(self, place: str, raw: Any) -> Any:
         try:

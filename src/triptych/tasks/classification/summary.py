@@ -1,6 +1,5 @@
 """The classes of data that has been read, or its number to predict, and what the user should know of them."""
 
-import re
 import shlex
 from typing import Any
 
@@ -25,26 +24,18 @@ def describe_classes(
     labels, multilabel = reader.labels.in_order(), reader.labels.multilabel
     keys = list(map(label_key, labels))
     counts = {split: [found.get(key, 0) for key in keys] for split, found in facts.label_counts.items()}
-    reader.labels.warn_of_lookalikes(reader.report.warn)
     # A carved split has every class that is large enough, so only the data's own can show that one is amiss.
     held_out = next(
         (split for split in ("test", "validation") if split not in facts.carved and len(corpus.splits[split])), None
     )
-    if held_out:
-        doubtful = [key for key, count in zip(keys, counts[held_out], strict=True) if not count]
-        cause = f"There are no {held_out} examples of {listing(doubtful, 6)}"
-    else:
-        doubtful = [key for key in keys if re.fullmatch("unsup(ervised)?|unlabell?ed|-", key, re.IGNORECASE)]
-        cause = f"The examples of {listing(doubtful)} may have no label"
-    if doubtful:
-        names = shlex.quote(",".join(doubtful[:6]))
-        reader.report.warn(f"{cause}. To leave out what is not a class, set --data.exclude_classes {names}.")
+    if held_out and (absent := [key for key, count in zip(keys, counts[held_out], strict=True) if not count]):
+        reader.report.warn(
+            f"There are no {held_out} examples of {listing(absent, 6)}. To leave out what is not a class, set "
+            f"--data.exclude_classes {shlex.quote(','.join(absent[:6]))}."
+        )
     most, fewest = max(counts["train"]), min(counts["train"])
     if most >= _IMBALANCE * fewest:
-        reader.report.warn(
-            f"Classes have from {fewest:,} to {most:,} training examples. "
-            "The rare ones count for little, unless --model.class_weights is balanced."
-        )
+        reader.report.found(f"classes of {fewest:,} to {most:,} training examples (see --model.class_weights)")
     classes = Classes(labels, counts["train"], len(corpus.splits["train"]), multilabel)
     return classes, {"labels": labels, "label_counts": counts, "multilabel": multilabel}
 
@@ -54,12 +45,13 @@ def _describe_quantity(name: str, reader: ClassificationReader[Any], corpus: Cor
     values, path = every[corpus.splits["train"]], reader.options.path
     lower, median, upper = np.percentile(values, [25, 50, 75])
     if abs(every[row := np.abs(every - median).argmax()] - median) > _FAR_OUT * (upper - lower) > 0:
-        reader.report.warn(
-            f"{corpus.take('place', [row])[0]}: its target of {every[row]:g} is far from the median of {median:g}, and "
-            "will rule the squared error. Remove it if it is a total or a fault, or train on the logarithm."
-        )
+        far = f"{corpus.take('place', [row])[0]}: its target of {every[row]:g} is"
+        if np.isclose(2 * every[row], every.sum()):
+            reader.reading.unsettled(f"{far} the sum of all the others. Remove that row of totals.")
+        reader.report.warn(f"{far} far from the median of {median:g}, and will rule the squared error.")
     low, high, mean, deviation = (float(measure(values)) for measure in (np.min, np.max, np.mean, np.std))
     require(low < high, f"{path}: every training target is {low:g}, so there is nothing to learn.")
     require(1e-30 < deviation < 1e30, f"{path}: its targets differ by about {deviation:g}. Give them in other units.")
     target = {"name": name, "mean": mean, "deviation": deviation, "lowest": low, "highest": high}
-    return Classes([name], [len(values)], len(values), False, (mean, deviation)), {"target": target}
+    notation = reader.labels.decimal, reader.labels.unit
+    return Classes([name], [len(values)], len(values), False, (mean, deviation), *notation), {"target": target}

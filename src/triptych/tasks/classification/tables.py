@@ -7,15 +7,17 @@ from functools import partial
 from typing import NamedTuple, Self, TypeVar
 
 from triptych.data.files import columns
-from triptych.data.files.profiles import Profile, is_unnamed, opened, profiles, shown
+from triptych.data.files.profiles import Profile, as_typed, had_header, is_unnamed, opened, profiles
 from triptych.data.files.table import HeaderHint, Table, plain
 from triptych.data.options import DataOptions, option
 from triptych.data.reader import Reader
 from triptych.data.sources import Part
 from triptych.errors import InputError, listing, require
 from triptych.tasks.classification.classes import Classes
+from triptych.tasks.classification.numbers import is_number
 
 _OPTION = "--data.label_column"
+_ID = re.compile("(^|[^a-z])id$|index")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,18 +71,12 @@ class LabelledTables(Reader[Options]):
         return reader
 
     def _table(self, part: Part, split: str) -> Table:
-        usual = self._first.table.has_header if self._first else True
+        usual = self._first.table.has_header if self._first else had_header(self._named_columns())
         open_as = partial(self._open, part, split=split)
-        return self._shaped(opened(open_as, self.header_hint, self.options.header, usual))
+        return self._shaped(opened(open_as, self.header_hint, self.reading, self.options.header, usual))
 
     def _labelled(self, part: Part, split: str) -> LabelledTable:
         first, table = self._first, self._table(part, split)
-        if not table.has_header and self.options.header is None and table.delimiter:
-            self.report.warn(f"{table.name} is read without a header. If its first row is one, set --data.header true.")
-        elif self.options.header is None and table.delimiter and self._is_nameless(table):
-            self.report.warn(
-                f"{table.name}: its first row is taken for a header. If it is none, set --data.header false."
-            )
         if first and table.columns == first.table.columns:
             found = first._replace(table=table)
         elif first and split == "test" and self._lacks_labels(table, first):
@@ -93,11 +89,9 @@ class LabelledTables(Reader[Options]):
                 f"The column {label!r} cannot be both the {self.input_role} and the label. The columns are "
                 f"{listing(table.columns)}: choose with --data.{self.input_role}_column and {_OPTION}."
             )
+        table.require_values(found.labels, self.reading)
         self._first = first or found
         return found
-
-    def _is_nameless(self, table: Table) -> bool:
-        return not self.header_hint.matches(table.columns) and not any(map(is_unnamed, table.columns))
 
     def _lacks_labels(self, table: Table, first: LabelledTable) -> bool:
         names = {plain(name) for name in first.labels}
@@ -120,10 +114,11 @@ class LabelledTables(Reader[Options]):
     def _label_columns(self, table: Table, inputs: list[str]) -> list[str]:
         if named := self._named_labels(table):
             return named
+        table.require_values(table.columns, self.reading)
         taken = {*map(plain, inputs), plain(self.options.group_column)}
         found = profiles(table, [name for name in table.columns if plain(name) not in taken])
         require(found, f"{table.name} has no column for a label: save it with a comma or a tab before or after each.")
-        numbers = [own for own in found if own.is_number and not re.search("(^|[^a-z])id$|index", own.name.lower())]
+        numbers = [own for own in found if own.is_number and not _ID.search(own.name.lower())]
         quantities = [own.name for own in numbers if own.is_quantity or (len(found) == 1 and not is_unnamed(own.name))]
         likely = [own.name for own in found if self._may_be_label(own)]
         if getattr(self.options, "regression", None):
@@ -133,8 +128,14 @@ class LabelledTables(Reader[Options]):
             likely = flags
         elif len(likely := likely or quantities) != 1:
             raise columns.unclear(table, "label", _OPTION, list(dict.fromkeys([*likely, *quantities])))
-        what = "each label is taken from its column of 0 and 1," if likely[1:] else "the label is taken from"
-        self.report.warn(f"{table.name}: {what} {shown(table, likely)}. To change that, set {_OPTION}.")
+        rivals = [own.name for own in found if own.name not in likely and _may_be_target(own)]
+        # Two flags may as well be a label and a feature.
+        if not self.is_closed and (rivals or len(likely) == 2):
+            choices = " or ".join(f"{_OPTION} {as_typed(table, [name])}" for name in [*likely, *rivals][:4])
+            several = f", or {_OPTION} {as_typed(table, likely)} for several labels an example" if likely[1:] else ""
+            self.reading.unsettled(
+                f"In {table.name}, {listing(likely + rivals)} could each be the label: choose with {choices}{several}."
+            )
         return likely
 
     def _may_be_label(self, column: Profile) -> bool:
@@ -157,3 +158,13 @@ class LabelledTables(Reader[Options]):
     def _named_columns(self, *options: str) -> list[str]:
         choices = [*(getattr(self.options, option) for option in options), *self.familiar_columns.values()]
         return [name for choice in choices for name in columns.column_names(choice)]
+
+
+def _may_be_target(column: Profile) -> bool:
+    """Whether it holds numbers that are no ids. Whole ones are ids if they have no name, or if they only rise."""
+    values = list(column.values)
+    if len(values) < 3 or 10 * sum(map(is_number, values)) <= 9 * len(values) or _ID.search(column.name.lower()):
+        return False
+    is_whole = all(map(str.isdecimal, values))
+    is_id = is_unnamed(column.name) or column.name.endswith(("Id", "ID"))
+    return not (is_whole and (is_id or values == sorted(values, key=int)))

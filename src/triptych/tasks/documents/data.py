@@ -13,8 +13,7 @@ import torch
 from triptych.data.corpus import Corpus, CorpusFacts, TokenStore, percentiles, write_tokens
 from triptych.data.files import columns
 from triptych.data.files.kinds import is_text_file
-from triptych.data.files.profiles import as_typed, profiles
-from triptych.data.files.table import HeaderHint, Row, Table, plain
+from triptych.data.files.table import HeaderHint, Row, Table, columns_meant
 from triptych.data.loader import Batch
 from triptych.data.marks import unordered
 from triptych.data.module import Length
@@ -33,8 +32,6 @@ from triptych.tasks.documents.pairs import Pair, joined, kept_places
 from triptych.tasks.text import TextDataModule, TextOptions, encode_column
 
 NEWSGROUPS = "sklearn:20newsgroups"
-
-_HEADINGS = ("subject", "title", "headline")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,22 +109,11 @@ class DocumentReader(ClassificationReader[DocumentOptions]):
         self.reads_pairs = second is not None
         last = [] if second is None else columns.chosen_columns(table, [second], "--data.pair_column")  # type: ignore[list-item]
         rest = replace(table, columns=[name for name in table.columns if chosen is not None or name not in last])
-        names = columns.choose_text_columns(rest, chosen, "--data.text_column", self.report.warn, "--data.pair_column")
+        taken = [*self._named_labels(table), *columns_meant(str(self.options.group_column), table.columns)]
+        names = columns.choose_text_columns(
+            rest, chosen, "--data.text_column", self.reading.unsettled, "--data.pair_column", taken
+        )
         require(not set(last) & set(names), f"The column {listing(last)} cannot be both texts of a pair.")
-        unread = [
-            name for name in rest.columns if name not in names and plain(name) != plain(self.options.group_column)
-        ]
-        if chosen is None and (heading := next((name for name in unread if plain(name) in _HEADINGS), None)):
-            self.report.warn(
-                f"The column {heading!r} is not read. To add it, set --data.text_column '{heading},{names[0]}'."
-            )
-        elif chosen is None and not last and unread[1:]:
-            for other in [own.name for own in profiles(table, unread, to_end=False) if own.is_text][:1]:
-                both, second = as_typed(table, [*names, other]), as_typed(table, [other])
-                self.report.warn(
-                    f"The column {other!r} holds text too, and is not read. Join it with --data.text_column {both}, "
-                    f"or make a pair with --data.pair_column {second}."
-                )
         return [*names, *last]
 
     def _roles(self, inputs: list[str]) -> dict[str, list[str]]:
@@ -142,7 +128,7 @@ class DocumentReader(ClassificationReader[DocumentOptions]):
     def _load(self, raw: Path | list[Any]) -> str:
         if isinstance(raw, Path):
             require(not self.reads_pairs, "it is one text, and this model reads pairs from a table")
-            text = read_document(raw, self.options.encoding, lambda m: self.report.warn(m, "files are not UTF-8"))
+            text = read_document(raw, reading=self.reading)
         else:
             require(not any(isinstance(value, dict | list | bytes) for value in raw), "its text is not a string")
             text = Pair.of(raw) if self.reads_pairs else join_fields(raw)

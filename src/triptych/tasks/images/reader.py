@@ -200,7 +200,7 @@ class ImageReader(ClassificationReader[ImageOptions]):
         # A multiple of 4 has several patch sizes that divide it.
         size = min(_LARGEST_CHOSEN_SIZE, 4 * math.ceil(np.median(sides if len(sides) else [1]) / 4))
         if not self.options.image_size and (sides != size).any():
-            self.report.warn(f"Images are resized to {size}×{size}: choose another side with --data.image_size.")
+            self.report.found("images of other sizes (see --data.image_size)")
         return self.options.image_size or size, channels
 
     @cached_property
@@ -210,11 +210,15 @@ class ImageReader(ClassificationReader[ImageOptions]):
         if not extremes or not self.options.fit_value_range:
             return None
         low, high = pixels.fitting_range(extremes)
-        if flat := sum(0 < 255 * (top - bottom) < _FEWEST_GREY_LEVELS * (high - low) for bottom, top in extremes):
-            self.report.warn(
-                f"The images' values run from {low:g} to {high:g}, and on that scale {flat:,} images keep fewer than "
-                f"{_FEWEST_GREY_LEVELS} grey levels. Clip outlying values, or save all images on one scale."
+        flat = sum(0 < 255 * (top - bottom) < _FEWEST_GREY_LEVELS * (high - low) for bottom, top in extremes)
+        found = f"{flat:,} images that keep fewer than {_FEWEST_GREY_LEVELS} grey levels"
+        if 10 * flat > len(extremes):
+            self.reading.unsettled(
+                f"The images' values run from {low:g} to {high:g}, which leaves {found}. Clip outliers, or scale "
+                "each image by its type with --data.fit_value_range false."
             )
+        if flat:
+            self.report.found(found)
         return low, high
 
     @cached_property

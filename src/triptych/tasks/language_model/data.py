@@ -16,7 +16,7 @@ from triptych.data.files import columns
 from triptych.data.files.kinds import is_table, is_text_file, refuse_unsupported, suffix_of
 from triptych.data.files.layout import data_entries, entries, innermost, is_paperwork, require_shards, walk
 from triptych.data.files.profiles import opened
-from triptych.data.files.table import SAMPLE_ROWS, Table
+from triptych.data.files.table import SAMPLE_ROWS, Table, columns_meant
 from triptych.data.loader import Batch
 from triptych.data.options import option
 from triptych.data.plan import ExamplePlan, Shard, evaluation_shards
@@ -96,22 +96,25 @@ class TextReader(Reader[LanguageOptions]):
             parts = _SHAKESPEARE_SPLITS.items()
             return Source({split: [download(f"tiny-shakespeare/{split}.txt", part=part)] for split, part in parts})
         path = Path(self.options.path).expanduser()
-        inner = innermost(path, wrappers=False) if self.options.detect_layout and path.exists() else None
+        inner = (
+            innermost(path, self.reading, None, wrappers=False)
+            if self.options.detect_layout and path.exists()
+            else None
+        )
         if inner and inner.is_dir() and not (inner / "train").is_dir() and _is_code(list(walk(inner))):
             return Source({"train": [inner]}, folder=inner, layout=[_CODE_LAYOUT])
-        return locate(self.options, self.report.warn, wrappers=False)
+        return locate(self.options, self.reading, wrappers=False)
 
     def examples(self, split: str) -> Iterator[Example]:
         for part in self._parts(split):
             if isinstance(part, Table) or is_table(part):
                 hint = columns.header_hint(columns.TEXT, chosen=columns.column_names(self.options.text_column))
-                table = opened(partial(self._open, part, split=split), hint, self.options.header)
+                table = opened(partial(self._open, part, split=split), hint, self.reading, self.options.header, None)
                 yield from self._from_table(table, split)
             else:
                 self._require_no_groups()
                 self.report.found("text files")
-                warn = partial(self.report.warn, kind="files are not UTF-8")
-                lines = read_lines(self._use(part), self.options.encoding, warn, any_length=True)
+                lines = read_lines(self._use(part), self.reading, any_length=True)
                 yield from _document(str(part), (type(line)(line.replace("\xa0", " ")) for line in lines))
 
     def _parts(self, split: str) -> list[Path | Table]:
@@ -135,7 +138,8 @@ class TextReader(Reader[LanguageOptions]):
         return [*(part for part in parts if isinstance(part, Table)), *used]
 
     def _from_table(self, table: Table, split: str) -> Iterator[Example]:
-        names = columns.choose_text_columns(table, self.options.text_column, "--data.text_column", self.report.warn)
+        chosen, groups = self.options.text_column, columns_meant(str(self.options.group_column), table.columns)
+        names = columns.choose_text_columns(table, chosen, "--data.text_column", self.reading.unsettled, taken=groups)
         if self.options.rows_are_lines or (self.options.rows_are_lines is None and _holds_lines(table, names)):
             self._require_no_groups()
             self.report.found("a table of lines")
@@ -192,7 +196,7 @@ class MarkedTextReader(TextReader):
                     yield passage._replace(input=text, target=STARTS if has_ended else passage.target)
                     has_ended = False
         if markers:
-            self.report.warn(f"{END_OF_TEXT} is read as the end of a document, and not as text ({markers:,} found).")
+            self.report.found(f"documents that end at {END_OF_TEXT} ({markers:,} found)")
 
 
 def _with_whole_markers(passages: Iterable[Example]) -> Iterator[Example]:

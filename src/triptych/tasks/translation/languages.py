@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterator, Sequence
 
 from triptych.data.files.table import plain
-from triptych.data.text import Warn
 from triptych.errors import InputError, listing, require
 
 _SENTENCE_END = re.compile(
@@ -87,7 +86,7 @@ def group_references(names: Sequence[str], chosen: Sequence[str | None]) -> dict
 
 
 def choose_sides(
-    names: Sequence[str], source: str | None, target: str | None, place: str, warn: Warn, *, ordered: bool
+    names: Sequence[str], source: str | None, target: str | None, place: str, *, ordered: bool
 ) -> tuple[str, str]:
     """Which of a table's columns (`ordered`) or of a corpus's file suffixes are the source and the target."""
     how = "choose with --data.source_lang and --data.target_lang"
@@ -102,8 +101,6 @@ def choose_sides(
     if sides == [None, None] and not ordered:
         require("en" in map(code, rest), f"{place} has the sides {listing(names)}, in no order: {how}.")
         rest.sort(key=lambda name: code(name) != "en")
-    if sides == [None, None] and (not ordered or code(rest[1]) == "en"):
-        warn(f"Translating from {rest[0]} to {rest[1]}. For the other way, set --data.source_lang {rest[1]}.")
     first, second = (side or rest.pop(0) for side in sides)
     require(first != second, f"{place}: {first!r} cannot be both the source and the target.")
     return first, second

@@ -28,6 +28,7 @@ _ADDRESS = "https://raw.githubusercontent.com/multi30k/dataset/master/data/task1
 _NAMES = {"train": "train", "validation": "val", "test": "test_2016_flickr"}
 
 _ELEMENT = re.compile(r"<[/?!]?([a-z]\w*)(?:\s[^<>]*)?/?>(?:(.*)</\1>)?", re.IGNORECASE)
+_LANGUAGE_TAG = re.compile(r"(?!id|no|nr)[a-z]{2}(-[a-z]{2,4})*", re.IGNORECASE)
 _CORPUS_TAGS = {"xml", "mteval", "srcset", "refset", "doc", "url", "talkid", "seg", "chapter", "speaker", "keywords"}
 """What IWSLT, WMT and Europarl put between sentences. Other tags may be the text of a translated web page."""
 
@@ -86,7 +87,7 @@ class TranslationReader(Reader[TranslationOptions]):
             sides = [file for file in data_entries(path.parent) if _stem_and_side(file)[0] == stem and file.is_file()]
             if len(sides) >= 2 and (stem or all(plain(_stem_and_side(file)[1]) in CODES for file in sides)):
                 return Source({"train": sides})
-        return locate(self.options, self.report.warn)
+        return locate(self.options, self.reading)
 
     def _lookahead(self) -> Self:
         reader = super()._lookahead()
@@ -102,8 +103,7 @@ class TranslationReader(Reader[TranslationOptions]):
             source, target, *others = map(one_line, sides)
             if source and target:
                 if _ELEMENT.fullmatch(source) and _ELEMENT.fullmatch(target):
-                    message = f"{pair.place} looks like markup ({source[:30]!r}), and is read as a sentence pair."
-                    self.report.warn(message, kind="pairs look like markup")
+                    self.report.found("pairs that look like markup")
                 yield Example(pair.place, source, target, pair.group, list(filter(None, others)))
             elif source or target:
                 self.report.bad(pair.place, f"its {'target' if source else 'source'} is empty")
@@ -132,7 +132,7 @@ class TranslationReader(Reader[TranslationOptions]):
 
     def _open(self, part: Part, hint: HeaderHint, split: str = "train") -> Table:
         if isinstance(part, Path) and markup.holds_pairs(part):
-            return markup.open_pairs(self._use(part))
+            return markup.open_pairs(self._use(part), (self.source_lang, self.target_lang), self.reading.is_former)
         return super()._open(part, hint, split)
 
     def _header_hint(self) -> HeaderHint:
@@ -207,11 +207,12 @@ class TranslationReader(Reader[TranslationOptions]):
         )
         source, target = (n - 1 if n else rest.pop(0) for n in (self.options.source_column, self.options.target_column))
         require(source != target, f"{how} are the same.")
-        if not chosen or self.options.header is None:
-            self.report.warn(
-                f"{table.name} is read without a header, from column {source + 1} ({rows[0][source][:30]!r}) to column "
-                f"{target + 1} ({rows[0][target][:30]!r}), whatever their languages. To change that, set {how}, or "
-                "--data.header true."
+        unread = [rows[0][column] for column in texts if column not in (source, target)]
+        if len(chosen) < 2 and unread and not unread[0].startswith("CC"):  # Tatoeba's third column is a licence.
+            self.reading.unsettled(f"{table.name} starts with {listing(rows[0], 6)}: choose its sides with {how}.")
+        if self.options.header is None and _starts_with_names([(row[source], row[target]) for row in rows]):
+            self.reading.unsettled(
+                f"{table.name}: its first row ({listing(rows[0], 6)}) may be a header. Set --data.header true or false."
             )
         return table.columns[source], table.columns[target]
 
@@ -219,7 +220,12 @@ class TranslationReader(Reader[TranslationOptions]):
         """The source, the target and any further references. The first split settles the direction for the others."""
         chosen = self.source_lang, self.target_lang
         groups = group_references(names, chosen)
-        source, target = choose_sides(list(groups), *chosen, place, self.report.warn, ordered=ordered)
+        source, target = choose_sides(list(groups), *chosen, place, ordered=ordered)
+        tags = [name for name in groups if _LANGUAGE_TAG.fullmatch(name)]
+        if len(tags) > 2 and None in chosen:
+            self.reading.unsettled(
+                f"{place} has the sides {listing(tags)}: choose with --data.source_lang and --data.target_lang."
+            )
         require(source in names, f"{place} has the sources {listing(groups[source])}: choose with --data.source_lang.")
         self.source_lang, self.target_lang = self.source_lang or source, self.target_lang or target
         return source, *groups[target]
@@ -246,8 +252,9 @@ class TranslationReader(Reader[TranslationOptions]):
 
     def _aligned(self, files: list[Path]) -> Iterator[Example]:
         def lines(path: Path) -> Iterator[str]:
-            read = markup.segments if suffix_of(path) in markup.SUFFIXES else read_lines
-            return read(path, self.options.encoding, self.report.warn)
+            if suffix_of(path) in markup.SUFFIXES:
+                return markup.segments(path, self.options.encoding, self.report.warn)
+            return read_lines(path, self.reading)
 
         # Counted first: one missing line shifts all later pairs, and that is the error to name.
         counts = [max((n for n, line in enumerate(lines(path), 1) if line.strip()), default=0) for path in files]
@@ -257,7 +264,7 @@ class TranslationReader(Reader[TranslationOptions]):
                 f"{files[0]} has {counts[0]:,} lines and {file} has {count:,}: the sides are not aligned, "
                 f"and line {min(counts[0], count) + 1} has no partner.",
             )
-        is_tagged, tagged = False, []
+        is_tagged = False
         for number, sides in enumerate(itertools.zip_longest(*map(lines, files), fillvalue=""), 1):
             elements = [found for side in sides if (found := _ELEMENT.fullmatch(side.strip()))]
             if len(elements) == len(sides):
@@ -265,11 +272,18 @@ class TranslationReader(Reader[TranslationOptions]):
                 if tag == "seg":
                     sides = tuple(html.unescape(element[2] or "") for element in elements)
                 elif is_tagged:
-                    tagged.append(number)
+                    self.report.found("lines of markup left out")
                     continue
             yield Example(f"{files[0]} and {files[1].name}, line {number}", sides[0], sides[1], "", sides[2:])
-        if tagged:
-            self.report.warn(f"{files[0]}: {len(tagged):,} lines of markup are not read, from line {tagged[0]} on.")
+
+
+def _starts_with_names(pairs: list[tuple[str, str]]) -> bool:
+    """Whether the first pair names sides, as `English text` does, or is two short names above whole sentences."""
+    words = [re.findall(r"[^\W_]+", side.lower()) for side in pairs[0]]
+    if any(len(own) > 3 for own in words) or any(side.endswith(tuple(".!?。")) for side in pairs[0]):
+        return False
+    are_sides = all(any(word in CODES and len(word) > 2 for word in own) for own in words)
+    return are_sides or (len(pairs) > 5 and all(max(side.count(" ") for side in pair) > 2 for pair in pairs[1:]))
 
 
 def _has_both_sides(file: Path) -> bool:
