@@ -64,6 +64,7 @@ UNUSED = table("""
 model.stem_depth 2 --model.stem=patch; model.stem_full_resolution true --model.stem=patch
 model.optimizer.muon_lr 0.1; model.optimizer.decay 0.5; model.optimizer.pretrained_lr 0.1
 model.core.attention.layers [0]; model.core.attention.kinds [encoder]; model.core.attention.args {"a":1}
+data.decimal comma; data.quoting false
 data.sheet Sheet1; data.encoding latin-1; data.max_test 5; data.label_column kind; data.crop_originals false
 data.image_column file; data.validation_fraction 0.4 --data.max_held_out=9; wandb.project mine
 checkpoint.patience 2 --trainer.limit_val_batches=0; checkpoint.every_minutes 1 --trainer.enable_checkpointing=false
@@ -84,7 +85,7 @@ TESTED_IN = {
     "tasks/test_translation_data.py": "data.target_lang data.source_column data.header",
     "tasks/test_layouts.py": "data.detect_layout",
     "tasks/test_regression.py": "data.regression",
-    "tasks/test_unsettled.py": "data.decimal data.quoting",
+    "tasks/test_unsettled.py": "data.decimal data.quoting data.rules",
     "tasks/test_pairs.py": "data.pair_column model.segments",
     "data/test_splits.py": "data.group_column",
     "data/test_split_column.py": "data.split_column",

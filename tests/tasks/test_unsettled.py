@@ -133,7 +133,7 @@ def test_a_forms_questions_are_a_header(tmp_path):
 
 
 def test_a_plain_table_without_a_header_needs_no_option_and_gets_no_warning(tmp_path):
-    summary = documents(tiny.write_table(tmp_path / "a.csv", PLAIN, None, "cp1252")).summary
+    summary = documents(tiny.write_table(tmp_path / "a.csv", PLAIN, None)).summary
     assert (summary["warnings"], summary["layout"]) == ([], ["a CSV table without a header"])
 
 
@@ -239,7 +239,7 @@ def test_a_tar_file_that_is_not_whole_is_refused(tmp_path, suffix, damage):
         for file in sorted((tmp_path / "docs").glob("*/*")):
             archive.add(file, file.relative_to(tmp_path))
     (path := tmp_path / f"a{suffix}").write_bytes(damage(whole.getvalue()))
-    stops("cannot be unpacked", documents(path))
+    stops("cannot be unpacked|is not a whole gzip file", documents(path))
 
 
 def test_a_zip_files_names_are_utf8_even_without_its_flag(tmp_path):

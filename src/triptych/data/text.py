@@ -117,9 +117,8 @@ def _detect(path: Path, reading: Reading) -> str:
         sample = next((block for block in blocks if not block.isascii() or b"\0" in block), b"")
         if b"\0" not in sample:  # It must not end inside a character.
             sample += re.split(rb"[^\x80-\xbf]", file.read(3))[0]
-    fits = charset_normalizer.from_bytes(
-        sample, cp_isolation=[*_ENCODINGS], threshold=_GIBBERISH, preemptive_behaviour=False
-    )
+    names = [name for name, rank in _ENCODINGS.items() if rank < 2 or b"\0" in sample]
+    fits = charset_normalizer.from_bytes(sample, cp_isolation=names, threshold=_GIBBERISH, preemptive_behaviour=False)
     found = min(fits, key=lambda fit: (_ENCODINGS[fit.encoding], fit.chaos), default=None)
     unknown = (
         f"{path} does not look like text in UTF-8, UTF-16 or Windows-1252: name its encoding with --data.encoding."

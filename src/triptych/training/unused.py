@@ -145,6 +145,10 @@ RULES = [
     needs(r"data\.allow_seen", "model.pretrained"),
     needs(r"data\.vocabulary_size", "data.tokens", "subwords"),
     Rule(r"data\.sheet", lambda f: not f.suffixes & WORKBOOKS, "the data is not a workbook"),
+    Rule(
+        r"data\.quoting", lambda f: not re.search("[CT]SV", str(f.data.summary["layout"])), "the data is no CSV or TSV"
+    ),
+    Rule(r"data\.decimal", lambda f: "target" not in f.data.summary, "the label is no number to predict"),
     Rule(r"data\.encoding", lambda f: not f.reads_text, "the data has no text files"),
     Rule(r"data\.(header|(?!group)\w+_column)", lambda f: not f.data.summary["columns"], "the data is not a table"),
     Rule(r"data\.header", lambda f: f.suffixes <= _WITH_NAMED_COLUMNS, "this format always names its columns"),

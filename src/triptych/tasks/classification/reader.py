@@ -25,7 +25,7 @@ from triptych.data.text import cell_text
 from triptych.errors import InputError, listing, require, require_range
 from triptych.tasks.classification.classes import Classes, Label, label_key
 from triptych.tasks.classification.labels import LabelSet
-from triptych.tasks.classification.numbers import decimal_mark, is_quantity, was_quantity
+from triptych.tasks.classification.numbers import decimal_mark, is_number, is_quantity, was_quantity
 from triptych.tasks.classification.tables import LabelledTables, TableOptions
 
 _ROWS_THAT_SHOW_LABELS = 1000
@@ -248,6 +248,8 @@ class ClassificationReader(LabelledTables[Options]):
                 "--data.regression true, and for classes, false.",
             )
             labels.quantity = name if found else None
+            if not found and any("." in text and is_number(text) for text in counts):
+                self.report.found("numbers as the names of classes (see --data.regression)")
         elif options.regression:
             labels.quantity = labels.quantity or name
         if labels.quantity and self.reading.is_former:  # It read each table by itself.
