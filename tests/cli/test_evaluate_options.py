@@ -19,7 +19,6 @@ OF_TRAINING = {
     **dict.fromkeys(["max_held_out", "num_workers", "batch_size", "batch_tokens", "train_crop", "image_size"], 4),
     **dict.fromkeys(["validation_fraction", "test_fraction", "token_dropout", "center_crop"], 0.2),
     "allow_seen": "true",
-    "rules": 2,
     "shift_windows": "true",
     "min_validation": 9,
     "regression": "true",
@@ -55,6 +54,8 @@ USED = [
     ("documents", "NEW --data.split_column=other"),
     ("language_model", "LINES --data.rows_are_lines=true"),
     ("documents", "NEW --data.encoding=cp1252"),
+    ("documents", "NEW --data.quoting=false"),
+    ("documents", "DOUBTFUL --data.rules=2"),
     ("documents", "NEW --data.text_column=other"),
     ("documents", "NEW --data.pair_column=other"),
     ("documents", "WRAPPED --data.detect_layout=false"),
@@ -86,6 +87,7 @@ REFUSED = [
     ("documents", "--long_documents=ends --data.long_documents=windows"),
     ("documents", "--data.label_column=label"),
     ("documents", "NEW --data.split_seed=1"),
+    ("documents", "NEW --data.decimal=comma"),
     ("documents", "NEW --data.max_train=4 --data.max_test=5"),
     ("documents", "SPLIT --data.max_train=4"),
     ("images", "--data.max_length=8"),
@@ -112,6 +114,8 @@ def expand(tmp_path_factory):
     split = tiny.write_table(folder / "split" / "test.csv", tiny.documents(20)).parent
     tiny.write_table(folder / "outer" / "inner" / "texts.csv", tiny.documents(20))
     others = {"SPLIT": split, "WRAPPED": folder / "outer", "LINES": new["documents"]}
+    replies = [(text, text[::-1], label) for text, label in tiny.documents(20)]
+    others["DOUBTFUL"] = tiny.write_table(folder / "replies.csv", replies, ("body", "reply", "label"))
     return lambda task, flags: [
         f"--data.path={others.get(flag) or new[task]}" if flag.isupper() else flag for flag in flags
     ]

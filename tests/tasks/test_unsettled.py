@@ -7,12 +7,13 @@ import random
 import tarfile
 import zipfile
 
+import numpy as np
 import openpyxl
 import pytest
 
 from tests.support import tiny
 from tests.support.commands import refusal, triptych
-from tests.support.reading import documents, language, translation
+from tests.support.reading import documents, images, language, translation
 from tests.tasks.test_document_data import PLAIN, write_lines, write_workbook
 from tests.tasks.test_misreading import labelled, write_classes
 from triptych import InputError
@@ -265,6 +266,13 @@ def test_a_class_whose_files_cannot_be_read_does_not_vanish(tmp_path):
     (tmp_path / "scans").mkdir()
     (tmp_path / "scans" / "1.pdf").write_bytes(b"%PDF")
     stops("only such as '1.pdf'.*--data.exclude_classes scans", documents(tmp_path))
+
+
+def test_trainings_pixels_settle_the_scale_of_a_dark_split(tmp_path):
+    dark, bright = np.full((8, 8), 100), np.full((8, 8), 1020)
+    np.savez(path := tmp_path / "a.npz", x_train=[dark, bright], y_train=[0, 1], x_test=[dark], y_test=[0])
+    first, _, last = (pixels for pixels, _ in read(images(path)))
+    assert np.array_equal(first, last)
 
 
 def memory(folder, source, **sides):

@@ -202,7 +202,8 @@ class Reader(ABC, Generic[Options]):
     def _lookahead(self) -> Self:
         """A reader of the same source for looking ahead, so that nothing is reported or counted twice."""
         reader = type(self)(self.options)
-        reader.source, reader.report.skip_bad, reader.reading.quoted = self.source, True, self.reading.quoted
+        reader.source, reader.report.skip_bad = self.source, True
+        reader.reading.settled |= self.reading.settled
         reader._split_columns, reader._is_preparing = self._split_columns, self._is_preparing
         reader._reads_marked_rows = self._reads_marked_rows
         return reader

@@ -170,6 +170,8 @@ class EvaluationData:
         for example in reader.read(split) if split in parts else reader.read_marked(split):
             require(reader.report.columns or not for_tables, f"--data.{for_tables} needs a table, and {path} is none.")
             yield example
+        is_regressor = getattr(getattr(self.description, "classes", None), "scale", None)
+        require(is_regressor or "decimal" not in self.given, "--data.decimal is for a model that predicts a number.")
         if "group_column" in self.given and reader.options.group_column and "group" not in reader.report.columns:
             raise InputError(f"{path} has no column {reader.options.group_column!r}: see --data.group_column.")
         if not quietly:

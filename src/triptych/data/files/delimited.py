@@ -33,7 +33,7 @@ def open_delimited(path: Path, usual: str, hint: HeaderHint, reading: Reading) -
             _DELIMITERS, key=lambda candidate: (*_fit(sample, candidate, hint, reading), candidate == usual)
         )
     if reading.quoting is not None:
-        quoted = reading.quoting
+        reading.settle("quoted", quoted := reading.quoting)
     elif delimiter == "\t":
         quoted = _is_quoted_tsv(lines, str(path), reading)
     else:
@@ -106,16 +106,15 @@ def _require_no_swallowed_rows(lines: Callable[[], Iterator[str]], delimiter: st
 def _is_quoted_tsv(lines: Callable[[], Iterator[str]], name: str, reading: Reading) -> bool:
     """Whether quotation marks in a TSV file are a spreadsheet's quoting, or only text."""
     shown, line = _quoting_shown(lines, reading.is_former)
-    if reading.quoted is None:
-        reading.quoted = shown
-    if shown is not None or reading.is_former:
-        return shown is not False
-    if line and reading.quoted is None:
+    if shown is not None:
+        reading.settle("quoted", shown)
+        return shown
+    if line and "quoted" not in reading.settled:
         reading.unsettled(
             f"{name}, line {line}: the quotation marks around a whole cell may be text, or quoting. If they are text, "
             f"set {reading.prefix}quoting false, and otherwise true."
         )
-    return reading.quoted is not False
+    return reading.is_former or reading.settled.get("quoted", True)
 
 
 def _quoting_shown(lines: Callable[[], Iterator[str]], is_former: bool) -> tuple[bool | None, int]:

@@ -2,7 +2,8 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from triptych.errors import require
 
@@ -16,8 +17,8 @@ class Reading:
     encoding: str | None = None
     quoting: bool | None = None
     """What the user says of quotation marks."""
-    quoted: bool | None = None
-    """What the first TSV file showed of them. It holds for a file that shows nothing."""
+    settled: dict[str, Any] = field(default_factory=dict)
+    """What training's first table showed, such as whether TSV is quoted. Later tables are read alike."""
     is_former: bool = False
     """Whether the data is read as for a run of format 2, which guessed where a new run stops."""
     prefix: str = "--data."
@@ -25,6 +26,10 @@ class Reading:
     note: Warn = logger.debug
     """Takes a phrase for the summary."""
     warn: Warn = logger.warning
+
+    def settle(self, question: str, answer: Any) -> Any:
+        """The first answer that was given. A former run read each table by itself."""
+        return answer if self.is_former else self.settled.setdefault(question, answer)
 
     def unsettled(self, message: str) -> None:
         """Stops, since a guess could change what is learnt or scored. A former run goes on with its guess."""

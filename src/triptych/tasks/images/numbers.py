@@ -13,6 +13,7 @@ from PIL import Image
 
 from triptych.data.files import columns
 from triptych.data.files.profiles import profiles
+from triptych.data.files.reading import Reading
 from triptych.data.files.table import Row, Table, columns_meant, plain
 from triptych.errors import InputError
 
@@ -21,7 +22,7 @@ _PIXEL_NAME = re.compile(r"(pixel|pix|px|p|x|v|column|feature)?\d+(x\d+)?")
 _PLANES_ARE_SMOOTHER = 0.8
 
 
-def with_pictures(table: Table, label: columns.Choice = None) -> Table:
+def with_pictures(table: Table, label: columns.Choice = None, reading: Reading | None = None) -> Table:
     """The table with an image file's bytes in place of each row's numbers, if it has such."""
     if names := _pixel_columns(table, label):
         kind = "a column for each pixel"
@@ -38,7 +39,8 @@ def with_pictures(table: Table, label: columns.Choice = None) -> Table:
         return np.asarray(re.split(r"[\s,;\[\]]+", values.strip(" []")) if isinstance(values, str) else values, "f")
 
     sample = (_attempt(numbers, cells) for cells in table.sample())
-    encode = _encoder([array for array in sample if array is not None and np.isfinite(array).all()], table.name)
+    usable = [array for array in sample if array is not None and np.isfinite(array).all()]
+    encode = _encoder(usable, table.name, reading or Reading())
     taken = set(names)
     kept = [name for name in table.columns if name not in taken]
 
@@ -93,16 +95,18 @@ def _pixel_columns(table: Table, label: columns.Choice) -> list[str]:
     return [name for name in names if name != ends[0]]
 
 
-def _encoder(sample: list[np.ndarray], name: str) -> Callable[[np.ndarray], bytes]:
+def _encoder(sample: list[np.ndarray], name: str, reading: Reading) -> Callable[[np.ndarray], bytes]:
     """The first images settle the scale of all, and whether flat colours come pixel by pixel or plane by plane."""
     low, high = min((a.min() for a in sample), default=0), max((a.max() for a in sample), default=0)
-    factor, is_eight_bit = 255 if low >= 0 and high <= 1 else 1, low >= 0 and high <= 255
+    is_eight_bit = reading.settle("eight_bit", bool(low >= 0 and high <= 255))
+    factor = 255 if is_eight_bit and high <= 1 else 1
 
     def roughness(in_planes: bool) -> float:
         shaped = (_shaped(array, in_planes) for array in sample if array.ndim == 1 and _is_square(array.size))
         return sum(float(np.abs(np.diff(image, axis=axis)).mean()) for image in shaped for axis in (0, 1))
 
-    shaped = partial(_shaped, in_planes=roughness(True) < _PLANES_ARE_SMOOTHER * roughness(False))
+    in_planes = reading.settle("planes", roughness(True) < _PLANES_ARE_SMOOTHER * roughness(False))
+    shaped = partial(_shaped, in_planes=in_planes)
     if not is_eight_bit and np.ndim(_attempt(shaped, sample[0])) == 3:
         raise InputError(f"{name} has colours from {low:g} to {high:g}: scale them from 0 to 1, or from 0 to 255.")
 

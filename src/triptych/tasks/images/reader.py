@@ -269,7 +269,7 @@ class ImageReader(ClassificationReader[ImageOptions]):
         return [match_column(str(chosen), table.columns, table.name, "--data.image_column")]
 
     def _shaped(self, table: Table) -> Table:
-        return with_pictures(table, self.options.label_column)
+        return with_pictures(table, self.options.label_column, self.reading)
 
     def _cells(self, table: Table) -> ImageCells:
         if self._last_cells is None or self._last_cells.table is not table:

@@ -208,7 +208,7 @@ class TranslationReader(Reader[TranslationOptions]):
         source, target = (n - 1 if n else rest.pop(0) for n in (self.options.source_column, self.options.target_column))
         require(source != target, f"{how} are the same.")
         unread = [rows[0][column] for column in texts if column not in (source, target)]
-        if len(chosen) < 2 and unread and not unread[0].startswith("CC"):  # Tatoeba's third column is a licence.
+        if not chosen and unread and not unread[0].startswith("CC"):  # Tatoeba's third column is a licence.
             self.reading.unsettled(f"{table.name} starts with {listing(rows[0], 6)}: choose its sides with {how}.")
         if self.options.header is None and _starts_with_names([(row[source], row[target]) for row in rows]):
             self.reading.unsettled(
