@@ -91,7 +91,7 @@ def test_a_search_does_not_pass_over_a_nan_for_a_hypothesis_that_ended_before_it
 @pytest.mark.slow
 @pytest.mark.parametrize("task", [*INPUTS, "joint"])
 def test_a_run_outlives_a_validation_of_nan_and_not_a_test(configs, tmp_path, overflow, task):
-    command = "train", "-c", configs[task], "--trainer.max_epochs=2", "--run_dir"
+    command = "train", "-c", configs[task], "--trainer.max_epochs=2", "--panels.examples=1", "--run_dir"
     overflow(lambda stack: not stack.training and not (tmp_path / "a" / "checkpoints" / "best.ckpt").exists())
     triptych(*command, tmp_path / "a")
     first, second = (row for row in logged(tmp_path / "a") if "validation/loss" in row)
@@ -99,3 +99,11 @@ def test_a_run_outlives_a_validation_of_nan_and_not_a_test(configs, tmp_path, ov
     assert results(tmp_path / "a")["training"]["best_step"] == second["step"]
     overflow(lambda stack: not stack.training)
     assert "gives NaN on the test split" in refusal(*command, tmp_path / "b")
+
+
+@pytest.mark.slow
+def test_weights_that_hold_a_nan_are_not_quantised(trained, tmp_path):
+    model = api.load(trained("documents"))
+    model.network.head.hidden.weight.data[0, 0] = math.nan
+    model.save(tmp_path / "model")
+    assert "NaN" in refusal("export", tmp_path / "model", tmp_path / "int8", "--format=onnx", "--int8")

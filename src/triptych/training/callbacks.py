@@ -214,6 +214,8 @@ class AttentionPanels(Callback):
         started = time.perf_counter()
         try:
             for task, part in module.evaluation.by_task.items():
+                if not part.samples:  # A validation that met a NaN has none.
+                    continue
                 scorer = module.scorers[task]
                 samples = part.samples[:: max(1, len(part.samples) // self.count)][: self.count]
                 subjects, titles = zip(*map(scorer.panel, samples), strict=True)

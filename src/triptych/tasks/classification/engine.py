@@ -34,6 +34,7 @@ class EngineClassifier(OnEngine, Classifier[Any, Any]):
             not original.has_own_forward,
             "--int8 needs a network's features and head apart, and model.network has its own forward: leave it out.",
         )
+        original.checked(original.network.state_dict())  # The quantiser would crash on a NaN.
         graph: Any = original.onnx_graph()
         graph.module.gives_features = True
         features = graph.module(graph.example)[1].detach()
