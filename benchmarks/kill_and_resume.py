@@ -26,6 +26,7 @@ SMALL_RUN = [
     "--model.core.feedforward=64",
     "--model.optimizer.average_decay=0.99",
     "--data.vocabulary_size=2000",
+    "--data.token_dropout=0.2",
     "--data.batch_size=128",
     "--data.max_held_out=200",
     "--trainer.max_epochs=5",

@@ -22,7 +22,7 @@ _LIMITS = {
 """Of the relative difference from the CPU's fp32 run."""
 _ROUNDED_UPDATES = ("bf16-true", "16-true")
 """With weights and moments in 16 bits, a run soon takes its own path, and only its losses stay close."""
-_WITHOUT_CHANCE = {"vit": ["--data.augmentation.flip=false"], "documents": ["--data.token_dropout=0"]}
+_AUGMENTED = {"vit": ["--data.augmentation.flip=true"], "documents": ["--data.token_dropout=0.2"]}
 
 
 def precisions(setup: Setup, preset: str) -> Checks:
@@ -88,12 +88,13 @@ def compiled(setup: Setup, preset: str, precision: str) -> str:
 def resumed(setup: Setup, preset: str) -> str:
     """With dropout and augmentation, whose draws must repeat. A GPU's sums do not repeat bit for bit."""
     flags = [*short(preset), *_optimizer("adamw"), "--trainer.precision=32-true", "--model.tf32=false"]
+    flags += _AUGMENTED.get(preset, [])
     return agreement(train(setup, preset, flags, stops=True), train(setup, preset, flags), _LIMITS["32-true"])
 
 
 def _steady(preset: str, optimizer: str, *, accumulates: bool) -> tuple[str, ...]:
     """A recipe that draws no random numbers, since each device would draw its own."""
-    flags = *short(preset), *_optimizer(optimizer), "--model.core.dropout=0", *_WITHOUT_CHANCE.get(preset, [])
+    flags = *short(preset), *_optimizer(optimizer), "--model.core.dropout=0"
     return *flags, f"--trainer.accumulate_grad_batches={1 + accumulates}"
 
 
