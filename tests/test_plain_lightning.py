@@ -17,8 +17,10 @@ from torch.utils.data import DataLoader, TensorDataset
 import triptych
 from tests.support import tiny
 from tests.support.commands import ROOT, results
+from triptych.core import CoreConfig
+from triptych.tasks.documents import DocumentModule
 from triptych.tasks.documents.model import DocumentClassifier
-from triptych.tasks.documents.module import DocumentModule
+from triptych.tasks.images import ImageData, ImageModule, ImageTaskConfig
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 QUIET = {"enable_checkpointing": False, "logger": False, "enable_progress_bar": False, "enable_model_summary": False}
@@ -240,3 +242,10 @@ def test_each_validation_loader_has_its_own_scores_and_a_loss_without_smoothing(
     assert alone[2] == pytest.approx(F.cross_entropy(module.eval()(batch["inputs"]), batch["targets"]).item())
     together = trainer().validate(module, loaders, verbose=False)
     assert [found[f"validation/loss/dataloader_idx_{i}"] for i, found in enumerate(together)] == pytest.approx(alone)
+
+
+def test_a_module_and_its_data_are_built_from_their_arguments(tmp_path):
+    data = ImageData(path=tiny.write_images(tmp_path), batch_size=8)
+    module = ImageModule(ImageTaskConfig(core=CoreConfig(width=32, heads=2, layers=1), patch_size=4), data)
+    (own := trainer(max_epochs=8)).fit(module, data)
+    assert own.test(module, data, verbose=False)[0]["test/accuracy"] == 1

@@ -18,7 +18,7 @@ from benchmarks.speed.machine import precisions
 from triptych import cli
 from triptych.allocator import keep_all_freed_memory
 from triptych.hardware import tf32
-from triptych.training.step import split_batch
+from triptych.training.micro_batches import split_batch
 
 
 def build_task(job: Job) -> tuple[Any, Any]:

@@ -1,10 +1,10 @@
 """One attention core for translation, document classification, image classification and language modelling."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from triptych.api import ablate, attend, bench, build, evaluate, head_scores, intervene, lens, load, patch, train
 from triptych.errors import InputError
+from triptych.lazy import lazy_names
 from triptych.version import __version__
 
 if TYPE_CHECKING:
@@ -29,12 +29,5 @@ __all__ = [
     "patch",
     "train",
 ]
-_LAZY = {"TaskSpec": "registry", "add_loss": "core", "log_scalar": "core"}
-
-
-def __getattr__(name: str) -> Any:
-    # They are imported on first use, so that `triptych --help` does not wait for torch.
-    if name not in _LAZY:
-        raise AttributeError(f"module 'triptych' has no attribute {name!r}")
-    globals()[name] = getattr(importlib.import_module(f"triptych.{_LAZY[name]}"), name)
-    return globals()[name]
+# These are imported on first use, so that `triptych --help` does not wait for torch.
+__getattr__ = lazy_names(__name__, TaskSpec="registry", add_loss="core", log_scalar="core")

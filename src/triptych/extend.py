@@ -15,4 +15,5 @@ from triptych.nn.config import ModelConfig, TextModelConfig
 from triptych.nn.embedding import TextEmbedding
 from triptych.nn.tokens import ControlTokens, pad
 from triptych.tasks.text import TextDataModule, TextOptions
-from triptych.training.module import TaskConfig, TaskModule
+from triptych.training.module import TaskModule
+from triptych.training.task_config import TaskConfig

@@ -86,6 +86,7 @@ TESTED_IN = {
     "tasks/test_layouts.py": "data.detect_layout",
     "tasks/test_regression.py": "data.regression",
     "tasks/test_unsettled.py": "data.decimal data.quoting data.rules",
+    "training/test_added_metrics.py": "model.metrics",
     "tasks/test_pairs.py": "data.pair_column model.segments",
     "data/test_splits.py": "data.group_column",
     "data/test_split_column.py": "data.split_column",

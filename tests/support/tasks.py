@@ -1,6 +1,6 @@
 from triptych.training.config import parse_config
 from triptych.training.config_files import read_config
-from triptych.training.step import TrainingStep
+from triptych.training.micro_batches import MicroBatches
 
 
 def task_from(config, *flags):
@@ -14,12 +14,12 @@ def task_from(config, *flags):
 
 def count_micro_batches(monkeypatch):
     """Makes even a tiny batch worth splitting. The list grows by each batch's number of micro-batches."""
-    counts, split = [], TrainingStep._micro_batches
+    counts, split = [], MicroBatches.parts
 
     def counted(*arguments):
         counts.append(len(parts := split(*arguments)))
         return parts
 
-    monkeypatch.setattr("triptych.training.step._TOKENS_FOR_A_THREAD", 10)
-    monkeypatch.setattr(TrainingStep, "_micro_batches", counted)
+    monkeypatch.setattr("triptych.training.micro_batches._TOKENS_FOR_A_THREAD", 10)
+    monkeypatch.setattr(MicroBatches, "parts", counted)
     return counts

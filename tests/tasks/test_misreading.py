@@ -14,7 +14,7 @@ from tests.tasks.test_translation_data import write_sides
 from triptych import InputError
 from triptych.tasks.images.model import VisionTransformerConfig
 from triptych.tasks.images.predictor import ImagePredictor
-from triptych.tasks.translation.module import score_translations
+from triptych.tasks.translation.scorer import score_translations
 
 TEXTS = [text for text, _ in PLAIN]
 PAIRS = tiny.pairs(30)

@@ -10,8 +10,8 @@ import triptych as api
 from tests.support.commands import refusal, results, triptych
 from tests.support.tasks import task_from
 from triptych.places import PRESETS
-from triptych.tasks.probes.module import ProbeScorer
 from triptych.tasks.probes.problems import NO_ANSWER, PROBES
+from triptych.tasks.probes.scorer import ProbeScorer
 
 
 def recalled(words):

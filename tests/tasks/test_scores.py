@@ -1,4 +1,5 @@
 import pickle
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -7,13 +8,15 @@ import torch.nn.functional as F
 from scipy import optimize, stats
 from sklearn import metrics
 
+from tests.support import tiny
 from triptych import InputError
 from triptych.data.text import fitting_bleu_tokenizer
 from triptych.inference.scoring import interval_text
 from triptych.tasks.classification.classes import Classes
 from triptych.tasks.classification.scores import Scores, record_batch
-from triptych.tasks.documents import module as baselines
-from triptych.tasks.translation.module import score_translations
+from triptych.tasks.documents import scorer as baselines
+from triptych.tasks.images import ImageModule
+from triptych.tasks.translation.scorer import score_translations
 
 
 def uneven(count=400, classes=8):
@@ -29,7 +32,10 @@ def classes_of(count, multilabel=False):
 
 
 def scored(logits, targets, multilabel=False):
-    return Scores(record_batch(logits, targets, multilabel), classes_of(logits.shape[1], multilabel), top_k=True)
+    description = replace(tiny.IMAGES, classes=classes_of(logits.shape[1], multilabel))
+    return Scores(
+        record_batch(logits, targets, multilabel), description.classes, ImageModule.build_metrics(description)
+    )
 
 
 def test_single_label_scores_match_scikit_learn():

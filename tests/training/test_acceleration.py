@@ -10,7 +10,7 @@ from tests.support import tiny
 from tests.support.commands import checkpoint, logged, triptych
 from tests.support.tasks import count_micro_batches, task_from
 from triptych.training.acceleration import TensorFloat32, compile_training
-from triptych.training.step import TrainingStep
+from triptych.training.module import TaskModule
 
 VARIANTS = [
     ["positions=rotary", "qk_norm=true", "key_value_heads=1", "activation=swiglu"],
@@ -95,13 +95,13 @@ class Waits(TorchDispatchMode):
 
 @pytest.mark.parametrize(("name", "optimizer"), [("joint", "muon"), ("language_model", "adamw")])
 def test_a_step_never_reads_a_value_back(configs, tmp_path, monkeypatch, name, optimizer):
-    watch, step = Waits(), TrainingStep.optimizer_step
+    watch, step = Waits(), TaskModule.optimizer_step
 
     def watched(*arguments):
         with watch:
             step(*arguments)
 
-    monkeypatch.setattr(TrainingStep, "optimizer_step", watched)
+    monkeypatch.setattr(TaskModule, "optimizer_step", watched)
     flags = "--model.optimizer.name", optimizer, "--model.optimizer.average_decay=0.9", "--trainer.max_steps=6"
     triptych("train", "--config", configs[name], *flags, "--run_dir", tmp_path)
     assert watch.operations > 1000

@@ -29,7 +29,7 @@ def test_a_validation_score_of_nan_does_not_stay_the_best(configs, tmp_path, mon
 
     def spoil_the_first(self, trainer, module):
         if trainer.global_step == 7:
-            module.evaluation.metrics["loss"] = float("nan")
+            module.scoring.evaluation.metrics["loss"] = float("nan")
         rank(self, trainer, module)
 
     monkeypatch.setattr(Checkpoints, "on_validation_end", spoil_the_first)

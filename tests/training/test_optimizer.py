@@ -8,8 +8,7 @@ from tests.support.commands import checkpoint, logged, results, triptych
 from triptych import load
 from triptych.core import CoreConfig
 from triptych.tasks.images.model import ConvolutionalStem, VisionTransformer, VisionTransformerConfig
-from triptych.training.optimizer import OptimizerConfig, build_optimizer, learning_rate
-from triptych.training.step import update_average
+from triptych.training.optimizer import OptimizerConfig, build_optimizer, learning_rate, update_average
 
 
 def test_only_weight_matrices_decay():

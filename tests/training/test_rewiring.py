@@ -8,7 +8,7 @@ import triptych as api
 from tests.support import mishaps, tiny
 from tests.support.commands import refusal, triptych
 from tests.support.published import edit_config, reference
-from triptych.tasks.translation.module import Translated, TranslationScorer
+from triptych.tasks.translation.scorer import Translated, TranslationScorer
 
 LEAKY = """
 from torch import nn

@@ -145,7 +145,7 @@ def _print_summary(run: "Run", results: dict[str, Any]) -> None:
     found = sorted(folder.path.glob(f"examples{task and f'-{task}'}*"))
     examples = next((path for path in found if is_own(path) or not (folder.path / RECORD).exists()), None)
     following = ["predict", folder.path, examples] if examples else ["evaluate", folder.path]
-    if preset := run.module.better_start():
+    if preset := run.module.start.better_preset():
         command = command_line("train", "--config", preset, *_reading_flags(run))
         output.print(f"\nWith so few examples, a pretrained model would likely do better: {printable(command)}")
     output.print(f"\nRun folder: {printable(folder.path)}\nNext: {command_line(*following, *flags)}")

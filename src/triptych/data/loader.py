@@ -7,6 +7,7 @@ import socket
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -22,7 +23,7 @@ from triptych.data.spawning import loader_arguments
 from triptych.data.workers import fitting_in_shared_memory, spare_cores
 from triptych.private_api import next_batch
 from triptych.registry import TaskSpec, find_task
-from triptych.seeds import drawing_from
+from triptych.seeds import seeded_rng
 
 if TYPE_CHECKING:
     from triptych.data.module import DataModule
@@ -43,9 +44,15 @@ class PlannedData(LightningDataModule, ABC):
     unit: ClassVar[str] = "examples"
     """What throughput is counted in."""
 
-    def __init__(self, options: Any, seed: int = 0, inherited: Preprocessing | None = None) -> None:
-        """`inherited` is the preprocessing of the model that training starts from."""
+    def __init__(
+        self, options: Any = None, seed: int = 0, inherited: Preprocessing | None = None, **settings: Any
+    ) -> None:
+        """`settings` are keys of the `data` section. `inherited` is the preprocessing of a model to start from."""
         super().__init__()
+        if isinstance(settings.get("path"), os.PathLike):
+            settings["path"] = os.fspath(settings["path"])
+        if options is None or settings:
+            options = self.options_type(**settings) if options is None else replace(options, **settings)
         self.options, self.seed, self.inherited = options, seed, inherited
         self.epoch = 0
         """The epoch that the next pass over the training data is of, unless a Trainer is fitting this module."""
@@ -195,7 +202,7 @@ class _Batches(Dataset[Batch]):
 
     def __getitem__(self, shard: Shard) -> Batch:  # type: ignore[override]
         data = self.members[shard.task]
-        with drawing_from(shard.seed):
+        with seeded_rng(shard.seed):
             batch = data.batch_of(shard) if self.training else {"examples": data.evaluation_examples(shard.rows)}
         return {**batch, **shard._asdict(), "rows": shard.rows.tolist()}
 

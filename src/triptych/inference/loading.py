@@ -28,7 +28,7 @@ from triptych.inference.published import Published, read_published
 from triptych.inference.storage import CONFIG_FILE, WEIGHTS_FILE, StoredModel, read_model
 from triptych.inference.weights import weight_files
 from triptych.registry import TASKS, code_in
-from triptych.seeds import drawing_from
+from triptych.seeds import seeded_rng
 
 logger = logging.getLogger(__name__)
 
@@ -78,7 +78,7 @@ def _fitting_network(path: str | PathLike[str], model: StoredModel, weights: dic
     kind = model.spec.predictor_type
 
     def build(context: AbstractContextManager[Any]) -> nn.Module:
-        with drawing_from(model.seed), context:
+        with seeded_rng(model.seed), context:
             network = kind.build_network(model.config, model.description)
         expected = network.state_dict()
         for name in sorted(expected.keys() | weights.keys()):

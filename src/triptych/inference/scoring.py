@@ -21,6 +21,8 @@ NO_WIDTH = "every resample of the examples gives the same value, and that is no 
 
 
 if TYPE_CHECKING:
+    import torchmetrics
+
     from triptych.inspection.subjects import Subject
     from triptych.training.evaluation_data import EvaluationData
 
@@ -103,6 +105,28 @@ class Scorer(ABC, Generic[Model, Record]):
         """`quick` is for scoring that is repeated often, and allows a cheaper search."""
         self.predictor, self.quick, self.chosen = predictor, quick, options
         self.batch_size = batch_size or predictor.batch_size
+        self.added_metrics: dict[str, torchmetrics.Metric] = {}
+        """Those of `model.metrics`. They are set before the first record is made."""
+
+    def build_metrics(self) -> "dict[str, torchmetrics.Metric]":
+        """Gives new ones of those that the task's module names."""
+        return self.predictor.spec.module_type.build_metrics(self.predictor.description)
+
+    @classmethod
+    def metric_arguments(cls, description: Any) -> dict[str, Any]:
+        """Gives what the data settles of an added metric's arguments, such as `num_classes`."""
+        return {}
+
+    @classmethod
+    def trial_outputs(cls, description: Any) -> tuple[Any, Any]:
+        """Makes up predictions and targets, on which an added metric is tried before training."""
+        raise NotImplementedError
+
+    @classmethod
+    def compute_metric(cls, metric: "torchmetrics.Metric", predictions: Any, targets: Any) -> float:
+        metric.reset()
+        metric.update(predictions, targets)
+        return float(metric.compute())
 
     @classmethod
     def metrics_for(cls, description: Any) -> Sequence[Metric]:

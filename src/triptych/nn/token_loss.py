@@ -99,3 +99,14 @@ def _backward(ctx: Any, scale: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
 _operator = torch.library.custom_op("triptych::token_loss", loss_and_gradients, mutates_args=())
 _operator.register_fake(_shapes)
 _operator.register_autograd(_backward, setup_context=_keep_gradients)
+
+
+def without_padding(logits: Tensor, targets: Tensor, ignored: int) -> tuple[Tensor, Tensor]:
+    """Gives (tokens, vocabulary) logits and (tokens,) ids of the targets that count."""
+    is_real = targets != ignored
+    return logits[is_real].float(), targets[is_real]
+
+
+def features_alone(features: Tensor, _table: Tensor) -> Tensor:
+    """A head that computes no logits."""
+    return features

@@ -1,18 +1,15 @@
 """What the text tasks share: a tokenizer, which is trained on their data or inherited from a pretrained model."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, Literal, TypeVar
-
-from torch import Tensor, nn
+from typing import Any, Literal, TypeVar
 
 from triptych import atomic
 from triptych.data.corpus import Corpus, encode_texts
 from triptych.data.description import Described
-from triptych.data.loader import Batch
 from triptych.data.marks import digest, folded
 from triptych.data.module import DataModule
 from triptych.data.options import MAX_LENGTH, DataOptions, option
@@ -20,9 +17,7 @@ from triptych.data.text import Warn
 from triptych.data.tokenizer import MAX_VOCABULARY, SMALLEST_VOCABULARY, TOKENIZER_FILE, Tokenizer
 from triptych.errors import require, require_range
 from triptych.nn.generation import NO_RULES, Generation
-from triptych.nn.token_loss import summed_token_loss
 from triptych.nn.tokens import OWN_CONTROL, ControlTokens
-from triptych.training.module import SmoothedConfig, TaskModule
 
 _DEFAULT_VOCABULARY = 8000
 _TOLERATED_UNKNOWN = 0.002
@@ -47,7 +42,6 @@ class TextOptions(DataOptions):
 
 
 Options = TypeVar("Options", bound=TextOptions)
-Config = TypeVar("Config", bound=SmoothedConfig)
 
 
 class TextDataModule(DataModule[Options, Described]):
@@ -120,28 +114,3 @@ def encode_column(tokenizer: Tokenizer, texts: Iterable[str], what: str, warn: W
             f"{unknown / total:.1%} of the {what}' tokens are characters that model.pretrained has no token for, and "
             "can neither read nor write. Choose a model that knows this script, or train from scratch."
         )
-
-
-class TokenModule(TaskModule[Config, Described]):
-    """The loss of a model that writes tokens. Its last batch key holds the targets, and the others its inputs."""
-
-    plain_settings: ClassVar[Mapping[str, Any]] = {"label_smoothing": 0.0}
-    ignored: int
-    """The target that marks padding."""
-
-    def summed_loss(self, batch: Batch) -> Tensor:
-        *inputs, targets = (batch[key] for key in self.batch_keys)
-        smoothing = self.config.label_smoothing
-        return self(*inputs, partial(summed_token_loss, targets=targets, ignored=self.ignored, smoothing=smoothing))
-
-    def causal_outputs(self, network: nn.Module, batch: Batch) -> Tensor:
-        return network(*(batch[key] for key in self.batch_keys[:-1]), lambda features, _table: features)
-
-    def loss_terms(self, batch: Batch) -> Tensor:
-        return (batch[self.batch_keys[-1]] != self.ignored).sum()
-
-    def outputs_and_targets(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """(tokens, vocabulary) logits and (tokens,) ids, without padding."""
-        *inputs, targets = (batch[key] for key in self.batch_keys)
-        is_real = targets != self.ignored
-        return self(*inputs)[is_real].float(), targets[is_real]

@@ -61,7 +61,7 @@ class Monitor(Callback):
             return
         self._step = trainer.global_step
         if trainer.is_last_batch or self._step % self.every_steps == 0:
-            scalars = {name: float(value) for name, value in module.scalars.items()}
+            scalars = {name: float(value) for name, value in module.step_log.scalars.items()}
             self.latest_loss = scalars.get("train/loss")
             units, seconds = self.units - self._logged[0], self.seconds - self._logged[1]
             self._logged = self.units, self.seconds
@@ -78,10 +78,10 @@ class Monitor(Callback):
         self._log_evaluation(trainer, module, "test")
 
     def _log_evaluation(self, trainer: Trainer, module: Any, split: str) -> None:
-        self._log(trainer, module.evaluation.named(split))
+        self._log(trainer, module.scoring.evaluation.named(split))
         for logger in trainer.loggers:
             if isinstance(logger, RunLogger):
-                for task, part in module.evaluation.by_task.items():
+                for task, part in module.scoring.evaluation.by_task.items():
                     logger.log_evaluation(f"{split}/{task}".rstrip("/"), part, trainer.global_step)
 
     @staticmethod
@@ -120,8 +120,8 @@ class Progress(Callback):
 
     def on_validation_end(self, trainer: Trainer, module: Any) -> None:
         if not trainer.sanity_checking:
-            metrics = module.evaluation.metrics
-            if module.evaluation.parts:  # One figure for each task fits on a line.
+            metrics = module.scoring.evaluation.metrics
+            if module.scoring.evaluation.parts:  # One figure for each task fits on a line.
                 metrics = {
                     name: metrics[name] for name in metrics if name in (module.metrics[0].name, *module.main_metrics)
                 }
@@ -213,10 +213,10 @@ class AttentionPanels(Callback):
             return
         started = time.perf_counter()
         try:
-            for task, part in module.evaluation.by_task.items():
+            for task, part in module.scoring.evaluation.by_task.items():
                 if not part.samples:  # A validation that met a NaN has none.
                     continue
-                scorer = module.scorers[task]
+                scorer = module.scoring.scorers[task]
                 samples = part.samples[:: max(1, len(part.samples) // self.count)][: self.count]
                 subjects, titles = zip(*map(scorer.panel, samples), strict=True)
                 found = [inspect_attention(scorer.predictor, subject, with_relevance=False) for subject in subjects]
@@ -251,7 +251,7 @@ class HeadScores(Callback):
         if trainer.sanity_checking or not trainer.is_global_zero:
             return
         values: dict[str, float] = {}
-        for scorer in module.scorers.values():
+        for scorer in module.scoring.scorers.values():
             for name, scores in pattern_scores(scorer.predictor).items():
                 heads = {f"{layer}.{head}": score for layer, head, score in cells(scores)}
                 values |= {f"heads/{name}/{head}": score for head, score in heads.items()}

@@ -140,10 +140,10 @@ class Checkpoints(Callback):
             trainer.should_stop, trainer.check_val_every_n_epoch = True, 1
 
     def on_validation_end(self, trainer: Trainer, module: Any) -> None:
-        if trainer.sanity_checking and not module.validates_start:
+        if trainer.sanity_checking and not module.start.is_validated:
             return
         self._validated_step = trainer.global_step
-        metrics = module.evaluation.metrics
+        metrics = module.scoring.evaluation.metrics
         if self.best is None or self._rank(metrics) > self._rank(self.best["metrics"]):
             self._keep_as_best(trainer, module, metrics)
         else:
@@ -155,7 +155,7 @@ class Checkpoints(Callback):
 
     def on_train_end(self, trainer: Trainer, module: Any) -> None:
         if self.best is None or not self.best["metrics"]:  # Validation is off.
-            module.begin_scoring(module.predictors(), quick=True)
+            module.scoring.begin(module.predictors(), quick=True)
             self._keep_as_best(trainer, module, {})
         self._save_last(trainer)
         if signal_number := all_reduce_max(trainer, self.stop.signal_number)[0]:
@@ -188,7 +188,7 @@ class Checkpoints(Callback):
             trainer.save_checkpoint(self.folder.best_checkpoint, weights_only=False)
         if trainer.is_global_zero:
             self.folder.results.unlink(missing_ok=True)  # A run that is trained further has none until it ends again.
-            for task, scorer in module.scorers.items():
+            for task, scorer in module.scoring.scorers.items():
                 scorer.predictor.save(self.folder.model / task)
 
     def _save_last(self, trainer: Trainer) -> None:

@@ -131,7 +131,7 @@ def check_after_training(
     last: dict[str, nn.Module],
 ) -> Findings:
     """Tests the saved model, and the `last` networks of training, whose attributes may have changed on the way."""
-    parts, device = module.saved_predictors.values(), trainer.strategy.root_device
+    parts, device = module.scoring.saved_predictors.values(), trainer.strategy.root_device
     found = [leak for part in parts for leak in network_leaks(part.network, _length(module), device)]
     found = found or _batch_leaks(trainer, module, data, last)
     return _with_leaks(findings, [f"after training, {leak}" for leak in found], folder)

@@ -37,7 +37,7 @@ from triptych.training.config_files import (
 )
 from triptych.training.fine_tuning import check_origin, inherited_settings, open_origin
 from triptych.training.module import TaskModule
-from triptych.training.step import TrainingConfig
+from triptych.training.task_config import TrainingConfig
 from triptych.training.trainer import DEFAULTS
 from triptych.training.wandb_connection import WandbConfig
 

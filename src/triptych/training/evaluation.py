@@ -14,6 +14,7 @@ from triptych.inference.folder import FORMAT
 from triptych.inference.scoring import FEWEST_EXAMPLES, NO_WIDTH, Scorer, has_width, of_test, resampled_intervals
 from triptych.inspection.heads import Head, survey_heads
 from triptych.places import provenance
+from triptych.training.added_metrics import build_added_metrics
 from triptych.training.evaluation_data import EvaluationData
 
 logger = logging.getLogger(__name__)
@@ -31,7 +32,9 @@ def build_scorer(data: EvaluationData, batch_size: int | None = None, **options:
         is_twice = name in data.given - {"max_length"}
         require(not is_twice, f"--{name} and --data.{name} are one setting: give only one of them.")
     predictor.check_options(options, shows_scores=False)
-    return kind(predictor, batch_size, **options)
+    scorer = kind(predictor, batch_size, **options)
+    scorer.added_metrics = build_added_metrics(data.added_metrics, kind, predictor.description)
+    return scorer
 
 
 def evaluate_model(scorer: Scorer[Any, Any], data: EvaluationData) -> dict[str, Any]:
@@ -71,7 +74,7 @@ def _compared(
     """With the unchanged model. Both are scored on the same resamples, so what they share is no noise."""
     logger.info("Scoring the unchanged model.")
     other = type(scorer)(data.unchanged, scorer.batch_size, **scorer.chosen)
-    other.predictor.warns = False
+    other.predictor.warns, other.added_metrics = False, scorer.added_metrics
     others = _records(other, other.prepare(data.examples(quietly=True)))
     before, measures = other.evaluation(others).metrics, (scorer.resampler(records), other.resampler(others))
 

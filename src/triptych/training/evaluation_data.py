@@ -21,7 +21,7 @@ from triptych.inference.folder import RunFolder
 from triptych.inference.predictor import Predictor
 from triptych.inference.scoring import Model
 from triptych.registry import code_in
-from triptych.seeds import drawing_from
+from triptych.seeds import seeded_rng
 from triptych.testing import network_leaks
 from triptych.training.checkpoints import read_checkpoint
 from triptych.training.config import former_defaults, parse_config
@@ -46,6 +46,7 @@ class EvaluationData:
         settings = read_config(folder.config) if folder.config.is_file() else {}
         self._stored = settings.get("data", {})
         self.model_settings: dict[str, Any] = settings.get("model", {})
+        self.added_metrics = self.model_settings.get(predictor.task, self.model_settings).get("metrics")
         self.pretrained: str | None = self.model_settings.get("pretrained")
         record = record if (record := folder.origin / TRAINED_ON_FILE).is_file() else None
         self._inherited = (
@@ -216,7 +217,7 @@ def with_description(predictor: Model, changes: dict[str, Any]) -> Model:
             f"(model.core.positions) for only {trained:,} tokens: choose at most that.",
         )
         weights = predictor.network.state_dict()
-        with drawing_from(predictor.seed):
+        with seeded_rng(predictor.seed):
             network = predictor.build_network(config, description)
         network.load_state_dict(weights)
         if code_in({"model": asdict(config)}) and not config.core.attention.allow_leak:

@@ -1,94 +1,58 @@
-"""A task's LightningModule: its network and its checkpoints. `step.py` has how it trains, and `scoring.py` the rest."""
+"""The one LightningModule that every task's own builds on."""
 
 import copy
-import json
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
-from functools import partial
 from os import PathLike
 from pathlib import Path
-from typing import Any, ClassVar, Generic, Literal, Self, TypeVar
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import torch
-from lightning import Callback
-from lightning.pytorch.strategies import ModelParallelStrategy
-from pydantic import TypeAdapter
+import torchmetrics
+from lightning import Callback, LightningModule
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from triptych.core.parts import own_random_stream
+from triptych.core.auxiliary import collect_auxiliary
 from triptych.data.description import Described
-from triptych.data.loader import PlannedData
+from triptych.data.loader import Batch, PlannedData
 from triptych.data.tokenizer import Tokenizer
-from triptych.errors import InputError, listing, require, require_range
-from triptych.inference.checksums import require_whole_archive
-from triptych.inference.folder import RunFolder
-from triptych.inference.predictor import Predictor, plain_attributes
+from triptych.errors import listing, require
+from triptych.inference.predictor import Predictor
+from triptych.inference.scoring import Evaluation, Metric
 from triptych.inference.storage import StoredModel
-from triptych.nn.config import ModelConfig
-from triptych.plugins import Plugin, is_foreign
-from triptych.registry import TaskSpec, find_task, require_trust
-from triptych.seeds import drawing_from
-from triptych.training import acceleration
-from triptych.training.config_files import find_moved_code
-from triptych.training.fine_tuning import fitting_weights, freeze, may_be_new, new_parts, open_origin
-from triptych.training.lora import LoraConfig, add_adapters, digest_of, merge_adapters
-from triptych.training.scoring import EvaluationSteps
-from triptych.training.step import TrainingConfig
+from triptych.seeds import seed_step, seeded_rng
+from triptych.training import stored_module
+from triptych.training.accelerated import Accelerated
+from triptych.training.added_metrics import describe_metrics
+from triptych.training.micro_batches import MicroBatches
+from triptych.training.optimizer import build_optimizer, clip_gradients, set_rates, update_average
+from triptych.training.own_loss import build_loss
+from triptych.training.scoring import Scoring
+from triptych.training.start import Start
+from triptych.training.step_log import OwnStepLosses, StepLog
+from triptych.training.stored_module import StoredData
+from triptych.training.task_config import TaskConfig
+from triptych.training.trainer import total_steps
 from triptych.training.unused import Rule
 
-_CHECKPOINT_KEY = "triptych_module"
-_POSITIONS = "embedding.positions.table"
-
-
-@dataclass(frozen=True, kw_only=True)
-class TaskConfig(TrainingConfig, ModelConfig):
-    """The `model` section of a config."""
-
-    loss: Plugin = field(default_factory=Plugin)
-    pretrained: str | None = None
-    """Start from these weights: a Hugging Face id or folder, or an earlier run. It decides the architecture."""
-    frozen_layers: int | Literal["all"] | None = None
-    """Keep the pretrained embeddings and this many lowest blocks as they are. With all, only what is new trains."""
-    lora: LoraConfig = field(default_factory=LoraConfig)
-
-
-@dataclass(frozen=True, kw_only=True)
-class SmoothedConfig(TaskConfig):
-    label_smoothing: float = 0.1
-    """Share of the target's probability that is spread over all classes or tokens."""
-
-    def __post_init__(self) -> None:
-        require_range(self, "model.", "label_smoothing", low=0, high=1)
-        getattr(super(), "__post_init__", lambda: None)()  # That of a model's config, which comes after this class.
-
-
 Config = TypeVar("Config", bound=TaskConfig)
-
-
-@dataclass(frozen=True)
-class StoredData:
-    """All that a module needs to know of its data, as a checkpoint keeps it."""
-
-    spec: TaskSpec
-    seed: int
-    description: Any = None
-    tokenizer: Tokenizer | None = None
-    members: Mapping[str, "StoredData"] = field(default_factory=dict)
-    inherited: StoredModel | None = None
-    new_parts: Sequence[str] = ()
-
-
 ModuleData = PlannedData | StoredData
 
 
-class TaskModule(EvaluationSteps, Generic[Config, Described]):
-    """One model on one kind of data. A task adds `summed_loss`, and a `config_type` if it has settings of its own."""
+class TaskModule(LightningModule, Generic[Config, Described]):
+    """One model on one kind of data. A task writes `summed_loss`, and may add `forward` and `build_metrics`."""
 
     config_type: ClassVar[type] = TaskConfig
+    start_type: ClassVar[type[Start]] = Start
+    batch_keys: ClassVar[tuple[str, ...]] = ("inputs", "targets")
+    """The tensors of a training batch. A DataLoader of your own gives them as a dict, or as a tuple in this order."""
+    causal_key: ClassVar[str | None] = None
+    """The batch's token ids that must not see later ones, if any. A run tests `causal_outputs` for leaks."""
+    plain_settings: ClassVar[Mapping[str, Any]] = {}
+    """The settings under which `summed_loss` is the loss that is reported."""
     unused_rules: ClassVar[Sequence[Rule]] = ()
-    """When the task's own settings have no effect."""
+    """They say when one of the task's own settings has no effect."""
     trains_every_weight_each_step: ClassVar[bool] = True
-    config: Config
 
     def __init__(self, config: Config, data: ModuleData, network: nn.Module | None = None) -> None:
         """`data` describes the model, and is not kept. A given `network` takes the place of the task's own."""
@@ -96,184 +60,240 @@ class TaskModule(EvaluationSteps, Generic[Config, Described]):
         self.config, self.spec, self.seed = config, data.spec, data.seed
         self.members: dict[str, TaskModule[Any, Any]] = {"": self}
         """The module of each task, by a batch's `task`."""
-        self.start = ""
-        """A sentence on the pretrained weights that it starts from, if any."""
-        self.validates_start = False
-        """Whether the weights that it starts from already answer, and so may turn out to be the best."""
-        self.facts: dict[str, Any] = {}
-        """What results.json says of that start."""
-        self.untrained: list[str] = []
-        """The names of the weights that `model.pretrained` did not bring."""
-        self._base: str | None = None
-        """Under LoRA, a digest of the weights that its checkpoints leave out."""
-        self.family: str | None = getattr(getattr(data, "inherited", None), "family", None)
-        self.revisions: dict[str, str] = getattr(getattr(data, "inherited", None), "revisions", {})
-        self.trained_on: Path | None = getattr(data, "trained_on", None)
-        self._skeleton: list[nn.Module] = []  # A list keeps it out of the module's own children.
-        self._set_up_for: int | None = None
-        self._is_sharded = False
-        self.save_hyperparameters({"config": _plain(config)})
+        self.average: nn.Module | None = None
+        """A moving average of the network's weights, if the config asks for one."""
+        self.loss_function: nn.Module | None = None
+        """The user's loss, from `model.loss`."""
+        self.start, self.scoring = self.start_type(self, data), Scoring(self)
+        self.micro_batches, self.step_log = MicroBatches(self), StepLog(self)
+        self.accelerated = Accelerated(self)
+        self.save_hyperparameters({"config": stored_module.as_plain_values(config)})
         self.set_up(data, network)
 
-    # The network.
-
     def set_up(self, data: Any, network: nn.Module | None) -> None:
-        config, origin = self.config, data.inherited
-        require(config.pretrained or config.frozen_layers is None, "model.frozen_layers needs model.pretrained.")
-        require(config.pretrained or not config.lora.rank, "model.lora.rank needs model.pretrained.")
-        require(
-            not config.pretrained or origin or isinstance(data, StoredData),
-            "With model.pretrained, the data must be prepared as that model's was: take it from triptych.build.",
-        )
         self.description: Described = data.description
         self.tokenizer: Tokenizer | None = data.tokenizer
-        self.is_pretrained = bool(config.pretrained)
-        is_stored = isinstance(origin, StoredModel)
-        self.new_parts = new_parts(origin.config.core, config.core) if is_stored else [*getattr(data, "new_parts", ())]
         self.network = self.seeded_network() if network is None else network
-        if config.lora.rank and network is not None:
-            self._choose_what_trains(network)
-        if config.loss.source:
-            self.loss_function = _build_loss(config.loss)
-        if isinstance(origin, StoredModel) and origin.read_weights:
-            self._start_from(origin.read_weights(), origin)
+        self.loss_function = build_loss(self.config.loss)
+        self.start.load(data, is_given=network is not None)
 
     def build_network(self, *shared: nn.Module) -> nn.Module:
         network = self.spec.predictor_type.build_network(self.config, self.description, *shared)
-        self._choose_what_trains(network)
+        self.start.choose_what_trains(network)
         return network
 
-    def _choose_what_trains(self, network: nn.Module) -> None:
-        freeze(network, self.config.frozen_layers, self.new_parts)
-        if self.config.lora.rank:
-            add_adapters(network, self.config.lora, partial(may_be_new, parts=self.new_parts))
-
     def seeded_network(self) -> nn.Module:
-        """A new one, which starts from the same weights on every rank."""
-        with drawing_from(self.seed):
+        """Builds a new network, which starts from the same weights on every rank."""
+        with seeded_rng(self.seed):
             return self.build_network()
 
-    def adapt_weights(self, weights: dict[str, Tensor], origin: Described) -> str:
-        """Changes pretrained weights in place to fit this data, and returns a clause that says how."""
-        return ""
+    # What a task defines.
 
-    def fit_positions(self, table: Tensor, count: int) -> Tensor:
-        """A pretrained table of learned positions, for `count` of them."""
-        return table[:count]
+    def forward(self, *inputs: Any, **options: Any) -> Any:
+        return self.network(*inputs, **options)
 
-    def _start_from(self, weights: dict[str, Tensor], origin: StoredModel) -> None:
-        config, fresh = self.config, self.network.state_dict()
-        if _POSITIONS in weights and _POSITIONS in fresh:
-            weights[_POSITIONS] = self.fit_positions(weights[_POSITIONS], len(fresh[_POSITIONS]))
-        adapted = self.adapt_weights(weights, origin.description)
-        may_grow = bool(config.network.source or config.core.feedforward_layer.source)
-        weights = fitting_weights(str(config.pretrained), weights, fresh, self.new_parts, may_grow=may_grow)
-        self.untrained = sorted(fresh.keys() - weights.keys())
-        if not next(self.network.parameters()).is_meta:
-            self.network.load_state_dict(weights, strict=False)
-            if config.lora.rank:
-                frozen = self._frozen_weights()
-                self._base, self.strict_loading = digest_of({name: fresh[name] for name in frozen}), False
-        rate = f"learn at a rate of up to {config.optimizer.pretrained_rate:g} (model.optimizer.pretrained_lr)"
-        rate = "are frozen" if config.frozen_layers == "all" else rate
-        rate = f"are frozen, and adapters learn at up to {config.optimizer.lr:g}" if config.lora.rank else rate
-        new = f" The new parts learn at up to {config.optimizer.lr:g}." * bool(self.new_parts)
-        self.start = f"Starting from {config.pretrained}{adapted}. Its weights {rate}.{new}"
+    def summed_loss(self, batch: Batch) -> Tensor:
+        """The loss is summed, since only the batch plan knows how many terms the whole optimiser step has."""
+        raise NotImplementedError
 
-    def _frozen_weights(self) -> list[str]:
-        return [name for name, weight in self.network.named_parameters() if not weight.requires_grad]
+    @staticmethod
+    def build_metrics(description: Any) -> dict[str, torchmetrics.Metric]:
+        """The task's scorer feeds these with a whole split, in validation, the test and `evaluate` alike."""
+        return {}
 
-    def better_start(self) -> str | None:
-        """A preset that would likely score higher on this data, if there is one."""
-        return None
+    def loss_terms(self, batch: Batch) -> Tensor | int:
+        """Counts the terms of that sum: one for each example, unless the task's plan counts tokens."""
+        return len(batch[self.batch_keys[0]])
+
+    def outputs_and_targets(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Gives the two arguments of a loss."""
+        known = self.start.known_outputs(batch)
+        return self(batch["inputs"]) if known is None else known, batch["targets"]
+
+    def causal_outputs(self, network: nn.Module, batch: Batch) -> Tensor:
+        """Gives (batch, tokens, ...), with one output for each token of `causal_key`."""
+        return network(*(batch[key] for key in self.batch_keys[:-1]))
+
+    def tokens_in(self, batch: Batch) -> int:
+        """Counts the tokens that the core reads for a training batch, padding included."""
+        return max(batch[key].numel() for key in self.batch_keys)
 
     @property
     def why_not_sharded(self) -> str | None:
-        """What FSDP2 cannot serve, if anything."""
+        """Names what FSDP2 cannot serve, if anything."""
         return None
 
-    def measure_data(self, data: Any) -> None:
-        """For layers that take statistics of the training split. `data` is None under a DataLoader of the user's."""
+    # Training.
+
+    def training_step(self, batch: Batch | Sequence[Tensor], batch_idx: int) -> Tensor:
+        batch = self.as_batch(batch)
+        if "seed" in batch:  # Dropout depends on the batch and the rank alone, so resuming needs no random state.
+            seed_step(batch["seed"], self.device)
+        # Lightning averages over ranks and accumulated batches. The plan's scale weighs them by their sizes instead.
+        shards = self.trainer.world_size * self.trainer.accumulate_grad_batches
+        scale = batch["scale"] * (batch["shards"] / shards) if "scale" in batch else 1 / self.loss_terms(batch) / shards
+        return self.micro_batches.total(lambda part: self._scaled_loss(part, scale), batch, batch_idx) * shards
+
+    def _scaled_loss(self, batch: Batch, scale: Tensor | float) -> Tensor:
+        """Gives this batch's part of the step's mean loss, with whatever its layers passed to `add_loss`."""
+        with collect_auxiliary() as auxiliary:
+            loss = self.batch_loss(batch) * scale
+        share = torch.as_tensor(self.loss_terms(batch), dtype=torch.float32).to(loss.device, non_blocking=True) * scale
+        for value in self.step_log.add_auxiliary(auxiliary, share):
+            loss = loss + share * value
+        self.step_log.add("loss", loss, share)
+        return loss
+
+    def batch_loss(self, batch: Batch) -> Tensor:
+        """Gives the task's summed loss, or the user's in its place."""
+        if self.loss_function is None:
+            return self.summed_loss(batch)
+        return self.loss_function(*self.outputs_and_targets(batch)).mean() * self.loss_terms(batch)
+
+    def as_batch(self, batch: Batch | Sequence[Tensor]) -> Batch:
+        return batch if isinstance(batch, dict) else dict(zip(self.batch_keys, batch, strict=True))
+
+    def configure_optimizers(self) -> Any:
+        # Under a loss scaler, the fused optimiser unscales too late for clipping.
+        has_scaler = getattr(self.trainer.precision_plugin, "scaler", None) is not None
+        fused = self.trainer.strategy.root_device.type in ("cpu", "cuda") and not has_scaler
+        self.config.optimizer.require_length(total_steps(self.trainer, 1))
+        own = set(self.network.parameters())
+        others = {name: parameter for name, parameter in self.named_parameters() if parameter not in own}
+        return build_optimizer(
+            self.network,
+            self.config.optimizer,
+            others,
+            fused=fused,
+            is_pretrained=self.start.is_pretrained,
+            new_parts=self.start.new_parts,
+        )
+
+    def optimizer_zero_grad(self, epoch: int, batch_idx: int, optimizer: Optimizer) -> None:
+        # Lightning calls this between the forward and the backward pass, which is too late for micro-batches.
+        if not self.micro_batches.has_gradients:
+            optimizer.zero_grad()
+
+    def configure_gradient_clipping(
+        self, optimizer: Optimizer, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
+    ) -> None:
+        self.step_log.gradient_norm = clip_gradients(self.parameters(), gradient_clip_val, gradient_clip_algorithm)
+
+    def optimizer_step(self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Any = None) -> None:
+        step, decay = self.global_step, self.config.optimizer.average_decay
+        self._set_rates(optimizer, step)
+        optimizer.step(closure=optimizer_closure)
+        if self.average is not None and decay is not None:
+            update_average(self.average, self.network, decay, step)
+        self.step_log.finish(step + 1, optimizer.param_groups[0]["lr"])
+        self._set_rates(optimizer, step + 1)  # Lightning's LearningRateMonitor reads them before a step.
+
+    def _set_rates(self, optimizer: Optimizer, step: int) -> None:
+        if not self.trainer.lr_scheduler_configs:  # A scheduler of the user's takes the schedule's place.
+            set_rates(optimizer, self.config.optimizer, step, self.total_steps)
+
+    @property
+    def total_steps(self) -> float:
+        return total_steps(self.trainer, self.trainer.num_training_batches)
 
     def setup(self, stage: str) -> None:
         members = getattr(getattr(self.trainer, "datamodule", None), "members", {})
-        for task, member in self.members.items() if stage == "fit" else []:
-            member.measure_data(members.get(task))
+        for task, member in self.members.items():
+            member.start.setup(stage, members.get(task))
 
     def configure_model(self) -> None:
-        if self._set_up_for != id(self.network):  # A script may put in another between two fits.
-            self._set_up_for, self._skeleton = id(self.network), [acceleration.without_weights(self.network)]
-            if self.config.optimizer.average_decay is not None:
-                self.average = copy.deepcopy(self.network).requires_grad_(False)
-            if self.config.activation_checkpointing:
-                acceleration.checkpoint_activations(self.network)
-            for member in self.members.values() if self.config.compile else []:
-                acceleration.compile_training(member.network)
-        if self.device_mesh is not None and not self._is_sharded:
-            self._is_sharded = True
-            bf16 = self.trainer.precision == "bf16-mixed"
-            for part in self.children():
-                acceleration.shard(part, self.device_mesh["data_parallel"], bf16=bf16)
+        if self.accelerated.is_new_network() and self.config.optimizer.average_decay is not None:
+            self.average = copy.deepcopy(self.network).requires_grad_(False)
+        self.accelerated.apply()
 
     def configure_callbacks(self) -> list[Callback]:
-        strategy, callbacks = self.trainer.strategy, list[Callback]()
-        if strategy.root_device.type == "cuda":
-            callbacks.append(acceleration.TensorFloat32(self.config.tf32))
-        if isinstance(strategy, ModelParallelStrategy) and self.config.fsdp_reduce_once:
-            callbacks.append(acceleration.ReduceOncePerStep())
-        return callbacks
+        has_own_step = type(self).training_step is not TaskModule.training_step
+        return self.accelerated.callbacks() + ([OwnStepLosses()] if has_own_step else [])
+
+    def on_train_start(self) -> None:
+        for optimizer in self.trainer.optimizers:
+            self._set_rates(optimizer, self.global_step)
+        self.start.on_train_start(getattr(self.trainer, "datamodule", None))
+
+    def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
+        self.scoring.scorers = {}  # They may hold a gathered copy of the weights.
+
+    # Validation, the test and prediction go through the predictor, as a saved model does.
+
+    @property
+    def metrics(self) -> list[Metric]:
+        """Lists what is reported. The first picks the best checkpoint by default."""
+        scorer = self.spec.scorer_for(self.description)
+        return [*scorer.metrics_for(self.description), *describe_metrics(self.config, scorer, self.description)]
+
+    @property
+    def main_metrics(self) -> list[str]:
+        """Where several tasks train together, names the first metric of each."""
+        return []
+
+    def combine(self, parts: dict[str, Evaluation], rows: Sequence[int], data: PlannedData | None) -> Evaluation:
+        """Makes the module's evaluation of those of its members, which have scored these rows of `data`."""
+        return parts[""]
+
+    def on_validation_epoch_start(self) -> None:
+        self.scoring.begin(self.predictors(), quick=True)
+
+    def validation_step(self, batch: Batch | Sequence[Tensor], batch_idx: int, dataloader_idx: int = 0) -> None:
+        self.scoring.step(self.as_batch(batch), "validation", dataloader_idx)
+
+    def on_validation_epoch_end(self) -> None:
+        self.scoring.log("validation")
+
+    def on_test_epoch_start(self) -> None:
+        self.scoring.begin(self.scoring.saved_predictors or self.predictors(), quick=False)
+
+    def test_step(self, batch: Batch | Sequence[Tensor], batch_idx: int, dataloader_idx: int = 0) -> None:
+        self.scoring.step(self.as_batch(batch), "test", dataloader_idx)
+
+    def on_test_epoch_end(self) -> None:
+        self.scoring.log("test")
+
+    def on_predict_epoch_start(self) -> None:
+        self._predictors = self.predictors()
+
+    def predict_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Any:
+        """A list of raw inputs gives the results of `triptych predict`, and tensors give the network's output."""
+        batch = [batch] if isinstance(batch, Tensor) else batch
+        require(
+            not (isinstance(batch, dict) and "examples" in batch),
+            "This loader is for scoring: give Trainer.predict the DataModule, raw inputs or tensors.",
+        )
+        if isinstance(batch, dict) or isinstance(batch[0], Tensor):
+            inputs = [batch[key] for key in self.batch_keys[:-1]] if isinstance(batch, dict) else batch
+            return self(*inputs[: len(self.batch_keys) - 1])
+        require("" in self._predictors, "To predict with one of several tasks, use `module.predictor(TASK)`.")
+        return self._predictors[""](batch)
+
+    def predictor(self, task: str = "") -> Predictor[Any, Any, Any]:
+        """Gives a calibrated copy of the model, to call on raw inputs or to `save`. Every rank must call this."""
+        require(task in self.members, f"Choose the task among {listing(self.members)}.")
+        return self.predictors(copied=True)[task]
+
+    def predictors(self, *, copied: bool = False) -> dict[str, Predictor[Any, Any, Any]]:
+        """Gives each task's predictor. Unless `copied`, its weights may be the module's own."""
+        network = self.accelerated.whole_network(copied=copied or self.start.base_digest is not None)
+        predictors = {}
+        for task, member in self.members.items():
+            details = member.config, member.description, member.tokenizer, self.scoring.temperatures.get(task, 1.0)
+            predictor = predictors[task] = member.spec.predictor_type(
+                member.spec, network.get_submodule(task), *details
+            )
+            predictor.seed, predictor.family, predictor.revisions = self.seed, self.start.family, self.start.revisions
+            predictor.trained_on = member.start.trained_on
+        return predictors
 
     # Checkpoints.
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        stored: dict[str, Any] = {
-            "model": _plain(self.config),
-            "seed": self.seed,
-            "members": {},
-            "temperatures": self.temperatures,
-        }
-        for task, member in self.members.items():
-            tokenizer = member.tokenizer and member.tokenizer.to_json()
-            stored["members"][task] = {"description": _plain(member.description), "tokenizer": tokenizer}
-            if member.tokenizer and member.tokenizer.original:
-                # As a tensor, it is loaded with weights_only and is not read until it is needed.
-                packed = torch.frombuffer(bytearray(member.tokenizer.original), dtype=torch.uint8)
-                stored["members"][task]["original_tokenizer"] = packed
-        stored["revisions"] = self.revisions
-        stored |= {"facts": self.facts, "new_parts": self.new_parts, "base": self._base, "family": self.family}
-        for name in self._frozen_weights() if self._base else []:
-            for owner in ("network", "average"):
-                checkpoint["state_dict"].pop(f"{owner}.{name}", None)
-        checkpoint[_CHECKPOINT_KEY] = self.spec.stored | stored | {"network": type(self._skeleton[0]).__qualname__}
-        # A subclass may have saved its arguments, and a checkpoint holds plain values only.
-        saved = checkpoint.get(self.CHECKPOINT_HYPER_PARAMS_KEY, {})
-        checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY] = {
-            k: saved[k] for k in saved.keys() - {"config", "data", "network"}
-        }
-        if self.device_mesh is None:
-            for state, optimizer in zip(checkpoint.get("optimizer_states", []), self.trainer.optimizers, strict=False):
-                acceleration.number_parameters_as_module_does(state, optimizer.param_groups, self)
+        stored_module.save(self, checkpoint)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        if stored := checkpoint.get(_CHECKPOINT_KEY):
-            self.temperatures, own = stored["temperatures"], type(self._skeleton[0]).__qualname__
-            require(
-                stored["network"] == own,
-                f"This checkpoint is of a {stored['network']}, and the module has a {own}: pass one as `network=`.",
-            )
-            self.family, self.facts = stored.get("family") or self.family, stored.get("facts", {})
-            self.revisions = stored.get("revisions") or self.revisions
-            self.require_same_base(checkpoint)
-            if self._base and "state_dict" in checkpoint:  # FSDP2 has loaded it already.
-                checkpoint["state_dict"] = self.state_dict() | checkpoint["state_dict"]
-
-    def require_same_base(self, checkpoint: dict[str, Any]) -> None:
-        stored = checkpoint[_CHECKPOINT_KEY]
-        if stored.get("base") != self._base or (self._base and stored["model"]["lora"] != _plain(self.config.lora)):
-            raise InputError(
-                f"This checkpoint does not fit the weights of {stored['model'].get('pretrained')} as they now are, or "
-                "these settings of model.lora."
-            )
+        stored_module.restore(self, checkpoint)
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]
@@ -281,85 +301,18 @@ class TaskModule(EvaluationSteps, Generic[Config, Described]):
     ) -> Self:
         """It needs neither the data nor the config. `trust_code` allows importing the classes that the config names."""
         path, options = Path(checkpoint_path), {"weights_only": True} | options
-        require_whole_archive(path)
-        stored = torch.load(path, map_location="cpu", weights_only=options["weights_only"], mmap=True)
-        if stored := stored.get(_CHECKPOINT_KEY):
-            require_trust(stored, trust_code)
-            find_moved_code(stored, path.parent.parent)
-            spec, members = find_task(stored["task"], stored["task_sha256"]), {}
-            for task, member in stored["members"].items():
-                own = find_task(task) if task else spec
-                description = TypeAdapter(own.predictor_type.description_type).validate_python(member["description"])
-                original = member["original_tokenizer"].numpy().tobytes() if "original_tokenizer" in member else None
-                tokenizer = member["tokenizer"] and Tokenizer.from_json(member["tokenizer"], original)
-                origin = None
-                if stored.get("base"):  # The checkpoint holds the adapters alone.
-                    name, run = stored["model"]["pretrained"], RunFolder(path.parent.parent)
-                    origin = open_origin(name, own.name, run, trust_code=trust_code)
-                parts = stored.get("new_parts", ())
-                members[task] = StoredData(own, stored["seed"], description, tokenizer, {}, origin, parts)
-            cls = spec.module_type if cls is TaskModule else cls  # type: ignore[assignment]
-            data = members.get("") or StoredData(spec, stored["seed"], members=members)
-            options = {"config": TypeAdapter(cls.config_type).validate_python(stored["model"]), "data": data} | options
-        if not {"config", "data"} <= options.keys():
-            raise InputError(f"{path} does not describe its model: pass `config=` and `data=`.")
+        if found := stored_module.read(path, weights_only=options["weights_only"], trust_code=trust_code):
+            settings, data = found
+            cls = data.spec.module_type if cls is TaskModule else cls  # type: ignore[assignment]
+            options = {"config": stored_module.as_config(cls.config_type, settings), "data": data} | options
+        require(
+            {"config", "data"} <= options.keys(), f"{path} does not describe its model: pass `config=` and `data=`."
+        )
         return super().load_from_checkpoint(path, *arguments, **options)
 
-    # Predictors.
 
-    def predictor(self, task: str = "") -> Predictor[Any, Any, Any]:
-        """A calibrated copy of the current model, to call on raw inputs or to `save`. Every rank must call this."""
-        require(task in self.members, f"Choose the task among {listing(self.members)}.")
-        return self.predictors(copied=True)[task]
-
-    def predictors(self, *, copied: bool = False) -> dict[str, Predictor[Any, Any, Any]]:
-        """By task, over the weights to evaluate, whole and in fp32. Unless `copied`, those may be the module's own."""
-        network = self.network if self.average is None else self.average
-        if copied or self._base or self._is_sharded or next(network.parameters()).dtype != torch.float32:
-            # Ranks take different numbers of decoding steps, so they cannot gather shards as they go.
-            weights = {name: weight.clone() for name, weight in acceleration.gather_weights(network).items()}
-            network = self._empty_copy()
-            network.load_state_dict(weights, assign=True)
-            merge_adapters(network := network.to(self.device, torch.float32).eval())
-        predictors = {}
-        for task, member in self.members.items():
-            details = member.config, member.description, member.tokenizer, self.temperatures.get(task, 1.0)
-            predictors[task] = member.spec.predictor_type(member.spec, network.get_submodule(task), *details)
-            predictors[task].seed, predictors[task].family = self.seed, self.family
-            predictors[task].revisions = self.revisions
-            predictors[task].trained_on = member.trained_on
-        return predictors
-
-    def _empty_copy(self) -> nn.Module:
-        """Of the network as it now is, without weights, and not sharded or compiled."""
-
-        def classes(network: nn.Module) -> list[tuple[str, type]]:
-            return [(name, type(part)) for name, part in network.named_modules()]
-
-        if not self._is_sharded and (not self._skeleton or classes(self._skeleton[0]) != classes(self.network)):
-            self._skeleton = [acceleration.without_weights(self.network)]
-        network = copy.deepcopy(self._skeleton[0])
-        for name, part in self.network.named_modules():
-            vars(network.get_submodule(name)).update(plain_attributes(part))
-        return network
-
-
-def module_over(origin: StoredModel, name: str, description: Any, **changes: Any) -> TaskModule[Any, Any]:
-    """A module that holds the weights of `origin`, fitted to a description and to other `model` settings."""
+def module_from_stored_model(origin: StoredModel, name: str, description: Any, **changes: Any) -> TaskModule[Any, Any]:
+    """Builds a module with the weights of `origin`, fitted to a description and to other `model` settings."""
     kind, settings = origin.spec.module_type, vars(origin.config) | changes | {"pretrained": name}
     data = StoredData(origin.spec, origin.seed, description, origin.tokenizer, inherited=origin)
     return kind(kind.config_type(**settings), data).eval()
-
-
-def _build_loss(loss: Plugin) -> nn.Module:
-    if not is_foreign(loss.source):  # torch's losses take their weights as tensors, and a config has lists.
-        lists = {
-            name: value for name, value in loss.args.items() if name.endswith("weight") and isinstance(value, list)
-        }
-        loss = replace(loss, args=loss.args | {name: torch.tensor(value).float() for name, value in lists.items()})
-    with own_random_stream("loss"):
-        return loss.build(nn.Module)
-
-
-def _plain(settings: Any) -> Any:
-    return json.loads(json.dumps(asdict(settings)))

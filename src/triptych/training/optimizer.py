@@ -4,7 +4,7 @@ import inspect
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from triptych.core import Block
 from triptych.errors import InputError, require, require_range
 from triptych.plugins import Plugin
+from triptych.private_api import lerp_all
 from triptych.training.acceleration import gather, shard_of
 from triptych.training.fine_tuning import depths, may_be_new
 
@@ -228,3 +229,32 @@ def orthogonalise(matrices: Tensor) -> Tensor:
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.7750, alpha=2.0315), x, beta=3.4445)
     return (x.mT if is_tall else x).to(matrices.dtype)
+
+
+def set_rates(optimizer: Optimizer, config: OptimizerConfig, step: int, total: float) -> None:
+    """Applies the schedule. An optimiser that the user has built has no `lr_scale`, and keeps its rates."""
+    for group in optimizer.param_groups:
+        if "lr_scale" in group:
+            group["lr"] = group["lr_scale"] * learning_rate(config, step, total)
+
+
+def clip_gradients(parameters: Iterable[nn.Parameter], limit: float | None, algorithm: str | None) -> Tensor:
+    """Returns their norm before clipping. Lightning's own clipping does not, and refuses a fused optimiser in bf16."""
+    parameters = [parameter for parameter in parameters if parameter.grad is not None]
+    gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+    norm = gather(nn.utils.get_total_norm(gradients))
+    if limit and algorithm == "value":
+        for gradient in gradients:
+            gradient.clamp_(-limit, limit)
+    elif limit:
+        nn.utils.clip_grads_with_norm_(parameters, limit, norm)
+    return norm
+
+
+@torch.no_grad()
+def update_average(average: nn.Module, network: nn.Module, decay: float, step: int) -> None:
+    """Moves an exponential moving average towards the network. Sharded weights are averaged shard by shard."""
+    # Without this warm-up, the average of a short run would be mostly its random start.
+    lerp_all(list(average.parameters()), list(network.parameters()), 1 - min(decay, step / (step + 9)))
+    for averaged, current in zip(average.buffers(), network.buffers(), strict=True):
+        averaged.copy_(current)

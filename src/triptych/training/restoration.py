@@ -22,6 +22,7 @@ from triptych.registry import code_in
 from triptych.training.checkpoints import read_checkpoint
 from triptych.training.config import Config
 from triptych.training.module import TaskModule
+from triptych.training.stored_module import require_same_base
 
 logger = logging.getLogger(__name__)
 MODEL_FILES = (CONFIG_FILE, WEIGHTS_FILE, TOKENIZER_FILE, ORIGINAL_FILE, TRAINED_ON_FILE, *CODE_FILES)
@@ -51,7 +52,7 @@ def _evaluated_weights(checkpoint: dict[str, Any]) -> dict[str, torch.Tensor]:
 def _module_of(checkpoint: dict[str, Any], config: Config, data: PlannedData) -> TaskModule[Any, Any]:
     module, weights = config.build_module(data), _evaluated_weights(checkpoint)
     if not module.strict_loading:  # The weights that the checkpoint lacks were trained with in its precision.
-        module.require_same_base(checkpoint)
+        require_same_base(module, checkpoint)
         module.to(next(iter(weights.values())).dtype).float()
     module.network.load_state_dict(weights, strict=module.strict_loading)
     return module
@@ -86,20 +87,20 @@ def restore_model(folder: RunFolder, config: Config, data: PlannedData, trainer:
         )
         return
     module = _module_of(checkpoint, config, data)
-    module.begin_scoring(module.to(trainer.strategy.root_device).predictors(copied=True), quick=True)
+    module.scoring.begin(module.to(trainer.strategy.root_device).predictors(copied=True), quick=True)
     if checkpoint["callbacks"]["Checkpoints"]["best"]["metrics"]:
         # The validation that calibrated the best model is repeated, since an old checkpoint lacks its temperature.
         batches, limit = data.validation_batches(), trainer.limit_val_batches
         for batch in itertools.islice(batches, limit if isinstance(limit, int) else int(limit * len(batches))):
-            module.record(batch)
-        module.end_scoring(None, calibrate=True)
+            module.scoring.record(batch)
+        module.scoring.finish(None, calibrate=True)
     # The old files may be the user's own edits, so they are kept.
     places = (folder.path / "checkpoints" / f"replaced-model-{number}" for number in itertools.count(1))
     kept, old = next(place for place in places if not place.exists()), model_files(folder)
     for file in old:
         (target := kept / file.relative_to(folder.model)).parent.mkdir(parents=True, exist_ok=True)
         file.rename(target)
-    for task, scorer in module.scorers.items():
+    for task, scorer in module.scoring.scorers.items():
         scorer.predictor.save(folder.model / task)
     logger.warning(
         f"{folder.model} was damaged or missing, and is restored from the checkpoint of step "

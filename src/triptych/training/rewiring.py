@@ -15,7 +15,7 @@ from triptych.training.checks import check_changed_model
 from triptych.training.config import parse_config
 from triptych.training.config_files import flatten
 from triptych.training.fine_tuning import may_change
-from triptych.training.module import module_over
+from triptych.training.module import module_from_stored_model
 from triptych.training.unused import RULES, Facts
 
 logger = logging.getLogger(__name__)
@@ -53,12 +53,12 @@ def rewired(predictor: Model, name: str, flags: Sequence[str]) -> tuple[Model, d
     origin = StoredModel(
         predictor.description, predictor.tokenizer, spec, old, predictor.network.state_dict, seed=predictor.seed
     )
-    module = module_over(origin, name, predictor.description, core=config.core).to(predictor.device)
+    module = module_from_stored_model(origin, name, predictor.description, core=config.core).to(predictor.device)
     if code_in(config.settings):
         check_changed_model(module)
-    if module.untrained:
+    if untrained := module.start.untrained:
         logger.warning(
-            f"{len(module.untrained):,} weights are new and untrained, such as {module.untrained[0]}. To fit them "
+            f"{len(untrained):,} weights are new and untrained, such as {untrained[0]}. To fit them "
             "alone, train with these settings, --model.pretrained and --model.frozen_layers all."
         )
     changed = copy.copy(predictor)

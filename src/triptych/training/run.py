@@ -141,17 +141,17 @@ class Run:
         heads = [HeadScores()] if self.config.panels.head_scores else []
         add_callbacks(trainer, [Divergence(), panels, *heads, monitor, *progress, *allocator, checkpoints])
         has_code = bool(code_in(self.config.settings))
-        module.logs_itself, module.has_listeners = False, has_code or bool(settings["callbacks"])
-        module.validates_start &= not start.step
-        if module.validates_start:  # Lightning's sanity check is a validation before the first step.
+        module.step_log.reaches_loggers, module.step_log.has_listeners = False, has_code or bool(settings["callbacks"])
+        module.start.is_validated &= not start.step
+        if module.start.is_validated:  # Lightning's sanity check is a validation before the first step.
             trainer.num_sanity_val_steps = math.inf
         if not start.step:
             module.network.load_state_dict(shared_start(self.config, module), strict=False)
         findings = on_rank_zero(trainer, lambda: checks.check_before_training(trainer, module, self.data, folder))
         parameters = sum(weight.numel() for weight in module.parameters())
         trained = sum(weight.numel() for weight in module.parameters() if weight.requires_grad)
-        if module.start and not start.step:
-            logger.info(module.start)
+        if module.start.summary and not start.step:
+            logger.info(module.start.summary)
         logger.info(
             f"Training {f'{trained:,} of ' * (trained < parameters)}{parameters:,} parameters on "
             f"{trainer.world_size} × {device.type} in {trainer.precision}, into {folder.path}"
@@ -169,12 +169,12 @@ class Run:
             training = self._training_facts(monitor, checkpoints) | {"panel_seconds": round(panels.seconds, 2)}
             trainer.strategy.barrier()
             # The saved model is what is tested: the best checkpoint's weights, as a user will load them.
-            module.saved_predictors = saved_predictors(folder, module.members, device, trust_code=has_code)
+            module.scoring.saved_predictors = saved_predictors(folder, module.members, device, trust_code=has_code)
             last = {task: part.network for task, part in module.predictors().items()} if has_code else {}
             check = partial(checks.check_after_training, trainer, module, self.data, folder, findings, last)
             findings = on_rank_zero(trainer, check)
             trainer.test(module, datamodule=self.data, verbose=False)
-            self.test = module.evaluation if trainer.limit_test_batches else None
+            self.test = module.scoring.evaluation if trainer.limit_test_batches else None
             if trainer.is_global_zero:
                 self._write_samples(folder)
                 folder.write_results(self._results(checkpoints, {"parameters": parameters} | training, findings))
@@ -214,8 +214,8 @@ class Run:
             **(self.test.details("test") if self.test else {}),
             "seed": settings["seed_everything"],
             **({"pretrained": name} if (name := settings["model"].get("pretrained")) else {}),
-            **({"revisions": self.module.revisions} if self.module.revisions else {}),
-            **self.module.facts,
+            **({"revisions": self.module.start.revisions} if self.module.start.revisions else {}),
+            **self.module.start.facts,
             "training": training,
             "data": self.data.record,
             "attention": {name: attention[name] for name in ("source", "sha256")} | findings,

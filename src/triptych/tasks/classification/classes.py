@@ -56,6 +56,7 @@ class Classes:
         """With enough decimals to tell a ten-thousandth of the deviation."""
         return f"{value:.{max(0, 4 - math.floor(math.log10((self.scale or (0, 1))[1])))}f}"
 
+    @cached_property
     def balanced_weights(self) -> Tensor:
         """One label: weights whose mean over training is 1. Several: each class's odds against, for its positives."""
         counts, examples = torch.tensor(self.counts).clamp(min=1), self.examples

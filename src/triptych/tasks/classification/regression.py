@@ -5,12 +5,14 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 import torch.nn.functional as F
 from scipy.stats import rankdata
 from torch import Tensor
 
 from triptych.inference.scoring import LOSS, Evaluation, Metric, of_test, resampled_intervals
 from triptych.tasks.classification.classes import ClassifierDescription
+from triptych.tasks.classification.metrics import score_numbers
 from triptych.tasks.classification.probe import fit_ridge
 from triptych.tasks.classification.scorer import MISTAKES, HeadScorer, Model, Scored
 from triptych.training.evaluation_data import EvaluationData
@@ -25,8 +27,8 @@ class Estimate(NamedTuple):
     predicted: float
 
 
-def measures(expected: np.ndarray, predicted: np.ndarray) -> dict[str, float]:
-    """Where either side is constant, it orders nothing, and the correlation counts as 0."""
+def _of_resample(expected: np.ndarray, predicted: np.ndarray) -> dict[str, float]:
+    """Gives the module's metrics quickly. A resample is full of ties, which torchmetrics ranks one by one."""
     errors = predicted - expected
     first, second = (ranks - ranks.mean() for ranks in map(rankdata, (expected, predicted)))
     spread = math.sqrt((first @ first) * (second @ second))
@@ -55,16 +57,29 @@ class RegressionScorer(HeadScorer[Model]):
         return self.predictor.classes.shown(record.predicted)
 
     def resampler(self, records: Sequence[Scored]) -> Callable[[Any], dict[str, float]]:
-        (expected, predicted), (_, deviation) = _columns(records), self.predictor.classes.scale or (0, 1)
+        (expected, predicted), (_, deviation) = _columns(records), self._scale
 
         def measure(rows: Any) -> dict[str, float]:
-            found = measures(expected[rows], predicted[rows])
+            found = _of_resample(expected[rows], predicted[rows])
             return found | {"loss": (found["rmse"] / deviation) ** 2}
 
         return measure
 
     def score(self, records: Sequence[Scored]) -> dict[str, float]:
-        return self.resampler(records)(slice(None))
+        scores, (_, deviation) = score_numbers(self.build_metrics(), *_columns(records)), self._scale
+        return scores | {"loss": (scores["rmse"] / deviation) ** 2} | self.added_scores(records)
+
+    @classmethod
+    def trial_outputs(cls, description: ClassifierDescription) -> tuple[Tensor, Tensor]:
+        return torch.tensor([1.0, 3.0, 2.0, 5.0]), torch.tensor([1.0, 2.0, 3.0, 4.0])
+
+    def _predictions_and_targets(self, records: Sequence[Scored]) -> tuple[Tensor, Tensor]:
+        expected, predicted = torch.from_numpy(_columns(records))
+        return predicted, expected
+
+    @property
+    def _scale(self) -> tuple[float, float]:
+        return self.predictor.classes.scale or (0, 1)
 
     def evaluation(self, records: Sequence[Scored]) -> Evaluation:
         expected, predicted = _columns(records)[:, :: math.ceil(len(records) / _MOST_POINTS)].tolist()
@@ -72,7 +87,7 @@ class RegressionScorer(HeadScorer[Model]):
         return Evaluation(self.score(records), scatter=points)
 
     def baselines(self, data: EvaluationData, count: int) -> dict[str, np.ndarray]:
-        mean, _ = self.predictor.classes.scale or (0, 1)
+        mean, _ = self._scale
         return {"mean": np.full(count, mean)} | super().baselines(data, count)
 
     def _probe(self, data: EvaluationData, known: Tensor, targets: Tensor, unseen: Tensor) -> np.ndarray:
@@ -87,7 +102,10 @@ class RegressionScorer(HeadScorer[Model]):
         worst = np.argsort(-np.abs(predicted - expected), kind="stable")[:MISTAKES]
         return {
             "intervals": {name: interval for name, interval in intervals.items() if name != "loss"},
-            "baselines": {name: of_test(measures(expected, guesses)) for name, guesses in baselines.items()},
+            "baselines": {
+                name: of_test(score_numbers(self.build_metrics(), expected, guesses))
+                for name, guesses in baselines.items()
+            },
             "mistakes": [
                 {
                     "place": records[row].place,

@@ -1,26 +1,36 @@
 """The scorer of both classifiers, with the baselines that they share."""
 
 import logging
+import math
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar, cast
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+import torchmetrics
 from torch import Tensor
 
 from triptych.data.reader import Example
-from triptych.errors import InputError
+from triptych.errors import InputError, require
 from triptych.inference.loading import open_model
 from triptych.inference.scoring import LOSS, Evaluation, Metric, Sample, Scorer, of_test
 from triptych.inspection.subjects import Subject
-from triptych.tasks.classification.classes import Classes, ClassifierDescription, decide
+from triptych.tasks.classification.classes import Classes, ClassifierDescription, decide, probabilities
 from triptych.tasks.classification.predictor import Classifier
 from triptych.tasks.classification.probe import features_of, fit_probe, probe_rows
-from triptych.tasks.classification.scores import TOP_K_ACCURACY, Record, Scores, class_numbers, has_top_k, record_batch
+from triptych.tasks.classification.scores import (
+    TOP_K_ACCURACY,
+    Record,
+    Scores,
+    class_numbers,
+    has_top_k,
+    indicator,
+    record_batch,
+)
 from triptych.training.evaluation_data import EvaluationData
-from triptych.training.module import module_over
+from triptych.training.module import module_from_stored_model
 
 logger = logging.getLogger(__name__)
 
@@ -40,6 +50,8 @@ class Scored(NamedTuple):
     place: str
     text: str | None
     """Its start, to show among the mistakes."""
+    outputs: Tensor | None
+    """Its logits, which are kept only for the metrics that a config adds."""
 
 
 class HeadScorer(Scorer[Model, Scored]):
@@ -51,20 +63,34 @@ class HeadScorer(Scorer[Model, Scored]):
     @abstractmethod
     def _answer(self, record: Any) -> str: ...
 
+    @abstractmethod
+    def _predictions_and_targets(self, records: Sequence[Scored]) -> tuple[Tensor, Tensor]:
+        """Gives the whole split in the form that torchmetrics takes."""
+
+    def added_scores(self, records: Sequence[Scored]) -> dict[str, float]:
+        if not self.added_metrics:
+            return {}
+        predictions, targets = self._predictions_and_targets(records)
+        if predictions.isnan().any():
+            return dict.fromkeys(self.added_metrics, math.nan)
+        return {name: self.compute_metric(metric, predictions, targets) for name, metric in self.added_metrics.items()}
+
     def records(self, examples: list[Example], features: Tensor | None = None) -> list[Scored]:
         """`features` are the examples', if those are known already."""
         predictor, labels = self.predictor, [example.target for example in examples]
         predictor.require_head()
         options = {name: value for name, value in self.chosen.items() if name in predictor.options}
         encoded, records = predictor.encode([example.input for example in examples if features is None]), list[Any]()
+        outputs = list[Tensor | None]()
         for start in range(0, len(labels), size := max(1, _LOGITS_AT_ONCE // len(predictor.classes))):
             if features is None:
                 logits = predictor.logits(encoded[start : start + size], self.batch_size, **options)
             else:
                 logits = predictor.network.head(features[start : start + size].to(predictor.device)).cpu()
             records += self._records(logits, labels[start : start + size])
+            outputs += logits.unbind() if self.added_metrics else [None] * len(logits)
         texts = (example.input[:_EXCERPT] if isinstance(example.input, str) else None for example in examples)
-        return list(map(Scored, records, (example.place for example in examples), texts))
+        return list(map(Scored, records, (example.place for example in examples), texts, outputs))
 
     def baselines(self, data: EvaluationData, count: int) -> dict[str, Any]:
         """By name, what each predicts for the `count` examples."""
@@ -83,7 +109,7 @@ class HeadScorer(Scorer[Model, Scored]):
         own, origin = data.own, open_model(name, self.predictor.task)
         rows, description = probe_rows(own), self.predictor.description
         logger.info(f"Fitting a linear probe on {name}; --no_baseline skips it.")
-        frozen: Any = module_over(origin, name, description).to(self.predictor.device).predictors()[""]
+        frozen: Any = module_from_stored_model(origin, name, description).to(self.predictor.device).predictors()[""]
         frozen.warns = False
         known, unseen = (
             F.normalize(features_of(frozen, part)) for part in (own.examples(rows), data.examples(quietly=True))
@@ -114,6 +140,32 @@ class ClassificationScorer(HeadScorer[Model]):
         names += [TOP_K_ACCURACY] * (cls.reports_top_k and has_top_k(description.classes))
         return [*(Metric(name, higher_is_better=True) for name in names), LOSS]
 
+    @classmethod
+    def metric_arguments(cls, description: ClassifierDescription) -> dict[str, Any]:
+        classes = description.classes
+        if classes.multilabel:
+            return {"task": "multilabel", "num_labels": len(classes)}
+        return {"task": "multiclass", "num_classes": len(classes)}
+
+    @classmethod
+    def trial_outputs(cls, description: ClassifierDescription) -> tuple[Tensor, Tensor]:
+        classes, numbers = description.classes, torch.arange(4) % len(description.classes)
+        decisions = F.one_hot(numbers, len(classes))
+        return probabilities(decisions.float(), classes.multilabel), decisions if classes.multilabel else numbers
+
+    @classmethod
+    def compute_metric(cls, metric: torchmetrics.Metric, predictions: Tensor, targets: Tensor) -> float:
+        if type(metric).__name__.startswith("Binary"):  # The second class is the positive one.
+            require(predictions.shape[1] == 2 and targets.ndim == 1, "it is for one label of two classes")
+            predictions = predictions[:, 1]
+        return super().compute_metric(metric, predictions, targets)
+
+    def _predictions_and_targets(self, records: Sequence[Scored]) -> tuple[Tensor, Tensor]:
+        classes, logits = self.predictor.classes, torch.stack([cast(Tensor, scored.outputs) for scored in records])
+        truth = indicator([scored.record.expected for scored in records], len(classes))
+        targets = torch.from_numpy(truth.toarray() if classes.multilabel else truth.indices).long()
+        return probabilities(logits / self.predictor.temperature, classes.multilabel), targets
+
     @property
     def headline(self) -> list[Metric]:
         return [Metric("accuracy", higher_is_better=True), LOSS]
@@ -132,11 +184,11 @@ class ClassificationScorer(HeadScorer[Model]):
         return ", ".join(self.predictor.classes.keys[number] for number in record.predicted)
 
     def score(self, records: Sequence[Scored]) -> dict[str, float]:
-        return self._scores(records).metrics
+        return self._scores(records).metrics | self.added_scores(records)
 
     def evaluation(self, records: Sequence[Scored]) -> Evaluation:
         scores = self._scores(records)
-        return Evaluation(scores.metrics, confusion=scores.confusion())
+        return Evaluation(scores.metrics | self.added_scores(records), confusion=scores.confusion())
 
     def temperature(self, records: Sequence[Scored]) -> float:
         return self._scores(records).temperature()
@@ -146,7 +198,7 @@ class ClassificationScorer(HeadScorer[Model]):
 
     def _probe(self, data: EvaluationData, known: Tensor, targets: Tensor, unseen: Tensor) -> list[np.ndarray]:
         classes = self.predictor.classes
-        weights = classes.balanced_weights() if data.model_settings.get("class_weights") == "balanced" else None
+        weights = classes.balanced_weights if data.model_settings.get("class_weights") == "balanced" else None
         probe = fit_probe(known, targets, classes.multilabel, weights)
         parts = unseen.split(max(1, _LOGITS_AT_ONCE // len(classes)))
         return [row for part in parts for row in class_numbers(decide(F.linear(part, *probe[:2]), classes.multilabel))]
@@ -169,4 +221,4 @@ class ClassificationScorer(HeadScorer[Model]):
         }
 
     def _scores(self, records: Sequence[Scored]) -> Scores:
-        return Scores([scored.record for scored in records], self.predictor.classes, top_k=self.reports_top_k)
+        return Scores([scored.record for scored in records], self.predictor.classes, self.build_metrics())

@@ -3,7 +3,8 @@
 import itertools
 import logging
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,9 +13,11 @@ import torch.nn.functional as F
 from scipy import sparse
 from scipy.optimize import minimize_scalar
 from torch import Tensor
+from torchmetrics import Metric
 
 from triptych.inference.scoring import resampled_intervals
 from triptych.tasks.classification.classes import Classes, decide, probabilities
+from triptych.tasks.classification.metrics import score_classes
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +35,8 @@ class Record(NamedTuple):
     """The numbers of its classes."""
     guess: np.ndarray
     """The numbers of the predicted classes or, where that is smaller, a bit for every class."""
-    is_in_top_k: bool
+    top: np.ndarray
+    """The numbers of its likeliest classes."""
     loss: float
     confidence: float
     """The calibrated probability of its surest wrong decision, or 0."""
@@ -62,13 +66,13 @@ def record_batch(logits: Tensor, targets: Tensor, multilabel: bool, temperature:
     losses = _loss(logits, wanted, multilabel, "none").view(len(logits), -1).mean(1)
     is_wrong = predicted != targets if multilabel else predicted & ~targets
     confidence = ((probabilities(logits / temperature, multilabel) - wanted).abs() * is_wrong).amax(1)
-    in_top_k = targets.gather(1, logits.topk(min(TOP_K, logits.shape[1])).indices).any(1)
-    numbers = (column.tolist() for column in (in_top_k, losses, confidence, (logits * wanted).sum(1)))
+    top = logits.topk(min(TOP_K, logits.shape[1])).indices.int().numpy()
+    numbers = (column.tolist() for column in (losses, confidence, (logits * wanted).sum(1)))
     kept = _histograms(logits) if logits.shape[1] > _MOST_LOGITS_KEPT else (logits.numpy(), [None] * len(logits))
     # An untrained model with several labels an example predicts half of all classes.
     forms = zip(class_numbers(predicted), predicted.numpy(), strict=True)
     guesses = (min(places, np.packbits(row), key=lambda form: form.nbytes) for places, row in forms)
-    return list(map(Record, class_numbers(targets), guesses, *numbers, *kept))
+    return list(map(Record, class_numbers(targets), guesses, top, *numbers, *kept))
 
 
 def class_numbers(decisions: Tensor) -> list[np.ndarray]:
@@ -94,40 +98,44 @@ class _Tally(NamedTuple):
 class Scores:
     """The metrics of a list of records and, on request, the details behind them."""
 
-    def __init__(self, records: Sequence[Record], classes: Classes, *, top_k: bool = False) -> None:
-        self.records, self.classes = records, classes
-        self._truth = indicator([record.expected for record in records], len(classes))
-        self._tally = self._count(record.predicted for record in records)
-        self._in_top_k = np.array([record.is_in_top_k for record in records])
-        self.metrics = self._of_tally(self._tally)
-        if top_k and has_top_k(classes):
-            self.metrics[TOP_K_ACCURACY] = float(self._in_top_k.mean())
-        self.metrics["loss"] = float(np.mean([record.loss for record in records]))
+    def __init__(self, records: Sequence[Record], classes: Classes, metrics: Mapping[str, Metric]) -> None:
+        self.records, self.classes, self._metrics = records, classes, metrics
+        self._expected = [record.expected for record in records]
+        self._truth = indicator(self._expected, len(classes))
+        self._top = np.stack([record.top for record in records])
+
+    @cached_property
+    def metrics(self) -> dict[str, float]:
+        predicted = (record.predicted for record in self.records)
+        scores = score_classes(self._metrics, len(self.classes), self._expected, predicted, self._top)
+        return scores | {"loss": float(np.mean([record.loss for record in self.records]))}
 
     def of_decisions(self, guesses: Iterable[np.ndarray]) -> dict[str, float]:
-        """Accuracy and F1 of other class numbers for the same examples, such as a baseline's."""
-        return self._of_tally(self._count(guesses))
+        """Scores other class numbers for the same examples, such as a baseline's."""
+        return score_classes(self._metrics, len(self.classes), self._expected, guesses)
 
     def intervals(self, groups: np.ndarray | None = None) -> dict[str, list[float]]:
         if (guessed := int(self._tally.guessed.sum())) > _MOST_GUESSES_RESAMPLED:
             logger.warning(f"No intervals are given: the model predicts {guessed:,} labels, too many to resample.")
             return {}
         intervals = resampled_intervals(len(self.records), self.resampler(), groups)
-        return {name: intervals[name] for name in self.metrics if name != "loss"}
+        return {name: intervals[name] for name in self._metrics}
 
     def resampler(self) -> Callable[[np.ndarray], dict[str, float]]:
+        # torchmetrics would take minutes for a thousand resamples.
         # A resample is a weight for each example, so it costs one sparse product, however many classes there are.
         guess = indicator([record.predicted for record in self.records], len(self.classes))
         twice_hits, both = 2 * guess.multiply(self._truth).T, (guess + self._truth).T
         is_right, count = self._tally.is_right, len(self.records)
         losses = np.array([record.loss for record in self.records])
+        in_top_k = np.array([np.isin(record.top, record.expected).any() for record in self.records])
 
         def measure(rows: np.ndarray) -> dict[str, float]:
             weights = np.bincount(rows, minlength=count)
             hits, total = twice_hits @ weights, both @ weights
             return {
                 "accuracy": is_right[rows].mean(),
-                TOP_K_ACCURACY: self._in_top_k[rows].mean(),
+                TOP_K_ACCURACY: in_top_k[rows].mean(),
                 "macro_f1": (hits / total.clip(1)).sum() / max(1, np.count_nonzero(total)),
                 "micro_f1": hits.sum() / max(1, total.sum()),
                 "loss": losses[rows].mean(),
@@ -195,7 +203,9 @@ class Scores:
 
         return math.exp(minimize_scalar(lambda log: loss(math.exp(log)), bounds=(-3, 3)).x)
 
-    def _count(self, guesses: Iterable[np.ndarray]) -> _Tally:
+    @cached_property
+    def _tally(self) -> _Tally:
+        guesses = (record.predicted for record in self.records)
         (hits, guessed), is_right, remaining = np.zeros((2, len(self.classes)), np.int64), [], iter(guesses)
         for start in range(0, len(self.records), _ROWS_AT_ONCE):
             guess = indicator(list(itertools.islice(remaining, _ROWS_AT_ONCE)), len(self.classes))
@@ -207,17 +217,6 @@ class Scores:
         return _Tally(
             torch.tensor(hits), torch.tensor(guessed), torch.tensor(self._truth.sum(0)), np.concatenate(is_right)
         )
-
-    def _of_tally(self, tally: _Tally) -> dict[str, float]:
-        """An example is right if all its labels are. Macro F1 averages the classes that occur or are predicted."""
-        total = tally.guessed + tally.true
-        scores = {
-            "accuracy": float(tally.is_right.mean()),
-            "macro_f1": float(_ratio(2 * tally.hits, total)[total > 0].sum() / (total > 0).sum().clamp(min=1)),
-        }
-        if self.classes.multilabel:
-            scores["micro_f1"] = float(_ratio(2 * tally.hits.sum(), total.sum()))
-        return scores
 
 
 def _loss(logits: Tensor, targets: Tensor, multilabel: bool, reduction: str) -> Tensor:

@@ -1,5 +1,6 @@
 """Document classification."""
 
+from triptych.lazy import lazy_names
 from triptych.registry import TaskSpec
 
 SPEC = TaskSpec(
@@ -7,7 +8,7 @@ SPEC = TaskSpec(
     data=f"{__name__}.data.DocumentData",
     module=f"{__name__}.module.DocumentModule",
     predictor=f"{__name__}.predictor.DocumentPredictor",
-    scorer=f"{__name__}.module.DocumentScorer",
+    scorer=f"{__name__}.scorer.DocumentScorer",
     families={
         "bert": f"{__name__}.bert.BERT",
         "distilbert": f"{__name__}.bert.DISTILBERT",
@@ -16,4 +17,8 @@ SPEC = TaskSpec(
         "modernbert": f"{__name__}.modernbert.MODERNBERT",
     },
     shares_encoder=True,
+)
+
+__getattr__ = lazy_names(
+    __name__, DocumentData="data", DocumentOptions="data", DocumentModule="module", DocumentTaskConfig="module"
 )

@@ -1,31 +1,23 @@
-"""Training a document classifier, and scoring it beside a linear model on TF-IDF."""
+"""The LightningModule of a document classifier: its forward pass, its loss and its metrics."""
 
-import logging
-from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torchmetrics import MeanAbsoluteError, MeanSquaredError, Metric, SpearmanCorrCoef
+from torchmetrics.classification import MulticlassAccuracy, MultilabelExactMatch, MultilabelF1Score
 
 from triptych.core.auxiliary import collect_auxiliary
 from triptych.data.loader import Batch
-from triptych.data.text import fitting_bleu_tokenizer
-from triptych.errors import InputError, require_range
-from triptych.tasks.classification.classes import Classes, decide
-from triptych.tasks.classification.module import ClassificationConfig, ClassificationModule
-from triptych.tasks.classification.regression import RegressionScorer
-from triptych.tasks.classification.scorer import ClassificationScorer, HeadScorer
-from triptych.tasks.classification.scores import class_numbers, indicator
-from triptych.tasks.documents.model import SEGMENT, DocumentClassifier, DocumentClassifierConfig, DocumentDescription
-from triptych.tasks.documents.predictor import DocumentPredictor
-from triptych.training.evaluation_data import EvaluationData
+from triptych.errors import require_range
+from triptych.tasks.classification.config import PLAIN_SETTINGS, UNUSED_RULES, ClassificationConfig
+from triptych.tasks.classification.losses import binary_cross_entropy, cross_entropy, squared_error
+from triptych.tasks.classification.metrics import MacroF1, quietly
+from triptych.tasks.documents.model import DocumentClassifier, DocumentClassifierConfig, DocumentDescription
+from triptych.tasks.documents.start import DocumentStart
+from triptych.training.module import TaskModule
 from triptych.training.unused import Rule, needs, replaced_by_own_loss
-
-logger = logging.getLogger(__name__)
-
-_FEW_CLASSES, _MOST_NUMBERS, _ROWS_AT_ONCE = 100, 50_000_000, 4096
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,38 +32,45 @@ class DocumentTaskConfig(ClassificationConfig, DocumentClassifierConfig):
         require_range(self, "model.", "adversarial_noise", low=0, high=1)
 
 
-class DocumentModule(ClassificationModule[DocumentTaskConfig, DocumentDescription]):
-    config_type = DocumentTaskConfig
+class DocumentModule(TaskModule[DocumentTaskConfig, DocumentDescription]):
+    """Gives a text, or a pair of texts, one class, several classes or a number, as its data has."""
+
+    config_type, start_type, plain_settings = DocumentTaskConfig, DocumentStart, PLAIN_SETTINGS
     network: DocumentClassifier
-    few_shot_preset = "finetune-documents.yaml"
-    unused_rules = (
-        *ClassificationModule.unused_rules,
-        replaced_by_own_loss(r"model\.adversarial_noise"),
-        needs(r"model\.global_cls", "model.pooling", "cls"),
-        Rule(r"model\.segments", lambda f: not f.data.description.pair_column, "the data has no pairs of texts"),
-        Rule(r"data\.train_crop", lambda f: f.data.description.pair_column, "a pair is read from its starts"),
-    )
 
-    @property
-    def why_not_sharded(self) -> str | None:
-        return "model.adversarial_noise, which takes two backward passes" if self.config.adversarial_noise else None
-
-    def adapt_weights(self, weights: dict[str, Tensor], origin: DocumentDescription) -> str:
-        fresh = self.network.state_dict()
-        if SEGMENT in fresh:
-            weights.setdefault(SEGMENT, torch.zeros(fresh[SEGMENT].shape))
-        elif self.config.segments is None:
-            weights.pop(SEGMENT, None)
-        is_dropped = any(name.startswith("pool.") and name not in fresh for name in weights)
-        return ", without its layers after the pooling" * is_dropped + super().adapt_weights(weights, origin)
+    def forward(self, tokens: Tensor, *noise: Tensor) -> Tensor:
+        """Takes padded (batch, tokens) ids, and gives (batch, classes) logits. `noise` moves the embeddings."""
+        return self.network(tokens, *noise)
 
     def summed_loss(self, batch: Batch) -> Tensor:
-        if not self.config.adversarial_noise or not torch.is_grad_enabled():
-            return super().summed_loss(batch)
-        return self.loss_of(self(batch["inputs"], self.worst_noise(batch)), batch["targets"])
+        if self.config.adversarial_noise and torch.is_grad_enabled():
+            return self.loss_of(self(batch["inputs"], self.worst_noise(batch)), batch["targets"])
+        return self.loss_of(*self.outputs_and_targets(batch))
+
+    def loss_of(self, logits: Tensor, targets: Tensor) -> Tensor:
+        classes = self.description.classes
+        if classes.scale:
+            return squared_error(logits, targets)
+        loss = binary_cross_entropy if classes.multilabel else cross_entropy
+        return loss(logits, targets, self.config.label_smoothing, self.class_weights)
+
+    @staticmethod
+    def build_metrics(description: DocumentDescription) -> dict[str, Metric]:
+        classes, count = description.classes, len(description.classes)
+        if classes.scale:
+            errors = {"rmse": MeanSquaredError(squared=False), "mae": MeanAbsoluteError()}
+            return errors | {"spearman": quietly(SpearmanCorrCoef)}
+        if classes.multilabel:
+            f1 = {"macro_f1": MacroF1(count), "micro_f1": MultilabelF1Score(count, average="micro")}
+            return {"accuracy": MultilabelExactMatch(count), **f1}
+        return {"accuracy": MulticlassAccuracy(count, average="micro"), "macro_f1": MacroF1(count)}
+
+    @property
+    def class_weights(self) -> Tensor | None:
+        return self.description.classes.balanced_weights if self.config.class_weights == "balanced" else None
 
     def worst_noise(self, batch: Batch) -> Tensor:
-        """Miyato et al., 2017. It takes a pass of its own, which leaves the weights' gradients as they are."""
+        """Finds the noise of Miyato et al. (2017). It takes a pass of its own, which leaves the gradients alone."""
         tokens, table = batch["inputs"], self.network.embedding.tokens.weight
         shape = len(tokens), tokens.shape[1] + self.network.adds_cls, table.shape[1]
         noise = table.new_zeros(shape, requires_grad=True)
@@ -81,71 +80,14 @@ class DocumentModule(ClassificationModule[DocumentTaskConfig, DocumentDescriptio
                 (slope,) = torch.autograd.grad(loss, noise)
         return self.config.adversarial_noise * F.normalize(slope.flatten(1), eps=1e-20).view(shape)
 
+    @property
+    def why_not_sharded(self) -> str | None:
+        return "model.adversarial_noise, which takes two backward passes" if self.config.adversarial_noise else None
 
-class _OnDocuments(HeadScorer[DocumentPredictor]):
-    options = ("long_documents", "no_baseline")
-
-    def baselines(self, data: EvaluationData, count: int) -> dict[str, Any]:
-        baselines = super().baselines(data, count)
-        if self.chosen.get("no_baseline"):
-            return baselines
-        try:
-            corpus = data.own.corpus
-            rows = corpus.splits["train"]
-            logger.info("Fitting the TF-IDF baseline; --no_baseline skips it.")
-            baselines["tfidf_linear"] = tfidf_linear(
-                corpus.stream("input", rows),
-                list(corpus.stream("target", rows)),
-                (example.input for example in data.examples(quietly=True)),
-                self.predictor.classes,
-                spaced=fitting_bleu_tokenizer(corpus.stream("input", rows[:200])) == "13a",
-            )
-        except ValueError as error:  # The training data is gone, holds no words, or has too many classes.
-            logger.warning(f"The TF-IDF baseline is left out: {error}")
-        return baselines
-
-
-class DocumentRegressionScorer(_OnDocuments, RegressionScorer[DocumentPredictor]):
-    pass
-
-
-class DocumentScorer(_OnDocuments, ClassificationScorer[DocumentPredictor]):
-    @classmethod
-    def suited_to(cls, description: DocumentDescription) -> type[HeadScorer[DocumentPredictor]]:
-        return DocumentRegressionScorer if description.classes.scale else cls
-
-
-def tfidf_linear(
-    train_texts: Iterable[str],
-    train_labels: list[list[str]],
-    texts: Iterable[str],
-    classes: Classes,
-    *,
-    spaced: bool = True,
-) -> Any:
-    """A linear SVM, or ridge regression, on TF-IDF of 1- and 2-grams of words or, if not `spaced`, of characters."""
-    # Importing scikit-learn takes a second, and training never needs it.
-    from sklearn.feature_extraction.text import TfidfVectorizer
-    from sklearn.linear_model import Ridge
-    from sklearn.multiclass import OneVsRestClassifier
-    from sklearn.svm import LinearSVC
-
-    vectorizer = TfidfVectorizer(
-        analyzer="word" if spaced else "char",
-        ngram_range=(1, 2),
-        sublinear_tf=True,
-        min_df=2 if len(train_labels) >= 1000 else 1,
+    unused_rules = (
+        *UNUSED_RULES,
+        replaced_by_own_loss(r"model\.adversarial_noise"),
+        needs(r"model\.global_cls", "model.pooling", "cls"),
+        Rule(r"model\.segments", lambda f: not f.data.description.pair_column, "the data has no pairs of texts"),
+        Rule(r"data\.train_crop", lambda f: f.data.description.pair_column, "a pair is read from its starts"),
     )
-    features = vectorizer.fit_transform(train_texts)
-    if classes.scale:
-        return Ridge().fit(features, [float(key) for (key,) in train_labels]).predict(vectorizer.transform(texts))
-    # Each class takes a weight for every feature, and a pass over every example.
-    if len(classes) > _FEW_CLASSES and len(classes) * sum(features.shape) > _MOST_NUMBERS:
-        raise InputError(f"an SVM for each of {len(classes):,} classes would take too much time and memory.")
-    targets = indicator([[classes.index[key] for key in keys] for keys in train_labels], len(classes))
-    model, unseen = OneVsRestClassifier(LinearSVC(random_state=0)).fit(features, targets), vectorizer.transform(texts)
-    chosen = []
-    for start in range(0, unseen.shape[0], _ROWS_AT_ONCE):
-        margins = torch.from_numpy(model.decision_function(unseen[start : start + _ROWS_AT_ONCE]))
-        chosen += class_numbers(decide(margins, classes.multilabel))
-    return chosen

@@ -1,5 +1,6 @@
 """Image classification, with a vision transformer."""
 
+from triptych.lazy import lazy_names
 from triptych.registry import TaskSpec
 
 SPEC = TaskSpec(
@@ -7,7 +8,11 @@ SPEC = TaskSpec(
     data=f"{__name__}.data.ImageData",
     module=f"{__name__}.module.ImageModule",
     predictor=f"{__name__}.predictor.ImagePredictor",
-    scorer=f"{__name__}.module.ImageScorer",
+    scorer=f"{__name__}.scorer.ImageScorer",
     families={"vit": f"{__name__}.vit.VIT", "dinov2": f"{__name__}.vit.DINOV2"},
     shares_encoder=True,
+)
+
+__getattr__ = lazy_names(
+    __name__, ImageData="data", ImageOptions="reader", ImageModule="module", ImageTaskConfig="module"
 )

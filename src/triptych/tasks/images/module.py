@@ -1,33 +1,22 @@
-"""Training and scoring an image classifier."""
+"""The LightningModule of an image classifier: its forward pass, its loss and its metrics."""
 
 import math
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-import torch
-from PIL import Image
 from torch import Tensor, nn
+from torchmetrics import MeanAbsoluteError, MeanSquaredError, Metric, SpearmanCorrCoef
+from torchmetrics.classification import MulticlassAccuracy, MultilabelExactMatch, MultilabelF1Score
 
 from triptych.data.loader import Batch
-from triptych.errors import InputError
-from triptych.tasks.classification.module import ClassificationConfig, ClassificationModule
-from triptych.tasks.classification.regression import RegressionScorer
-from triptych.tasks.classification.scorer import ClassificationScorer, HeadScorer
-from triptych.tasks.classification.scores import TOP_K_ACCURACY
-from triptych.tasks.images.model import (
-    ImageDescription,
-    ImageEmbedding,
-    VisionTransformer,
-    VisionTransformerConfig,
-    Whitening,
-    resized_grid,
-)
-from triptych.tasks.images.pixels import to_image, with_margin
-from triptych.tasks.images.predictor import ImagePredictor
+from triptych.tasks.classification.config import PLAIN_SETTINGS, UNUSED_RULES, ClassificationConfig
+from triptych.tasks.classification.losses import binary_cross_entropy, cross_entropy, squared_error
+from triptych.tasks.classification.metrics import MacroF1, quietly
+from triptych.tasks.classification.scores import TOP_K, TOP_K_ACCURACY
+from triptych.tasks.images.model import ImageDescription, ImageEmbedding, VisionTransformer, VisionTransformerConfig
+from triptych.tasks.images.start import ImageStart
+from triptych.training.module import TaskModule
 from triptych.training.unused import Rule, needs
-
-_IMAGES_FOR_WHITENING = 1000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,16 +24,49 @@ class ImageTaskConfig(ClassificationConfig, VisionTransformerConfig):
     """A vision transformer and its training."""
 
 
-class ImageModule(ClassificationModule[ImageTaskConfig, ImageDescription]):
-    config_type = ImageTaskConfig
+class ImageModule(TaskModule[ImageTaskConfig, ImageDescription]):
+    """Gives an image one class, several classes or a number, as its data has."""
+
+    config_type, start_type, plain_settings = ImageTaskConfig, ImageStart, PLAIN_SETTINGS
     network: VisionTransformer
-    few_shot_preset = "finetune-dinov2.yaml"
-    unused_rules = (
-        *ClassificationModule.unused_rules,
-        needs(r"model\.stem_\w+", "model.stem", "convolutional"),
-        needs(r"data\.augmentation\.alternate_flips", "data.augmentation.flip", hint=" true"),
-        Rule(r"data\.crop_originals", lambda f: f["data.augmentation.crop_scale"] == 1, "nothing is cropped at random"),
-    )
+
+    def forward(self, images: Tensor) -> Tensor:
+        """Takes normalised (batch, channels, size, size) images, and gives (batch, classes) logits."""
+        return self.network(images)
+
+    def summed_loss(self, batch: Batch) -> Tensor:
+        logits, targets = self.outputs_and_targets(batch)
+        classes = self.description.classes
+        if classes.scale:
+            return squared_error(logits, targets)
+        loss = binary_cross_entropy if classes.multilabel else cross_entropy
+        return loss(logits, targets, self.config.label_smoothing, self.class_weights)
+
+    @staticmethod
+    def build_metrics(description: ImageDescription) -> dict[str, Metric]:
+        classes, count = description.classes, len(description.classes)
+        if classes.scale:
+            errors = {"rmse": MeanSquaredError(squared=False), "mae": MeanAbsoluteError()}
+            return errors | {"spearman": quietly(SpearmanCorrCoef)}
+        if classes.multilabel:
+            f1 = {"macro_f1": MacroF1(count), "micro_f1": MultilabelF1Score(count, average="micro")}
+            return {"accuracy": MultilabelExactMatch(count), **f1}
+        metrics: dict[str, Metric] = {
+            "accuracy": MulticlassAccuracy(count, average="micro"),
+            "macro_f1": MacroF1(count),
+        }
+        if count > TOP_K:
+            metrics[TOP_K_ACCURACY] = MulticlassAccuracy(count, top_k=TOP_K, average="micro")
+        return metrics
+
+    @property
+    def class_weights(self) -> Tensor | None:
+        return self.description.classes.balanced_weights if self.config.class_weights == "balanced" else None
+
+    def tokens_in(self, batch: Batch) -> int:
+        # A network of the user's need not have the built-in embedding.
+        embeddings = (part.visibility for part in self.network.modules() if isinstance(part, ImageEmbedding))
+        return len(batch["inputs"]) * next((math.prod(own.grid or ()) + own.global_tokens for own in embeddings), 0)
 
     def set_up(self, data: Any, network: nn.Module | None) -> None:
         super().set_up(data, network)
@@ -52,46 +74,9 @@ class ImageModule(ClassificationModule[ImageTaskConfig, ImageDescription]):
         if changes := getattr(getattr(data, "options", None), "augmentation", None):
             self.description = replace(self.description, trained_with_flips=changes.flip)
 
-    def tokens_in(self, batch: Batch) -> int:
-        return len(batch["inputs"]) * self._tokens * (self._features is None)
-
-    def measure_data(self, data: Any) -> None:
-        for layer in self.network.modules():
-            if isinstance(layer, Whitening) and not layer.is_fitted:
-                if data is None:
-                    raise InputError("model.stem_whitening measures the training images: give fit the DataModule.")
-                rows = data.corpus.splits["train"]
-                examples = data.examples(rows[:: 1 + len(rows) // _IMAGES_FOR_WHITENING])
-                layer.fit(self.description.image.normalise(torch.tensor(example.input)) for example in examples)
-
-    def fit_positions(self, table: Tensor, count: int) -> Tensor:
-        return resized_grid(table, math.isqrt(count))
-
-    @property
-    def _tokens(self) -> int:
-        # A network of the user's need not have the built-in embedding.
-        embeddings = (part.visibility for part in self.network.modules() if isinstance(part, ImageEmbedding))
-        return next((math.prod(found.grid or ()) + found.global_tokens for found in embeddings), 0)
-
-
-class _OnImages(HeadScorer[ImagePredictor]):
-    @classmethod
-    def options_for(cls, data: Any) -> tuple[str, ...]:
-        return ("average_flips", "no_baseline") if data.pretrained else ("average_flips",)
-
-    def shown(self, item: np.ndarray) -> Image.Image:
-        # A run keeps some as files to predict on, which must not be cropped a second time.
-        return to_image(with_margin(item, self.predictor.description.image.center_crop))
-
-
-class ImageRegressionScorer(_OnImages, RegressionScorer[ImagePredictor]):
-    pass
-
-
-class ImageScorer(_OnImages, ClassificationScorer[ImagePredictor]):
-    reports_top_k = True
-    constant_metrics = (TOP_K_ACCURACY,)
-
-    @classmethod
-    def suited_to(cls, description: ImageDescription) -> type[HeadScorer[ImagePredictor]]:
-        return ImageRegressionScorer if description.classes.scale else cls
+    unused_rules = (
+        *UNUSED_RULES,
+        needs(r"model\.stem_\w+", "model.stem", "convolutional"),
+        needs(r"data\.augmentation\.alternate_flips", "data.augmentation.flip", hint=" true"),
+        Rule(r"data\.crop_originals", lambda f: f["data.augmentation.crop_scale"] == 1, "nothing is cropped at random"),
+    )

@@ -1,5 +1,8 @@
 """Any set of the tasks that have an encoder, trained at once around a shared one."""
 
+from triptych.lazy import lazy_names
 from triptych.registry import TaskSpec
 
 SPEC = TaskSpec(name="joint", data=f"{__name__}.data.JointData", module=f"{__name__}.module.JointModule")
+
+__getattr__ = lazy_names(__name__, JointData="data", JointOptions="data", JointModule="module", JointConfig="module")

@@ -1,5 +1,6 @@
 """Any set of the tasks at once, around one encoder stack."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, make_dataclass, replace
 from typing import Any
 
@@ -7,13 +8,13 @@ import numpy as np
 from torch import Tensor, nn
 
 from triptych.core import CoreConfig, Stack
-from triptych.data.loader import Batch
+from triptych.data.loader import Batch, PlannedData
 from triptych.errors import require_range
 from triptych.inference.scoring import LOSS, Evaluation, Metric
 from triptych.registry import TaskSpec
 from triptych.tasks.joint.data import MEMBERS, section, with_members
 from triptych.training.module import ModuleData, TaskModule
-from triptych.training.step import TrainingConfig
+from triptych.training.task_config import TrainingConfig
 
 _SHARED = ["core", *(shared.name for shared in fields(TrainingConfig))]
 _FINE_TUNING = ["pretrained", "frozen_layers", "lora", "probe_first"]
@@ -70,6 +71,9 @@ class JointModule(TaskModule[Any, Any]):
     def forward(self, task: str, *inputs: Any, **options: Any) -> Any:
         return self.members[task](*inputs, **options)
 
+    def summed_loss(self, batch: Batch) -> Tensor:
+        return self.batch_loss(batch)
+
     def batch_loss(self, batch: Batch) -> Tensor:
         return getattr(self.config, batch["task"]).loss_weight * self.members[batch["task"]].batch_loss(batch)
 
@@ -84,7 +88,11 @@ class JointModule(TaskModule[Any, Any]):
         own = [replace(m, name=f"{task}/{m.name}") for task, member in self.members.items() for m in member.metrics]
         return [Metric("score", higher_is_better=True), replace(LOSS, per_token=any(m.per_token for m in own)), *own]
 
-    def combine(self, parts: dict[str, Evaluation]) -> Evaluation:
+    @property
+    def main_metrics(self) -> list[str]:
+        return [f"{task}/{member.metrics[0].name}" for task, member in self.members.items()]
+
+    def combine(self, parts: dict[str, Evaluation], rows: Sequence[int], data: PlannedData | None) -> Evaluation:
         """Beside each task's metrics: `score`, the mean of their main ones from 0 to 1, and their mean loss."""
         main = {task: self.members[task].metrics[0] for task in parts}
         shares = {task: part.metrics[main[task].name] / main[task].scale for task, part in parts.items()}

@@ -1,5 +1,6 @@
 """Generated problems that each test one ability of a causal model."""
 
+from triptych.lazy import lazy_names
 from triptych.registry import TaskSpec
 
 SPEC = TaskSpec(
@@ -7,5 +8,7 @@ SPEC = TaskSpec(
     data=f"{__name__}.data.ProbeData",
     module=f"{__name__}.module.ProbeModule",
     predictor=f"{__name__}.predictor.ProbePredictor",
-    scorer=f"{__name__}.module.ProbeScorer",
+    scorer=f"{__name__}.scorer.ProbeScorer",
 )
+
+__getattr__ = lazy_names(__name__, ProbeData="data", ProbeOptions="data", ProbeModule="module", ProbeConfig="module")

@@ -1,22 +1,19 @@
-"""Training on a probe, and scoring it at each length."""
+"""The LightningModule of a probe. Its metric is the share of right answers at each length."""
 
-import math
-from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from typing import NamedTuple
+from functools import partial
 
-import numpy as np
-import torch
 import torch.nn.functional as F
+from torch import Tensor, nn
 
+from triptych.data.loader import Batch
 from triptych.data.options import DataOptions
-from triptych.data.reader import Example
-from triptych.inference.scoring import LOSS, Metric, Scorer
 from triptych.nn.config import TextModelConfig
-from triptych.tasks.probes.predictor import ProbeDescription, ProbePredictor
+from triptych.nn.token_loss import Head, features_alone, summed_token_loss, without_padding
+from triptych.tasks.probes.predictor import ProbeDescription
 from triptych.tasks.probes.problems import NO_ANSWER
-from triptych.tasks.text import TokenModule
-from triptych.training.module import SmoothedConfig
+from triptych.training.module import TaskModule
+from triptych.training.task_config import NO_SMOOTHING, SmoothedConfig
 from triptych.training.unused import Rule
 
 _FOR_FILES = {option.name for option in fields(DataOptions)} - {"path", "split_seed", "num_workers"}
@@ -30,45 +27,28 @@ class ProbeConfig(SmoothedConfig, TextModelConfig):
     """Share of the answer's probability that is spread over all symbols."""
 
 
-class ProbeModule(TokenModule[ProbeConfig, ProbeDescription]):
-    config_type = ProbeConfig
-    causal_key = "inputs"
-    ignored = NO_ANSWER
+class ProbeModule(TaskModule[ProbeConfig, ProbeDescription]):
+    """A causal model that learns only from the places that have an answer."""
+
+    config_type, plain_settings, causal_key = ProbeConfig, NO_SMOOTHING, "inputs"
+
+    def forward(self, tokens: Tensor, head: Head = F.linear) -> Tensor:
+        """Takes (batch, tokens) ids, and gives (batch, tokens, vocabulary) logits, or what `head` makes of them."""
+        return self.network(tokens, head)
+
+    def summed_loss(self, batch: Batch) -> Tensor:
+        # As the head, the cross-entropy takes a few tokens at a time, and never holds all their logits.
+        smoothing = self.config.label_smoothing
+        loss = partial(summed_token_loss, targets=batch["targets"], ignored=NO_ANSWER, smoothing=smoothing)
+        return self(batch["inputs"], loss)
+
+    def loss_terms(self, batch: Batch) -> Tensor:
+        return (batch["targets"] != NO_ANSWER).sum()
+
+    def outputs_and_targets(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        return without_padding(self(batch["inputs"]), batch["targets"], NO_ANSWER)
+
+    def causal_outputs(self, network: nn.Module, batch: Batch) -> Tensor:
+        return network(batch["inputs"], features_alone)
+
     unused_rules = (Rule(rf"data\.({'|'.join(_FOR_FILES)})", bool, "a probe's data is generated", refuses=True),)
-
-
-class ProbeRecord(NamedTuple):
-    length: int
-    answers: int
-    right: int
-    loss: float
-
-
-class ProbeScorer(Scorer[ProbePredictor, ProbeRecord]):
-    """`accuracy` and the loss are at the trained length, so longer examples play no part in choosing a model."""
-
-    metrics = (Metric("accuracy", higher_is_better=True), LOSS)
-
-    @classmethod
-    def metrics_for(cls, description: ProbeDescription) -> Sequence[Metric]:
-        names, unit = description.probe.accuracies, description.probe.unit
-        return [*(Metric(names[n], higher_is_better=True, length=(n, unit)) for n in names), LOSS]
-
-    def records(self, examples: list[Example]) -> list[ProbeRecord]:
-        probe, records = self.predictor.description.probe, []
-        sequences = [self.predictor.encode(example.input) for example in examples]
-        for tokens, logits in zip(sequences, self.predictor.logits(sequences, self.batch_size), strict=True):
-            answers = torch.from_numpy(probe.scored(tokens))
-            counts = int((answers != NO_ANSWER).sum()), int((logits.argmax(-1) == answers).sum())
-            loss = F.cross_entropy(logits, answers, ignore_index=NO_ANSWER, reduction="sum")
-            records.append(ProbeRecord(probe.length_of(tokens), *counts, float(loss)))
-        return records
-
-    def score(self, records: Sequence[ProbeRecord]) -> dict[str, float]:
-        probe, table, scores = self.predictor.description.probe, np.array(records), dict[str, float]()
-        for length, name in probe.accuracies.items():
-            _, answers, right, loss = table[table[:, 0] == length].sum(0).tolist()
-            if answers:
-                accuracy = math.nan if math.isnan(loss) else right / answers  # The largest of NaNs is no answer.
-                scores |= {name: accuracy} | ({LOSS.name: loss / answers} if length == probe.length else {})
-        return scores

@@ -1,5 +1,6 @@
 """Translation, with an encoder and a decoder."""
 
+from triptych.lazy import lazy_names
 from triptych.registry import TaskSpec
 
 SPEC = TaskSpec(
@@ -7,7 +8,15 @@ SPEC = TaskSpec(
     data=f"{__name__}.data.TranslationData",
     module=f"{__name__}.module.TranslationModule",
     predictor=f"{__name__}.predictor.TranslationPredictor",
-    scorer=f"{__name__}.module.TranslationScorer",
+    scorer=f"{__name__}.scorer.TranslationScorer",
     families={"t5": f"{__name__}.t5.T5", "umt5": f"{__name__}.t5.UMT5", "marian": f"{__name__}.marian.MARIAN"},
     shares_encoder=True,
+)
+
+__getattr__ = lazy_names(
+    __name__,
+    TranslationData="data",
+    TranslationOptions="reader",
+    TranslationModule="module",
+    TranslationTaskConfig="module",
 )

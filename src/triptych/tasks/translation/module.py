@@ -1,32 +1,17 @@
-"""Training a translator, and scoring it with sacrebleu's BLEU and chrF against the references as written."""
+"""The LightningModule of a translator. Its metrics are sacrebleu's BLEU and chrF, which `scorer.py` computes."""
 
-import itertools
-import json
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields, replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from functools import partial
 
-import numpy as np
-from sacrebleu.metrics import BLEU, CHRF
+import torch.nn.functional as F
+from torch import Tensor, nn
 
-from triptych.data.reader import Example
-from triptych.inference.scoring import (
-    RESAMPLES,
-    TOKEN_LOSS,
-    Evaluation,
-    Metric,
-    Sample,
-    Scorer,
-    of_test,
-    resampled_intervals,
-)
-from triptych.inspection.subjects import Subject
-from triptych.nn.beam import SearchConfig
-from triptych.tasks.text import TokenModule
+from triptych.data.loader import Batch
+from triptych.nn.token_loss import Head, features_alone, summed_token_loss, without_padding
 from triptych.tasks.translation.model import TranslationDescription, TranslatorConfig
-from triptych.tasks.translation.predictor import TranslationPredictor
-from triptych.training.evaluation_data import EvaluationData
-from triptych.training.module import SmoothedConfig
+from triptych.training.added_metrics import AddedMetrics
+from triptych.training.module import TaskModule
+from triptych.training.task_config import NO_SMOOTHING, SmoothedConfig
 from triptych.training.unused import Rule
 
 
@@ -34,11 +19,37 @@ from triptych.training.unused import Rule
 class TranslationTaskConfig(SmoothedConfig, TranslatorConfig):
     """A translator and its training."""
 
+    metrics: AddedMetrics = None
+    """More torchmetrics classes to report against the first reference, such as [TranslationEditRate]."""
 
-class TranslationModule(TokenModule[TranslationTaskConfig, TranslationDescription]):
-    config_type = TranslationTaskConfig
-    batch_keys = ("source", "target", "expected")
-    causal_key = "target"
+
+class TranslationModule(TaskModule[TranslationTaskConfig, TranslationDescription]):
+    """Learns to write each token of a target from the source and the target's earlier tokens."""
+
+    config_type, plain_settings = TranslationTaskConfig, NO_SMOOTHING
+    batch_keys, causal_key = ("source", "target", "expected"), "target"
+
+    def forward(self, source: Tensor, target: Tensor, head: Head = F.linear) -> Tensor:
+        """Takes padded ids, and gives (batch, target tokens, vocabulary) logits of each target token's successor."""
+        return self.network(source, target, head)
+
+    def summed_loss(self, batch: Batch) -> Tensor:
+        # As the head, the cross-entropy takes a few tokens at a time, and never holds all their logits.
+        smoothing = self.config.label_smoothing
+        loss = partial(
+            summed_token_loss, targets=batch["expected"], ignored=self.description.control.pad, smoothing=smoothing
+        )
+        return self(batch["source"], batch["target"], loss)
+
+    def loss_terms(self, batch: Batch) -> Tensor:
+        return (batch["expected"] != self.description.control.pad).sum()
+
+    def outputs_and_targets(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        return without_padding(self(batch["source"], batch["target"]), batch["expected"], self.description.control.pad)
+
+    def causal_outputs(self, network: nn.Module, batch: Batch) -> Tensor:
+        return network(batch["source"], batch["target"], features_alone)
+
     unused_rules = (
         Rule(
             r"model\.search\.length_penalty",
@@ -46,124 +57,3 @@ class TranslationModule(TokenModule[TranslationTaskConfig, TranslationDescriptio
             "the beam holds one hypothesis",
         ),
     )
-
-    @property
-    def ignored(self) -> int:  # type: ignore[override]
-        return self.description.control.pad
-
-
-class TranslationScores(NamedTuple):
-    metrics: dict[str, float]
-    signatures: dict[str, str]
-    intervals: dict[str, list[float]]
-
-
-def _scoring_in_floats(metric: Any) -> Any:
-    """sacrebleu cannot average resamples of which some score 0, a float, and others a float32."""
-    compute = metric._compute_score_from_stats
-
-    def as_float(stats: Any) -> Any:
-        score = compute(stats)
-        score.score = float(score.score)
-        return score
-
-    metric._compute_score_from_stats = as_float
-    return metric
-
-
-def _streams(references: Sequence[str | Sequence[str]]) -> list[Any]:
-    """sacrebleu takes the first reference of every sentence, then the second, with None where one has no more."""
-    return list(itertools.zip_longest(*([given] if isinstance(given, str) else given for given in references)))
-
-
-def _metrics(bleu_tokenizer: str) -> dict[str, Any]:
-    # `force` only silences a warning about text that is already tokenised.
-    return {"bleu": BLEU(tokenize=bleu_tokenizer, force=True), "chrf": CHRF()}
-
-
-def score_translations(
-    translations: Sequence[str], references: Sequence[str | Sequence[str]], bleu_tokenizer: str, *, resamples: int = 1
-) -> TranslationScores:
-    """A sentence has one reference or several. With more than one resample, also gives bootstrap 95% intervals."""
-    streams, scores = _streams(references), TranslationScores({}, {}, {})
-    for name, metric in _metrics(bleu_tokenizer).items():
-        score = _scoring_in_floats(metric).corpus_score(translations, streams, n_bootstrap=resamples)
-        scores.metrics[name] = score.score
-        scores.signatures[name] = str(metric.get_signature())
-        if resamples > 1:
-            formatted = json.loads(score.format(width=6, signature=scores.signatures[name], is_json=True))
-            margin = formatted.get("confidence_var", 0.0)  # sacrebleu leaves it out if every resample scores 0.
-            scores.intervals[name] = [max(0.0, score.score - margin), min(100.0, score.score + margin)]
-    return scores
-
-
-class Translated(NamedTuple):
-    text: str
-    references: list[str]
-    loss: float
-    """Of the first reference, summed over its tokens."""
-    tokens: int
-
-
-class TranslationScorer(Scorer[TranslationPredictor, Translated]):
-    metrics = (*(Metric(name, higher_is_better=True, decimals=2, scale=100) for name in ("bleu", "chrf")), TOKEN_LOSS)
-    options = ("prefix", *(option.name for option in fields(SearchConfig)))
-    _scored = 0
-
-    def records(self, examples: list[Example]) -> list[Translated]:
-        predictor, search = self.predictor, {name: value for name, value in self.chosen.items() if name != "prefix"}
-        # Greedy search ranks checkpoints well enough.
-        config = replace(predictor.config.search, **({"beam_size": 1} if self.quick else search))
-        sources = predictor.encode([example.input for example in examples], self._scored + 1, self.chosen.get("prefix"))
-        targets = predictor.tokenizer.for_targets.encode([example.target for example in examples])
-        beams = predictor.search(sources, config, self.batch_size)
-        losses = predictor.losses(sources, targets, self.batch_size)
-        self._scored += len(examples)
-        return [
-            Translated(beam[0][0], example.references, *loss)
-            for beam, example, loss in zip(beams, examples, losses, strict=True)
-        ]
-
-    def score(self, records: Sequence[Translated]) -> dict[str, float]:
-        return self.evaluation(records).metrics
-
-    def evaluation(self, records: Sequence[Translated]) -> Evaluation:
-        scores = self._sacrebleu(records)
-        loss = sum(record.loss for record in records) / sum(record.tokens for record in records)
-        return Evaluation(scores.metrics | {"loss": loss}, signatures=scores.signatures)
-
-    def report(self, records: Sequence[Translated], data: EvaluationData) -> dict[str, Any]:
-        if data.groups is not None:  # sacrebleu resamples single sentences.
-            intervals = resampled_intervals(len(records), self.resampler(records), data.groups)
-            return {"intervals": {name: intervals[name] for name in ("bleu", "chrf")}}
-        scores = self._sacrebleu(records, RESAMPLES)
-        return {"intervals": scores.intervals, "signatures": of_test(scores.signatures)}
-
-    def resampler(self, records: Sequence[Translated]) -> Callable[[np.ndarray], dict[str, float]]:
-        texts, streams = [record.text for record in records], _streams([record.references for record in records])
-        metrics = _metrics(self.predictor.description.bleu_tokenizer)
-        # Scoring the texts again for each resample would take minutes, and sacrebleu has no public way around that.
-        counts = {name: np.array(metric._extract_corpus_statistics(texts, streams)) for name, metric in metrics.items()}
-        sums = np.array([(record.loss, record.tokens) for record in records])
-
-        def measure(rows: np.ndarray) -> dict[str, float]:
-            totals = {name: counts[name][rows].sum(0).tolist() for name in metrics}
-            scores = {name: metric._compute_score_from_stats(totals[name]).score for name, metric in metrics.items()}
-            return scores | {"loss": np.divide(*sums[rows].sum(0))}
-
-        return measure
-
-    def samples(self, examples: list[Example], records: list[Translated]) -> list[Sample]:
-        pairs = zip(examples, records, strict=True)
-        return [{"input": given.input, "expected": given.target, "predicted": found.text} for given, found in pairs]
-
-    def subject(self, example: Example) -> Subject:
-        return self.predictor.subject(example.input, example.target)
-
-    def panel(self, sample: Sample) -> tuple[Subject, str]:
-        """It follows the reference, so that its pictures have the same rows from step to step."""
-        return self.predictor.subject(sample["input"], sample["expected"]), sample["predicted"]
-
-    def _sacrebleu(self, records: Sequence[Translated], resamples: int = 1) -> TranslationScores:
-        texts, references = [record.text for record in records], [record.references for record in records]
-        return score_translations(texts, references, self.predictor.description.bleu_tokenizer, resamples=resamples)

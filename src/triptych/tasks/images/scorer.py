@@ -1,0 +1,36 @@
+"""Scoring an image model."""
+
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from triptych.tasks.classification.regression import RegressionScorer
+from triptych.tasks.classification.scorer import ClassificationScorer, HeadScorer
+from triptych.tasks.classification.scores import TOP_K_ACCURACY
+from triptych.tasks.images.model import ImageDescription
+from triptych.tasks.images.pixels import to_image, with_margin
+from triptych.tasks.images.predictor import ImagePredictor
+
+
+class _OnImages(HeadScorer[ImagePredictor]):
+    @classmethod
+    def options_for(cls, data: Any) -> tuple[str, ...]:
+        return ("average_flips", "no_baseline") if data.pretrained else ("average_flips",)
+
+    def shown(self, item: np.ndarray) -> Image.Image:
+        # A run keeps some as files to predict on, which must not be cropped a second time.
+        return to_image(with_margin(item, self.predictor.description.image.center_crop))
+
+
+class ImageRegressionScorer(_OnImages, RegressionScorer[ImagePredictor]):
+    pass
+
+
+class ImageScorer(_OnImages, ClassificationScorer[ImagePredictor]):
+    reports_top_k = True
+    constant_metrics = (TOP_K_ACCURACY,)
+
+    @classmethod
+    def suited_to(cls, description: ImageDescription) -> type[HeadScorer[ImagePredictor]]:
+        return ImageRegressionScorer if description.classes.scale else cls

@@ -1,0 +1,156 @@
+"""Scoring a language model, from one record for each window of its text."""
+
+import itertools
+import logging
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from triptych.data.corpus import encode_texts
+from triptych.data.reader import Example, Group
+from triptych.data.tokenizer import Tokenizer
+from triptych.errors import InputError
+from triptych.inference.scoring import TOKEN_LOSS, Metric, Sample, Scorer, resampled_intervals
+from triptych.inspection.subjects import Subject
+from triptych.nn.sampling import SamplingConfig
+from triptych.nn.tokens import Tokens
+from triptych.tasks.language_model.data import STARTS
+from triptych.tasks.language_model.model import inputs_and_targets, pack
+from triptych.tasks.language_model.predictor import LanguagePredictor, WindowRecord
+from triptych.training.evaluation_data import EvaluationData, with_description
+
+logger = logging.getLogger(__name__)
+
+_LARGEST_EXPONENT, _WINDOWS_AT_ONCE = 700, 256
+_PROMPT_TOKENS, _NEW_TOKENS = 6, 16
+
+
+class LanguageScorer(Scorer[LanguagePredictor, WindowRecord]):
+    """Its examples are windows. A window's target is how many of its first predictions are context only."""
+
+    metrics = (Metric("perplexity", higher_is_better=False, decimals=2, per_token=True), TOKEN_LOSS)
+    options = ("stride",)
+    _bytes = 0
+    """Of the text that `prepare` has seen."""
+
+    @property
+    def stride(self) -> int:
+        return self.chosen.get("stride", self.predictor.description.max_length)
+
+    def prepare(self, examples: Iterable[Example]) -> Iterator[Example]:
+        size, end = self.predictor.description.max_length, self.predictor.description.control.end
+        if not 1 <= self.stride <= size:
+            raise InputError(f"--stride must be from 1 to the window's {size:,} tokens (--data.max_length).")
+
+        group: Group = ""
+
+        def passages() -> Iterator[tuple[list[int], bool]]:
+            nonlocal group  # A window counts to the group of the passage in which it ends.
+            for_tokens, others = itertools.tee(examples)
+            encoded = encode_texts(self.predictor.tokenizer, (example.input for example in for_tokens))
+            for tokens, example in zip(encoded, others, strict=True):
+                self._bytes += len(example.input.encode())
+                group = example.group
+                yield tokens, example.target == STARTS
+
+        for number, window in enumerate(pack(passages(), size, end, self.stride, self.predictor.description.opening)):
+            yield Example("", window, size - self.stride if number else 0, group)
+
+    def records(self, examples: list[Example]) -> list[WindowRecord]:
+        return [
+            record
+            for context, group in itertools.groupby(examples, lambda example: example.target)
+            for record in self.predictor.record_windows([example.input for example in group], self.batch_size, context)
+        ]
+
+    def score(self, records: Sequence[WindowRecord]) -> dict[str, float]:
+        total, tokens = _sums(records).sum(0).tolist()
+        scores = {"perplexity": self._perplexity(records), "loss": total / tokens}
+        return scores | ({"bits_per_byte": total / math.log(2) / self._bytes} if self._bytes else {})
+
+    def _perplexity(self, records: Sequence[WindowRecord]) -> float:
+        metric = self.build_metrics()["perplexity"].set_dtype(torch.float64)
+        metric.sync_on_compute = False  # Every rank holds all the records.
+        for start in range(0, len(records), _WINDOWS_AT_ONCE):
+            losses = np.concatenate([record.losses for record in records[start : start + _WINDOWS_AT_ONCE]])
+            # A record keeps no logits. The right token against all the others has the same probability.
+            right = -torch.from_numpy(losses).double().clamp(0, _LARGEST_EXPONENT)
+            logits = torch.stack([right, torch.log1p(-right.exp())], dim=-1)
+            metric.update(logits[None], torch.zeros(1, len(right), dtype=torch.long))
+        return float(metric.compute())
+
+    def loss_at(self, length: int, windows: list[Example]) -> float:
+        """Cuts the same tokens into longer windows, so that the losses can be compared."""
+        predictor = with_description(self.predictor, {"max_length": length})
+        data, passages = predictor.description, [(window.input[1:], False) for window in windows]
+        longer = list(pack(passages, length, data.control.end, None, data.opening))
+        total, tokens = _sums(predictor.record_windows(longer)).sum(0).tolist()
+        return total / tokens
+
+    def report(self, records: Sequence[WindowRecord], data: EvaluationData) -> dict[str, Any]:
+        (losses, tokens), size = _sums(records).T, self.predictor.description.max_length
+        if (count := int(tokens.sum())) < size:
+            logger.warning(f"The text has only {count:,} tokens, so it does not fill a window of {size:,}.")
+        found = resampled_intervals(
+            len(losses), lambda rows: {"loss": losses[rows].sum() / tokens[rows].sum()}, data.groups
+        )
+        return {
+            "intervals": {"perplexity": np.exp(np.minimum(found["loss"], _LARGEST_EXPONENT)).tolist()},
+            "loss_by_position": _by_position(records),
+            "data": {"tokens": count, "bytes": self._bytes, "stride": self.stride},
+        }
+
+    def resampler(self, records: Sequence[WindowRecord]) -> Callable[[np.ndarray], dict[str, float]]:
+        sums = _sums(records)
+        tokens_in_a_byte = sums[:, 1].sum() / max(1, self._bytes)
+
+        def measure(rows: np.ndarray) -> dict[str, float]:
+            loss = np.divide(*sums[rows].sum(0))
+            bits = loss * tokens_in_a_byte / math.log(2)
+            return {"perplexity": math.exp(min(loss, _LARGEST_EXPONENT)), "loss": loss, "bits_per_byte": bits}
+
+        return measure
+
+    def samples(self, examples: list[Example], records: list[WindowRecord]) -> list[Sample]:
+        tokenizer, end = self.predictor.tokenizer, self.predictor.description.control.end
+        parts = [_prompt_and_rest(example.input.tolist(), end, tokenizer) for example in examples]
+        prompts: dict[int, Tokens] = dict(enumerate(prompt for prompt, _ in parts))
+        found = self.predictor.generate(prompts, SamplingConfig(max_new_tokens=_NEW_TOKENS))
+        texts = (tokenizer.decode([prompt, rest, found[i].tokens]) for i, (prompt, rest) in enumerate(parts))
+        return [dict(zip(("input", "expected", "predicted"), three, strict=True)) for three in texts]
+
+    def subject(self, example: Example) -> Subject:
+        return Subject((inputs_and_targets([example.input])[0],), {}, str)
+
+    def panel(self, sample: Sample) -> tuple[Subject, str]:
+        subject = self.predictor.subject(f"{sample['input']}{sample['expected']}".strip() or ".")
+        return subject, subject.predict()
+
+
+def _sums(records: Sequence[WindowRecord]) -> np.ndarray:
+    """Each window's summed loss, and its number of scored tokens."""
+    return np.array([(record.losses.sum(dtype=np.float64), len(record.losses)) for record in records])
+
+
+def _by_position(records: Sequence[WindowRecord]) -> list[dict[str, Any]]:
+    """The mean loss at each position of a window. At position n, a token is predicted from the n before it."""
+    sums, counts = np.zeros((2, max(context + len(losses) for context, losses in records)))
+    for context, losses in records:
+        sums[context : context + len(losses)] += losses
+        counts[context : context + len(losses)] += 1
+    return [{"position": i + 1, "loss": float(sums[i] / counts[i]), "tokens": int(counts[i])} for i in range(len(sums))]
+
+
+def _prompt_and_rest(window: list[int], separator: int, tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
+    """Of the first document that starts in a window or, if none does, of the window. Cut between words if it can be."""
+    starts_here = separator in window[:-1]
+    text = window[window.index(separator) + 1 :] if starts_here else window
+    text = text[: text.index(separator, 1)] if separator in text[1:] else text
+    spaces = [i for i, piece in enumerate(tokenizer.decode([[token] for token in text])) if piece[:1].isspace()]
+    first = spaces[0] if spaces and not starts_here else 0
+    least = first + min(_PROMPT_TOKENS, math.ceil((len(text) - first) / 2))
+    cut = next((place for place in spaces if place >= least), least)
+    return text[first:cut], text[cut : cut + _NEW_TOKENS]

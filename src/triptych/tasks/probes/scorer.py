@@ -1,0 +1,51 @@
+"""Scoring a probe at each length."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from triptych.data.reader import Example
+from triptych.inference.scoring import LOSS, Metric, Scorer
+from triptych.tasks.probes.predictor import ProbeDescription, ProbePredictor
+from triptych.tasks.probes.problems import NO_ANSWER
+
+
+class ProbeRecord(NamedTuple):
+    length: int
+    answers: int
+    right: int
+    loss: float
+
+
+class ProbeScorer(Scorer[ProbePredictor, ProbeRecord]):
+    """`accuracy` and the loss are at the trained length, so longer examples play no part in choosing a model."""
+
+    metrics = (Metric("accuracy", higher_is_better=True), LOSS)
+
+    @classmethod
+    def metrics_for(cls, description: ProbeDescription) -> Sequence[Metric]:
+        names, unit = description.probe.accuracies, description.probe.unit
+        return [*(Metric(names[n], higher_is_better=True, length=(n, unit)) for n in names), LOSS]
+
+    def records(self, examples: list[Example]) -> list[ProbeRecord]:
+        probe, records = self.predictor.description.probe, []
+        sequences = [self.predictor.encode(example.input) for example in examples]
+        for tokens, logits in zip(sequences, self.predictor.logits(sequences, self.batch_size), strict=True):
+            answers = torch.from_numpy(probe.scored(tokens))
+            counts = int((answers != NO_ANSWER).sum()), int((logits.argmax(-1) == answers).sum())
+            loss = F.cross_entropy(logits, answers, ignore_index=NO_ANSWER, reduction="sum")
+            records.append(ProbeRecord(probe.length_of(tokens), *counts, float(loss)))
+        return records
+
+    def score(self, records: Sequence[ProbeRecord]) -> dict[str, float]:
+        probe, table, scores = self.predictor.description.probe, np.array(records), dict[str, float]()
+        for length, name in probe.accuracies.items():
+            _, answers, right, loss = table[table[:, 0] == length].sum(0).tolist()
+            if answers:
+                accuracy = math.nan if math.isnan(loss) else right / answers  # The largest of NaNs is no answer.
+                scores |= {name: accuracy} | ({LOSS.name: loss / answers} if length == probe.length else {})
+        return scores

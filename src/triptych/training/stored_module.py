@@ -1,0 +1,126 @@
+"""What a checkpoint holds beside Lightning's own state, so that it loads without the config or the data."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import TypeAdapter
+
+from triptych.data.tokenizer import Tokenizer
+from triptych.errors import InputError, require
+from triptych.inference.checksums import require_whole_archive
+from triptych.inference.folder import RunFolder
+from triptych.inference.storage import StoredModel
+from triptych.registry import TaskSpec, find_task, require_trust
+from triptych.training.acceleration import number_parameters_as_module_does
+from triptych.training.config_files import find_moved_code
+from triptych.training.fine_tuning import open_origin
+
+_KEY = "triptych_module"
+
+
+@dataclass(frozen=True)
+class StoredData:
+    """All that a module needs to know of its data, as a checkpoint keeps it."""
+
+    spec: TaskSpec
+    seed: int
+    description: Any = None
+    tokenizer: Tokenizer | None = None
+    members: Mapping[str, "StoredData"] = field(default_factory=dict)
+    inherited: StoredModel | None = None
+    new_parts: Sequence[str] = ()
+
+
+def as_plain_values(settings: Any) -> Any:
+    return json.loads(json.dumps(asdict(settings)))
+
+
+def as_config(kind: type, values: Any) -> Any:
+    return TypeAdapter(kind).validate_python(values)
+
+
+def save(module: Any, checkpoint: dict[str, Any]) -> None:
+    start = module.start
+    checkpoint[_KEY] = module.spec.stored | {
+        "model": as_plain_values(module.config),
+        "seed": module.seed,
+        "members": {task: _stored_member(member) for task, member in module.members.items()},
+        "temperatures": module.scoring.temperatures,
+        "network": module.accelerated.network_name,
+        "facts": start.facts,
+        "new_parts": start.new_parts,
+        "base": start.base_digest,
+        "family": start.family,
+        "revisions": start.revisions,
+    }
+    if start.base_digest:
+        for name in start.frozen_weights():
+            checkpoint["state_dict"].pop(f"network.{name}", None)
+            checkpoint["state_dict"].pop(f"average.{name}", None)
+    # A subclass may have saved its arguments, and a checkpoint holds plain values only.
+    key = module.CHECKPOINT_HYPER_PARAMS_KEY
+    saved = checkpoint.get(key, {})
+    checkpoint[key] = {name: saved[name] for name in saved.keys() - {"config", "data", "network"}}
+    if module.device_mesh is None:
+        for state, optimizer in zip(checkpoint.get("optimizer_states", []), module.trainer.optimizers, strict=False):
+            number_parameters_as_module_does(state, optimizer.param_groups, module)
+
+
+def _stored_member(module: Any) -> dict[str, Any]:
+    tokenizer = module.tokenizer
+    stored = {"description": as_plain_values(module.description), "tokenizer": tokenizer and tokenizer.to_json()}
+    if tokenizer and tokenizer.original:
+        # As a tensor, it is loaded with weights_only and is not read until it is needed.
+        stored["original_tokenizer"] = torch.frombuffer(bytearray(tokenizer.original), dtype=torch.uint8)
+    return stored
+
+
+def restore(module: Any, checkpoint: dict[str, Any]) -> None:
+    if not (stored := checkpoint.get(_KEY)):
+        return
+    start, own = module.start, module.accelerated.network_name
+    require(
+        stored["network"] == own,
+        f"This checkpoint is of a {stored['network']}, and the module has a {own}: pass one as `network=`.",
+    )
+    module.scoring.temperatures = stored["temperatures"]
+    start.family, start.facts = stored.get("family") or start.family, stored.get("facts", {})
+    start.revisions = stored.get("revisions") or start.revisions
+    require_same_base(module, checkpoint)
+    if start.base_digest and "state_dict" in checkpoint:  # FSDP2 has loaded it already.
+        checkpoint["state_dict"] = module.state_dict() | checkpoint["state_dict"]
+
+
+def require_same_base(module: Any, checkpoint: dict[str, Any]) -> None:
+    """A checkpoint of LoRA's adapters fits only the weights that they were trained on."""
+    stored, base = checkpoint[_KEY], module.start.base_digest
+    if stored.get("base") != base or (base and stored["model"]["lora"] != as_plain_values(module.config.lora)):
+        raise InputError(
+            f"This checkpoint does not fit the weights of {stored['model'].get('pretrained')} as they now are, or "
+            "these settings of model.lora."
+        )
+
+
+def read(path: Path, *, weights_only: bool, trust_code: bool) -> tuple[dict[str, Any], StoredData] | None:
+    """Gives a checkpoint's `model` settings and what it knows of its data, or None if it has neither."""
+    require_whole_archive(path)
+    if not (stored := torch.load(path, map_location="cpu", weights_only=weights_only, mmap=True).get(_KEY)):
+        return None
+    require_trust(stored, trust_code)
+    run = RunFolder(path.parent.parent)
+    find_moved_code(stored, run.path)
+    spec, members = find_task(stored["task"], stored["task_sha256"]), {}
+    for task, member in stored["members"].items():
+        own = find_task(task) if task else spec
+        description = as_config(own.predictor_type.description_type, member["description"])
+        original = member["original_tokenizer"].numpy().tobytes() if "original_tokenizer" in member else None
+        tokenizer = member["tokenizer"] and Tokenizer.from_json(member["tokenizer"], original)
+        origin = None
+        if stored.get("base"):  # The checkpoint holds the adapters alone.
+            origin = open_origin(stored["model"]["pretrained"], own.name, run, trust_code=trust_code)
+        members[task] = StoredData(own, stored["seed"], description, tokenizer, {}, origin, stored.get("new_parts", ()))
+    return stored["model"], members.get("") or StoredData(spec, stored["seed"], members=members)
