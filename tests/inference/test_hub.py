@@ -86,6 +86,7 @@ def test_a_model_is_fetched_and_then_needs_no_hub(published, tmp_path):
     assert "no cached copy" in unreachable
 
 
+@pytest.mark.slow
 def test_a_run_and_its_successor_record_the_commit_that_they_started_from(published, configs, tmp_path):
     origin = shutil.copytree(published("bert"), tmp_path / "models--org--bert" / "snapshots" / COMMIT)
     for run in (tmp_path / "first", tmp_path / "second"):

@@ -88,6 +88,7 @@ def test_another_setting_is_refused_by_name(sentence_model, settings, named):
     assert named in refusal("predict", sentence_model(**settings))
 
 
+@pytest.mark.slow
 def test_fine_tuning_keeps_the_settings_and_may_read_further(sentence_model, configs):
     folder = sentence_model(encoder={"max_seq_length": 12, "do_lower_case": True}, model=PROMPTED)
     tokenizer = hf.AutoTokenizer.from_pretrained(folder)

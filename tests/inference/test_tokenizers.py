@@ -143,6 +143,7 @@ def test_every_sentence_gets_the_language_code_of_its_line(marian):
         assert whole["score"] == pytest.approx(sum(result["score"] for result in apart) / 2, abs=1e-5)
 
 
+@slow
 def test_a_language_code_that_the_model_lacks_is_refused(marian, configs, tmp_path):
     assert ">>fr<<, which this model lacks: choose among '>>fra<<'" in refusal("predict", marian, "--prefix", ">>fr<<")
     assert "Input 2 has the language code >>x<<" in refusal("predict", marian, stdin=">>deu<< one\n>>x<< two")
@@ -150,7 +151,8 @@ def test_a_language_code_that_the_model_lacks_is_refused(marian, configs, tmp_pa
     assert "data.prefix has the language code" in refusal("train", "-c", configs["translation"], *flags)
 
 
-@pytest.mark.parametrize("has_pairs", [False, pytest.param(True, marks=slow)])
+@slow
+@pytest.mark.parametrize("has_pairs", [False, True])
 def test_fine_tuning_reads_as_the_tokenizer_does(retokenized, configs, tmp_path, has_pairs):
     templates = "[CLS] $A [SEP]", "[CLS] $A [SEP] [CLS]:1 $B:1 [SEP]:1"
     folder = retokenized("bert", *templates, model_max_length=8, truncation_side="left", model_input_names=TYPED)

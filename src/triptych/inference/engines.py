@@ -50,7 +50,9 @@ class OnEngine(Predictor[Any, Any, Any]):
     @staticmethod
     def answers_to_compare(model: Any, inputs: Sequence[Any]) -> list[Any]:
         """Of the original or of the export. A blank input has none."""
-        return [cells[0] for cells in map(model.result_cells, model(list(inputs))) if cells[-1] is not None]
+        # A result starts with its answer and its score, or is a regressor's one value.
+        leading = (model.result_cells(result)[:2] for result in model(list(inputs)))
+        return [cells[0] for cells in leading if cells[-1] is not None]
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Neither its class nor an engine can be pickled, so another process opens the folder anew."""
