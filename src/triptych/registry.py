@@ -6,18 +6,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, reduce
 from operator import getitem
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from triptych.errors import listing, require
 from triptych.plugins import Plugin, entries, is_foreign
-
-if TYPE_CHECKING:
-    from triptych.data.description import Preprocessing
-    from triptych.data.loader import PlannedData
-    from triptych.inference.predictor import Predictor
-    from triptych.inference.published import Family
-    from triptych.inference.scoring import Scorer
-    from triptych.training.module import TaskModule
 
 TASKS = {
     "translation": "triptych.tasks.translation.SPEC",
@@ -35,39 +27,39 @@ class TaskSpec:
     """The classes of a task. One that is given as `module.Name` is imported only when it is needed."""
 
     name: str
-    data: type[PlannedData] | str
+    data: type | str
     """Its LightningDataModule: from files to batches."""
-    module: type[TaskModule] | str
+    module: type | str
     """Its LightningModule: the loss."""
-    predictor: type[Predictor] | str = ""
+    predictor: type | str = ""
     """From inputs to results, for `predict`, `attend`, `export` and the model card."""
-    scorer: type[Scorer] | str = ""
+    scorer: type | str = ""
     """Its metrics, for validation, the test, `evaluate` and `heads`."""
-    families: Mapping[str, Family | str] = field(default_factory=dict)
+    families: Mapping[str, Any] = field(default_factory=dict)
     """The published models that it reads, by the `model_type` of their config.json."""
     shares_encoder: bool = False
     """Whether its network takes an encoder stack as a third argument, as joint training needs."""
 
     @cached_property
-    def data_type(self) -> type[PlannedData]:
+    def data_type(self) -> Any:
         return _resolved(self.data)
 
     @cached_property
-    def module_type(self) -> type[TaskModule]:
+    def module_type(self) -> Any:
         return _resolved(self.module)
 
     @cached_property
-    def predictor_type(self) -> type[Predictor]:
+    def predictor_type(self) -> Any:
         return _resolved(self.predictor)
 
     @cached_property
-    def scorer_type(self) -> type[Scorer]:
+    def scorer_type(self) -> Any:
         return _resolved(self.scorer)
 
-    def scorer_for(self, description: Any) -> type[Scorer]:
+    def scorer_for(self, description: Any) -> Any:
         return self.scorer_type.suited_to(description)
 
-    def family(self, model_type: str) -> Family:
+    def family(self, model_type: str) -> Any:
         return _resolved(self.families[model_type])
 
     @cached_property
@@ -81,7 +73,7 @@ class TaskSpec:
         plugin = self.plugin
         return {"task": plugin.source if plugin else self.name, "task_sha256": plugin and plugin.sha256}
 
-    def build_data(self, options: Any, seed: int = 0, inherited: Preprocessing | None = None) -> PlannedData:
+    def build_data(self, options: Any, seed: int = 0, inherited: Any = None) -> Any:
         data = self.data_type(options, seed, inherited)
         data.spec = self
         return data

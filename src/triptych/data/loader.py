@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
@@ -24,9 +24,6 @@ from triptych.data.workers import fitting_in_shared_memory, spare_cores
 from triptych.private_api import next_batch
 from triptych.registry import TaskSpec, find_task
 from triptych.seeds import seeded_rng
-
-if TYPE_CHECKING:
-    from triptych.data.module import DataModule
 
 logger = logging.getLogger(__name__)
 
@@ -65,7 +62,7 @@ class PlannedData(LightningDataModule, ABC):
 
     @property
     @abstractmethod
-    def members(self) -> "Mapping[str, DataModule[Any, Any]]":
+    def members(self) -> Mapping[str, Any]:
         """The data of each task, by a shard's `task`. A single task's goes by the empty name."""
 
     @property

@@ -1,6 +1,7 @@
 """The `data` section of a config."""
 
-from dataclasses import MISSING, dataclass, field, fields
+from collections.abc import Iterator
+from dataclasses import MISSING, dataclass, field, fields, is_dataclass
 from typing import Any, Literal
 
 from triptych.errors import require, require_range
@@ -29,6 +30,15 @@ def option(default: Any, *roles: Role, former: object = MISSING) -> Any:
 
 def having_role(options: Any, *roles: Role) -> set[str]:
     return {f.name for f in fields(options) if set(roles) & set(f.metadata.get("roles", ["kept"]))}
+
+
+def former_defaults(options: Any, prefix: str) -> Iterator[tuple[str, Any]]:
+    """For the options that a stored config lacks, the values under which its data is read as it was."""
+    for option in fields(options):
+        if "former" in option.metadata:
+            yield prefix + option.name, option.metadata["former"]
+        elif is_dataclass(option.type):
+            yield from former_defaults(option.type, f"{prefix}{option.name}.")
 
 
 @dataclass(frozen=True, kw_only=True)

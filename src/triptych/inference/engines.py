@@ -14,10 +14,10 @@ import torch
 
 from triptych.errors import InputError, require
 from triptych.inference.predictor import Predictor
-from triptych.inference.scoring import FEWEST_EXAMPLES
 from triptych.inference.storage import StoredModel
 from triptych.plugins import Plugin
 
+_FEWEST_INPUTS = 20
 TITLES = {"ctranslate2": "CTranslate2", "onnx": "ONNX Runtime"}
 """By the name of their format, which is also that of their extra."""
 COMPARED = 256
@@ -109,7 +109,7 @@ def measure_agreement(
     pairs = list(zip(*(exported.answers_to_compare(model, inputs) for model in (original, exported)), strict=True))
     require(pairs, f"The export cannot be compared with the original on {source}: all are blank.")
     start, least = f"On {source}", exported.least_agreement
-    caution = " So few say little." * (len(pairs) < FEWEST_EXAMPLES)
+    caution = " So few say little." * (len(pairs) < _FEWEST_INPUTS)
     if isinstance(pairs[0][0], float):  # A regressor's values are never quite equal.
         error = statistics.fmean(abs(ours - theirs) for ours, theirs in pairs)
         spread = statistics.pstdev(ours for ours, _ in pairs)

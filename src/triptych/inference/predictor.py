@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -21,13 +21,11 @@ from triptych.errors import InputError, listing, require
 from triptych.hardware import full_precision
 from triptych.inference.inputs import InputReader
 from triptych.inference.storage import StoredModel, write_model
+from triptych.inspection.answers import Answers
+from triptych.inspection.subjects import Subject
 from triptych.nn.config import ModelConfig
 from triptych.plugins import Plugin
 from triptych.registry import TaskSpec
-
-if TYPE_CHECKING:
-    from triptych.inspection.answers import Answers
-    from triptych.inspection.subjects import Subject
 
 logger = logging.getLogger(__name__)
 
@@ -174,16 +172,16 @@ class Predictor(ABC, Generic[Config, Described, Network]):
         """Those of the cells that a plain line of output shows, for the input line `given`."""
         return cells
 
-    def subject(self, item: Any) -> "Subject":
+    def subject(self, item: Any) -> Subject:
         """One input as the attention views need it. A task may add keyword options, which `attend` passes on."""
         raise InputError(f"The {self.task} task has no view of attention: give its predictor a `subject` method.")
 
-    def questions(self, items: Sequence[Any], **options: Any) -> list["Subject"]:
+    def questions(self, items: Sequence[Any], **options: Any) -> list[Subject]:
         """Inputs for patching and the lens, whose answers are in the last row of the network's output."""
         return [self.subject(item, **options) for item in items]
 
     @property
-    def answers(self) -> "Answers | None":
+    def answers(self) -> Answers | None:
         """Their names. Without this, they go by number, and share a softmax."""
         return None
 

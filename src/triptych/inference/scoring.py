@@ -10,6 +10,7 @@ import numpy as np
 
 from triptych.data.reader import Example
 from triptych.inference.predictor import Predictor
+from triptych.inspection.subjects import Subject
 
 _SAMPLES = 8
 
@@ -23,8 +24,6 @@ NO_WIDTH = "every resample of the examples gives the same value, and that is no 
 if TYPE_CHECKING:
     import torchmetrics
 
-    from triptych.inspection.subjects import Subject
-    from triptych.training.evaluation_data import EvaluationData
 
 Record = TypeVar("Record")
 Model = TypeVar("Model", bound=Predictor[Any, Any, Any])
@@ -172,8 +171,8 @@ class Scorer(ABC, Generic[Model, Record]):
         """What the predictor's logits are to be divided by, given the records of a validation."""
         return 1.0
 
-    def report(self, records: Sequence[Record], data: "EvaluationData") -> dict[str, Any]:
-        """What `evaluate` adds to the metrics: their `intervals`, and anything else."""
+    def report(self, records: Sequence[Record], data: Any) -> dict[str, Any]:
+        """What `evaluate` adds to the metrics: their `intervals`, and anything else. `data` is what it scores."""
         return {"intervals": resampled_intervals(len(records), self.resampler(records), data.groups)}
 
     def resampler(self, records: Sequence[Record]) -> Callable[[np.ndarray], dict[str, float]]:
@@ -187,11 +186,11 @@ class Scorer(ABC, Generic[Model, Record]):
             for example, result in zip(examples, results, strict=True)
         ]
 
-    def subject(self, example: Example) -> "Subject":
+    def subject(self, example: Example) -> Subject:
         """An example whose attention `heads` measures."""
         return self.predictor.subject(example.input)
 
-    def panel(self, sample: Sample) -> tuple["Subject", str]:
+    def panel(self, sample: Sample) -> tuple[Subject, str]:
         """A sample's attention to draw during training, and its title."""
         return self.predictor.subject(sample["input"]), sample["predicted"]
 

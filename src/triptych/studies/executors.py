@@ -12,25 +12,14 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from triptych.errors import require
-from triptych.inference.folder import RunFolder
 from triptych.studies.launcher import CAN_FORK, Launcher
+from triptych.studies.planned_run import PlannedRun
 from triptych.studies.process import SECONDS_BETWEEN_POLLS, RunProcess, explain_exit, write_plan
 from triptych.training.ranks import Interrupted, handling_stop_signals
 
 logger = logging.getLogger(__name__)
 
 _MOST_CPU_JOBS = 8
-
-
-class PlannedRun(Protocol):
-    @property
-    def name(self) -> str: ...
-    @property
-    def folder(self) -> RunFolder: ...
-    @property
-    def settings(self) -> dict[str, Any]: ...
-    @property
-    def is_finished(self) -> bool: ...
 
 
 class Executor(Protocol):

@@ -22,9 +22,10 @@ from triptych.training.config import Config, parse_config
 from triptych.training.config_files import flatten, read_config
 from triptych.training.continuation import check_start
 from triptych.training.run import Run
+from triptych.training.run_length import limited_batches
 from triptych.training.shared_start import differences
-from triptych.training.trainer import limited_batches
-from triptych.training.unused import Rule, unused_settings
+from triptych.training.unused import unused_settings
+from triptych.training.unused_rules import Rule
 
 logger = logging.getLogger(__name__)
 

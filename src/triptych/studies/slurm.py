@@ -20,11 +20,12 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from triptych import atomic
 from triptych.errors import InputError, require
 from triptych.inference.folder import RunFolder
+from triptych.studies.planned_run import PlannedRun
 from triptych.studies.process import SECONDS_BETWEEN_POLLS, RunProcess, explain_exit, python_path, write_plan
 from triptych.studies.sbatch import job_options
 
@@ -32,9 +33,6 @@ try:
     import submitit
 except ImportError as error:
     raise InputError("--executor slurm needs submitit: pip install submitit") from error
-
-if TYPE_CHECKING:
-    from triptych.studies.executors import PlannedRun
 
 logger = logging.getLogger(__name__)
 
@@ -54,7 +52,7 @@ class SlurmExecutor:
         for program in ("sbatch", "srun", "squeue", "scontrol"):
             require(shutil.which(program), f"--executor slurm needs {program}: run this on a cluster's login node.")
 
-    def run(self, runs: Sequence["PlannedRun"], folder: Path) -> dict[str, str]:
+    def run(self, runs: Sequence[PlannedRun], folder: Path) -> dict[str, str]:
         from triptych.training.ranks import Interrupted, handling_stop_signals
 
         name = _job_name(folder)
@@ -80,7 +78,7 @@ class SlurmExecutor:
         flags = [f"--slurm {key}" + f"={value}" * (value is not True) for key, value in self.options.items()]
         return flags + [f"--jobs {self.jobs}"] * bool(self.jobs)
 
-    def _warn_of_other_options(self, queued: list["PlannedRun"], name: str) -> None:
+    def _warn_of_other_options(self, queued: list[PlannedRun], name: str) -> None:
         asked = set(self._flags)
         others = [had for run in queued if (had := set(_job_record(run).get("flags", asked))) != asked]
         if others:
@@ -91,7 +89,7 @@ class SlurmExecutor:
                 f"--name {name} and repeat the command."
             )
 
-    def _submit(self, runs: list["PlannedRun"], folder: Path, name: str, ahead: list[str]) -> dict[str, "PlannedRun"]:
+    def _submit(self, runs: list[PlannedRun], folder: Path, name: str, ahead: list[str]) -> dict[str, PlannedRun]:
         """`ahead` are the study's jobs that are already in the queue."""
         if not runs:
             return {}
@@ -119,9 +117,7 @@ class SlurmExecutor:
         return submitted
 
 
-def _submit_array(
-    runs: list["PlannedRun"], folder: Path, name: str, at_once: int, options: dict[str, Any]
-) -> list[str]:
+def _submit_array(runs: list[PlannedRun], folder: Path, name: str, at_once: int, options: dict[str, Any]) -> list[str]:
     # A job is requeued for as long as it makes progress, so submitit's own count is lifted.
     executor = submitit.SlurmExecutor(folder / JOBS_FOLDER, max_num_timeout=sys.maxsize)
     setup = [
@@ -155,7 +151,7 @@ def _submit_array(
         ) from error
 
 
-def _collect(live: dict[str, "PlannedRun"], folder: Path, name: str, signals: list[int]) -> dict[str, str]:
+def _collect(live: dict[str, PlannedRun], folder: Path, name: str, signals: list[int]) -> dict[str, str]:
     """Waits until the jobs have left the queue, or until there is a signal."""
     failures: dict[str, str] = {}
     total, pause, said = len(live), 1.0, ""
@@ -206,12 +202,12 @@ def _ask(*command: str) -> str:
     return answer.stdout
 
 
-def _job_record(run: "PlannedRun") -> dict[str, Any]:
+def _job_record(run: PlannedRun) -> dict[str, Any]:
     path = run.folder.path / _JOB_FILE
     return json.loads(path.read_bytes()) if path.is_file() else {}
 
 
-def _live_job(run: "PlannedRun", queue: dict[str, str], name: str) -> str | None:
+def _live_job(run: PlannedRun, queue: dict[str, str], name: str) -> str | None:
     record = _job_record(run)
     if record.get("job") not in queue:
         return None
@@ -222,7 +218,7 @@ def _live_job(run: "PlannedRun", queue: dict[str, str], name: str) -> str | None
     return record["job"]
 
 
-def _digest(run: "PlannedRun") -> str:
+def _digest(run: PlannedRun) -> str:
     return hashlib.sha256(json.dumps(run.settings, sort_keys=True).encode()).hexdigest()
 
 

@@ -6,15 +6,15 @@ from triptych.data.cache import cache_key, cached_folder
 from triptych.data.trained_on import TRAINED_ON_FILE, TrainedOn
 from triptych.errors import InputError, require
 from triptych.inference.folder import RunFolder
-from triptych.inference.loading import load_predictor
+from triptych.inference.loading import open_model
 from triptych.ownership import is_stored_run
-from triptych.training.evaluation_data import EvaluationData
+from triptych.training.own_data import OwnData, Parse
 
 
-def recovered_record(name: str, task: str) -> Path | None:
+def recovered_record(name: str, task: str, parse: Parse) -> Path | None:
     """Reads the data of the run `name` again, and that of its ancestors. None if `name` is not a run."""
     try:
-        files = _records(name, task)
+        files = _records(name, task, parse)
     except InputError as error:
         raise InputError(
             f"What {name} was trained on is unknown, so it cannot be kept out of the test split. {error} Put it back "
@@ -29,7 +29,7 @@ def recovered_record(name: str, task: str) -> Path | None:
     return cached_folder(cache_key("ancestors", files), join) / TRAINED_ON_FILE
 
 
-def _records(name: str, task: str) -> list[Path]:
+def _records(name: str, task: str, parse: Parse) -> list[Path]:
     path = Path(name)
     if not path.is_absolute():  # A config holds a folder's whole path, so this is an id on the hub.
         return []
@@ -39,8 +39,9 @@ def _records(name: str, task: str) -> list[Path]:
     if not runs and not (path / TRAINED_ON_FILE).is_file():
         return []
     # Starting from a model has already asked for trust in its code.
-    predictor = load_predictor(path, "cpu", task=task, trust_code=True)
-    if predictor.trained_on:
-        return [predictor.trained_on]
-    data = EvaluationData(runs[0], predictor, [])
-    return [data.own.folder / TRAINED_ON_FILE, *(_records(data.pretrained, task) if data.pretrained else [])]
+    model = open_model(path, task, trust_code=True)
+    if model.trained_on:
+        return [model.trained_on]
+    data = OwnData(runs[0], model.spec, model, parse)
+    earlier = _records(data.pretrained, task, parse) if data.pretrained else []
+    return [data.find("train").folder / TRAINED_ON_FILE, *earlier]

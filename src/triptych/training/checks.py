@@ -24,7 +24,7 @@ from triptych.testing.checker import broken_invariants
 from triptych.testing.leaks import SHORT, batch_leak, network_leaks, own_randomness
 from triptych.training.module import TaskModule
 from triptych.training.optimizer import build_optimizer
-from triptych.training.trainer import limited_batches, total_steps
+from triptych.training.run_length import limited_batches, total_steps
 
 logger = logging.getLogger(__name__)
 

@@ -3,8 +3,8 @@
 import argparse
 import json
 import re
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, fields, is_dataclass, replace
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import cache, cached_property
 from pathlib import Path
@@ -16,13 +16,14 @@ from lightning import Trainer
 
 from triptych.core import CoreConfig
 from triptych.data.loader import PlannedData
-from triptych.data.options import DataOptions
+from triptych.data.options import DataOptions, former_defaults
 from triptych.errors import InputError, listing, require
 from triptych.inference.folder import RunFolder
 from triptych.inference.storage import StoredModel
 from triptych.ownership import is_stored_run
 from triptych.plugins import Plugin, entries, is_foreign
 from triptych.registry import TASKS, TaskSpec, find_task
+from triptych.training.ancestors import recovered_record
 from triptych.training.callbacks import PanelConfig
 from triptych.training.checkpoints import CheckpointConfig
 from triptych.training.config_files import (
@@ -95,13 +96,11 @@ class Config:
 
     def _with_record(self, name: str, origin: StoredModel, run: RunFolder | None) -> StoredModel:
         """With the record of what it was trained on, which a run of an older format lacks."""
-        from triptych.training.ancestors import recovered_record
-
         is_resumed = run and run.last_checkpoint.is_file() and run.origin.is_dir()
         is_needless = self.data.rules == 2 or self.data.allow_seen or self.spec.data_type.is_generated  # type: ignore[attr-defined]
         if origin.trained_on or is_resumed or is_needless:
             return origin
-        return replace(origin, trained_on=recovered_record(name, self.spec.name))
+        return replace(origin, trained_on=recovered_record(name, self.spec.name, parse_config))
 
     def with_rules_of(self, run: RunFolder | None) -> Self:
         """A run reads and splits its data by the rules that it began with. A new one takes today's, from any config."""
@@ -250,15 +249,6 @@ def _pinned(source: str | None, key: str) -> tuple[str | None, str | None]:
         raise InputError(f"{key}: {error}") from error
     source = f"{found.file.resolve()}:{found.symbol}" if found.file else source
     return source, found.load().sha256 if is_foreign(source) else None
-
-
-def former_defaults(options: Any, prefix: str) -> Iterator[tuple[str, Any]]:
-    """For the options that a stored config lacks, the values under which its data is read as it was."""
-    for option in fields(options):
-        if "former" in option.metadata:
-            yield prefix + option.name, option.metadata["former"]
-        elif is_dataclass(option.type):
-            yield from former_defaults(option.type, f"{prefix}{option.name}.")
 
 
 def _as_clock(budget: Any) -> Any:

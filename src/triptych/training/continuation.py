@@ -12,13 +12,14 @@ from lightning import Trainer
 
 from triptych import atomic
 from triptych.data.loader import PlannedData
+from triptych.data.options import former_defaults
 from triptych.errors import InputError, listing, require
 from triptych.inference.folder import RunFolder
 from triptych.inference.storage import CONFIG_FILE, WEIGHTS_FILE, StoredModel, write_model
 from triptych.ownership import RECORD, RUN_FOLDERS, is_stored_run
 from triptych.registry import TaskSpec, code_in, find_task, set_code
 from triptych.training.checkpoints import read_checkpoint
-from triptych.training.config import Config, default_settings, former_defaults
+from triptych.training.config import Config, default_settings
 from triptych.training.config_files import copy_code, flatten, read_config, write_run_config
 from triptych.training.restoration import MODEL_FILES, best_checkpoint, model_files, restore_model
 

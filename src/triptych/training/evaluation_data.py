@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, replace
 from functools import cached_property, partial
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -23,9 +23,8 @@ from triptych.inference.scoring import Model
 from triptych.registry import code_in
 from triptych.seeds import seeded_rng
 from triptych.testing import network_leaks
-from triptych.training.checkpoints import read_checkpoint
-from triptych.training.config import former_defaults, parse_config
-from triptych.training.config_files import data_places, read_config
+from triptych.training.config import parse_config
+from triptych.training.own_data import OwnData
 from triptych.training.rewiring import rewired, split_flags
 
 logger = logging.getLogger(__name__)
@@ -42,26 +41,17 @@ class EvaluationData:
         self.folder, self.description, self.overrides = folder, (description := predictor.description), overrides
         self.given = {match[1] for flag in overrides if (match := re.match(r"--data\.([^=+]+)", flag))}
         self.is_new = "path" in self.given
-        # Only the data section is parsed, so no class that the stored config names is imported.
-        settings = read_config(folder.config) if folder.config.is_file() else {}
-        self._stored = settings.get("data", {})
-        self.model_settings: dict[str, Any] = settings.get("model", {})
+        self._run = OwnData(folder, self.spec, Preprocessing(description, predictor.tokenizer), parse_config)
+        self._stored, self.model_settings = self._run.settings, self._run.model_settings
         self.added_metrics = self.model_settings.get(predictor.task, self.model_settings).get("metrics")
-        self.pretrained: str | None = self.model_settings.get("pretrained")
-        record = record if (record := folder.origin / TRAINED_ON_FILE).is_file() else None
-        self._inherited = (
-            Preprocessing(description, predictor.tokenizer, trained_on=record) if self.pretrained else None
-        )
+        self.pretrained = self._run.pretrained
         self.groups: np.ndarray | None = None
         """Once the examples are scored: a number for each, which the members of a group share."""
-        self._stored = self._stored.get(predictor.task, {}) if "tasks" in self._stored else self._stored
         if not self.is_new and not self._stored:
             raise InputError(f"{folder.path} is not a run, so it has no data of its own: give --data.path.")
         self._role = partial(having_role, self.spec.data_type.options_type)
-        former = dict(former_defaults(self.spec.data_type.options_type, "")) if self._stored else {}
-        self._stored = former | self._stored
         kept = {name: value for name, value in self._stored.items() if name in self._role("kept")}
-        self._options = self._parse(kept, overrides) if overrides else None
+        self._options = parse_config([self.spec.stored | {"data": kept}], overrides).data if overrides else None
         for name in sorted(self.given - self._role("model")):
             require(
                 name in self._role("source", "table", "draw", "kept"),
@@ -130,33 +120,10 @@ class EvaluationData:
     @cached_property
     def own(self) -> DataModule[Any, Any]:
         """The data that the run was trained on, wherever it is now, checked to be unchanged."""
-        require(self._stored, f"{self.folder.path} is not a run, so it comes without its training data.")
-        then, errors = self._fingerprint(), []
-        splits = ["train"] if self.is_new else ["train", self.own_split]
-        for path in data_places(self._stored["path"], self.folder.path):
-            try:
-                data = self._data_module(self._parse(self._stored | {"path": path}))
-                now = data.summary["fingerprint"]
-            except InputError as error:
-                errors.append(f"The run's own data cannot be read. {error}")
-                continue
-            if not (changed := [split for split in splits if now[split] != then.get(split, now[split])]):
-                if path != self._stored["path"]:
-                    logger.info(f"The run's data has moved from {self._stored['path']} to {path}.")
-                return data
-            errors.append(f"{path} has changed since the run, so its {changed[-1]} split is no longer the same.")
-        raise InputError(errors[0])
-
-    def _fingerprint(self) -> dict[str, str]:
-        """Of the data as the run saw it. An unfinished run has it in its checkpoint."""
-        task, folder = self.spec.name, self.folder
-        if (results := folder.read_results(task)) or not folder.last_checkpoint.is_file():
-            return results.get("data", {}).get("fingerprint", {})
-        saved = read_checkpoint(folder.last_checkpoint, lazily=True)["triptych"]["fingerprint"]
-        return {name.removeprefix(f"{task} "): value for name, value in saved.items()}
+        return self._run.find("train") if self.is_new else self._run.find("train", self.own_split)
 
     def _new_examples(self, quietly: bool) -> Iterator[Example]:
-        reader = self._data_module(self._options).reader(self.description)
+        reader = self._run.build(self._options).reader(self.description)
         trained = {name: self._stored[name] for name in self._role("column") if self._stored.get(name)}
         reader.familiar_columns = trained | reader.familiar_columns
         parts, path = reader.source.parts, reader.options.path
@@ -194,12 +161,6 @@ class EvaluationData:
         if not limits and "split_seed" in self.given:
             raise InputError("--data.split_seed seeds the draw of --data.max_test: give both.")
         return replace(options, max_train=options.max_train or options.max_test)
-
-    def _parse(self, settings: dict[str, Any], overrides: Sequence[str] = ()) -> Any:
-        return parse_config([self.spec.stored | {"data": settings}], overrides).data
-
-    def _data_module(self, options: Any) -> DataModule[Any, Any]:
-        return cast(DataModule[Any, Any], self.spec.build_data(options, inherited=self._inherited))
 
 
 def with_description(predictor: Model, changes: dict[str, Any]) -> Model:

@@ -27,13 +27,13 @@ from triptych.training.added_metrics import describe_metrics
 from triptych.training.micro_batches import MicroBatches
 from triptych.training.optimizer import build_optimizer, clip_gradients, set_rates, update_average
 from triptych.training.own_loss import build_loss
+from triptych.training.run_length import total_steps
 from triptych.training.scoring import Scoring
 from triptych.training.start import Start
 from triptych.training.step_log import OwnStepLosses, StepLog
 from triptych.training.stored_module import StoredData
 from triptych.training.task_config import TaskConfig
-from triptych.training.trainer import total_steps
-from triptych.training.unused import Rule
+from triptych.training.unused_rules import Rule
 
 Config = TypeVar("Config", bound=TaskConfig)
 ModuleData = PlannedData | StoredData

@@ -16,7 +16,8 @@ from triptych.training.config import parse_config
 from triptych.training.config_files import flatten
 from triptych.training.fine_tuning import may_change
 from triptych.training.module import module_from_stored_model
-from triptych.training.unused import RULES, Facts
+from triptych.training.unused import RULES
+from triptych.training.unused_rules import Facts
 
 logger = logging.getLogger(__name__)
 

@@ -6,7 +6,6 @@ import re
 from datetime import timedelta
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from lightning import Trainer
@@ -119,19 +118,6 @@ def budget_seconds(max_time: str | None) -> float | None:
         return None
     days, hours, minutes, seconds = map(int, max_time.split(":"))
     return timedelta(days=days, hours=hours, minutes=minutes, seconds=seconds).total_seconds()
-
-
-def limited_batches(planned: int, limit: float) -> int:
-    """As Lightning reads a limit: an integer counts batches, and a float is their share."""
-    return min(planned, limit) if isinstance(limit, int) else int(planned * limit)
-
-
-def total_steps(trainer: Trainer, batches: float) -> float:
-    """Optimiser steps in the whole run, given the batches that an epoch uses; infinite if only time ends it."""
-    # Reading `estimated_stepping_batches` would start the loader before a resumed run knows its place.
-    epochs = trainer.max_epochs if trainer.max_epochs not in (None, -1) else math.inf
-    by_epochs = float(np.ceil(batches / trainer.accumulate_grad_batches)) * (epochs or math.inf)
-    return min(by_epochs, trainer.max_steps if trainer.max_steps != -1 else math.inf)
 
 
 def _accelerator(chosen: Any, layout: Layout) -> Any:

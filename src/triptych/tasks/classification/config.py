@@ -5,7 +5,7 @@ from typing import Literal
 
 from triptych.training.added_metrics import AddedMetrics
 from triptych.training.task_config import SmoothedConfig
-from triptych.training.unused import Rule, replaced_by_own_loss
+from triptych.training.unused_rules import Rule, replaced_by_own_loss
 
 UNUSED_RULES = (
     replaced_by_own_loss(r"model\.class_weights"),

@@ -17,7 +17,7 @@ from triptych.tasks.classification.metrics import MacroF1, quietly
 from triptych.tasks.documents.model import DocumentClassifier, DocumentClassifierConfig, DocumentDescription
 from triptych.tasks.documents.start import DocumentStart
 from triptych.training.module import TaskModule
-from triptych.training.unused import Rule, needs, replaced_by_own_loss
+from triptych.training.unused_rules import Rule, needs, replaced_by_own_loss
 
 
 @dataclass(frozen=True, kw_only=True)

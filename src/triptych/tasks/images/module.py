@@ -16,7 +16,7 @@ from triptych.tasks.classification.scores import TOP_K, TOP_K_ACCURACY
 from triptych.tasks.images.model import ImageDescription, ImageEmbedding, VisionTransformer, VisionTransformerConfig
 from triptych.tasks.images.start import ImageStart
 from triptych.training.module import TaskModule
-from triptych.training.unused import Rule, needs
+from triptych.training.unused_rules import Rule, needs
 
 
 @dataclass(frozen=True, kw_only=True)

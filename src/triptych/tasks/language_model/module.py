@@ -18,7 +18,7 @@ from triptych.nn.token_loss import Head, features_alone, summed_token_loss, with
 from triptych.tasks.language_model.model import UNSCORED, LanguageModelConfig, LanguageModelDescription
 from triptych.training.module import TaskModule
 from triptych.training.task_config import NO_SMOOTHING, SmoothedConfig
-from triptych.training.unused import Rule
+from triptych.training.unused_rules import Rule
 
 _MOST_LONGER = 64
 

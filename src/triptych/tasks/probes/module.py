@@ -14,7 +14,7 @@ from triptych.tasks.probes.predictor import ProbeDescription
 from triptych.tasks.probes.problems import NO_ANSWER
 from triptych.training.module import TaskModule
 from triptych.training.task_config import NO_SMOOTHING, SmoothedConfig
-from triptych.training.unused import Rule
+from triptych.training.unused_rules import Rule
 
 _FOR_FILES = {option.name for option in fields(DataOptions)} - {"path", "split_seed", "num_workers"}
 

@@ -12,7 +12,7 @@ from triptych.tasks.translation.model import TranslationDescription, TranslatorC
 from triptych.training.added_metrics import AddedMetrics
 from triptych.training.module import TaskModule
 from triptych.training.task_config import NO_SMOOTHING, SmoothedConfig
-from triptych.training.unused import Rule
+from triptych.training.unused_rules import Rule
 
 
 @dataclass(frozen=True, kw_only=True)
