@@ -9,6 +9,7 @@ import zipfile
 
 import numpy as np
 import openpyxl
+import pyarrow as pa
 import pytest
 
 from tests.support import tiny
@@ -57,6 +58,10 @@ def test_a_programs_decimals_and_dollars_need_no_option(tmp_path, form, first):
     assert targets(documents(numbers(tmp_path / "a.csv", map(form.format, range(1, 41)), delimiter=",")))[0] == first
 
 
+def test_the_only_column_of_amounts_is_the_target(tmp_path):
+    assert targets(documents(numbers(tmp_path / "a.csv", [f"{n},250.50" for n in range(1, 41)], "rent")))[0] == 1250.5
+
+
 def test_one_notation_serves_every_split_and_new_data(tmp_path):
     numbers(tmp_path / "set" / "train.csv", ["3.900,50", *(f"{n}.400" for n in range(1, 40))])
     test = numbers(tmp_path / "set" / "test.csv", ["38.700"])
@@ -103,7 +108,9 @@ def test_codes_are_classes_and_quantities_are_not(tmp_path, values, name, kind):
         assert reader.has_classes == (kind == "classes")
 
 
-@pytest.mark.parametrize("labels", [[0, 1, 2, -1], [0, 1, -100], [1, 2, 3, 99], ["a", "b", "?"], ["a", "b", "unsup"]])
+@pytest.mark.parametrize(
+    "labels", [[0, 1, 2, -1], [*[0, 1] * 14, -1], [0, 1, -100], [1, 2, 3, 99], ["a", "b", "?"], ["a", "b", "unsup"]]
+)
 def test_a_mark_of_no_label_is_no_class(tmp_path, labels):
     path, mark = tiny.write_table(tmp_path / "a.csv", labelled(labels)), str(labels[-1])
     stops("may mean no label.*--data.exclude_classes", documents(path))
@@ -126,7 +133,8 @@ QUESTION = "Please describe your problem in a few words"
 
 
 def test_a_forms_questions_are_a_header(tmp_path):
-    assert read(documents(tiny.write_table(tmp_path / "a.csv", PLAIN, (QUESTION, "Which team?")))) == PLAIN
+    for name in ("Team?", "Responsible team"):
+        assert read(documents(tiny.write_table(tmp_path / "a.csv", PLAIN, (QUESTION, name)))) == PLAIN
     path = tiny.write_table(tmp_path / "b.csv", PLAIN, (QUESTION, "desk"))
     stops("--data.header true or false", documents(path))
     assert read(documents(path, rules=2)) == [(QUESTION, "desk"), *PLAIN]
@@ -241,6 +249,16 @@ def test_a_tar_file_that_is_not_whole_is_refused(tmp_path, suffix, damage):
             archive.add(file, file.relative_to(tmp_path))
     (path := tmp_path / f"a{suffix}").write_bytes(damage(whole.getvalue()))
     stops("cannot be unpacked|is not a whole gzip file", documents(path))
+
+
+def test_an_arrow_stream_that_stops_between_batches_is_refused(tmp_path):
+    table = pa.table(list(zip(*PLAIN, strict=True)), ["text", "label"])
+    with pa.ipc.new_stream(whole := io.BytesIO(), table.schema) as writer:
+        writer.write_table(table)
+    (path := tmp_path / "a.arrow").write_bytes(whole.getvalue())
+    assert read(documents(path)) == PLAIN
+    path.write_bytes(whole.getvalue()[:-8])
+    stops("cut short", documents(path))
 
 
 def test_a_zip_files_names_are_utf8_even_without_its_flag(tmp_path):

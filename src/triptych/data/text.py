@@ -2,7 +2,7 @@
 
 import io
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import IO
 
@@ -11,7 +11,6 @@ import charset_normalizer
 from triptych.data.files.archives import open_binary
 from triptych.data.files.kinds import refuse_unsupported
 from triptych.data.files.reading import Reading
-from triptych.data.files.reading import Warn as Warn
 from triptych.errors import InputError, require
 
 MAX_CHARACTERS = 10_000_000
@@ -25,6 +24,8 @@ _BLOCK = 1 << 16
 _HAN = re.compile("[\u3400-\u9fff]")
 _KANA = re.compile("[\u3040-\u30ff]")
 _THAI_LAO_TIBETAN_BURMESE_KHMER = re.compile("[\u0e00-\u109f\u1780-\u17ff]")
+
+Warn = Callable[[str], None]
 
 
 class Unended(str):

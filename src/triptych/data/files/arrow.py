@@ -1,6 +1,7 @@
 """Parquet files, Arrow files and hub data sets, which all arrive as Arrow batches."""
 
 import itertools
+import os
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -10,10 +11,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from triptych.data.files.archives import open_binary
+from triptych.data.files.reading import Reading
 from triptych.data.files.table import Row, Table, unique_names
 from triptych.errors import InputError
 
 _BATCH_ROWS = 256
+_END = b"\xff\xff\xff\xff\0\0\0\0"
+"""Ends an Arrow stream. pyarrow takes one that stops between two batches for whole."""
 
 
 def open_parquet(path: Path) -> Table:
@@ -28,7 +32,7 @@ def open_parquet(path: Path) -> Table:
     return _table(str(path), schema, lambda: read(lambda file: file.iter_batches(_BATCH_ROWS)), path.parent)
 
 
-def open_arrow(path: Path) -> Table:
+def open_arrow(path: Path, reading: Reading) -> Table:
     """A stream, as `save_to_disk` writes it, or a Feather file."""
 
     def read() -> Iterator[Any]:
@@ -41,6 +45,8 @@ def open_arrow(path: Path) -> Table:
             with open_binary(path) as file:
                 yield (stream := pa.ipc.open_stream(file)).schema
                 yield from stream
+                if file.seekable() and file.seek(-len(_END), os.SEEK_CUR) and file.read(len(_END)) != _END:
+                    reading.unsettled(f"{path} is cut short: download it again.")
         except (pa.ArrowException, OSError, EOFError) as error:
             raise InputError(f"{path} cannot be read as an Arrow file ({error}).") from error
 

@@ -96,7 +96,7 @@ def choose_text_columns(
         likely = [own.name for own in profiles(table, table.columns) if own.is_text]
         raise InputError(f"{unclear(table, 'text', option, likely)}{_other_ways(table, likely, option, pair_option)}")
     others = profiles(table, [name for name in table.columns if name not in (*found, *taken)], to_end=False)
-    named = [own for own in others if own.values and _PARTS_OF_A_TEXT.fullmatch(plain(own.name))]
+    named = [own for own in others if _PARTS_OF_A_TEXT.fullmatch(plain(own.name))]
     # To a classifier, a subject or an answer with few values may be the label.
     unread = [own.name for own in others if own.is_prose or (own in named and not (pair_option and own.is_category))]
     if unread:

@@ -28,7 +28,7 @@ def open_table(path: Path, hint: HeaderHint, reading: Reading, section: str | No
         case ".parquet" | ".arrow" | ".feather":
             from triptych.data.files.arrow import open_arrow, open_parquet
 
-            return open_parquet(path) if suffix == ".parquet" else open_arrow(path)
+            return open_parquet(path) if suffix == ".parquet" else open_arrow(path, reading)
         case ".npz":
             from triptych.data.files.arrays import open_arrays
 

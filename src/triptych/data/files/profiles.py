@@ -110,11 +110,11 @@ def _starts_with_names(table: Table, hint: HeaderHint, reading: Reading, usual: 
         return False
     if usual is False and not reading.is_former:
         return is_above_numbers or hint.matches(filled) > 0
-    new_labels = [cell for cell, own in columns if own.is_category]
+    new_labels = {cell: own for cell, own in columns if own.is_category}
     if not is_long:
         return is_above_numbers or usual is not False or bool(new_labels) or hint.matches(filled) > 0
     # A form's questions are as long as its answers, so only the other columns can show them.
-    if is_above_numbers or hint.matches(filled) or any(cell.endswith(("?", ":")) for cell in new_labels):
+    if is_above_numbers or hint.matches(filled) or any(map(_is_question, new_labels, new_labels.values())):
         return True
     if new_labels:
         reading.unsettled(
@@ -122,6 +122,11 @@ def _starts_with_names(table: Table, hint: HeaderHint, reading: Reading, usual: 
             f"Set {reading.prefix}header true or false."
         )
     return False
+
+
+def _is_question(cell: str, labels: Profile) -> bool:
+    is_wordier = all(cell.count(" ") > label.count(" ") and count > 1 for label, count in labels.values.items())
+    return is_wordier or cell.endswith(("?", ":"))
 
 
 def is_unnamed(column: str) -> bool:

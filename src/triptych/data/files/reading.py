@@ -9,8 +9,6 @@ from triptych.errors import require
 
 logger = logging.getLogger(__name__)
 
-Warn = Callable[[str], None]
-
 
 @dataclass
 class Reading:
@@ -23,9 +21,9 @@ class Reading:
     """Whether the data is read as for a run of format 2, which guessed where a new run stops."""
     prefix: str = "--data."
     """How the command spells its reading options."""
-    note: Warn = logger.debug
+    note: Callable[[str], None] = logger.debug
     """Takes a phrase for the summary."""
-    warn: Warn = logger.warning
+    warn: Callable[[str], None] = logger.warning
 
     def settle(self, question: str, answer: Any) -> Any:
         """The first answer that was given. A former run read each table by itself."""

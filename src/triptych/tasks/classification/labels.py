@@ -14,6 +14,7 @@ from triptych.tasks.classification.classes import Label, label_key
 from triptych.tasks.classification.numbers import decimal_mark, is_number, number, plainly_has_points, unit_of
 
 MAX_CLASSES = 30_000
+_RARE = 8
 _SPELLED = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0} | dict.fromkeys(("none", "null", "nan"), math.nan)
 _AS_WRITTEN = "To take each value for the name of a class, set --data.literal_labels true."
 _NO_LABEL = re.compile(r"unsup(ervised)?|unlabell?ed|-+|\?+|nan|null|#[a-z/0]+[!?]|#n/a", re.IGNORECASE)
@@ -51,6 +52,7 @@ class LabelSet:
         self.unit: str | None = None
         """How its numbers are written, once a table has shown that."""
         self.written: dict[str, Label] = {}
+        self._counts = Counter[str]()
         self._keys_by_form: dict[str, list[str]] = defaultdict(list)
 
     def detect_vectors(self, cells: Iterable[Any], class_names: Sequence[str] | None, place: str) -> None:
@@ -127,7 +129,8 @@ class LabelSet:
 
     def add(self, labels: list[Label], place: str) -> None:
         for label in [] if self.quantity else labels:
-            if (key := label_key(label)) not in self.written:
+            self._counts[key := label_key(label)] += 1
+            if key not in self.written:
                 self.written[key] = label
                 self._keys_by_form[_form(key)].append(key)
         if len(self.written) > MAX_CLASSES:
@@ -169,12 +172,14 @@ class LabelSet:
                 )
 
     def _marks_of_no_label(self) -> list[str]:
-        """Such as `unsup`, or -1 beside 0, 1 and 2. On a scale from -1 to 1, it has its opposite."""
+        """Such as `unsup`, or -1 beside 0, 1 and 2. On a scale from -1 to 1, it has its opposite, and is not rare."""
         whole = {int(form): keys[0] for form, keys in self._keys_by_form.items() if re.fullmatch(r"-?\d{1,9}", form)}
         negative, ordered = [value for value in whole if value < 0], sorted(whole)
         marks = list(filter(_NO_LABEL.fullmatch, self.written))
-        if len(negative) == 1 and len(self.written) > 2 and ordered[-1] != -negative[0]:
-            marks.append(whole[negative[0]])
+        if len(negative) == 1 and len(self.written) > 2:
+            (_, next_fewest), (rarest, fewest) = self._counts.most_common()[-2:]
+            if ordered[-1] != -negative[0] or (rarest == whole[negative[0]] and _RARE * fewest < next_fewest):
+                marks.append(whole[negative[0]])
         if len(whole) > 2 and ordered[-1] in (99, 255, 999, 9999) and ordered[-2] <= len(whole):
             marks.append(whole[ordered[-1]])
         return marks

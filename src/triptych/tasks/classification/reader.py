@@ -28,7 +28,7 @@ from triptych.tasks.classification.labels import LabelSet
 from triptych.tasks.classification.numbers import decimal_mark, is_number, is_quantity, was_quantity
 from triptych.tasks.classification.tables import LabelledTables, TableOptions
 
-_ROWS_THAT_SHOW_LABELS = 1000
+_ROWS_THAT_SHOW_LABELS, _FEW_CLASSES = 1000, 10
 _ABOUT_IMAGES = {"annotations", "labels", "masks", "segmentations"}
 _CLASS_IN_NAME = re.compile(r"(.*?[^\W\d_])[\s._(-]*\d+\)?|(\d{1,3})[_.-]\d+")
 _NO_CLASS = re.compile(r"im(a?ge?)?|dsc\w?|pxl|photo|pic(ture)?|screenshot|frame|file|doc|train|test", re.IGNORECASE)
@@ -248,7 +248,7 @@ class ClassificationReader(LabelledTables[Options]):
                 "--data.regression true, and for classes, false.",
             )
             labels.quantity = name if found else None
-            if not found and any("." in text and is_number(text) for text in counts):
+            if not found and len(counts) > _FEW_CLASSES and all(map(is_number, counts)):
                 self.report.found("numbers as the names of classes (see --data.regression)")
         elif options.regression:
             labels.quantity = labels.quantity or name

@@ -44,11 +44,12 @@ def _describe_quantity(name: str, reader: ClassificationReader[Any], corpus: Cor
     every = np.fromiter((float(key) for (key,) in corpus.stream("target")), np.float64)
     values, path = every[corpus.splits["train"]], reader.options.path
     lower, median, upper = np.percentile(values, [25, 50, 75])
-    if abs(every[row := np.abs(every - median).argmax()] - median) > _FAR_OUT * (upper - lower) > 0:
-        far = f"{corpus.take('place', [row])[0]}: its target of {every[row]:g} is"
-        if np.isclose(2 * every[row], every.sum()):
-            reader.reading.unsettled(f"{far} the sum of all the others. Remove that row of totals.")
-        reader.report.warn(f"{far} far from the median of {median:g}, and will rule the squared error.")
+    row = np.abs(every - median).argmax()
+    farthest = f"{corpus.take('place', [row])[0]}: its target of {every[row]:g} is"
+    if len(every) > 10 and every.min() >= 0 and median > 0 and np.isclose(2 * every[row], every.sum()):
+        reader.reading.unsettled(f"{farthest} the sum of all the others. Remove that row of totals.")
+    elif abs(every[row] - median) > _FAR_OUT * (upper - lower) > 0:
+        reader.report.warn(f"{farthest} far from the median of {median:g}, and will rule the squared error.")
     low, high, mean, deviation = (float(measure(values)) for measure in (np.min, np.max, np.mean, np.std))
     require(low < high, f"{path}: every training target is {low:g}, so there is nothing to learn.")
     require(1e-30 < deviation < 1e30, f"{path}: its targets differ by about {deviation:g}. Give them in other units.")

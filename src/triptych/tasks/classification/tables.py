@@ -123,12 +123,13 @@ class LabelledTables(Reader[Options]):
         likely = [own.name for own in found if self._may_be_label(own)]
         if getattr(self.options, "regression", None):
             likely = [own.name for own in numbers]
+        targets = [own.name for own in found if _may_be_target(own)]
         flags = [own.name for own in found if own.is_flag]
         if len(likely) > 1 and set(likely) <= set(flags) and not self.is_closed:
             likely = flags
-        elif len(likely := likely or quantities) != 1:
+        elif len(likely := likely or quantities or targets) != 1:
             raise columns.unclear(table, "label", _OPTION, list(dict.fromkeys([*likely, *quantities])))
-        rivals = [own.name for own in found if own.name not in likely and _may_be_target(own)]
+        rivals = [name for name in targets if name not in likely]
         # Two flags may as well be a label and a feature.
         if not self.is_closed and (rivals or len(likely) == 2):
             choices = " or ".join(f"{_OPTION} {as_typed(table, [name])}" for name in [*likely, *rivals][:4])

@@ -21,7 +21,6 @@ _NATIVE_CODE = {"bpt", "ept", "it", "ph", "ut"}
 """These hold the formatting of the original file, and no text."""
 _SEGMENT = re.compile(r"<seg\b[^<>]*>((?:(?!<seg\b).)*?)</seg>", re.IGNORECASE | re.DOTALL)
 _BREAK = re.compile(r"</?(br|p|div|li|t[dhr]|h\d)\b|\\(par|line|tab)\b", re.IGNORECASE)
-KIND = "sentence pairs in XML"
 
 
 def segments(path: Path, encoding: str | None, warn: Warn) -> Iterator[str]:
@@ -65,7 +64,7 @@ def open_pairs(path: Path, chosen: Collection[str | None] = (), is_former: bool 
         for number, unit in enumerate(units(), 1):
             yield Row(f"{path}, unit {number}", {names[language]: text for language, text in unit.items()})
 
-    return Table(str(path), list(dict.fromkeys(names[name] for name in found)), rows, kind=KIND)
+    return Table(str(path), list(dict.fromkeys(names[name] for name in found)), rows, kind="sentence pairs in XML")
 
 
 def _tag(variant: ElementTree.Element) -> str:
