@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from benchmarks.speed.machine import peak_megabytes, timed
-from triptych.allocator import keep_all_freed_memory
+from triptych._support.allocator import keep_all_freed_memory
 from triptych.core import CoreConfig, KeyValueCache, Visibility
 from triptych.core.mixers import MIXERS, build_mixer
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from triptych.inference.scoring import Metric
+from triptych.evaluation.scorer import Metric
 from triptych.studies.records import Record, Scores
 from triptych.studies.tuning import Search
 from triptych.studies.verdicts import Comparison, compare

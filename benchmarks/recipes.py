@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from matplotlib.axes import Axes
 from scipy.stats import binomtest
 
-from triptych.inference.folder import RunFolder
+from triptych.storage.run_folder import RunFolder
 from triptych.views.canvas import Picture, as_bytes
 
 ROOT = Path(__file__).parents[1]

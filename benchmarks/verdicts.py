@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from pydantic import TypeAdapter
 
+from triptych.runs.config import parse_config
 from triptych.studies.cost import Cost, measure_costs
 from triptych.studies.formats import escaped, markdown_table
 from triptych.studies.mechanisms import CONTROL, known_mechanisms
@@ -24,7 +25,6 @@ from triptych.studies.report import MARKS, Report, Table, shown
 from triptych.studies.statistics import LEVEL, estimate, p_value
 from triptych.studies.suite import Suite
 from triptych.studies.verdicts import WITHIN_NOISE, rematches_due
-from triptych.training.config import parse_config
 from triptych.views.canvas import as_bytes
 
 ROOT = Path(__file__).parents[1]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from triptych import atomic
+from triptych._support import atomic
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="uses POSIX modes, links and pipes")
 

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from tests.support.commands import refusal, results, triptych
-from triptych import hardware
+from triptych._support import hardware
 from triptych.errors import InputError
-from triptych.training.config import parse_config
-from triptych.training.config_files import read_config
-from triptych.training.trainer import build_trainer
+from triptych.runs.config import parse_config
+from triptych.runs.trainer import build_trainer
+from triptych.storage.config_files import read_config
 
 needs_a_shell = pytest.mark.skipif(sys.platform == "win32", reason="the stand-in is a shell script")
 OLD_DRIVER = "echo 'Tesla T4, 535.104.05'"

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.support.tasks import task_from
-from triptych.places import PRESETS
+from triptych._support.places import PRESETS
 from triptych.training.optimizer import build_optimizer
 
 

@@ -14,8 +14,8 @@ from tests.support import mishaps, parts, tiny
 from tests.support.commands import ROOT, checkpoint, logged, on_devices, refusal, results, train, triptych
 from tests.support.mishaps import assert_same_run, stop_here
 from tests.support.tasks import count_micro_batches
+from triptych._support.plugins import Plugin
 from triptych.core import CoreConfig, Stack
-from triptych.plugins import Plugin
 from triptych.training.optimizer import OptimizerConfig, build_optimizer
 
 EXAMPLES = ROOT / "examples"

@@ -11,7 +11,7 @@ from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy, Str
 from torch.utils.flop_counter import FlopCounterMode
 
 from tests.support.commands import ROOT
-from triptych import private_api
+from triptych._support import private_api
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

@@ -8,8 +8,8 @@ import yaml
 from benchmarks import recipes
 from tests.support.commands import logged, results
 from tests.support.tasks import task_from
-from triptych.inference.folder import RunFolder
-from triptych.places import PRESETS
+from triptych._support.places import PRESETS
+from triptych.storage.run_folder import RunFolder
 
 RECORDS = recipes.read_records()
 

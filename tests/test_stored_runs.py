@@ -5,8 +5,8 @@ import pytest
 
 from tests.support.commands import logged, results, triptych
 from tests.support.stored import STORED, predictions, resume
-from triptych.inference.folder import FORMAT
 from triptych.registry import TASKS
+from triptych.storage.run_folder import FORMAT
 
 RUNS = sorted(config.parent for config in STORED.glob("format-*/*/config.yaml"))
 

@@ -7,9 +7,9 @@ import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
 from tests.support.commands import ROOT
+from triptych._support.hardware import tf32
 from triptych.core import CoreConfig, Stack, attend
 from triptych.core.steps import SoftmaxAttention
-from triptych.hardware import tf32
 from triptych.testing import check_attention, network_leaks
 
 EVERYTHING = CoreConfig(width=32, heads=4, window=4, positions="alibi")

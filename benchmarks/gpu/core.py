@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from benchmarks.gpu.parts import Checks, Failed, Setup, within
+from triptych._support.hardware import tf32
 from triptych.core import CoreConfig, KeyValueCache, Stack, Visibility
 from triptych.core.mixers import MIXERS
-from triptych.hardware import tf32
 
 VARIANTS: dict[str, dict[str, Any]] = {
     "auto back end": {},

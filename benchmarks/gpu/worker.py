@@ -75,8 +75,8 @@ class Worker:
 def describe_machine(setup: Setup) -> str:
     import torch
 
-    from triptych.hardware import why_gpu_is_unusable
-    from triptych.places import provenance
+    from triptych._support.hardware import why_gpu_is_unusable
+    from triptych._support.places import provenance
 
     facts = provenance()
     versions = ", ".join(f"{name} {facts['versions'][name]}" for name in ("triptych", "python", "torch", "lightning"))

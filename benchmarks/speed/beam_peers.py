@@ -10,7 +10,7 @@ from benchmarks.speed import operations
 from benchmarks.speed.job import Job, measurement
 from benchmarks.speed.machine import DTYPES, precisions, survey, timed
 from benchmarks.speed.marian import END, PAD
-from triptych.allocator import keep_some_freed_memory
+from triptych._support.allocator import keep_some_freed_memory
 from triptych.core.attention import without_cudnn
 
 BEAM, WARM_UP = 5, 16

@@ -33,8 +33,8 @@ def prepare_language_model(job: Job) -> dict[str, Any]:
 
 def _prepare_trained(job: Job, engine: str, config: str, owner: str) -> dict[str, Any]:
     """The run lies in the folder of the benchmark `owner`, and is trained once."""
-    from triptych.inference.folder import RunFolder
-    from triptych.training.evaluation_data import EvaluationData
+    from triptych.runs.evaluation_data import EvaluationData
+    from triptych.storage.run_folder import RunFolder
 
     run = job.folder.with_name(owner) / "run"
     if not RunFolder(run).results.is_file():

@@ -6,7 +6,7 @@ from typing import Any
 from benchmarks.speed import operations
 from benchmarks.speed.job import Job, measurement
 from benchmarks.speed.machine import DTYPES, survey, timed
-from triptych.allocator import keep_some_freed_memory
+from triptych._support.allocator import keep_some_freed_memory
 
 MODEL = "openai-community/gpt2"
 _SHAPE = {"width": 768, "layers": 12, "feedforward": 3072, "vocabulary": 50257}

@@ -16,16 +16,16 @@ from benchmarks.speed.job import WARM_UP, Job, measurement
 from benchmarks.speed.loop import Batch, Loop, train
 from benchmarks.speed.machine import precisions
 from triptych import cli
-from triptych.allocator import keep_all_freed_memory
-from triptych.hardware import tf32
+from triptych._support.allocator import keep_all_freed_memory
+from triptych._support.hardware import tf32
 from triptych.training.micro_batches import split_batch
 
 
 def build_task(job: Job) -> tuple[Any, Any]:
     """The module, and its data."""
     from triptych.cli.messages import reporting_errors
-    from triptych.training.config import parse_config
-    from triptych.training.config_files import read_config
+    from triptych.runs.config import parse_config
+    from triptych.storage.config_files import read_config
 
     with reporting_errors():
         config = parse_config([read_config(job.config)], job.flags)

@@ -13,9 +13,9 @@ from benchmarks.speed.job import WARM_UP, Job
 from benchmarks.speed.loop import Batch, Loop, train
 from benchmarks.speed.machine import precisions, survey
 from benchmarks.speed.marian import START, marian_config
-from triptych.allocator import keep_all_freed_memory
+from triptych._support.allocator import keep_all_freed_memory
+from triptych._support.hardware import tf32
 from triptych.core.attention import without_cudnn
-from triptych.hardware import tf32
 
 _SMOOTHING, _RATE = 0.1, 1e-4
 

@@ -2,10 +2,10 @@
 
 from typing import TYPE_CHECKING
 
+from triptych._support.lazy import lazy_names
+from triptych._support.version import __version__
 from triptych.api import ablate, attend, bench, build, evaluate, head_scores, intervene, lens, load, patch, train
 from triptych.errors import InputError
-from triptych.lazy import lazy_names
-from triptych.version import __version__
 
 if TYPE_CHECKING:
     from triptych.core import add_loss, log_scalar

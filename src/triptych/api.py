@@ -18,11 +18,11 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
 
     from triptych.data.loader import PlannedData
-    from triptych.inference.predictor import Predictor
     from triptych.inspection.activations import Replacement
+    from triptych.models.predictor import Predictor
+    from triptych.runs.config import Config
     from triptych.studies.executors import Executor
     from triptych.studies.variants import Variant
-    from triptych.training.config import Config
     from triptych.training.module import TaskModule
     from triptych.views.interventions import LensView, PatchingView
     from triptych.views.view import AttentionView
@@ -43,7 +43,7 @@ def train(
 
     `config` is a preset, a file or a dict, or a list of those of which later ones override earlier ones.
     """
-    from triptych.training.run import Run
+    from triptych.runs.run import Run
 
     with _as_a_command():
         name = Path(config).stem if isinstance(config, str | PathLike) else None
@@ -63,8 +63,8 @@ def build(
 
     The seed of an earlier `lightning.seed_everything` takes the place of the config's, unless `overrides` give one.
     """
-    from triptych.seeds import LIGHTNING_SEED
-    from triptych.training.unused import check_used
+    from triptych._support.seeds import LIGHTNING_SEED
+    from triptych.runs.unused import check_used
 
     with _as_a_command():
         seeded = {"seed_everything": int(os.environ[LIGHTNING_SEED])} if LIGHTNING_SEED in os.environ else {}
@@ -90,10 +90,10 @@ def evaluate(
 
     `options` are its other flags.
     """
-    from triptych.inference.folder import RunFolder
-    from triptych.training.evaluation import build_scorer, evaluate_model
-    from triptych.training.evaluation_data import EvaluationData
-    from triptych.training.python_settings import as_flags
+    from triptych.runs.evaluation import build_scorer, evaluate_model
+    from triptych.runs.evaluation_data import EvaluationData
+    from triptych.runs.python_settings import as_flags
+    from triptych.storage.run_folder import RunFolder
 
     with _as_a_command():
         for flag in (flags := as_flags(overrides or {})):
@@ -129,12 +129,12 @@ def ablate(
     `variants` is a file, or each variant's settings by its name. With `executor="slurm"`, `slurm` holds options of
     sbatch, such as {"time": "02:00:00", "exclusive": True}.
     """
+    from triptych.runs.python_settings import as_flags, as_text, key_for, require_classes_as_written
+    from triptych.storage.config_files import find_config, named_configs
     from triptych.studies.plan import Design
     from triptych.studies.study import run_ablation
     from triptych.studies.tuning import factors_of
     from triptych.studies.variants import combine, read_variants
-    from triptych.training.config_files import find_config, named_configs
-    from triptych.training.python_settings import as_flags, as_text, key_for, require_classes_as_written
 
     with _as_a_command():
         names, vary = [configs] if isinstance(configs, str | PathLike) else configs, vary or {}
@@ -177,9 +177,9 @@ def bench(
 
     A mechanism is what the command takes, a class or function, or a dict of settings by name. Give one, or a list.
     """
+    from triptych.runs.python_settings import as_flags, as_text, require_classes_as_written
     from triptych.studies.bench import run_bench
     from triptych.studies.suite import Suite
-    from triptych.training.python_settings import as_flags, as_text, require_classes_as_written
 
     with _as_a_command():
         require_classes_as_written([mechanisms, overrides])
@@ -209,7 +209,7 @@ def load(
 
     `task` picks one of a joint run's models. `trust_code` allows importing the user's code that the model names.
     """
-    from triptych.inference.loading import load_predictor
+    from triptych.models.loading import load_predictor
 
     return load_predictor(path, device, task=task, trust_code=trust_code)
 
@@ -240,8 +240,8 @@ def intervene(
 
     It gives those that are `read`, as one tensor for each call. A replacement is a number, a tensor or a function.
     """
-    from triptych.inference.predictor import Predictor
     from triptych.inspection.activations import intervening
+    from triptych.models.predictor import Predictor
 
     return intervening(model.network if isinstance(model, Predictor) else model, read, replace)
 
@@ -306,7 +306,7 @@ def _as_a_command() -> Iterator[None]:
     import torch
     from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
-    from triptych.terminal import quieten_libraries, showing_messages
+    from triptych._support.terminal import quieten_libraries, showing_messages
     from triptych.training.ranks import Interrupted
 
     with showing_messages(), warnings.catch_warnings():
@@ -324,8 +324,8 @@ def _as_a_command() -> Iterator[None]:
 
 
 def _variants(named: Mapping[str, Settings]) -> list[Variant]:
+    from triptych.runs.python_settings import as_flags
     from triptych.studies.variants import named_variant
-    from triptych.training.python_settings import as_flags
 
     require(all(isinstance(own, Mapping) for own in named.values()), "Give each variant's settings by its name.")
     flags = {name: (flag.removeprefix("--").split("=", 1) for flag in as_flags(own)) for name, own in named.items()}
@@ -348,9 +348,9 @@ def _require_no_failures(failures: Mapping[str, str], report: Path) -> None:
 
 
 def _parse(config: Any, overrides: Settings | None, trust_code: bool) -> Config:
-    from triptych.training.config import parse_config
-    from triptych.training.config_files import find_config, read_layer
-    from triptych.training.python_settings import as_flags, as_layer
+    from triptych.runs.config import parse_config
+    from triptych.runs.python_settings import as_flags, as_layer
+    from triptych.storage.config_files import find_config, read_layer
 
     def layer(given: Place | Settings) -> dict[str, Any]:
         return as_layer(given) if isinstance(given, Mapping) else read_layer(find_config(fspath(given)), trust_code)

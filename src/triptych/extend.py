@@ -8,9 +8,9 @@ from triptych.data.options import DataOptions, option
 from triptych.data.plan import ExamplePlan, TokenPlan
 from triptych.data.reader import Example, Reader
 from triptych.data.tokenizer import Tokenizer
-from triptych.inference.predictor import Predictor
-from triptych.inference.scoring import LOSS, Metric, Scorer
-from triptych.inspection.subjects import Labels, Subject
+from triptych.evaluation.scorer import LOSS, Metric, Scorer
+from triptych.models.predictor import Predictor
+from triptych.models.subjects import Labels, Subject
 from triptych.nn.config import ModelConfig, TextModelConfig
 from triptych.nn.embedding import TextEmbedding
 from triptych.nn.tokens import ControlTokens, pad

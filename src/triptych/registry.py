@@ -8,8 +8,8 @@ from functools import cached_property, reduce
 from operator import getitem
 from typing import Any
 
+from triptych._support.plugins import Plugin, entries, is_foreign
 from triptych.errors import listing, require
-from triptych.plugins import Plugin, entries, is_foreign
 
 TASKS = {
     "translation": "triptych.tasks.translation.SPEC",

@@ -101,7 +101,7 @@ def test_several_threads_give_the_results_of_one_in_order(exported, task):
 
 
 def test_a_poor_agreement_is_a_warning(trained, tmp_path, monkeypatch):
-    from triptych.inference import ctranslate2
+    from triptych.export import ctranslate2
 
     monkeypatch.setattr(ctranslate2, "_array", lambda tensor: tensor.detach().numpy()[::-1].copy())
     given = tiny.write_table(tmp_path / "inputs.csv", tiny.pairs(20), ("en", "de"))
@@ -112,7 +112,7 @@ def test_a_poor_agreement_is_a_warning(trained, tmp_path, monkeypatch):
 
 
 def test_an_export_of_characters_that_only_writes_spaces_is_warned_of(tmp_path, monkeypatch):
-    from triptych.inference import ctranslate2
+    from triptych.export import ctranslate2
 
     words = np.random.default_rng(0).choice(["one", "two", "three", "four"], 3000)
     (text := tmp_path / "text.txt").write_text(" ".join(words))

@@ -13,7 +13,7 @@ from tests.support import tiny
 from tests.support.commands import refusal, results, triptych
 from tests.support.reading import content, documents, language
 from triptych import load
-from triptych.training.config_files import read_config, relocate_data
+from triptych.storage.config_files import read_config, relocate_data
 
 
 @pytest.mark.parametrize("task", tiny.TASKS)

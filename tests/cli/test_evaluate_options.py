@@ -10,10 +10,10 @@ from tests.support.commands import refusal, triptych
 from triptych import InputError, load
 from triptych.cli.diagnostics import diagnostics_parser
 from triptych.cli.evaluate import evaluate_parser
-from triptych.inference.folder import RunFolder
 from triptych.registry import find_task
+from triptych.runs.evaluation_data import EvaluationData
+from triptych.storage.run_folder import RunFolder
 from triptych.tasks.language_model.model import LanguageModel
-from triptych.training.evaluation_data import EvaluationData
 
 OF_TRAINING = {
     **dict.fromkeys(["max_held_out", "num_workers", "batch_size", "batch_tokens", "train_crop", "image_size"], 4),

@@ -12,9 +12,9 @@ from tests.support import tiny
 from tests.support.commands import ROOT, logged, results, triptych
 from triptych.cli.messages import Parser
 from triptych.registry import TASKS, find_task
-from triptych.training.config import default_settings, parse_config
-from triptych.training.config_files import find_config, flatten, read_config
-from triptych.training.unused import unused_settings
+from triptych.runs.config import default_settings, parse_config
+from triptych.runs.unused import unused_settings
+from triptych.storage.config_files import find_config, flatten, read_config
 
 
 def table(text):
@@ -218,11 +218,11 @@ def test_target_column_chooses_the_target(configs, tmp_path):
 
 
 def test_the_other_trainer_settings_reach_lightning(configs):
-    from triptych.training.trainer import build_trainer
+    from triptych.runs.trainer import build_trainer
 
     flags = [f"--trainer.{name}={value}" for name, (value,) in LEFT_TO_LIGHTNING.items()]
     config = parse_config([read_config(configs["documents"])], [*flags, "--trainer.plugins=TorchSyncBatchNorm"])
-    with mock.patch("triptych.training.trainer.Trainer") as trainer:
+    with mock.patch("triptych.runs.trainer.Trainer") as trainer:
         build_trainer(config.trainer)
     given = trainer.call_args.kwargs
     assert {name: given[name] for name in LEFT_TO_LIGHTNING} == {
@@ -238,8 +238,8 @@ def test_the_other_trainer_settings_reach_lightning(configs):
 
 
 def test_wandbs_settings_reach_it(tmp_path):
-    from triptych.inference.folder import RunFolder
-    from triptych.training.loggers import WandbConfig, open_wandb
+    from triptych.runs.loggers import WandbConfig, open_wandb
+    from triptych.storage.run_folder import RunFolder
 
     named = {"project": "p", "entity": "e", "name": "n", "group": "g", "tags": ["t"]}
     with mock.patch("wandb.init") as init:
@@ -274,7 +274,7 @@ def test_task_trust_code_and_device_reach_the_loading_of_the_model(command, tmp_
     own = {"attend": ["text", "-o", tmp_path / "a.html"], "export": [tmp_path / "out"]}
     own = (own | {"patch": ["a", "b"], "lens": ["a"]}).get(command, [])
     device = [] if command == "export" else ["--device=meta"]
-    with mock.patch("triptych.inference.loading._load_predictor", side_effect=SystemExit) as load:
+    with mock.patch("triptych.models.loading._load_predictor", side_effect=SystemExit) as load:
         triptych(command, tmp_path, *own, "--task=images", "--trust_code", *device)
     _, place, task, trust_code = load.call_args.args
     assert (place, task, trust_code) == ("meta" if device else "cpu", "images", True)

@@ -7,8 +7,8 @@ import pytest
 
 from tests.support import tiny
 from tests.support.commands import ROOT, refusal, triptych
+from triptych._support.places import cache_root
 from triptych.cli import memo
-from triptych.places import cache_root
 
 
 def in_own_process(*arguments):

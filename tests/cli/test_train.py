@@ -8,9 +8,9 @@ import yaml
 
 from tests.support import tiny
 from tests.support.commands import ROOT, logged, refusal, results, triptych
-from triptych.places import PRESETS
-from triptych.training.config import parse_config
-from triptych.training.config_files import read_config
+from triptych._support.places import PRESETS
+from triptych.runs.config import parse_config
+from triptych.storage.config_files import read_config
 
 
 @pytest.mark.parametrize(

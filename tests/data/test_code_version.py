@@ -12,8 +12,8 @@ import pytest
 from tests.support import tiny
 from tests.support.commands import HUNG, ROOT
 from triptych import InputError
+from triptych._support.plugins import Plugin
 from triptych.data import code_version
-from triptych.plugins import Plugin
 
 READER = "class Reader:\n    def read(self):\n        {}\n"
 

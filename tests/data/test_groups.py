@@ -7,7 +7,7 @@ from tests.support import tiny
 from tests.support.commands import triptych
 from tests.support.reading import content, documents, images, warnings
 from triptych.errors import InputError
-from triptych.inference.scoring import resampled_intervals
+from triptych.evaluation.scorer import resampled_intervals
 
 SPLITS = ["train", "validation", "test"]
 

@@ -14,7 +14,7 @@ from lightning.pytorch.plugins.environments import SLURMEnvironment
 from tests.support import tiny
 from tests.support.commands import HUNG, ROOT
 from tests.support.reading import documents, images
-from triptych.pickling import pickled
+from triptych._support.pickling import pickled
 from triptych.tasks.images.reader import Augmentation
 
 pytestmark = [

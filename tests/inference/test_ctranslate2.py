@@ -13,7 +13,7 @@ from tests.support import tiny
 from triptych import InputError, load
 from triptych.core import CoreConfig
 from triptych.data.tokenizer import Tokenizer
-from triptych.inference.export import export_to_engine
+from triptych.export.exporting import export_to_engine
 from triptych.nn.generation import Generation
 from triptych.registry import find_task
 from triptych.tasks.language_model.model import LanguageModelDescription

@@ -12,7 +12,7 @@ from triptych.core import CoreConfig, Stack, Visibility, attend, capture_attenti
 from triptych.core.capture import record_attention
 from triptych.data.tokenizer import Tokenizer
 from triptych.inspection import attention as inspecting
-from triptych.inspection.subjects import Labels
+from triptych.models.subjects import Labels
 from triptych.registry import find_task
 from triptych.tasks.images.model import VisionTransformer, VisionTransformerConfig
 from triptych.tasks.images.predictor import ImagePredictor

@@ -15,7 +15,7 @@ from tests.support.commands import triptych as command
 from tests.support.published import reference
 from triptych.core import CoreConfig, Stack, Visibility, capture_attention
 from triptych.core.mixers import MIXERS
-from triptych.inspection.answers import Answers
+from triptych.models.answers import Answers
 from triptych.registry import find_task
 from triptych.tasks.language_model.model import LanguageModel, LanguageModelConfig
 from triptych.tasks.language_model.predictor import LanguagePredictor
@@ -196,7 +196,7 @@ def test_the_likelier_spelling_is_followed_even_if_it_is_the_longer(published):
     answers = Answers.of_tokens(
         mock.Mock(wraps=model.tokenizer, unknown=None, encode=lambda _: [[first, *rest], [whole]])
     )
-    with mock.patch("triptych.inspection.answers.logger.warning") as said:
+    with mock.patch("triptych.models.answers.logger.warning") as said:
         assert [answers.likeliest("e", torch.eye(999)[token]) for token in (whole, first)] == [whole, first]
     assert said.call_count == 1
 

@@ -17,8 +17,8 @@ import yaml
 from tests.support import tiny
 from tests.support.commands import results, triptych
 from tests.support.stored import STORED, predictions, resume
-from triptych.inference.folder import FORMAT
 from triptych.registry import TASKS
+from triptych.storage.run_folder import FORMAT
 
 
 def write(task, config):

@@ -16,12 +16,12 @@ from wandb.sdk.launch.sweeps.utils import create_sweep_command_args
 from tests.support import mishaps
 from tests.support.commands import ROOT, checkpoint, finish, refusal, results, triptych, wait_until
 from tests.support.studies import arms
+from triptych.runs.config import parse_config
+from triptych.runs.shared_start import shared_start
+from triptych.storage.config_files import read_config, write_run_config
 from triptych.studies.executors import find_slots
 from triptych.studies.process import RunProcess, write_plan
 from triptych.studies.variants import parse_variation
-from triptych.training.config import parse_config
-from triptych.training.config_files import read_config, write_run_config
-from triptych.training.shared_start import shared_start
 
 
 def report(folder):

@@ -8,8 +8,8 @@ import pytest
 from tests.support import tiny
 from tests.support.commands import ROOT, results, triptych
 from tests.support.studies import arms
+from triptych.storage.config_files import write_run_config
 from triptych.studies.audit import departures, device_notes
-from triptych.training.config_files import write_run_config
 
 
 def train(run):
@@ -50,7 +50,7 @@ def test_a_run_on_data_that_was_edited_after_planning_fails(study, tmp_path):
 
 def test_a_fallback_to_the_cpu_is_reported(study, monkeypatch):
     def break_gpu():
-        monkeypatch.setattr("triptych.training.trainer.why_gpu_is_unusable", lambda: "The driver is old.")
+        monkeypatch.setattr("triptych.runs.trainer.why_gpu_is_unusable", lambda: "The driver is old.")
 
     outcome, markdown, table = study(break_gpu, "--trainer.accelerator", "auto")
     assert (outcome.code, "warning: Some runs fell back" in outcome.err) == (0, True)

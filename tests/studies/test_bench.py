@@ -8,10 +8,10 @@ import yaml
 import triptych as api
 from tests.support.commands import ROOT, refusal, results, triptych
 from triptych.core.mixers import MIXERS
+from triptych.runs.config import parse_config
 from triptych.studies import bench
 from triptych.studies.mechanisms import known_mechanisms
 from triptych.studies.suite import SUITES, Suite
-from triptych.training.config import parse_config
 
 MINE = """
 import torch

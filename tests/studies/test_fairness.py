@@ -86,7 +86,7 @@ def test_variants_that_a_limit_scores_on_other_examples_are_told_apart(configs, 
     assert whole.scored_part == ample.scored_part == ""
     assert len({"", one.scored_part, two.scored_part}) == 3
     stored = {"training": {"parameters": 1, "a_per_second": 1}, "data": {"fingerprint": {"validation": "a"}}}
-    monkeypatch.setattr("triptych.inference.folder.RunFolder.read_results", lambda _: stored | {"metrics": {}})
+    monkeypatch.setattr("triptych.storage.run_folder.RunFolder.read_results", lambda _: stored | {"metrics": {}})
     assert len({record_arm(arm, whole, [], [arm.trial(0)], "validation").examples for arm in found}) == 3
 
 

@@ -8,8 +8,8 @@ import pytest
 from tests.support import tiny
 from tests.support.reading import content
 from triptych.errors import InputError
+from triptych.runs.config import parse_config
 from triptych.studies.suite import Suite
-from triptych.training.config import parse_config
 
 
 def data_of(task, folder, subset, splits, *flags):

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from triptych.errors import InputError
-from triptych.inference.folder import RunFolder
+from triptych.storage.run_folder import RunFolder
 from triptych.studies import slurm
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="SLURM's jobs need POSIX signals.")

@@ -8,7 +8,7 @@ from scipy import stats
 
 from benchmarks import null_studies
 from tests.support.studies import record
-from triptych.inference.scoring import LOSS, TOKEN_LOSS
+from triptych.evaluation.scorer import LOSS, TOKEN_LOSS
 from triptych.studies.report import Report, cells
 from triptych.studies.statistics import holm
 from triptych.studies.tuning import Search, choose_rate

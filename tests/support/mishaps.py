@@ -10,7 +10,7 @@ from lightning import Callback
 from torch.testing import assert_close
 
 from tests.support.commands import checkpoint, logged, results, triptych
-from triptych.training.checkpoints import Checkpoints
+from triptych.runs.checkpoints import Checkpoints
 
 FLAGS = ("--trainer.callbacks", "tests.support.mishaps.Mishap", "--trust_code")
 

@@ -1,8 +1,8 @@
-from triptych.inference.scoring import Metric
+from triptych.evaluation.scorer import Metric
+from triptych.storage.config_files import read_config
 from triptych.studies.plan import Design, plan_study
 from triptych.studies.records import Record
 from triptych.studies.variants import combine, parse_variation
-from triptych.training.config_files import read_config
 
 SCORE = Metric("score", higher_is_better=True)
 

@@ -1,5 +1,5 @@
-from triptych.training.config import parse_config
-from triptych.training.config_files import read_config
+from triptych.runs.config import parse_config
+from triptych.storage.config_files import read_config
 from triptych.training.micro_batches import MicroBatches
 
 

@@ -11,9 +11,9 @@ from tests.support import tiny
 from tests.support.commands import refusal, results, triptych
 from triptych import load
 from triptych.core.positions import sinusoids
+from triptych.runs.config import parse_config
+from triptych.storage.config_files import find_config, read_config
 from triptych.tasks.language_model.model import LanguageModel, LanguageModelDescription
-from triptych.training.config import parse_config
-from triptych.training.config_files import find_config, read_config
 
 
 @pytest.mark.parametrize(

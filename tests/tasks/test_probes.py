@@ -9,7 +9,7 @@ from scipy import stats
 import triptych as api
 from tests.support.commands import refusal, results, triptych
 from tests.support.tasks import task_from
-from triptych.places import PRESETS
+from triptych._support.places import PRESETS
 from triptych.tasks.probes.problems import NO_ANSWER, PROBES
 from triptych.tasks.probes.scorer import ProbeScorer
 

@@ -11,7 +11,7 @@ from sklearn import metrics
 from tests.support import tiny
 from triptych import InputError
 from triptych.data.text import fitting_bleu_tokenizer
-from triptych.inference.scoring import interval_text
+from triptych.evaluation.scorer import interval_text
 from triptych.tasks.classification.classes import Classes
 from triptych.tasks.classification.scores import Scores, record_batch
 from triptych.tasks.documents import scorer as baselines

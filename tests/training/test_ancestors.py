@@ -10,9 +10,9 @@ from tests.support import tiny
 from tests.support.commands import refusal, results, triptych
 from tests.support.reading import content
 from tests.support.stored import STORED
-from triptych.inference.folder import RunFolder
-from triptych.training.config import parse_config
-from triptych.training.config_files import read_config
+from triptych.runs.config import parse_config
+from triptych.storage.config_files import read_config
+from triptych.storage.run_folder import RunFolder
 
 
 def data_of(run):

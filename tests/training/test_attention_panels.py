@@ -4,9 +4,9 @@ from PIL import Image
 
 from tests.support.commands import checkpoint, logged, results, triptych
 from triptych import attend, load
-from triptych.inference.scoring import sample_positions
-from triptych.training.config import parse_config
-from triptych.training.config_files import read_config
+from triptych.evaluation.scorer import sample_positions
+from triptych.runs.config import parse_config
+from triptych.storage.config_files import read_config
 
 
 def test_each_validation_draws_the_same_examples_and_leaves_training_as_it_is(configs, tmp_path):

@@ -65,7 +65,7 @@ def test_loading_needs_permission_and_uses_the_code_of_training(configs, tmp_pat
     source.write_text(source.read_text() + f"\nopen({str(marker)!r}, 'w').close()\n")
     triptych("train", "-c", configs["documents"], "--run_dir", run, f"{KEY}.source", f"{source}:SinkAttention")
     expected = load(run, trust_code=True).embed(["rain"])
-    monkeypatch.setattr("triptych.plugins._BY_HASH", {})  # As in a new process.
+    monkeypatch.setattr("triptych._support.plugins._BY_HASH", {})  # As in a new process.
     marker.unlink()
     with pytest.raises(InputError, match="trust_code"):
         load(run)

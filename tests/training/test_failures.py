@@ -6,7 +6,7 @@ import pytest
 from benchmarks.kill_and_resume import kill_and_resume
 from tests.support import mishaps
 from tests.support.commands import checkpoint, logged, refusal, train, triptych
-from triptych.training.checkpoints import Checkpoints
+from triptych.runs.checkpoints import Checkpoints
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="uses POSIX signals and limits")
 

@@ -10,9 +10,9 @@ from tests.support import mishaps, parity, tiny
 from tests.support.commands import ROOT, checkpoint, logged, refusal, results, triptych
 from tests.support.published import reference
 from triptych import load
-from triptych.places import PRESETS
-from triptych.training.config import parse_config
-from triptych.training.config_files import read_config
+from triptych._support.places import PRESETS
+from triptych.runs.config import parse_config
+from triptych.storage.config_files import read_config
 
 ORIGINS = {"documents": "bert-mlm", "images": "vit", "translation": "t5", "language_model": "gpt2"}
 INPUTS = {"documents": "rain", "images": tiny.picture("red"), "translation": "one", "language_model": "one"}

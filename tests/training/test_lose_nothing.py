@@ -11,7 +11,7 @@ from tests.support import tiny
 from tests.support.commands import refusal, results, triptych
 from triptych.data.cache import cached_folder
 from triptych.errors import InputError
-from triptych.inference.folder import RunFolder
+from triptych.storage.run_folder import RunFolder
 
 BRIEF = ("--trainer.max_steps", 1)
 

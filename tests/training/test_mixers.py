@@ -20,8 +20,8 @@ from triptych import InputError, attend, load
 from triptych import train as train_in_python
 from triptych.core.mixers import MIXERS
 from triptych.nn.tokens import pad
+from triptych.storage.config_files import read_config
 from triptych.testing import check_attention
-from triptych.training.config_files import read_config
 
 slow = pytest.mark.slow
 NEW = [name for name in MIXERS if name != "softmax"]

@@ -8,7 +8,7 @@ import pytest
 
 from tests.support import mishaps
 from tests.support.commands import logged, triptych
-from triptych import atomic
+from triptych._support import atomic
 
 
 def hold_open(monkeypatch, name, attempts=float("inf")):

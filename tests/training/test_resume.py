@@ -11,7 +11,7 @@ import torch
 from tests.support import mishaps, tiny
 from tests.support.commands import checkpoint, finish, logged, refusal, results, start, train, triptych
 from tests.support.mishaps import assert_same_run, stop_here
-from triptych.inference.folder import RunFolder
+from triptych.storage.run_folder import RunFolder
 
 STATEFUL = (*mishaps.FLAGS, "--model.optimizer.average_decay", 0.9, "--checkpoint.patience", 2)
 posix = pytest.mark.skipif(sys.platform == "win32", reason="signals a process group")

@@ -7,8 +7,8 @@ import torch
 
 from tests.support import collectives
 from tests.support.commands import checkpoint, logged, on_devices, train, triptych
-from triptych.places import PRESETS
-from triptych.training.config_files import read_config
+from triptych._support.places import PRESETS
+from triptych.storage.config_files import read_config
 
 
 @pytest.mark.slow

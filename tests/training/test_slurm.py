@@ -25,7 +25,7 @@ from tests.support.commands import (
 from tests.support.slurm import ask, describe, queue, running_slurm, wait_for_requeue
 from tests.support.wandb_server import WandbServer
 from triptych import InputError
-from triptych.training.launchers import find_layout
+from triptych.runs.launchers import find_layout
 
 JOB = {
     "SLURM_JOB_ID": "4242",

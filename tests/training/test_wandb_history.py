@@ -5,9 +5,9 @@ from unittest import mock
 
 import pytest
 
-from triptych.inference.folder import RunFolder
-from triptych.training import loggers
-from triptych.training.wandb_connection import WandbConfig
+from triptych.runs import loggers
+from triptych.runs.wandb_connection import WandbConfig
+from triptych.storage.run_folder import RunFolder
 
 
 @pytest.fixture
@@ -21,7 +21,7 @@ def server(monkeypatch):
         return mock.Mock(id=options["id"], resumed=bool(rows), summary=summary, log=rows.append)
 
     monkeypatch.setattr("wandb.init", init)
-    monkeypatch.setattr("triptych.training.wandb_connection._why_offline", lambda mode: None)
+    monkeypatch.setattr("triptych.runs.wandb_connection._why_offline", lambda mode: None)
     return histories
 
 

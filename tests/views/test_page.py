@@ -20,7 +20,7 @@ from tests.support.browser import DRIVER, FIREFOX_DRIVER, open_browser, open_fir
 from tests.support.commands import refusal, wait_until
 from tests.support.commands import triptych as command
 from triptych.inspection.attention import Attention, AttentionMap
-from triptych.inspection.subjects import Label, Labels
+from triptych.models.subjects import Label, Labels
 from triptych.views.page import page_html
 from triptych.views.view import AttentionView
 

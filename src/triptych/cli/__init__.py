@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from triptych.version import __version__
+from triptych._support.version import __version__
 
 COMMANDS = {
     "train": "train a model, or resume a run",

@@ -3,8 +3,8 @@ from pathlib import Path
 
 from triptych.cli.messages import Parser
 from triptych.cli.studies import factors, parse_study, run_and_print
+from triptych.storage.config_files import find_config, named_configs
 from triptych.studies.variants import combine, parse_variation, read_variants
-from triptych.training.config_files import find_config, named_configs
 
 
 def _parser() -> Parser:

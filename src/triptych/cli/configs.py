@@ -5,14 +5,14 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from triptych._support.terminal import quieten_libraries
 from triptych.cli.memo import Watched, recall, remember
 from triptych.cli.messages import Parser
 from triptych.registry import TASKS, find_task
-from triptych.terminal import quieten_libraries
-from triptych.training.config_files import find_config, keys_of, read_layer, require_known, task_of
+from triptych.storage.config_files import find_config, keys_of, read_layer, require_known, task_of
 
 if TYPE_CHECKING:
-    from triptych.training.config import Config
+    from triptych.runs.config import Config
 
 
 def config_parser(command: str, description: str) -> Parser:
@@ -44,7 +44,7 @@ def load_config(
     if (known := recall(["settings", task])) and not options.help:
         require_known(keys_of(layers, overrides), known, task)
 
-    from triptych.training.config import build_parser, parse_config
+    from triptych.runs.config import build_parser, parse_config
 
     quieten_libraries()
     if options.help:

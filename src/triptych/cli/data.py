@@ -8,11 +8,11 @@ from triptych.cli.configs import config_parser, load_config, read_layers
 from triptych.cli.memo import Watched, recall, remember
 from triptych.data.summary import print_full_summary, warn_about
 from triptych.registry import code_in
-from triptych.training.config_files import flatten
+from triptych.storage.config_files import flatten
 
 if TYPE_CHECKING:
     from triptych.data.loader import PlannedData
-    from triptych.training.config import Config
+    from triptych.runs.config import Config
 
 _MOST_WATCHED = 200_000
 """With more files, looking at them takes longer than the imports that a remembered summary saves."""
@@ -37,7 +37,7 @@ def main(arguments: list[str]) -> None:
 
 def _summary(config: "Config", question: object, words: list[str]) -> dict[str, Any]:
     """`words` are the settings' values, as they were typed."""
-    from triptych.training.unused import check_used, unused_settings
+    from triptych.runs.unused import check_used, unused_settings
 
     data, is_foreign = config.build_data(), code_in(config.settings) or config.settings["model"].get("pretrained")
     watched = None if is_foreign else _watch(data, words)

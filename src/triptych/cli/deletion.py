@@ -1,9 +1,9 @@
 import json
 import logging
 
+from triptych._support.terminal import output, print_table
 from triptych.cli.diagnostics import diagnostics_parser, open_examples, open_model, save_picture, source_of
 from triptych.errors import listing
-from triptych.terminal import output, print_table
 
 logger = logging.getLogger(__name__)
 
@@ -13,7 +13,7 @@ def main(arguments: list[str]) -> None:
     options, overrides = parser.parse_with_data_options(arguments)
     data, examples = open_examples(options, open_model(options, "deletion"), overrides)
 
-    from triptych.inference.scoring import NO_WIDTH, has_width, interval_text
+    from triptych.evaluation.scorer import NO_WIDTH, has_width, interval_text
     from triptych.inspection.attention import METHODS
     from triptych.inspection.deletion import SHARES, deletion_test
     from triptych.views.trust import deletion_figure

@@ -7,16 +7,16 @@ from typing import TYPE_CHECKING, Any
 
 from PIL import Image
 
+from triptych._support.ownership import write_own
+from triptych._support.terminal import quieten_libraries
 from triptych.cli.messages import Parser, add_run_arguments
 from triptych.errors import InputError, require
-from triptych.inference.folder import RunFolder
-from triptych.ownership import write_own
-from triptych.terminal import quieten_libraries
+from triptych.storage.run_folder import RunFolder
 
 if TYPE_CHECKING:
     from triptych.data.reader import Example
-    from triptych.inference.predictor import Predictor
-    from triptych.training.evaluation_data import EvaluationData
+    from triptych.models.predictor import Predictor
+    from triptych.runs.evaluation_data import EvaluationData
 
 _EXAMPLES = 200
 
@@ -47,8 +47,8 @@ def open_model(options: argparse.Namespace, command: str) -> "Predictor[Any, Any
 def open_examples(
     options: argparse.Namespace, predictor: "Predictor[Any, Any, Any]", overrides: list[str]
 ) -> tuple["EvaluationData", list["Example"]]:
-    from triptych.training.evaluation import sample_examples
-    from triptych.training.evaluation_data import EvaluationData
+    from triptych.runs.evaluation import sample_examples
+    from triptych.runs.evaluation_data import EvaluationData
 
     count = _EXAMPLES if options.examples is None else options.examples
     require(count >= 1, "--examples must be at least 1.")

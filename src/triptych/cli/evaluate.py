@@ -7,14 +7,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from triptych import atomic
+from triptych._support import atomic
+from triptych._support.ownership import write_own
+from triptych._support.terminal import output, print_table, printable, quieten_libraries
 from triptych.cli.diagnostics import require_not_data, source_of
 from triptych.cli.messages import Parser, describe
 from triptych.cli.predict import add_model_options, chosen_options
 from triptych.errors import require
-from triptych.inference.folder import RunFolder
-from triptych.ownership import write_own
-from triptych.terminal import output, print_table, printable, quieten_libraries
+from triptych.storage.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
 
@@ -47,9 +47,9 @@ def main(arguments: list[str]) -> None:
     options, overrides = evaluate_parser().parse_with_data_options(arguments, "--model.core.")
 
     import triptych
-    from triptych.inference.scoring import format_score
-    from triptych.training.evaluation import build_scorer, evaluate_model
-    from triptych.training.evaluation_data import EvaluationData
+    from triptych.evaluation.scorer import format_score
+    from triptych.runs.evaluation import build_scorer, evaluate_model
+    from triptych.runs.evaluation_data import EvaluationData
 
     quieten_libraries()
     predictor = triptych.load(options.run, options.device, task=options.task, trust_code=options.trust_code)
@@ -75,7 +75,7 @@ def main(arguments: list[str]) -> None:
 
 
 def _print(report: dict[str, Any], format_score: Callable[[str, float], str]) -> None:
-    from triptych.inference.scoring import interval_text
+    from triptych.evaluation.scorer import interval_text
 
     baselines, data = report.get("baselines", {}), report["data"]
     rows = []

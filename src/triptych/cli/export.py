@@ -6,12 +6,12 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from triptych._support.places import SAMPLES
 from triptych.cli.messages import Parser, add_run_arguments, command_line
 from triptych.errors import InputError, require
-from triptych.places import SAMPLES
 
 if TYPE_CHECKING:
-    from triptych.inference.predictor import Predictor
+    from triptych.models.predictor import Predictor
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ def main(arguments: list[str]) -> None:
     is_for_engine = options.int8 or options.format == "ctranslate2"
     require(is_for_engine or options.compare_on is None, "--compare_on needs --format ctranslate2, or --int8.")
 
-    from triptych.inference.export import export_model, export_to_engine
+    from triptych.export.exporting import export_model, export_to_engine
 
     opening = {"task": options.task, "trust_code": options.trust_code}
     if is_for_engine:
@@ -60,8 +60,8 @@ def main(arguments: list[str]) -> None:
 
 
 def _compared_inputs(options: argparse.Namespace, model: "Predictor[Any, Any, Any]") -> tuple[list[Any], str]:
-    from triptych.inference.engines import COMPARED
-    from triptych.inference.folder import RunFolder
+    from triptych.models.engines import COMPARED
+    from triptych.storage.run_folder import RunFolder
 
     def read(path: object, column: str | None = None) -> list[Any]:
         items = model.reader_type(model.description, lambda _: None, column).open([str(path)]).items
@@ -75,8 +75,8 @@ def _compared_inputs(options: argparse.Namespace, model: "Predictor[Any, Any, An
             hint = " `export` has no such option, so save the inputs in a file of their own." * (" --" in str(error))
             raise InputError(f"--compare_on: {error}{hint}") from error
     if (run := RunFolder(options.run)).config.is_file():
-        from triptych.training.evaluation import sample_examples
-        from triptych.training.evaluation_data import EvaluationData
+        from triptych.runs.evaluation import sample_examples
+        from triptych.runs.evaluation_data import EvaluationData
 
         for split, name in {"validation": "validation data", "train": "training data"}.items():
             with suppress(InputError):

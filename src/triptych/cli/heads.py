@@ -4,10 +4,10 @@ from dataclasses import asdict
 from functools import partial
 from typing import Any
 
+from triptych._support.terminal import print_table
 from triptych.cli.diagnostics import diagnostics_parser, open_examples, open_model, save_picture, source_of
 from triptych.errors import require
-from triptych.inference.folder import RunFolder
-from triptych.terminal import print_table
+from triptych.storage.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
 
@@ -40,9 +40,9 @@ def main(arguments: list[str]) -> None:
 
 def _survey(options: Any, data: Any, examples: list[Any]) -> Any:
     """Prints every head's figures on the examples, and gives their picture."""
-    from triptych.inference.scoring import format_score
+    from triptych.evaluation.scorer import format_score
     from triptych.inspection.heads import pattern_scores
-    from triptych.training.evaluation import survey
+    from triptych.runs.evaluation import survey
     from triptych.views.trust import heads_figure
 
     scorer = data.predictor.spec.scorer_for(data.predictor.description)(data.predictor, quick=True)

@@ -1,8 +1,8 @@
 import json
 
+from triptych._support.terminal import print_table
 from triptych.cli import single_inputs
 from triptych.cli.messages import Parser
-from triptych.terminal import print_table
 
 _LISTED = 10
 

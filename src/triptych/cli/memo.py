@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import triptych
-from triptych import atomic
-from triptych.folders import file_version
-from triptych.places import cache_root
+from triptych._support import atomic
+from triptych._support.folders import file_version
+from triptych._support.places import cache_root
 
 
 class Watched(NamedTuple):

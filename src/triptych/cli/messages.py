@@ -14,8 +14,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NoReturn
 
+from triptych._support.terminal import showing_messages
 from triptych.errors import InputError
-from triptych.terminal import showing_messages
 
 logger = logging.getLogger("triptych")
 

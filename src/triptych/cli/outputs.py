@@ -11,13 +11,13 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from triptych import atomic
+from triptych._support import atomic
+from triptych._support.terminal import printable
 from triptych.data.files import writers
 from triptych.errors import InputError, listing, require
-from triptych.inference.folder import RunFolder
-from triptych.inference.inputs import Inputs, Item, plain_value
-from triptych.inference.predictor import Predictor
-from triptych.terminal import printable
+from triptych.models.inputs import Inputs, Item, plain_value
+from triptych.models.predictor import Predictor
+from triptych.storage.run_folder import RunFolder
 
 _SUFFIXES = [".csv", ".tsv", ".xlsx", ".parquet", ".jsonl", ".txt"]
 
@@ -44,7 +44,7 @@ def input_guard(path: Path | None, run: Path) -> Callable[[Path | int], None]:
             raise InputError(f"{path} is also {role}, and would be replaced: choose another --output.")
 
     if not (folder := run.expanduser()).is_dir():
-        from triptych.inference.hub import fetch
+        from triptych.pretrained.hub import fetch
 
         folder = fetch(run.as_posix())
     for pattern in ("*", "*/*", "model/*/*"):

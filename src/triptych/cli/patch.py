@@ -1,8 +1,8 @@
 import json
 
+from triptych._support.terminal import output, print_table, printable
 from triptych.cli import single_inputs
 from triptych.cli.messages import Parser
-from triptych.terminal import output, print_table, printable
 
 _LISTED = 5
 

@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from triptych._support.terminal import output, print_table, printable, quieten_libraries
 from triptych.cli.messages import Parser
-from triptych.terminal import output, print_table, printable, quieten_libraries
 
 if TYPE_CHECKING:
     from triptych.studies.executors import Executor

@@ -9,19 +9,19 @@ import traceback
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from triptych._support.ownership import RECORD, is_own
+from triptych._support.terminal import output, print_table, printable
 from triptych.cli.configs import config_parser, load_config, read_layers
 from triptych.cli.messages import command_line, describe
 from triptych.cli.messages import logger as root_logger
 from triptych.errors import InputError, require
-from triptych.inference.folder import RunFolder
-from triptych.ownership import RECORD, is_own
 from triptych.registry import code_in
+from triptych.storage.config_files import flatten, foreign_code
+from triptych.storage.run_folder import RunFolder
 from triptych.studies.process import watch_for_stop
-from triptych.terminal import output, print_table, printable
-from triptych.training.config_files import flatten, foreign_code
 
 if TYPE_CHECKING:
-    from triptych.training.run import Run
+    from triptych.runs.run import Run
 
 
 logger = logging.getLogger(__name__)
@@ -44,7 +44,7 @@ def main(arguments: list[str]) -> None:
             raise InputError("--resume continues a run in its own folder: drop --run_dir.")
     config = load_config(parser, options, overrides, read_layers(options, stored))
 
-    from triptych.training.run import Run
+    from triptych.runs.run import Run
 
     run = Run(config, options.resume or options.run_dir, Path(options.config[0]).stem if options.config else None)
     if not run.trainer.is_global_zero:
@@ -119,7 +119,7 @@ def _explain(run: "Run", error: BaseException) -> tuple[int, str | None]:
 
 def _print_summary(run: "Run", results: dict[str, Any]) -> None:
     """The scores, a few predictions, and what to type next."""
-    from triptych.inference.scoring import format_score
+    from triptych.evaluation.scorer import format_score
 
     assert run.folder is not None
     folder, metrics = run.folder, run.module.metrics

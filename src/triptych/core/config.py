@@ -1,8 +1,8 @@
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
+from triptych._support.plugins import Plugin, entries
 from triptych.errors import require, require_range
-from triptych.plugins import Plugin, entries
 
 MAX_LAYERS = 1000
 MAX_CONVOLUTION = 256

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from triptych._support.plugins import instantiate
 from triptych.core.attention import attend, tiles
 from triptych.core.config import CoreConfig
 from triptych.core.parts import at_least_fp32, drop
 from triptych.core.visibility import Visibility
 from triptych.errors import InputError, require
-from triptych.plugins import instantiate
 
 Places = tuple[Tensor, Tensor]
 

@@ -14,11 +14,11 @@ from typing import Any
 
 from filelock import BaseFileLock, FileLock, Timeout
 
-from triptych import atomic
+from triptych._support import atomic
+from triptych._support.folders import file_version
+from triptych._support.places import cache_root
 from triptych.data.shards import RECEIPTS, SHARDS, Seal, sealed_shards
 from triptych.errors import InputError
-from triptych.folders import file_version
-from triptych.places import cache_root
 
 logger = logging.getLogger(__name__)
 

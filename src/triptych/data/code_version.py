@@ -7,12 +7,12 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 
+from triptych._support.imports import Module, find_modules, imported_names
+from triptych._support.plugins import Plugin
+from triptych._support.source_text import STARTED, require_module_unedited
 from triptych.errors import InputError
-from triptych.imports import Module, find_modules, imported_names
-from triptych.plugins import Plugin
-from triptych.source_text import STARTED, require_module_unedited
 
-_NOT_FOR_DATA = ("core", "testing", "inspection", "views", "training", "studies", "cli")
+_NOT_FOR_DATA = ("core", "testing", "inspection", "views", "training", "runs", "studies", "cli")
 """Triptych's packages that take no part in preparing data. An edit to a mixer must not decode ImageNet again."""
 
 _loads: list[object] = []

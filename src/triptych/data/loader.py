@@ -17,13 +17,13 @@ from lightning import LightningDataModule, Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
+from triptych._support.private_api import next_batch
+from triptych._support.seeds import seeded_rng
 from triptych.data.description import Preprocessing
 from triptych.data.plan import Plan, Shard
 from triptych.data.spawning import loader_arguments
 from triptych.data.workers import fitting_in_shared_memory, spare_cores
-from triptych.private_api import next_batch
 from triptych.registry import TaskSpec, find_task
-from triptych.seeds import seeded_rng
 
 logger = logging.getLogger(__name__)
 

@@ -18,9 +18,9 @@ from typing import Any, BinaryIO, NamedTuple, Protocol, Self, TypeVar
 import loky
 import pyarrow as pa
 
-from triptych import atomic
+from triptych._support import atomic
+from triptych._support.version import __version__
 from triptych.errors import InputError
-from triptych.version import __version__
 
 SHARDS, RECEIPTS = "shards", "receipts"
 _ROWS_IN_BATCH, _BYTES_IN_BATCH = 4096, 1 << 23

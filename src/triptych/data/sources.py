@@ -7,7 +7,8 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from triptych import atomic
+from triptych._support import atomic
+from triptych._support.places import SAMPLES, cache_root
 from triptych.data.cache import cache_key
 from triptych.data.files.archives import unpacked_root
 from triptych.data.files.formats import sections
@@ -26,7 +27,6 @@ from triptych.data.files.reading import Reading
 from triptych.data.files.table import Table
 from triptych.data.options import DataOptions
 from triptych.errors import InputError, listing, require
-from triptych.places import SAMPLES, cache_root
 
 Part = Path | Table
 

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch.utils.data import Dataset
 
-from triptych.pickling import pickled
+from triptych._support.pickling import pickled
 
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
 _CAN_BLOCK = hasattr(signal, "pthread_sigmask")

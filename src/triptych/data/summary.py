@@ -4,8 +4,8 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from triptych._support.terminal import output, print_table, printable
 from triptych.errors import listing
-from triptych.terminal import output, print_table, printable
 
 logger = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from typing import Self
 
 import numpy as np
 
-from triptych import atomic
+from triptych._support import atomic
 from triptych.data.marks import digest, folded
 from triptych.errors import InputError
 

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from triptych._support.hardware import full_precision
+from triptych._support.plugins import entries
 from triptych.core.capture import AttentionCall, record_attention
 from triptych.errors import listing, require
-from triptych.hardware import full_precision
-from triptych.inference.predictor import Predictor
-from triptych.inspection.subjects import Labels, Subject, Wording
-from triptych.plugins import entries
+from triptych.models.predictor import Predictor
+from triptych.models.subjects import Labels, Subject, Wording
 
 MAX_WEIGHTS = 250_000_000
 """The most that are kept at once: a gigabyte."""

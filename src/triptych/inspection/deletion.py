@@ -9,9 +9,9 @@ import numpy as np
 import torch
 
 from triptych.errors import InputError, require
-from triptych.inference.predictor import Predictor
-from triptych.inference.scoring import FEWEST_EXAMPLES, mean_interval
+from triptych.evaluation.scorer import FEWEST_EXAMPLES, mean_interval
 from triptych.inspection.attention import METHODS, inspect_attention
+from triptych.models.predictor import Predictor
 
 SHARES = (0.1, 0.2, 0.3, 0.4, 0.5)
 ORDERS = (*METHODS, "random")

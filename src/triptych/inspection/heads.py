@@ -14,11 +14,11 @@ from triptych.core.capture import AttentionCall, attention_steps
 from triptych.core.steps import step_output
 from triptych.core.visibility import places
 from triptych.errors import InputError
-from triptych.inference.predictor import Predictor
 from triptych.inspection.attention import Attention, entropy, shares, trace
 from triptych.inspection.layer_tables import by_layer
 from triptych.inspection.lens import direct_shares
-from triptych.inspection.subjects import Subject
+from triptych.models.predictor import Predictor
+from triptych.models.subjects import Subject
 
 PATTERNS = ("previous_token", "duplicate_token", "induction")
 

@@ -13,14 +13,14 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from triptych._support.hardware import full_precision
 from triptych.core.stack import Residual
 from triptych.errors import require
-from triptych.hardware import full_precision
-from triptych.inference.predictor import Predictor
 from triptych.inspection.activations import intervening
-from triptych.inspection.answers import Answers, Contrast
 from triptych.inspection.layer_tables import as_lists, by_layer
-from triptych.inspection.subjects import Subject
+from triptych.models.answers import Answers, Contrast
+from triptych.models.predictor import Predictor
+from triptych.models.subjects import Subject
 
 logger = logging.getLogger(__name__)
 

@@ -12,13 +12,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from triptych._support.hardware import full_precision
 from triptych.errors import listing, require
-from triptych.hardware import full_precision
-from triptych.inference.predictor import Predictor
 from triptych.inspection.activations import intervening, named_blocks
-from triptych.inspection.answers import Answers, Contrast
 from triptych.inspection.layer_tables import as_lists, by_layer
-from triptych.inspection.subjects import Labels, Subject
+from triptych.models.answers import Answers, Contrast
+from triptych.models.predictor import Predictor
+from triptych.models.subjects import Labels, Subject
 
 logger = logging.getLogger(__name__)
 

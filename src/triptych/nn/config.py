@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from triptych._support.plugins import Plugin
 from triptych.core import CoreConfig
-from triptych.plugins import Plugin
 
 
 @dataclass(frozen=True, kw_only=True)

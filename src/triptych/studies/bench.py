@@ -12,8 +12,10 @@ import torch
 
 from triptych.core.mixers import find_mixer
 from triptych.errors import InputError, require
-from triptych.inference.folder import RunFolder
 from triptych.registry import code_in, set_code
+from triptych.runs.continuation import leaves_results_alone
+from triptych.storage.config_files import flatten
+from triptych.storage.run_folder import RunFolder
 from triptych.studies.cost import Cost, measure_costs
 from triptych.studies.executors import Executor
 from triptych.studies.mechanisms import BASELINE, CONTROL, check_mechanism, find_mechanisms, fitted, known_mechanisms
@@ -23,13 +25,11 @@ from triptych.studies.report import Report
 from triptych.studies.study import Study, study_folder
 from triptych.studies.suite import Suite
 from triptych.studies.variants import Variant, applicable
-from triptych.training.config_files import flatten
-from triptych.training.continuation import leaves_results_alone
 
 logger = logging.getLogger(__name__)
 
 DEFAULT_FOLDER = Path("runs", "bench")
-_TRAINING_CODE = ("core", "nn", "data", "inference", "training", "tasks")
+_TRAINING_CODE = ("core", "nn", "data", "storage", "pretrained", "models", "evaluation", "training", "runs", "tasks")
 
 
 def run_bench(

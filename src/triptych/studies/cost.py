@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 from torch.utils import flop_counter
 
+from triptych._support.private_api import CPU_ATTENTION, OnAllocation
 from triptych.core import CoreConfig, KeyValueCache, Mixer, Stack, Visibility
 from triptych.core.attention import skips_later_keys
 from triptych.core.mixers import find_mixer
-from triptych.private_api import CPU_ATTENTION, OnAllocation
 from triptych.studies.matching import count_parameters
 
 _ROUNDS, _DEEPEST_STATE = 5, 8

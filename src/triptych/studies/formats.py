@@ -11,10 +11,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from triptych import atomic
+from triptych._support import atomic
+from triptych._support.places import provenance
 from triptych.data.files.writers import open_writer
-from triptych.inference.folder import FORMAT
-from triptych.places import provenance
+from triptych.storage.run_folder import FORMAT
 from triptych.studies.report import EDGE_MARK, FAULT_MARK, MARKS, Report, Table
 from triptych.views.canvas import as_bytes
 

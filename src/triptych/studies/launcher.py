@@ -14,7 +14,7 @@ from pathlib import Path
 
 CAN_FORK = sys.platform == "linux"
 """On macOS, a fork of a process that has loaded torch may crash."""
-_LAZILY_IMPORTED = ("triptych.cli.train", "triptych.training.run", "triptych.views.reports")
+_LAZILY_IMPORTED = ("triptych.cli.train", "triptych.runs.run", "triptych.views.reports")
 _SIGNALS = ("SIGINT", "SIGTERM", "SIGUSR1")
 
 
@@ -70,10 +70,10 @@ def serve(command: Callable[[list[str]], None]) -> None:
     replies = os.dup(1)
     os.dup2(2, 1)
     gc.disable()
-    from triptych.hardware import stop_trusting_nvml
-    from triptych.private_api import IMPORTED_BY_OPTIMIZERS
+    from triptych._support.hardware import stop_trusting_nvml
+    from triptych._support.private_api import IMPORTED_BY_OPTIMIZERS
     from triptych.registry import built_in_tasks
-    from triptych.training.config import default_settings
+    from triptych.runs.config import default_settings
 
     for name in (*_LAZILY_IMPORTED, IMPORTED_BY_OPTIMIZERS):
         importlib.import_module(name)

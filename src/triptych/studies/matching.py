@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from triptych.data.loader import PlannedData
-from triptych.training.config import Config
+from triptych.runs.config import Config
 
 TOLERANCE = 0.02
 

@@ -6,15 +6,15 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
+from triptych._support.places import PRESETS
+from triptych._support.plugins import Plugin
 from triptych.core import Mixer
 from triptych.core.mixers import MIXERS, NoMixing, args_for, find_mixer
 from triptych.errors import InputError, listing, require
-from triptych.places import PRESETS
-from triptych.plugins import Plugin
+from triptych.runs.config import Config
 from triptych.studies.variants import Variant, read_variants
 from triptych.testing.checker import LENGTHS, broken_invariants
 from triptych.testing.invariants import EVERYWHERE
-from triptych.training.config import Config
 
 logger = logging.getLogger(__name__)
 

@@ -14,17 +14,17 @@ from typing import Any
 
 from triptych.core.mixers import args_for, find_mixer
 from triptych.errors import InputError, require
-from triptych.inference.folder import RunFolder
-from triptych.inference.scoring import Metric
+from triptych.evaluation.scorer import Metric
+from triptych.runs.config import Config, parse_config
+from triptych.runs.continuation import check_start
+from triptych.runs.run import Run
+from triptych.runs.shared_start import differences
+from triptych.runs.unused import unused_settings
+from triptych.storage.config_files import flatten, read_config
+from triptych.storage.run_folder import RunFolder
 from triptych.studies.matching import count_parameters, is_matched, matched
 from triptych.studies.variants import MAX_RUNS, Variant, applicable, overlaps
-from triptych.training.config import Config, parse_config
-from triptych.training.config_files import flatten, read_config
-from triptych.training.continuation import check_start
-from triptych.training.run import Run
 from triptych.training.run_length import limited_batches
-from triptych.training.shared_start import differences
-from triptych.training.unused import unused_settings
 from triptych.training.unused_rules import Rule
 
 logger = logging.getLogger(__name__)

@@ -2,7 +2,7 @@
 
 from typing import Any, Protocol
 
-from triptych.inference.folder import RunFolder
+from triptych.storage.run_folder import RunFolder
 
 
 class PlannedRun(Protocol):

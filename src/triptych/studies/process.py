@@ -15,8 +15,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from triptych.storage.config_files import write_run_config
 from triptych.studies.launcher import Launcher
-from triptych.training.config_files import write_run_config
 
 LOG_FILE = "train.log"
 SECONDS_BETWEEN_POLLS = 0.1

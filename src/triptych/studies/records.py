@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from triptych.inference.scoring import Metric
+from triptych.evaluation.scorer import Metric
+from triptych.storage.config_files import flatten
 from triptych.studies.plan import Arm, Trial
 from triptych.studies.tuning import Search
-from triptych.training.config_files import flatten
 
 Scores = dict[str, dict[int, float]]
 """By metric and seed."""

@@ -22,9 +22,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from triptych import atomic
+from triptych._support import atomic
 from triptych.errors import InputError, require
-from triptych.inference.folder import RunFolder
+from triptych.storage.run_folder import RunFolder
 from triptych.studies.planned_run import PlannedRun
 from triptych.studies.process import SECONDS_BETWEEN_POLLS, RunProcess, explain_exit, python_path, write_plan
 from triptych.studies.sbatch import job_options

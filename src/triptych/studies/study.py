@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from triptych.errors import InputError
-from triptych.inference.folder import RunFolder
+from triptych.runs.loggers import log_report
+from triptych.storage.run_folder import RunFolder
 from triptych.studies.audit import departures, device_notes
 from triptych.studies.executors import Executor
 from triptych.studies.formats import write_report
@@ -18,7 +19,6 @@ from triptych.studies.report import Report
 from triptych.studies.tuning import Search, choose_rate, has_diverged, search_trials
 from triptych.studies.variants import Variant
 from triptych.studies.verdicts import rematches_due
-from triptych.training.loggers import log_report
 
 logger = logging.getLogger(__name__)
 

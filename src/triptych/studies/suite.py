@@ -6,10 +6,10 @@ from typing import Any, Literal, Self
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
 
+from triptych._support.places import PRESETS
 from triptych.errors import InputError, listing, require
-from triptych.places import PRESETS
+from triptych.storage.config_files import Preset, find_config, flatten, read_layer, read_yaml
 from triptych.studies.tuning import DEFAULT_FACTORS
-from triptych.training.config_files import Preset, find_config, flatten, read_layer, read_yaml
 
 SUITES = ("quick", "full")
 _CAUSES = {

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from triptych.inference.scoring import LOSS
+from triptych.evaluation.scorer import LOSS
 from triptych.studies.plan import Arm, Trial
 
 DEFAULT_FACTORS = (0.3, 1.0, 3.0)

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from triptych._support.plugins import Plugin
 from triptych.errors import InputError, require
-from triptych.plugins import Plugin
-from triptych.training.config_files import flatten, is_at_hand, read_yaml
+from triptych.storage.config_files import flatten, is_at_hand, read_yaml
 
 MAX_RUNS = 10_000
 Variation = tuple[str, list[str]]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from triptych.inference.scoring import Metric
+from triptych.evaluation.scorer import Metric
 from triptych.studies.matching import TOLERANCE, is_matched
 from triptych.studies.records import Record, Scores
 from triptych.studies.statistics import LEVEL, Estimate, detectable, estimate, holm, p_value

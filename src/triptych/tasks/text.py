@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from triptych import atomic
+from triptych._support import atomic
 from triptych.data.corpus import Corpus, encode_texts
 from triptych.data.description import Described
 from triptych.data.marks import digest, folded

@@ -5,11 +5,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from triptych._support.plugins import Plugin
 from triptych.core import CoreConfig
 from triptych.core.config import Kind
 from triptych.core.mixers import MIXERS
 from triptych.errors import InputError, listing, require
-from triptych.plugins import Plugin
 from triptych.testing.checker import LENGTHS, broken_invariants
 from triptych.testing.invariants import EVERYWHERE
 from triptych.testing.leaks import network_leaks

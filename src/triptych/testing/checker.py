@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from triptych._support.plugins import entries, instantiate
 from triptych.core import CoreConfig, Mixer, Visibility
 from triptych.core.mixers import OPTIONS, find_mixer, without_declined
 from triptych.core.positions import Alibi
 from triptych.core.steps import is_flex, own_step
 from triptych.errors import InputError, listing, require
-from triptych.plugins import entries, instantiate
 from triptych.testing.invariants import (
     CAUSALITY,
     FOLLOW_FROM_A_LEAK,

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from triptych._support.hardware import tf32
 from triptych.core import KeyValueCache, Stack, Visibility
 from triptych.core.stack import Residual
-from triptych.hardware import tf32
 
 SHORT = 12
 CAUSAL = Visibility(causal=True)

@@ -1,1 +1,1 @@
-"""What every task's training shares, from one step to a whole run."""
+"""The base LightningModule and what stands beside it: optimisers, LoRA and sharding."""

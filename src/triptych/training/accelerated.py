@@ -8,7 +8,7 @@ from lightning import Callback
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch import nn
 
-from triptych.inference.predictor import plain_attributes
+from triptych.models.predictor import plain_attributes
 from triptych.training import acceleration
 from triptych.training.lora import merge_adapters
 

@@ -10,10 +10,10 @@ from lightning import Callback, Trainer
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from triptych.allocator import keep_all_freed_memory, release_freed_memory
+from triptych._support.allocator import keep_all_freed_memory, release_freed_memory
+from triptych._support.hardware import tf32
+from triptych._support.private_api import is_accumulating
 from triptych.core import Block
-from triptych.hardware import tf32
-from triptych.private_api import is_accumulating
 
 _BATCHES_BETWEEN_RELEASES = 50
 

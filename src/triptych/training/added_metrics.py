@@ -9,7 +9,7 @@ import torchmetrics
 from torchmetrics import classification, regression, text
 
 from triptych.errors import InputError, require
-from triptych.inference.scoring import Metric, Scorer
+from triptych.evaluation.scorer import Metric, Scorer
 
 AddedMetrics = list[str] | dict[str, dict[str, Any] | None] | None
 """Names of classes, or each name with its arguments."""

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from triptych.core.config import MAX_LAYERS, CoreConfig
 from triptych.errors import InputError, listing, require
-from triptych.inference.folder import RunFolder
-from triptych.inference.loading import open_model
-from triptych.inference.storage import StoredModel
-from triptych.training.config_files import flatten, read_config
+from triptych.models.loading import open_model
+from triptych.storage.config_files import flatten, read_config
+from triptych.storage.model_folder import StoredModel
+from triptych.storage.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
 

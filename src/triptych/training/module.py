@@ -12,15 +12,15 @@ from lightning import Callback, LightningModule
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from triptych._support.seeds import seed_step, seeded_rng
 from triptych.core.auxiliary import collect_auxiliary
 from triptych.data.description import Described
 from triptych.data.loader import Batch, PlannedData
 from triptych.data.tokenizer import Tokenizer
 from triptych.errors import listing, require
-from triptych.inference.predictor import Predictor
-from triptych.inference.scoring import Evaluation, Metric
-from triptych.inference.storage import StoredModel
-from triptych.seeds import seed_step, seeded_rng
+from triptych.evaluation.scorer import Evaluation, Metric
+from triptych.models.predictor import Predictor
+from triptych.storage.model_folder import StoredModel
 from triptych.training import stored_module
 from triptych.training.accelerated import Accelerated
 from triptych.training.added_metrics import describe_metrics

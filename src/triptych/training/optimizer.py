@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from triptych._support.plugins import Plugin
+from triptych._support.private_api import lerp_all
 from triptych.core import Block
 from triptych.errors import InputError, require, require_range
-from triptych.plugins import Plugin
-from triptych.private_api import lerp_all
 from triptych.training.acceleration import gather, shard_of
 from triptych.training.fine_tuning import depths, may_be_new
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 import torch
 from torch import nn
 
+from triptych._support.plugins import Plugin, is_foreign
 from triptych.core.parts import own_random_stream
-from triptych.plugins import Plugin, is_foreign
 
 
 def build_loss(loss: Plugin) -> nn.Module | None:

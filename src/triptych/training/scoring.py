@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from triptych._support.hardware import full_precision
 from triptych.data.loader import Batch, PlannedData
-from triptych.hardware import full_precision
-from triptych.inference.predictor import Predictor
-from triptych.inference.scoring import LOSS, Evaluation, Scorer, sample_positions
+from triptych.evaluation.scorer import LOSS, Evaluation, Scorer, sample_positions
+from triptych.models.predictor import Predictor
 from triptych.training.added_metrics import build_added_metrics
 from triptych.training.ranks import AgreedError, gather_lists
 

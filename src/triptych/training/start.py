@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from triptych.data.loader import Batch
 from triptych.errors import require
-from triptych.inference.storage import StoredModel
+from triptych.storage.model_folder import StoredModel
 from triptych.training.fine_tuning import fitting_weights, freeze, may_be_new, new_parts
 from triptych.training.lora import add_adapters, digest_of
 from triptych.training.stored_module import StoredData

@@ -8,9 +8,9 @@ import torch
 from lightning import Callback, Trainer
 from torch import Tensor
 
+from triptych._support.private_api import logging_interval
 from triptych.core.auxiliary import Auxiliary, collect_auxiliary
 from triptych.errors import InputError, require
-from triptych.private_api import logging_interval
 from triptych.training.ranks import gather_lists
 
 _RESERVED = {"loss", "learning_rate", "gradient_norm"}

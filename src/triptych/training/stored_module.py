@@ -11,12 +11,12 @@ from pydantic import TypeAdapter
 
 from triptych.data.tokenizer import Tokenizer
 from triptych.errors import InputError, require
-from triptych.inference.checksums import require_whole_archive
-from triptych.inference.folder import RunFolder
-from triptych.inference.storage import StoredModel
 from triptych.registry import TaskSpec, find_task, require_trust
+from triptych.storage.checksums import require_whole_archive
+from triptych.storage.config_files import find_moved_code
+from triptych.storage.model_folder import StoredModel
+from triptych.storage.run_folder import RunFolder
 from triptych.training.acceleration import number_parameters_as_module_does
-from triptych.training.config_files import find_moved_code
 from triptych.training.fine_tuning import open_origin
 
 _KEY = "triptych_module"

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from triptych._support.plugins import Plugin
 from triptych.errors import require_range
 from triptych.nn.config import ModelConfig
-from triptych.plugins import Plugin
 from triptych.training.lora import LoraConfig
 from triptych.training.optimizer import OptimizerConfig
 

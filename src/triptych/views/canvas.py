@@ -19,7 +19,7 @@ from matplotlib.image import AxesImage
 from matplotlib.textpath import text_to_path
 from torch import Tensor
 
-from triptych.inspection.subjects import CUT, Labels
+from triptych.models.subjects import CUT, Labels
 
 logger = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from typing import Self
 
 from torch import Tensor
 
-from triptych import atomic
+from triptych._support import atomic
 from triptych.errors import InputError, listing, require
 from triptych.inspection.attention import Attention
 from triptych.views import figures

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from triptych._support.plugins import Plugin, instantiate
 from triptych.core.config import CoreConfig, CustomAttention, Kind
 from triptych.core.mixer import Mixer
 from triptych.core.mixers.delta import DeltaNet, GatedDeltaNet
@@ -19,7 +20,6 @@ from triptych.core.mixers.none import NoMixing
 from triptych.core.mixers.sigmoid import SigmoidAttention
 from triptych.core.multihead import MultiHeadAttention
 from triptych.errors import InputError, listing, require
-from triptych.plugins import Plugin, instantiate
 
 MIXERS: dict[str, type[Mixer]] = {
     "softmax": MultiHeadAttention,

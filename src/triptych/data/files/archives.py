@@ -15,8 +15,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any, Self
 
+from triptych._support.places import cache_root
 from triptych.errors import InputError, require
-from triptych.places import cache_root
 
 FREE_EXPANSION, MOST_EXPANSION = 512 << 20, 200
 """A file may expand to so many bytes, or to so many times its size if that is more."""

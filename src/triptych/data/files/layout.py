@@ -6,11 +6,11 @@ from collections.abc import Collection, Iterable, Iterator
 from functools import lru_cache
 from pathlib import Path
 
+from triptych._support.ownership import without_runs
 from triptych.data.files.archives import is_archive, plain_name, unpacked
 from triptych.data.files.kinds import is_table, suffix_of
 from triptych.data.files.reading import Reading
 from triptych.errors import listing, require
-from triptych.ownership import without_runs
 
 SPLITS = ("train", "validation", "test")
 _SPLIT_WORDS = {

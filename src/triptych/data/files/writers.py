@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
+from triptych._support.terminal import printable
 from triptych.data.text import cell_text
 from triptych.errors import require
-from triptych.terminal import printable
 
 logger = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from triptych.data.description import Description
 from triptych.errors import require
-from triptych.inference.published import Draft, Published
+from triptych.pretrained.published import Draft, Published
 
 Label = str | bool | int | float
 LAST_LAYER = ("head.output.weight", "head.output.bias")

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from triptych.errors import require
-from triptych.inference.engines import OnEngine
-from triptych.inference.onnx import GRAPH_FILE, Session, write_onnx
-from triptych.inference.predictor import BATCH_SIZE, OnnxGraph
-from triptych.inference.storage import StoredModel
+from triptych.export.onnx import GRAPH_FILE, Session, write_onnx
+from triptych.models.engines import OnEngine
+from triptych.models.predictor import BATCH_SIZE, OnnxGraph
+from triptych.storage.model_folder import StoredModel
 from triptych.tasks.classification.predictor import Classifier
 
 _HEAD_FILE = "head.onnx"

@@ -6,11 +6,11 @@ from typing import Any, ClassVar, TypeVar
 import torch
 from torch import Tensor, nn
 
+from triptych._support.hardware import full_precision
 from triptych.errors import require
-from triptych.hardware import full_precision
-from triptych.inference.predictor import BATCH_SIZE, OnnxGraph, Predictor, ranked_cells, ranked_columns
-from triptych.inspection.answers import Answers
-from triptych.inspection.subjects import Labels, Subject, Wording, leading_logit
+from triptych.models.answers import Answers
+from triptych.models.predictor import BATCH_SIZE, OnnxGraph, Predictor, ranked_cells, ranked_columns
+from triptych.models.subjects import Labels, Subject, Wording, leading_logit
 from triptych.nn.config import ModelConfig
 from triptych.tasks.classification.classes import Classes, ClassifierDescription, decide, label_key, probabilities
 

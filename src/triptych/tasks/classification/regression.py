@@ -10,12 +10,12 @@ import torch.nn.functional as F
 from scipy.stats import rankdata
 from torch import Tensor
 
-from triptych.inference.scoring import LOSS, Evaluation, Metric, of_test, resampled_intervals
+from triptych.evaluation.scorer import LOSS, Evaluation, Metric, of_test, resampled_intervals
+from triptych.runs.evaluation_data import EvaluationData
 from triptych.tasks.classification.classes import ClassifierDescription
 from triptych.tasks.classification.metrics import score_numbers
 from triptych.tasks.classification.probe import fit_ridge
 from triptych.tasks.classification.scorer import MISTAKES, HeadScorer, Model, Scored
-from triptych.training.evaluation_data import EvaluationData
 
 _MOST_POINTS = 1000
 

@@ -14,9 +14,10 @@ from torch import Tensor
 
 from triptych.data.reader import Example
 from triptych.errors import InputError, require
-from triptych.inference.loading import open_model
-from triptych.inference.scoring import LOSS, Evaluation, Metric, Sample, Scorer, of_test
-from triptych.inspection.subjects import Subject
+from triptych.evaluation.scorer import LOSS, Evaluation, Metric, Sample, Scorer, of_test
+from triptych.models.loading import open_model
+from triptych.models.subjects import Subject
+from triptych.runs.evaluation_data import EvaluationData
 from triptych.tasks.classification.classes import Classes, ClassifierDescription, decide, probabilities
 from triptych.tasks.classification.predictor import Classifier
 from triptych.tasks.classification.probe import features_of, fit_probe, probe_rows
@@ -29,7 +30,6 @@ from triptych.tasks.classification.scores import (
     indicator,
     record_batch,
 )
-from triptych.training.evaluation_data import EvaluationData
 from triptych.training.module import module_from_stored_model
 
 logger = logging.getLogger(__name__)

@@ -15,7 +15,7 @@ from scipy.optimize import minimize_scalar
 from torch import Tensor
 from torchmetrics import Metric
 
-from triptych.inference.scoring import resampled_intervals
+from triptych.evaluation.scorer import resampled_intervals
 from triptych.tasks.classification.classes import Classes, decide, probabilities
 from triptych.tasks.classification.metrics import score_classes
 

@@ -1,6 +1,6 @@
 """Document classification."""
 
-from triptych.lazy import lazy_names
+from triptych._support.lazy import lazy_names
 from triptych.registry import TaskSpec
 
 SPEC = TaskSpec(

@@ -9,9 +9,9 @@ import torch.nn.functional as F
 
 from triptych.core import CoreConfig
 from triptych.data.tokenizer import Tokenizer
-from triptych.inference.forms import POSITIONS
-from triptych.inference.published import DRAFT, Draft, Family, Published, published_activation
-from triptych.inference.weights import Reading, Weights
+from triptych.pretrained.forms import POSITIONS
+from triptych.pretrained.published import DRAFT, Draft, Family, Published, published_activation
+from triptych.pretrained.weights import Reading, Weights
 from triptych.tasks.documents.model import SEGMENT, DocumentClassifierConfig, DocumentDescription
 from triptych.tasks.documents.published import (
     MEAN_BLOCK,

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
+from triptych._support.places import cache_root
 from triptych.data.corpus import Corpus, CorpusFacts, TokenStore, percentiles, write_tokens
 from triptych.data.files import columns
 from triptych.data.files.kinds import is_text_file
@@ -24,7 +25,6 @@ from triptych.data.sources import Source
 from triptych.data.text import join_fields, read_document
 from triptych.errors import InputError, listing, require, require_range
 from triptych.nn.tokens import Tokens, both_ends
-from triptych.places import cache_root
 from triptych.tasks.classification.reader import ClassificationOptions, ClassificationReader
 from triptych.tasks.classification.summary import describe_classes
 from triptych.tasks.documents.model import DocumentDescription, LongDocuments

@@ -11,15 +11,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from triptych._support.hardware import full_precision
 from triptych.data.files.columns import PAIRS, choose_text_columns, chosen_columns, header_hint, obvious_pair
 from triptych.data.files.table import HeaderHint, Table, match_column
 from triptych.data.text import join_fields, read_document
 from triptych.data.tokenizer import Tokenizer
 from triptych.errors import InputError, listing, require
-from triptych.hardware import full_precision
-from triptych.inference.inputs import InputReader
-from triptych.inference.predictor import BATCH_SIZE, Card, OnnxGraph
-from triptych.inspection.subjects import Labels, Subject, encode_spans, one_hot
+from triptych.models.inputs import InputReader
+from triptych.models.predictor import BATCH_SIZE, Card, OnnxGraph
+from triptych.models.subjects import Labels, Subject, encode_spans, one_hot
 from triptych.nn.tokens import Tokens, both_ends
 from triptych.tasks.classification.predictor import Classifier
 from triptych.tasks.documents.model import (

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from triptych.data.tokenizer import Tokenizer
 from triptych.errors import listing, require
-from triptych.inference.forms import fold_embedding_scale, tabulate_positions
-from triptych.inference.published import DRAFT, Draft, Published
-from triptych.inference.tokenizer_export import write_tokenizer
-from triptych.inference.vocabulary import read_vocabulary
-from triptych.inference.weights import Reading
+from triptych.export.tokenizer_export import write_tokenizer
+from triptych.pretrained.forms import fold_embedding_scale, tabulate_positions
+from triptych.pretrained.published import DRAFT, Draft, Published
+from triptych.pretrained.vocabulary import read_vocabulary
+from triptych.pretrained.weights import Reading
 from triptych.tasks.classification.classes import publish_classes, published_classes
 from triptych.tasks.documents.model import SEGMENT, DocumentDescription
 from triptych.tasks.documents.sentences import SentenceSettings

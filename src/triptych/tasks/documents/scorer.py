@@ -8,13 +8,13 @@ import torch
 
 from triptych.data.text import fitting_bleu_tokenizer
 from triptych.errors import InputError
+from triptych.runs.evaluation_data import EvaluationData
 from triptych.tasks.classification.classes import Classes, decide
 from triptych.tasks.classification.regression import RegressionScorer
 from triptych.tasks.classification.scorer import ClassificationScorer, HeadScorer
 from triptych.tasks.classification.scores import class_numbers, indicator
 from triptych.tasks.documents.model import DocumentDescription
 from triptych.tasks.documents.predictor import DocumentPredictor
-from triptych.training.evaluation_data import EvaluationData
 
 logger = logging.getLogger(__name__)
 

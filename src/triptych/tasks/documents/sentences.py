@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from triptych.errors import require
-from triptych.inference.checksums import read_tensors
-from triptych.inference.published import MODULES_FILE, POOLING_FILE, Published
-from triptych.inference.weights import weight_files
+from triptych.pretrained.published import MODULES_FILE, POOLING_FILE, Published
+from triptych.pretrained.weights import weight_files
+from triptych.storage.checksums import read_tensors
 from triptych.tasks.documents.model import VECTOR_ACTIVATIONS, VectorStep
 
 _MODEL_FILE = "config_sentence_transformers.json"

@@ -15,10 +15,10 @@ from torch import Tensor
 
 from triptych.data.files.table import Table
 from triptych.errors import InputError, require
-from triptych.inference.folder import RunFolder
-from triptych.inference.inputs import InputReader
-from triptych.inference.predictor import BATCH_SIZE, Card, OnnxGraph
-from triptych.inspection.subjects import Label, Labels, Subject, one_hot
+from triptych.models.inputs import InputReader
+from triptych.models.predictor import BATCH_SIZE, Card, OnnxGraph
+from triptych.models.subjects import Label, Labels, Subject, one_hot
+from triptych.storage.run_folder import RunFolder
 from triptych.tasks.classification.predictor import Classifier
 from triptych.tasks.images.cells import ImageCells
 from triptych.tasks.images.model import ImageDescription, VisionTransformer, VisionTransformerConfig

@@ -5,7 +5,7 @@ from typing import Any, cast
 import torch
 
 from triptych.errors import require
-from triptych.inference.published import PROCESSOR_FILE, Draft, Published
+from triptych.pretrained.published import PROCESSOR_FILE, Draft, Published
 from triptych.tasks.images.pixels import ImageFormat, Resize
 
 _FILTERS = {2: "bilinear", 3: "bicubic"}

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from triptych._support.places import cache_root
 from triptych.data.cache import cache_key
 from triptych.data.files import columns
 from triptych.data.files.table import HeaderHint, Row, Table, match_column, plain
@@ -23,7 +24,6 @@ from triptych.data.reader import Example, Stored
 from triptych.data.shards import Shards
 from triptych.data.sources import Source
 from triptych.errors import InputError, listing, require, require_range
-from triptych.places import cache_root
 from triptych.tasks.classification.reader import ClassificationOptions, ClassificationReader
 from triptych.tasks.images import pixels
 from triptych.tasks.images.cells import ImageCells

@@ -13,9 +13,9 @@ import numpy as np
 import pyarrow as pa
 from PIL import Image
 
+from triptych._support.folders import file_version
 from triptych.data.shards import SHARDS, arrow_writer
 from triptych.errors import InputError, require
-from triptych.folders import file_version
 from triptych.tasks.images import pixels
 from triptych.tasks.images.pixels import ImageSource, Resize, ValueRange
 

@@ -6,9 +6,9 @@ import torch.nn.functional as F
 
 from triptych.core import CoreConfig
 from triptych.errors import require
-from triptych.inference.forms import POSITIONS, tabulate_positions
-from triptych.inference.published import Draft, Family, Published, published_activation
-from triptych.inference.weights import Weights
+from triptych.pretrained.forms import POSITIONS, tabulate_positions
+from triptych.pretrained.published import Draft, Family, Published, published_activation
+from triptych.pretrained.weights import Weights
 from triptych.tasks.classification.classes import LAST_LAYER, publish_classes, published_classes
 from triptych.tasks.images.model import ImageDescription, VisionTransformerConfig, patch_side, resized_grid
 from triptych.tasks.images.processor import read_processor, write_processor

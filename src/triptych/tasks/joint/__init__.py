@@ -1,6 +1,6 @@
 """Any set of the tasks that have an encoder, trained at once around a shared one."""
 
-from triptych.lazy import lazy_names
+from triptych._support.lazy import lazy_names
 from triptych.registry import TaskSpec
 
 SPEC = TaskSpec(name="joint", data=f"{__name__}.data.JointData", module=f"{__name__}.module.JointModule")

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from triptych.core import CoreConfig, Stack
 from triptych.data.loader import Batch, PlannedData
 from triptych.errors import require_range
-from triptych.inference.scoring import LOSS, Evaluation, Metric
+from triptych.evaluation.scorer import LOSS, Evaluation, Metric
 from triptych.registry import TaskSpec
 from triptych.tasks.joint.data import MEMBERS, section, with_members
 from triptych.training.module import ModuleData, TaskModule

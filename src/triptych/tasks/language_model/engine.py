@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from triptych.inference import ctranslate2
-from triptych.inference.ctranslate2 import OnCTranslate2, named
-from triptych.inference.engines import COMPARED, import_engine
-from triptych.inference.storage import StoredModel
+from triptych.export import ctranslate2
+from triptych.export.ctranslate2 import OnCTranslate2, named
+from triptych.models.engines import COMPARED, import_engine
 from triptych.nn.beam import Hypothesis
 from triptych.nn.generation import NO_RULES
 from triptych.nn.sampling import SamplingConfig
 from triptych.nn.tokens import Tokens
+from triptych.storage.model_folder import StoredModel
 from triptych.tasks.language_model.predictor import LanguagePredictor
 
 _COMPARED_PROMPT = 64

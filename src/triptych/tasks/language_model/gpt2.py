@@ -6,11 +6,11 @@ import torch
 
 from triptych.core import CoreConfig
 from triptych.data.tokenizer import Tokenizer
-from triptych.inference.forms import POSITIONS, fold_embedding_scale, tabulate_positions
-from triptych.inference.generation import GENERATION_FILE, generation_file
-from triptych.inference.published import Draft, Family, Published, published_activation
-from triptych.inference.tokenizer_export import write_tokenizer
-from triptych.inference.weights import Weights
+from triptych.export.tokenizer_export import write_tokenizer
+from triptych.pretrained.forms import POSITIONS, fold_embedding_scale, tabulate_positions
+from triptych.pretrained.generation import GENERATION_FILE, generation_file
+from triptych.pretrained.published import Draft, Family, Published, published_activation
+from triptych.pretrained.weights import Weights
 from triptych.tasks.language_model.model import LanguageModelConfig, LanguageModelDescription
 from triptych.tasks.language_model.published import describe_language_model
 

@@ -13,7 +13,7 @@ from torchmetrics.text import Perplexity
 
 from triptych.data.loader import Batch, PlannedData
 from triptych.errors import require
-from triptych.inference.scoring import Evaluation, Metric
+from triptych.evaluation.scorer import Evaluation, Metric
 from triptych.nn.token_loss import Head, features_alone, summed_token_loss, without_padding
 from triptych.tasks.language_model.model import UNSCORED, LanguageModelConfig, LanguageModelDescription
 from triptych.training.module import TaskModule

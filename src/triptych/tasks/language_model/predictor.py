@@ -12,9 +12,9 @@ from torch import Tensor
 from triptych.data.text import checked_text
 from triptych.data.tokenizer import Tokenizer
 from triptych.errors import require
-from triptych.inference.predictor import BATCH_SIZE, Card, Predictor, ranked_cells
-from triptych.inspection.answers import Answers
-from triptych.inspection.subjects import Label, Labels, Subject, Wording, encode_spans, leading_logit, one_hot
+from triptych.models.answers import Answers
+from triptych.models.predictor import BATCH_SIZE, Card, Predictor, ranked_cells
+from triptych.models.subjects import Label, Labels, Subject, Wording, encode_spans, leading_logit, one_hot
 from triptych.nn.beam import Hypothesis
 from triptych.nn.sampling import SamplingConfig, continue_prompts
 from triptych.nn.token_loss import token_losses

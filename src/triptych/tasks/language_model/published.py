@@ -1,11 +1,11 @@
 """What the published language models share."""
 
+from triptych._support.plugins import entries
 from triptych.data.tokenizer import Tokenizer
 from triptych.errors import InputError
-from triptych.inference.generation import read_generation
-from triptych.inference.published import Published
-from triptych.inference.vocabulary import read_vocabulary
-from triptych.plugins import entries
+from triptych.pretrained.generation import read_generation
+from triptych.pretrained.published import Published
+from triptych.pretrained.vocabulary import read_vocabulary
 from triptych.tasks.language_model.model import LanguageModelDescription
 
 # The markers of a chat are not among these, so that a prompt can hold them.

@@ -13,14 +13,14 @@ from triptych.data.corpus import encode_texts
 from triptych.data.reader import Example, Group
 from triptych.data.tokenizer import Tokenizer
 from triptych.errors import InputError
-from triptych.inference.scoring import TOKEN_LOSS, Metric, Sample, Scorer, resampled_intervals
-from triptych.inspection.subjects import Subject
+from triptych.evaluation.scorer import TOKEN_LOSS, Metric, Sample, Scorer, resampled_intervals
+from triptych.models.subjects import Subject
 from triptych.nn.sampling import SamplingConfig
 from triptych.nn.tokens import Tokens
+from triptych.runs.evaluation_data import EvaluationData, with_description
 from triptych.tasks.language_model.data import STARTS
 from triptych.tasks.language_model.model import inputs_and_targets, pack
 from triptych.tasks.language_model.predictor import LanguagePredictor, WindowRecord
-from triptych.training.evaluation_data import EvaluationData, with_description
 
 logger = logging.getLogger(__name__)
 

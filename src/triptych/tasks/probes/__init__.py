@@ -1,6 +1,6 @@
 """Generated problems that each test one ability of a causal model."""
 
-from triptych.lazy import lazy_names
+from triptych._support.lazy import lazy_names
 from triptych.registry import TaskSpec
 
 SPEC = TaskSpec(

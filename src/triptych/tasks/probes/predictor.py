@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from triptych.core import Stack, Visibility
 from triptych.data.description import Description
 from triptych.errors import require
-from triptych.inference.predictor import Card, Predictor
-from triptych.inspection.answers import Answers
-from triptych.inspection.subjects import Label, Labels, Subject, Wording, leading_logit, one_hot
+from triptych.models.answers import Answers
+from triptych.models.predictor import Card, Predictor
+from triptych.models.subjects import Label, Labels, Subject, Wording, leading_logit, one_hot
 from triptych.nn.config import TextModelConfig
 from triptych.nn.embedding import TextEmbedding
 from triptych.nn.token_loss import Head

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from triptych.data.reader import Example
-from triptych.inference.scoring import LOSS, Metric, Scorer
+from triptych.evaluation.scorer import LOSS, Metric, Scorer
 from triptych.tasks.probes.predictor import ProbeDescription, ProbePredictor
 from triptych.tasks.probes.problems import NO_ANSWER
 

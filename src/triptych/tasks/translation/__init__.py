@@ -1,6 +1,6 @@
 """Translation, with an encoder and a decoder."""
 
-from triptych.lazy import lazy_names
+from triptych._support.lazy import lazy_names
 from triptych.registry import TaskSpec
 
 SPEC = TaskSpec(

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from triptych.inference import ctranslate2
-from triptych.inference.ctranslate2 import OnCTranslate2, named
-from triptych.inference.storage import StoredModel
+from triptych.export import ctranslate2
+from triptych.export.ctranslate2 import OnCTranslate2, named
 from triptych.nn.beam import Hypothesis, SearchConfig
 from triptych.nn.tokens import Tokens
+from triptych.storage.model_folder import StoredModel
 from triptych.tasks.translation.model import TranslationDescription
 from triptych.tasks.translation.predictor import TranslationPredictor
 

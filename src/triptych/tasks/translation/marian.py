@@ -6,11 +6,11 @@ import torch
 
 from triptych.core import CoreConfig
 from triptych.data.tokenizer import Tokenizer
-from triptych.inference.generation import GENERATION_FILE, generation_file, read_generation, read_search
-from triptych.inference.published import Draft, Family, Published, published_activation
-from triptych.inference.tokenizer_export import write_tokenizer
-from triptych.inference.vocabulary import read_vocabulary
-from triptych.inference.weights import Weights
+from triptych.export.tokenizer_export import write_tokenizer
+from triptych.pretrained.generation import GENERATION_FILE, generation_file, read_generation, read_search
+from triptych.pretrained.published import Draft, Family, Published, published_activation
+from triptych.pretrained.vocabulary import read_vocabulary
+from triptych.pretrained.weights import Weights
 from triptych.tasks.translation.model import TranslationDescription, TranslatorConfig
 
 _ATTENTION = {"self_attention": "self_attn", "cross_attention": "encoder_attn"}

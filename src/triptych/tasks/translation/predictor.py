@@ -16,10 +16,10 @@ from triptych.data.files.table import HeaderHint, Table
 from triptych.data.text import one_line
 from triptych.data.tokenizer import Tokenizer
 from triptych.errors import InputError, listing, require
-from triptych.inference.inputs import InputReader
-from triptych.inference.predictor import Card, Predictor, ranked_cells, ranked_columns
-from triptych.inspection.answers import Answers
-from triptych.inspection.subjects import Label, Labels, Subject, Wording, encode_spans
+from triptych.models.answers import Answers
+from triptych.models.inputs import InputReader
+from triptych.models.predictor import Card, Predictor, ranked_cells, ranked_columns
+from triptych.models.subjects import Label, Labels, Subject, Wording, encode_spans
 from triptych.nn.beam import Hypothesis, SearchConfig, beam_search
 from triptych.nn.token_loss import sequence_losses
 from triptych.nn.tokens import OWN_CONTROL, Tokens, pad

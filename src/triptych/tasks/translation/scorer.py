@@ -10,7 +10,7 @@ import numpy as np
 from sacrebleu.metrics import BLEU, CHRF
 
 from triptych.data.reader import Example
-from triptych.inference.scoring import (
+from triptych.evaluation.scorer import (
     RESAMPLES,
     TOKEN_LOSS,
     Evaluation,
@@ -20,11 +20,11 @@ from triptych.inference.scoring import (
     of_test,
     resampled_intervals,
 )
-from triptych.inspection.subjects import Subject
+from triptych.models.subjects import Subject
 from triptych.nn.beam import SearchConfig
+from triptych.runs.evaluation_data import EvaluationData
 from triptych.tasks.translation.model import TranslationDescription
 from triptych.tasks.translation.predictor import TranslationPredictor
-from triptych.training.evaluation_data import EvaluationData
 
 
 class TranslationScores(NamedTuple):

@@ -12,12 +12,12 @@ from triptych.core import CoreConfig
 from triptych.core.positions import LearnedBias
 from triptych.data.tokenizer import Tokenizer
 from triptych.errors import require
-from triptych.inference.forms import TOKENS, fold_embedding_scale
-from triptych.inference.generation import GENERATION_FILE, generation_file, read_generation, read_search
-from triptych.inference.published import ACTIVATIONS, Draft, Family, Published, published_activation
-from triptych.inference.tokenizer_export import write_tokenizer
-from triptych.inference.vocabulary import read_vocabulary
-from triptych.inference.weights import Weights
+from triptych.export.tokenizer_export import write_tokenizer
+from triptych.pretrained.forms import TOKENS, fold_embedding_scale
+from triptych.pretrained.generation import GENERATION_FILE, generation_file, read_generation, read_search
+from triptych.pretrained.published import ACTIVATIONS, Draft, Family, Published, published_activation
+from triptych.pretrained.vocabulary import read_vocabulary
+from triptych.pretrained.weights import Weights
 from triptych.tasks.translation.model import TranslationDescription, TranslatorConfig
 
 _ACTIVATIONS = ACTIVATIONS | {"gated-gelu": "geglu", "gated-silu": "swiglu"}

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from triptych.errors import require
 from triptych.inspection.attention import METHODS, Attention, AttentionMap
-from triptych.inspection.subjects import CUT, Labels
+from triptych.models.subjects import CUT, Labels
 
 MAX_WEIGHTS = 7_000_000
 """Of each model. A weight takes a byte, or 4/3 in base 64, so one model's page stays under 10 MB."""

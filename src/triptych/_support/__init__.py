@@ -1,0 +1,1 @@
+"""Plumbing: atomic writes, paths, the terminal, the user's code and private APIs."""

@@ -1,0 +1,1 @@
+"""Models for other libraries: transformers, ONNX Runtime and CTranslate2."""

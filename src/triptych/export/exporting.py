@@ -1,0 +1,168 @@
+"""A model in a folder of its own, with its card and, if asked, in the form of another library."""
+
+import json
+import logging
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path, PurePath
+from typing import Any
+
+from triptych._support.version import __version__
+from triptych.errors import InputError, require
+from triptych.export.onnx import GRAPH_FILE, write_onnx
+from triptych.export.publishing import write_published
+from triptych.models.engines import TITLES, Agreement, OnEngine, engine_type, measure_agreement, refuse_without_network
+from triptych.models.loading import load_predictor
+from triptych.models.predictor import Predictor
+from triptych.pretrained.generation import GENERATION_FILE
+from triptych.pretrained.published import Draft
+from triptych.registry import code_in
+from triptych.storage.model_folder import CONFIG_FILE, copy_trained_on, write_model
+from triptych.storage.run_folder import RunFolder
+
+logger = logging.getLogger(__name__)
+
+_LIMITS = "## Limits\n\nIts scores hold only for data like that which it was tested on."
+
+
+def export_model(
+    run: Path,
+    folder: Path,
+    *,
+    onnx: bool = False,
+    transformers: bool = False,
+    task: str | None = None,
+    trust_code: bool = False,
+) -> None:
+    """Writes a run's model and its card into `folder`, whole or not at all."""
+    predictor, results = _open(run, folder, task, trust_code)
+    graph = predictor.onnx_graph() if onnx else None
+    with _filling(folder) as partial:
+        if transformers:
+            draft = write_published(predictor, partial)
+            copy_trained_on(predictor.trained_on, partial)
+            card = _published_card(predictor, draft, results)
+            for caveat in draft.caveats:
+                logger.warning(caveat)
+        else:
+            predictor.save(partial)
+            usage = [f"`{GRAPH_FILE}` takes {graph.usage}. It gives {graph.gives}."] if graph else []
+            card = model_card(predictor, partial, results, usage)
+        (partial / "README.md").write_text(card, encoding="utf-8")
+        if graph:
+            write_onnx(graph, partial / GRAPH_FILE)
+
+
+def export_to_engine(
+    run: Path,
+    folder: Path,
+    engine: str,
+    find_inputs: Callable[[Predictor], tuple[list[Any], str]],
+    *,
+    int8: bool = False,
+    task: str | None = None,
+    trust_code: bool = False,
+) -> Agreement:
+    """As `export_model`. `find_inputs` gives those on which the export is compared with the model, and their name."""
+    predictor, results = _open(run, folder, task, trust_code)
+    others = " or ".join(f"--format {name}" for name in predictor.engines) or "no --format"
+    require(
+        engine in predictor.engines, f"{TITLES[engine]} cannot run a model of the {predictor.task} task: use {others}."
+    )
+    kind, model = engine_type(type(predictor), engine), replace(predictor.stored(), engine=engine)
+    inputs, source = find_inputs(predictor)
+    with _filling(folder) as partial:
+        usage = kind.convert(predictor, partial, int8=int8)
+        write_model(partial, model)
+        agreement = measure_agreement(predictor, kind(model, partial), inputs, source)
+        notes = [f"It runs on {TITLES[engine]}. {usage}", agreement.text]
+        notes += ["The results below are the original's."] * bool(results)
+        (partial / "README.md").write_text(model_card(predictor, partial, results, notes), encoding="utf-8")
+    return agreement
+
+
+def _open(run: Path, folder: Path, task: str | None, trust_code: bool) -> tuple[Predictor, dict[str, Any]]:
+    if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
+        raise InputError(f"{folder} already exists and is not empty: export to a new folder.")
+    predictor = load_predictor(run, "cpu", task=task, trust_code=trust_code)
+    if isinstance(predictor, OnEngine):
+        refuse_without_network(str(run), predictor.engine)
+    return predictor, RunFolder(run).read_results(predictor.task)
+
+
+@contextmanager
+def _filling(folder: Path) -> Iterator[Path]:
+    """A place whose files go into `folder` once all are written."""
+    is_new = not folder.exists()
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        with tempfile.TemporaryDirectory(dir=folder, prefix=".partial-") as temporary:
+            yield Path(temporary)
+            for file in list(Path(temporary).iterdir()):
+                file.rename(folder / file.name)
+    finally:
+        if is_new and not any(folder.iterdir()):
+            folder.rmdir()
+
+
+def _published_card(predictor: Predictor, draft: Draft, results: dict[str, Any]) -> str:
+    (tag, kind, example), (name,) = predictor.card, draft.files[CONFIG_FILE]["architectures"]
+    options = ", truncation=True" * (tag == "text-classification")
+    use = f'model = transformers.pipeline("{tag}", "this/folder"{options})\nmodel({example})'
+    if draft.files.get(GENERATION_FILE, {}).get("decoder_start_token_id") is not None:  # These have no pipeline.
+        prefix = getattr(draft.description, "prefix", "").strip()
+        text = f"{json.dumps(prefix + ' ')} + {example}" if prefix else example
+        use = (
+            'tokenizer = transformers.AutoTokenizer.from_pretrained("this/folder")\n'
+            'model = transformers.AutoModelForSeq2SeqLM.from_pretrained("this/folder")\n'
+            f'inputs = tokenizer({text}, return_tensors="pt")\n'
+            "tokenizer.decode(model.generate(**inputs)[0], skip_special_tokens=True)"
+        )
+    sections = [
+        f"---\nlibrary_name: transformers\npipeline_tag: {tag}\n---",
+        f"# {kind}\n\nA {name}, exported by Triptych {__version__}.",
+        f"## Use\n\n```python\nimport transformers\n\n{use}\n```",
+        *draft.caveats,
+        *_results_sections(results),
+        _LIMITS,
+    ]
+    return "\n\n".join(sections) + "\n"
+
+
+def model_card(predictor: Predictor, folder: Path, results: dict[str, Any], notes: list[str]) -> str:
+    """Of the model that has been written to `folder`."""
+    stored = json.loads((folder / CONFIG_FILE).read_bytes())
+    tag, kind, example = predictor.card
+    parameters = sum(parameter.numel() for parameter in predictor.network.parameters())
+    sections = [
+        f"---\nlibrary_name: triptych\npipeline_tag: {tag}\n---",
+        f"# {kind}\n\nA transformer of {parameters:,} parameters, exported by Triptych {__version__}.",
+        f'## Use\n\n```python\nimport triptych\n\nmodel = triptych.load("this/folder")\nmodel([{example}])\n```',
+    ]
+    if code_in(stored):
+        sections.append("It has code of its own. Read that code, and then load with `trust_code=True`.")
+    sections += [*notes, *_results_sections(results)]
+    sections.append(f"## Inputs and outputs\n\n{_as_code(stored['data'])}")
+    sections.append(f"## Architecture\n\n{_as_code(stored['model'])}")
+    sections.append(_LIMITS)
+    return "\n\n".join(sections) + "\n"
+
+
+def _results_sections(results: dict[str, Any]) -> list[str]:
+    if not results:
+        return []
+    scores = "\n".join(f"| {name} | {value:.4f} |" for name, value in results["metrics"].items())
+    data = {"name": PurePath(results["data"]["path"]).name, "splits": results["data"]["splits"]}
+    facts = {"data": data} | {
+        key: results[key] for key in ("signatures", "seed", "training", "commit", "revisions") if key in results
+    }
+    if origin := results.get("pretrained"):
+        facts["pretrained"] = PurePath(origin).name if PurePath(origin).is_absolute() else origin
+    return [f"## Results\n\n| metric | value |\n| --- | --- |\n{scores}", f"## Training\n\n{_as_code(facts)}"]
+
+
+def _as_code(value: Any) -> str:
+    """JSON escapes line ends, so no label or file name can close the fence and become markup."""
+    return f"```json\n{json.dumps(value, indent=2, ensure_ascii=False)}\n```"

@@ -1,0 +1,125 @@
+"""Writing a model in the layout of transformers.
+
+A family writes the nearest config that it has. That is then read back, and any setting that differs does not fit.
+"""
+
+import json
+import tempfile
+from collections.abc import Iterator
+from dataclasses import asdict, fields, replace
+from pathlib import Path
+from typing import Any
+
+from triptych.core import CoreConfig
+from triptych.data.description import TextDescription
+from triptych.errors import InputError, require
+from triptych.models.predictor import Predictor
+from triptych.pretrained.published import DRAFT, Draft, Published
+from triptych.pretrained.weights import WEIGHT_FILES, Writing
+from triptych.registry import code_in
+from triptych.storage.checksums import pack_tensors
+
+_OF_TRAINING = ("dropout", "attention_dropout", "stochastic_depth", "backend")
+_MISFITS_NAMED = 6
+
+
+def write_published(predictor: Predictor, folder: Path) -> Draft:
+    """As the family that it stems from or, failing that, as the first that fits."""
+    for key, plugin in code_in({"model": asdict(predictor.config)}).items():
+        raise InputError(f"{key.partition('-')[0]} is {plugin.source}, and transformers would not run your code.")
+    kinds = sorted(predictor.spec.families, key=lambda kind: kind != predictor.family)
+    misfits: dict[str, list[str]] = {}
+    for kind in kinds:
+        if (family := predictor.spec.family(kind)).publish is None:
+            continue
+        draft = _draft(predictor, kind)
+        with tempfile.TemporaryDirectory(dir=folder) as trial:
+            _write_files(draft, Path(trial))
+            theirs, *_ = family.describe(Published(DRAFT, Path(trial)))
+        if found := list(_differences(draft.config, theirs)):
+            misfits[kind] = found
+            continue
+        try:
+            family.convert(weights := Writing(draft.weights, family.backbone), draft.config, draft.description)
+        except InputError as error:
+            misfits[kind] = [str(error).rstrip(".")]
+            continue
+        (folder / WEIGHT_FILES[0]).write_bytes(pack_tensors(weights.finish(), format="pt"))
+        _write_files(draft, folder)
+        return draft
+    require(misfits, f"transformers has no model for the {predictor.task} task: export without --format.")
+    nearest = predictor.family if predictor.family in misfits else min(misfits, key=lambda kind: len(misfits[kind]))
+    named, others = misfits[nearest][:_MISFITS_NAMED], misfits[nearest][_MISFITS_NAMED:]
+    raise InputError(
+        f"No model of transformers fits these settings. For the nearest, {nearest}: {'; '.join(named)}"
+        + f"; and {len(others)} more" * bool(others)
+        + "."
+    )
+
+
+def _draft(predictor: Predictor, kind: str) -> Draft:
+    family, data = predictor.spec.family(kind), predictor.description
+    config = replace(predictor.config, core=_explicit(predictor.config.core))
+    weights = dict(predictor.network.state_dict())
+    draft = Draft(config, data, predictor.tokenizer, weights, predictor.temperature, kind == predictor.family)
+    options: dict[str, Any] = {"model_type": kind, "architectures": [family.architectures[-1]], "dtype": "float32"}
+    if isinstance(data, TextDescription):
+        ids = {"pad_token_id": data.control.pad, "bos_token_id": data.control.start, "eos_token_id": data.control.end}
+        options |= ids | {"vocab_size": data.vocabulary_size}
+    assert family.publish is not None
+    draft.files["config.json"] = options | family.publish(draft)
+    return draft
+
+
+def _write_files(draft: Draft, folder: Path) -> None:
+    for name, content in draft.files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_bytes(content if isinstance(content, bytes) else json.dumps(content, indent=2).encode())
+
+
+def _explicit(core: CoreConfig) -> CoreConfig:
+    """The same core, with its defaults written out."""
+    return replace(
+        core,
+        feedforward=core.feedforward or 4 * core.width,
+        attention_width=core.attention_width or core.width,
+        key_value_heads=core.key_value_heads or core.heads,
+        norm_epsilon=core.norm_epsilon or (1e-6 if core.norm == "rms" else 1e-5),
+    )
+
+
+def _differences(ours: Any, theirs: Any) -> Iterator[str]:
+    own, other = _settings(ours, theirs), _settings(theirs, theirs)
+    for key in own:
+        # What one side lacks follows from another setting, which differs too.
+        if own[key] != other.get(key, own[key]):
+            yield f"model.{key} is {_text(own[key])}, not {_text(other[key])}"
+
+
+def _settings(config: Any, like: Any) -> dict[str, Any]:
+    """Those that the outputs depend on, each in one spelling."""
+    core = _explicit(config.core)
+    settings = {field.name: getattr(config, field.name) for field in fields(like)}
+    settings |= {f"core.{field.name}": getattr(core, field.name) for field in fields(core)}
+    layers = [core.at_layer(layer) for layer in range(core.layers)]
+    patterns: dict[str, list[Any]] = {
+        "core.window": [layer.window for layer in layers],
+        "core.rotary_base": [float(layer.rotary_base or 10_000) for layer in layers],  # type: ignore[arg-type]
+        "core.mixer": [entry.source for entry in core.mixers],
+    }
+    settings |= {key: values[0] if len(set(values)) == 1 else values for key, values in patterns.items()}
+    if "decoder_layers" in settings:
+        settings["decoder_layers"] = settings["decoder_layers"] or core.layers
+    idle = {
+        *("core", "network", "search", "core.attention", "core.feedforward_layer"),
+        *(f"core.{name}" for name in _OF_TRAINING),
+        *("core.rotary_base", "core.yarn_factor", "core.yarn_length") * (core.positions != "rotary"),
+        *("core.rotary_scaling",) * (not core.yarn_factor),
+        *("core.norm_bias",) * (core.norm == "rms"),
+        *("core.qkv_bias",) * core.bias,
+    }
+    return {key: value for key, value in settings.items() if key not in idle}
+
+
+def _text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value)

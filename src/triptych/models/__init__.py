@@ -1,0 +1,1 @@
+"""The predictor, and opening a model as one."""

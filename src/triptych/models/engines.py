@@ -1,0 +1,123 @@
+"""Models that another library runs. Such a predictor keeps its task's reading and results, and has no network."""
+
+import importlib
+import importlib.util
+import statistics
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from types import ModuleType
+from typing import Any, ClassVar, NamedTuple, NoReturn
+
+import torch
+
+from triptych._support.plugins import Plugin
+from triptych.errors import InputError, require
+from triptych.models.predictor import Predictor
+from triptych.storage.model_folder import StoredModel
+
+_FEWEST_INPUTS = 20
+TITLES = {"ctranslate2": "CTranslate2", "onnx": "ONNX Runtime"}
+"""By the name of their format, which is also that of their extra."""
+COMPARED = 256
+"""The most results that an export is compared in."""
+
+
+class OnEngine(Predictor[Any, Any, Any]):
+    """A predictor names its subclasses of this in `engines`."""
+
+    engine: ClassVar[str]
+    files: ClassVar[Sequence[str]]
+    """What the folder must hold."""
+    compared: ClassVar[str]
+    """What `answers_to_compare` gives, in the plural."""
+    least_agreement: ClassVar[float] = 0.8
+    """Below this share of equal results, the export warns."""
+
+    def __init__(self, model: StoredModel, folder: Path) -> None:
+        self.spec, self.config, self.description = model.spec, model.config, model.description
+        self.tokenizer, self.temperature, self.warns = model.tokenizer, model.temperature, True
+        self.folder = folder
+        for name in self.files:
+            require((folder / name).is_file(), f"{folder} is damaged: {name} is missing.")
+
+    @classmethod
+    @abstractmethod
+    def convert(cls, original: Any, folder: Path, *, int8: bool) -> str:
+        """Writes the engine's files, or refuses a setting that it lacks. Returns a paragraph for the model card."""
+
+    @staticmethod
+    def answers_to_compare(model: Any, inputs: Sequence[Any]) -> list[Any]:
+        """Of the original or of the export. A blank input has none."""
+        # A result starts with its answer and its score, or is a regressor's one value.
+        leading = (model.result_cells(result)[:2] for result in model(list(inputs)))
+        return [cells[0] for cells in leading if cells[-1] is not None]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Neither its class nor an engine can be pickled, so another process opens the folder anew."""
+        return open_on_engine, (replace(self.stored(), engine=self.engine), self.folder)
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device("cpu")
+
+    @property
+    def network(self) -> NoReturn:  # type: ignore[override]
+        refuse_without_network(self.name or "This model", self.engine)
+
+
+class _NoNetwork(InputError, AttributeError):
+    pass
+
+
+def refuse_without_network(name: str, engine: str) -> NoReturn:
+    raise _NoNetwork(
+        f"{name} runs on {TITLES[engine]}, and has no torch network to look into, train, or change in its settings or "
+        "length: use the model that it was exported from."
+    )
+
+
+def open_on_engine(model: StoredModel, folder: Path) -> OnEngine:
+    assert model.engine
+    return engine_type(model.spec.predictor_type, model.engine)(model, folder)
+
+
+def engine_type(kind: type[Predictor[Any, Any, Any]], engine: str) -> type[OnEngine]:
+    """With whatever `kind` changes of a built-in predictor."""
+    return type(kind.__name__, (Plugin(source=kind.engines[engine]).find(), kind), {})
+
+
+def import_engine(engine: str, module: str) -> ModuleType:
+    require(
+        importlib.util.find_spec(module.partition(".")[0]),
+        f"{TITLES[engine]} needs the {engine} extra: in Triptych's folder, run pip install -e '.[{engine}]'.",
+    )
+    return importlib.import_module(module)
+
+
+class Agreement(NamedTuple):
+    text: str
+    is_low: bool
+
+
+def measure_agreement(
+    original: Predictor[Any, Any, Any], exported: OnEngine, inputs: Sequence[Any], source: str
+) -> Agreement:
+    """`source` says what the inputs are."""
+    original.warns = exported.warns = False
+    pairs = list(zip(*(exported.answers_to_compare(model, inputs) for model in (original, exported)), strict=True))
+    require(pairs, f"The export cannot be compared with the original on {source}: all are blank.")
+    start, least = f"On {source}", exported.least_agreement
+    caution = " So few say little." * (len(pairs) < _FEWEST_INPUTS)
+    if isinstance(pairs[0][0], float):  # A regressor's values are never quite equal.
+        error = statistics.fmean(abs(ours - theirs) for ours, theirs in pairs)
+        spread = statistics.pstdev(ours for ours, _ in pairs)
+        text = (
+            f"{start}, {len(pairs):,} values differ from the original's by {error:.3g} on average. The original's "
+            f"values have a standard deviation of {spread:.3g}."
+        )
+        return Agreement(text + caution, error > (1 - least) * spread > 0)
+    share = statistics.fmean(ours == theirs for ours, theirs in pairs)
+    text = f"{start}, {share:.1%} of {len(pairs):,} {exported.compared} equal the original's."
+    return Agreement(text + caution, share < least)

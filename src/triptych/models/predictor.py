@@ -1,0 +1,298 @@
+import inspect
+import itertools
+import logging
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from os import PathLike
+from pathlib import Path
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from triptych._support.allocator import keep_some_freed_memory
+from triptych._support.hardware import full_precision
+from triptych._support.plugins import Plugin
+from triptych.data.description import Described, Description
+from triptych.data.tokenizer import Tokenizer
+from triptych.errors import InputError, listing, require
+from triptych.models.answers import Answers
+from triptych.models.inputs import InputReader
+from triptych.models.subjects import Subject
+from triptych.nn.config import ModelConfig
+from triptych.registry import TaskSpec
+from triptych.storage.model_folder import StoredModel, write_model
+
+logger = logging.getLogger(__name__)
+
+BATCH_SIZE = 64
+_BATCHES_READ_AHEAD = 16
+
+Result = TypeVar("Result")
+
+
+Config = TypeVar("Config", bound=ModelConfig)
+Network = TypeVar("Network", bound=nn.Module)
+
+
+class Card(NamedTuple):
+    """For the model card."""
+
+    pipeline_tag: str = "other"
+    title: str = "A transformer"
+    example: str = '"An input."'
+
+
+class OnnxGraph(NamedTuple):
+    module: nn.Module
+    """From one input to probabilities."""
+    input_name: str
+    example: Tensor
+    axes: dict[int, Any]
+    """Those of the input that may vary."""
+    usage: str
+    """For the model card, as is `gives`."""
+    output_name: str = "probabilities"
+    gives: str = "`probabilities`: float32 (batch, classes), calibrated, in the order of the labels below"
+
+
+class Predictor(ABC, Generic[Config, Described, Network]):
+    """A model with its preprocessing. Validation, `triptych predict` and `triptych.load` all predict through this."""
+
+    config_type: ClassVar[type[ModelConfig]]
+    description_type: ClassVar[type[Description]]
+    network_type: ClassVar[type[nn.Module]]
+    """It is built from the config and the description."""
+    reader_type: ClassVar[type[InputReader]] = InputReader
+    options: ClassVar[tuple[str, ...]] = ()
+    """The keyword arguments of a call, besides `batch_size`."""
+    columns: ClassVar[tuple[str, ...]] = ("prediction",)
+    """What the values of a result are called in a table."""
+    card: ClassVar[Card] = Card()
+    batch_size: ClassVar[int] = BATCH_SIZE
+    """Unless a call gives its own."""
+    engines: ClassVar[Mapping[str, str]] = {}
+    """The source of the `OnEngine` that runs it on another library, by the name of that export's format."""
+    sample: ClassVar[tuple[str, str]] = ("wordnet-definitions/definitions.csv", "text")
+    """A shipped table and its column of inputs, for checking the export of a model that has no data of its own."""
+    seed = 0
+    """That the network was built with."""
+    family: str | None = None
+    trained_on: Path | None = None
+    revisions: Mapping[str, str] = {}
+    """These three are as in StoredModel."""
+    name = ""
+    """Its folder's name, or its id on the hub."""
+    allows_nan = False
+    """Only for the scoring within a run, where a NaN is a result that its checkpoints and its study deal with."""
+
+    def __init__(
+        self,
+        spec: TaskSpec,
+        network: Network,
+        config: Config,
+        description: Described,
+        tokenizer: Tokenizer | None = None,
+        temperature: float = 1.0,
+    ) -> None:
+        self.spec, self.network, self.config, self.description = spec, network, config, description
+        self.tokenizer = tokenizer
+        self.temperature = temperature
+        """What logits are divided by to give calibrated probabilities."""
+        self.warns = True
+        """Of inputs that are cut, and the like. Not in training, where the data's summary has said it."""
+
+    @classmethod
+    def build_network(cls, config: ModelConfig, description: Description, *shared: nn.Module) -> nn.Module:
+        """The task's own, or the one from `model.network`. `shared` is the encoder of joint training."""
+        if config.network.source:
+            return config.network.build(nn.Module, config, description, *shared)
+        return cls.network_type(config, description, *shared)
+
+    @classmethod
+    def may_lack(cls, weight: str, description: Any) -> bool:
+        """Whether a stored model can do without this weight."""
+        return False
+
+    @classmethod
+    def completed(cls, description: Any, folder: Path) -> Any:
+        """The description in a model's folder, with whatever an earlier format left to the run around it."""
+        return description
+
+    @property
+    def task(self) -> str:
+        return self.spec.name
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.network.parameters()).device
+
+    def __call__(self, inputs: Iterable[Any], **options: Any) -> list[dict[str, Any]]:
+        """One result for each input, in order: the objects that `triptych predict --json` prints."""
+        return list(self.stream(inputs, **options))
+
+    def stream(
+        self, inputs: Iterable[Any], *, batch_size: int | None = None, **options: Any
+    ) -> Iterator[dict[str, Any]]:
+        """As calling the predictor, but reads a few batches ahead at most."""
+        self._require_known(options)
+        self.check_options(options)
+        batch_size = self.batch_size if batch_size is None else batch_size
+        for first, chunk in self._chunks(inputs, batch_size):
+            yield from self.checked(self.predict_chunk(chunk, first, batch_size, **options))
+
+    def checked(self, outputs: Result) -> Result:
+        """Refuses outputs that hold a NaN, since any label or text that is picked from them is arbitrary."""
+        if not self.allows_nan and _holds_nan(outputs):
+            raise InputError(
+                f"{self.name or 'The model'} gives NaN, so it has no answer. Its weights are damaged, or it overflows "
+                "on this input: use another copy of it, or a shorter input."
+            )
+        return outputs
+
+    def check_options(self, options: dict[str, Any], *, shows_scores: bool = True) -> None:
+        """Refuses values that this model could not honour, before any input is read."""
+
+    @abstractmethod
+    def predict_chunk(self, inputs: list[Any], first: int, batch_size: int) -> list[dict[str, Any]]:
+        """Results for a chunk of inputs, of which the first has the number `first`."""
+
+    def result_columns(self, options: dict[str, Any]) -> list[str]:
+        return list(self.columns)
+
+    def result_cells(self, result: dict[str, Any]) -> list[Any]:
+        """A result as a table's cells, under `result_columns`."""
+        return list(result.values())
+
+    def result_line(self, given: str, cells: list[Any], options: dict[str, Any]) -> list[Any]:
+        """Those of the cells that a plain line of output shows, for the input line `given`."""
+        return cells
+
+    def subject(self, item: Any) -> Subject:
+        """One input as the attention views need it. A task may add keyword options, which `attend` passes on."""
+        raise InputError(f"The {self.task} task has no view of attention: give its predictor a `subject` method.")
+
+    def questions(self, items: Sequence[Any], **options: Any) -> list[Subject]:
+        """Inputs for patching and the lens, whose answers are in the last row of the network's output."""
+        return [self.subject(item, **options) for item in items]
+
+    @property
+    def answers(self) -> Answers | None:
+        """Their names. Without this, they go by number, and share a softmax."""
+        return None
+
+    def repeated_tokens(self) -> tuple[Tensor, int] | None:
+        """For a model that continues text: rows that end in random tokens twice over, and the number of those."""
+        return None
+
+    def onnx_graph(self) -> OnnxGraph:
+        raise InputError("Only the classifiers export to ONNX: export this model without --format.")
+
+    def stored(self, config: ModelConfig | None = None) -> StoredModel:
+        """Without its weights."""
+        parts = self.description, self.tokenizer, self.spec, config or self.config
+        return StoredModel(
+            *parts,
+            None,
+            self.temperature,
+            self.seed,
+            self.family,
+            revisions=dict(self.revisions),
+            trained_on=self.trained_on,
+        )
+
+    def save(self, folder: str | PathLike[str]) -> None:
+        """Writes all that prediction needs, with the network's class if that is the user's."""
+        config, kind = self.config, type(self.network)
+        if kind is not (config.network.find() if config.network.source else self.network_type):
+            own = plain_attributes(self.network)
+            args = {name: own[name] for name in list(inspect.signature(kind).parameters)[2:] if name in own}
+            config = replace(config, network=replace(Plugin.of(kind), args=args))
+        if self.warns or config is not self.config:
+            self._require_rebuilt_alike(config)
+        write_model(Path(folder), replace(self.stored(config), read_weights=self.network.state_dict))
+
+    def _require_rebuilt_alike(self, config: ModelConfig) -> None:
+        """Loading builds the network from its config, and so would lose what was changed afterwards."""
+        with torch.device("meta"):
+            rebuilt = dict(self.build_network(config, self.description).named_modules(remove_duplicate=False))
+        for name, part in self.network.named_modules():
+            require(
+                type(rebuilt.get(name)).__name__ == type(part).__name__,
+                f"Loading would not rebuild the network's {name}, a {type(part).__name__}: set it in a subclass's "
+                "__init__, and give that as the network.",
+            )
+            for key, value in plain_attributes(part).items():
+                if (lost := vars(rebuilt[name]).get(key)) != value:
+                    where = f"{name}.{key}".lstrip(".")
+                    logger.warning(f"The network's {where} is {value!r}, and loads as {lost!r}: keep it in a buffer.")
+
+    def _require_known(self, options: dict[str, Any]) -> None:
+        for name in options:
+            require(name in self.options, f"{name} does not apply to this model, which takes {listing(self.options)}.")
+
+    @staticmethod
+    def _chunks(inputs: Iterable[Any], batch_size: int) -> Iterator[tuple[int, list[Any]]]:
+        require(not isinstance(inputs, str | bytes | PathLike | Image.Image), "Give a list of inputs, even for one.")
+        # Iterating over a table or a dict gives the names of its columns.
+        if not (not isinstance(inputs, Mapping) and not hasattr(inputs, "columns")):
+            raise InputError('Give a list of inputs: for a DataFrame, one of its columns or frame.to_dict("records").')
+        require(batch_size >= 1, f"batch_size must be at least 1, not {batch_size}.")
+        size = 1 if batch_size == 1 else batch_size * _BATCHES_READ_AHEAD
+        remaining = iter(inputs)
+        for first in itertools.count(1, size):
+            if not (chunk := list(itertools.islice(remaining, size))):
+                return
+            yield first, chunk
+
+    def in_batches(
+        self,
+        encoded: Sequence[Any],
+        batch_size: int,
+        run: Callable[[list[Any]], Iterable[Result]],
+        length: Callable[[Any], int] = len,
+    ) -> list[Result]:
+        """Runs batches of similar lengths in fp32, and gives the results in the order of `encoded`."""
+        order = sorted(range(len(encoded)), key=lambda i: -length(encoded[i]))
+        results: dict[int, Result] = {}
+        if self.device.type == "cpu":
+            keep_some_freed_memory()
+        with torch.no_grad(), full_precision(self.device):
+            for start in range(0, len(order), batch_size):
+                batch = order[start : start + batch_size]
+                found = run([encoded[i] for i in batch])
+                # A whole tensor is checked at once, since each check waits for the device.
+                found = self.checked(found if isinstance(found, Tensor) else list(found))
+                results.update(zip(batch, found, strict=True))
+        return [results[i] for i in range(len(encoded))]
+
+
+def _holds_nan(value: object) -> bool:
+    """Infinite values in a tensor count too, since a softmax turns them into NaN. Minus infinity may be a mask."""
+    if isinstance(value, Tensor):
+        return value.is_floating_point() and not (value < math.inf).all()
+    if isinstance(value, np.ndarray | np.floating):
+        return value.dtype.kind == "f" and bool(np.isnan(value).any())
+    if isinstance(value, list | tuple | dict):
+        return any(map(_holds_nan, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, float) and math.isnan(value)
+
+
+def plain_attributes(module: nn.Module) -> dict[str, Any]:
+    """Its numbers, strings and switches, which no state dict holds."""
+    plain = {key: value for key, value in vars(module).items() if isinstance(value, int | float | str)}
+    return {key: value for key, value in plain.items() if not key.startswith("_") and key != "training"}
+
+
+def ranked_columns(pair: Sequence[str], ranks: int, first: int = 2) -> list[str]:
+    return [f"{name}_{rank}" for rank in range(first, ranks + 1) for name in pair]
+
+
+def ranked_cells(entries: Iterable[dict[str, Any]]) -> list[Any]:
+    """Each entry starts with an answer and its number."""
+    pairs = (list(entry.values())[:2] for entry in entries)
+    return [cell for answer, number in pairs for cell in (answer, number if number is None else round(number, 6))]

@@ -1,0 +1,1 @@
+"""Published models: the hub, their tokenizers and the maps of their weights."""

@@ -1,0 +1,183 @@
+"""A folder in the Hugging Face layout, and what a family of models must say to read and to write one."""
+
+import json
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NoReturn
+
+from torch import Tensor
+
+from triptych.data.description import Description
+from triptych.data.tokenizer import Tokenizer
+from triptych.errors import InputError, listing, require
+from triptych.nn.config import ModelConfig
+from triptych.pretrained.adapters import ADAPTER_FILE, Adapter
+from triptych.pretrained.weights import WEIGHT_FILES, Reading, Weights, weight_files
+from triptych.registry import TaskSpec, built_in_tasks
+from triptych.storage.model_folder import StoredModel
+
+DRAFT = "the export"
+"""The name of a model that is read back to check an export."""
+PROCESSOR_FILE = "preprocessor_config.json"
+POOLING_FILE, MODULES_FILE = "1_Pooling/config.json", "modules.json"
+ACTIVATIONS = {
+    "relu": "relu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "silu": "silu",
+    "swish": "silu",
+}
+
+
+def published_activation(ours: str, names: Mapping[str, str] = ACTIVATIONS) -> str:
+    """One that a family lacks becomes another, so that reading the export back finds the difference."""
+    return next((theirs for theirs, own in names.items() if own == ours), next(iter(names)))
+
+
+@dataclass(frozen=True)
+class Published:
+    name: str
+    """As the user gave it."""
+    folder: Path
+    base: Path | None = None
+    """The folder of the model that an adapter names. It has the files that the adapter's own folder lacks."""
+
+    @property
+    def folders(self) -> list[Path]:
+        return [self.folder, *filter(None, [self.base])]
+
+    @cached_property
+    def adapter(self) -> Adapter | None:
+        return Adapter(self.name, self.folder, options) if (options := self.read(ADAPTER_FILE)) else None
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        config = self.read("config.json")
+        return self.adapter.changed_config(config) if self.adapter else config
+
+    @property
+    def revisions(self) -> dict[str, str]:
+        """By its id on the hub, the commit of each of its folders that lies in the hub's cache."""
+        found = (re.search(r"/models--([^/]+)/snapshots/([0-9a-f]{40})$", own.as_posix()) for own in self.folders)
+        return {match[1].replace("--", "/"): match[2] for match in found if match}
+
+    def path(self, file: str) -> Path:
+        return next((folder / file for folder in self.folders if (folder / file).is_file()), self.folder / file)
+
+    def read(self, file: str) -> Any:
+        """A JSON file's content, or nothing if there is no such file."""
+        path = self.path(file)
+        try:
+            return json.loads(path.read_bytes()) if path.is_file() else {}
+        except ValueError as error:
+            raise InputError(f"{self.name} is damaged: {file} is not valid JSON.") from error
+
+    def refuse(self, file: str, what: str) -> NoReturn:
+        raise InputError(f"{self.name}: {file} {what}, which Triptych cannot reproduce.")
+
+    def require_options(self, supported: Mapping[str, Any], file: str = "config.json") -> None:
+        """Refuses any other value of these options, each of which would change the output."""
+        options = self.read(file)
+        for option, value in supported.items():
+            if options.get(option) not in (None, value):
+                self.refuse(file, f"sets {option} to {options[option]!r}")
+
+    def activation(self, option: str, default: str, names: Mapping[str, str] = ACTIVATIONS) -> Any:
+        name = self.config.get(option, default)
+        require(name in names, f"{self.name}: its {option} {name!r} is not among {listing(names)}.")
+        return names[name]
+
+    @property
+    def is_classifier(self) -> bool:
+        named = self.config.get("architectures") or []
+        return any(name.endswith("Classification") for name in named) or bool(self.adapter and self.adapter.classifies)
+
+
+@dataclass
+class Draft:
+    """A model on its way to a family's layout. Every change to it must keep its outputs."""
+
+    config: Any
+    description: Any
+    tokenizer: Any
+    weights: dict[str, Tensor]
+    temperature: float
+    keeps_family: bool
+    """Whether it stems from a published model of the family that it is to become."""
+    files: dict[str, Any] = field(default_factory=dict)
+    """By name: bytes, or the content of a JSON file."""
+    caveats: list[str] = field(default_factory=list)
+    """Sentences on what a user of the export must know."""
+
+    def change(self, **settings: Any) -> None:
+        self.config = replace(self.config, **settings)
+
+    def change_core(self, **settings: Any) -> None:
+        self.change(core=replace(self.config.core, **settings))
+
+
+@dataclass(frozen=True)
+class Family:
+    architectures: Sequence[str]
+    """An export is of the last."""
+    supported: Mapping[str, Any]
+    """Options of config.json, each with the only value that the core reproduces."""
+    describe: Callable[[Published], tuple[ModelConfig, Description, Tokenizer | None]]
+    """Gives the model's config, its description and its tokenizer."""
+    convert: Callable[[Weights, Any, Any], None]
+    """Links the weights to their names here, given that config and description."""
+    publish: Callable[[Draft], dict[str, Any]] | None = None
+    """Brings a draft into the family's form, adds its files, and gives its options for config.json."""
+    backbone: str = ""
+    """The prefix of its weights in a model with a head."""
+    further_weights: Callable[[Published], dict[str, Tensor]] = lambda _model: {}
+    """Reads those that lie in other files than the model's own, under their names here."""
+    renamed: Mapping[str, str] = field(default_factory=dict)
+    """Patterns for the names that transformers gives modules once loaded, and so in an adapter, with the saved ones."""
+
+
+_IN_EVERY_FAMILY: dict[str, object] = {"pruned_heads": {}, "quantization_config": None, "auto_map": None}
+
+
+def family_of(model: Published) -> tuple[TaskSpec, Family]:
+    """It reads config.json alone, so a model can be refused before its weights are downloaded."""
+    config = model.read("config.json")
+    kind = config.get("model_type")
+    specs = {name: spec for spec in built_in_tasks() for name in spec.families}
+    require(kind in specs, f"{model.name} is of the model_type {kind!r}, and Triptych reads {listing(sorted(specs))}.")
+    family = specs[str(kind)].family(str(kind))
+    _require_architectures(model.name, config, family)
+    model.require_options({**_IN_EVERY_FAMILY, **family.supported})
+    return specs[str(kind)], family
+
+
+def _require_architectures(name: str, config: dict[str, Any], family: Family) -> None:
+    for own in config.get("architectures") or []:
+        require(
+            own in family.architectures,
+            f"{name} is a {own}, and of its family Triptych reads {listing(family.architectures)}.",
+        )
+
+
+def read_published(model: Published) -> StoredModel:
+    spec, family = family_of(model)
+    _require_architectures(model.name, model.config, family)  # An adapter may have brought another.
+    if model.is_classifier and not family.architectures[-1].endswith("Classification"):
+        model.refuse(ADAPTER_FILE, f"sets task_type to 'SEQ_CLS' for a {model.config['model_type']}")
+    config, description, tokenizer = family.describe(model)
+    folder = model.base or model.folder
+    require(weight_files(folder), f"{model.name} has no {WEIGHT_FILES[0]}, or lacks one of its shards.")
+
+    def read_weights() -> dict[str, Tensor]:
+        weights = Reading(model.name, folder, family.backbone)
+        if model.adapter:
+            weights.merge(model.adapter, family.renamed)
+        family.convert(weights, config, description)
+        return weights.finish() | family.further_weights(model)
+
+    kind = model.config["model_type"]
+    return StoredModel(description, tokenizer, spec, config, read_weights, family=kind, revisions=model.revisions)

@@ -1,0 +1,248 @@
+"""A published model's tokenizer, as transformers reads it. What is kept of it needs no transformers."""
+
+import io
+import json
+import re
+import tempfile
+import warnings
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+from tokenizers import decoders, normalizers, pre_tokenizers
+
+from triptych.data.pieces import PieceTokenizer
+from triptych.data.tokenizer import MAX_VOCABULARY, SPACES_TO_CLEAN, TOKENIZER_FILE, Tokenizer
+from triptych.errors import InputError, require
+from triptych.nn.tokens import ControlTokens, Template
+from triptych.pretrained.published import Published
+
+SETTINGS_FILE = "tokenizer_config.json"
+GENERIC_CLASS = "PreTrainedTokenizerFast"
+"""The class of transformers that takes tokenizer.json as it is."""
+VOCABULARY_FILES = (TOKENIZER_FILE, "vocab.txt", "vocab.json", "*.model", "*.spm")
+TOKENIZER_FILES = (
+    *(*VOCABULARY_FILES, "merges.txt", SETTINGS_FILE, "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.*", "additional_chat_templates/*.jinja"),
+)
+"""Patterns, as are the above."""
+NO_LENGTH = 10**9
+"""transformers gives a tokenizer that states no length a huge one."""
+_ROLES = ("pad", "unk", "cls", "sep", "mask", "bos", "eos")
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    tokenizer: Tokenizer
+    """It is as long as the model's embedding table."""
+    template: Template
+    length: int | None
+    """The most tokens that it gives when it truncates, if it states that."""
+    roles: dict[str, int]
+    """The ids of those of its pad, unk, cls, sep, mask, bos and eos tokens that it has."""
+    markers: tuple[int, ...]
+    """As in ControlTokens."""
+    settings: dict[str, Any]
+    """As transformers has resolved them."""
+
+    def length_below(self, limit: int) -> int | None:
+        return self.length if self.length and self.length < limit else None
+
+    def control(self, pad: int, start: int, end: int, *, frame_documents: bool = False) -> ControlTokens:
+        return ControlTokens(pad, start, end, frame_documents, template=self.template, markers=self.markers)
+
+
+def read_vocabulary(
+    model: Published, control: str = "", *, by_role: bool = True, lowercase: bool = False
+) -> Vocabulary:
+    """The spelling of a control token in a user's text stays text, and every other added token is found there.
+
+    The control tokens are those that match the pattern `control` and, `by_role`, those that frame, pad or mask a text.
+    """
+    size = model.config["vocab_size"]
+    require(size <= MAX_VOCABULARY, f"{model.name}: its vocab_size is past the limit of {MAX_VOCABULARY:,}.")
+    with _quietly():
+        theirs, files = _open(model, lowercase)
+        template = _template(model, theirs)
+    added = theirs.added_tokens_decoder
+    # A class may add special tokens that the model has no embeddings for, and that no text needs.
+    spare = {number for number, token in added.items() if token.special and number >= size}
+    count = max(set(theirs.get_vocab().values()) - (spare - template.tokens)) + 1
+    require(count <= size, f"{model.name} has {count:,} tokens, and embeddings for {size:,}.")
+    roles = {role: number for role in _ROLES if (number := getattr(theirs, f"{role}_token_id")) in range(size)}
+    special = {number for number, token in added.items() if token.special} - spare
+    controls = {
+        number for number in special if theirs.split_special_tokens or re.fullmatch(control, str(added[number]))
+    }
+    if by_role:
+        named = (model.config.get(f"{role}_token_id") for role in ("pad", "eos"))
+        controls |= {*roles.values(), *template.tokens, *(number for number in named if number in list(special))}
+    tokenizer = _kept(model, theirs, controls, size) if theirs.is_fast else _kept_pieces(model, theirs, size)
+    tokenizer.original = _zipped(files)
+    length = int(theirs.model_max_length) if theirs.model_max_length < NO_LENGTH else None
+    return Vocabulary(tokenizer, template, length, roles, tuple(sorted(special - controls)), theirs.init_kwargs)
+
+
+def _open(model: Published, lowercase: bool) -> tuple[Any, dict[str, bytes]]:
+    """The tokenizer of transformers, and files from which it would read the same one beside any model."""
+    import transformers
+
+    folders = [folder for folder in model.folders if any(any(folder.glob(name)) for name in VOCABULARY_FILES)]
+    require(folders, f"{model.name} has no {TOKENIZER_FILE}: save its tokenizer there too, with save_pretrained.")
+    own = Published(model.name, folders[0])
+    own.require_options({"auto_map": None}, SETTINGS_FILE)
+    stated = own.read(SETTINGS_FILE).get("tokenizer_class")
+    try:
+        config = transformers.AutoConfig.from_pretrained(model.path("config.json"), trust_remote_code=False)
+        config.name_or_path = model.name  # transformers corrects the class of a few models by their names.
+        theirs = transformers.AutoTokenizer.from_pretrained(own.folder, config=config, trust_remote_code=False)
+    # Each class fails in its own way.
+    except Exception as error:
+        kind, cause = stated or model.config.get("tokenizer_class") or "tokenizer", " ".join(str(error).split())
+        raise InputError(f"{model.name}: transformers cannot read its {kind}: {cause[:200]}") from error
+    kind = type(theirs).__name__.replace("TokenizersBackend", GENERIC_CLASS)
+    require(
+        theirs.is_fast or kind == "MarianTokenizer",
+        f"{model.name}: its tokenizer is a {kind}, which has steps in Python that Triptych cannot reproduce.",
+    )
+    files, changes = _files_in(own.folder), dict[str, Any]()
+    if str(stated).removesuffix("Fast") not in (type(theirs).__name__, kind.removesuffix("Fast")):
+        changes = {"tokenizer_class": kind}  # It came from the model's type, which an export may change.
+    if lowercase and "Lowercase" not in str(normalizer := theirs.backend_tokenizer.normalizer):
+        steps = [normalizers.Lowercase(), *([] if normalizer is None else [normalizer])]
+        theirs.backend_tokenizer.normalizer = normalizers.Sequence(steps)
+        files = _saved(theirs)
+        # A model's own class would build its normaliser anew.
+        changes = {"tokenizer_class": GENERIC_CLASS, "model_input_names": theirs.model_input_names}
+    if changes:
+        files[SETTINGS_FILE] = json.dumps(json.loads(files.get(SETTINGS_FILE, "{}")) | changes, indent=2).encode()
+    return theirs, files
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Its advice is for those who call transformers themselves."""
+    from transformers import logging
+
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.set_verbosity(verbosity)
+
+
+def _template(model: Published, theirs: Any) -> Template:
+    """Found by trying it on a text and on a pair, so that it holds however the tokenizer came by it."""
+    special = set(theirs.added_tokens_decoder)
+    word = theirs.decode([number for number in range(min(len(theirs), 1000)) if number not in special][-4:])
+    texts = f"a {word}", f"{word} a {word}"
+    first, second = (theirs(text, add_special_tokens=False)["input_ids"] for text in texts)
+    single, pair = theirs(texts[0], return_special_tokens_mask=True), theirs(*texts)
+    start = single["special_tokens_mask"].index(0)
+    before, after = single["input_ids"][:start], single["input_ids"][start + len(first) :]
+    has_types = model.config.get("type_vocab_size", 1) > 1
+    require(
+        single["input_ids"] == before + first + after and not (has_types and any(single.get("token_type_ids", ()))),
+        f"{model.name}: its tokenizer's template for one text repeats it or gives it a second token type, which "
+        "Triptych cannot reproduce.",
+    )
+    template = Template(before=tuple(before), after=tuple(after), keeps_end=theirs.truncation_side == "left")
+    ids, middle = pair["input_ids"], start + len(first)
+    between = ids[middle : len(ids) - len(second) - len(after)]
+    types = pair.get("token_type_ids", []) if has_types else []
+    switch = types.count(0) - middle if any(types) else None
+    fits = ids == before + first + between + second + after and types == sorted(types) and set(types) <= {0, 1}
+    if fits and 0 <= (switch or 0) <= len(between):
+        return replace(template, between=tuple(between), second_segment=switch)
+    return template
+
+
+def _kept(model: Published, theirs: Any, controls: set[int], size: int) -> Tokenizer:
+    try:
+        stored = json.loads(theirs.backend_tokenizer.to_str())
+    except Exception as error:  # tokenizers raises plain Exceptions.
+        kind = type(theirs).__name__
+        raise InputError(f"{model.name}: its {kind} has steps in Python that Triptych cannot reproduce.") from error
+    # `Tokenizer` reads every special token as text, and finds an ordinary added one.
+    added = [token | {"special": token["id"] in controls} for token in stored["added_tokens"] if token["id"] < size]
+    backend = tokenizers.Tokenizer.from_str(json.dumps(stored | {"added_tokens": added}))
+    backend.no_padding()
+    backend.no_truncation()
+    backend.add_special_tokens([backend.id_to_token(number) for number in controls - {own["id"] for own in added}])
+    backend.add_special_tokens([f"<spare {number}>" for number in range(backend.get_vocab_size(), size)])
+    tokenizer = Tokenizer(backend)
+    # In some vocabularies the control tokens are ordinary pieces too, so their spelling is broken up to stay text.
+    names = {number: str(backend.id_to_token(number)) for number in sorted(controls - {theirs.unk_token_id})}
+    pieces = [name for number, name in names.items() if number in tokenizer.encode([name])[0]]
+    if pieces:
+        pattern = "|".join(f"{re.escape(name[0])}(?={re.escape(name[1:])})" for name in pieces)
+        breaker = pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated")
+        backend.pre_tokenizer = pre_tokenizers.Sequence([*filter(None, [backend.pre_tokenizer]), breaker])
+    if _cleans_spaces(theirs) and backend.decoder:
+        steps = (decoders.Replace(spaced, clean) for spaced, clean in SPACES_TO_CLEAN.items())
+        backend.decoder = decoders.Sequence([backend.decoder, decoders.Fuse(), *steps])
+    return tokenizer
+
+
+def _kept_pieces(model: Published, theirs: Any, size: int) -> Tokenizer:
+    for option in ("separate_vocabs", "sp_model_kwargs"):
+        require(
+            not getattr(theirs, option), f"{model.name}: its tokenizer sets {option}, which Triptych cannot reproduce."
+        )
+    source, target = (Path(file).read_bytes() for file in theirs.spm_files)
+    vocabulary = {piece: number for piece, number in theirs.get_vocab().items() if number < size}
+    spare = {f"<spare {number}>": number for number in range(len(vocabulary), size)}
+    added = [piece for piece in theirs.added_tokens_encoder if piece in vocabulary]
+    return PieceTokenizer(source, target, vocabulary | spare, added, cleans_spaces=_cleans_spaces(theirs))
+
+
+def _cleans_spaces(theirs: Any) -> bool:
+    """Whether decoding drops the space before punctuation. transformers never does so for BPE."""
+    is_bpe = theirs.is_fast and isinstance(theirs.backend_tokenizer.model, tokenizers.models.BPE)
+    return bool(theirs.clean_up_tokenization_spaces) and not is_bpe
+
+
+def _files_in(folder: Path) -> dict[str, bytes]:
+    files = {file for pattern in TOKENIZER_FILES for file in folder.glob(pattern)}
+    return {file.relative_to(folder).as_posix(): file.read_bytes() for file in sorted(files)}
+
+
+def _saved(theirs: Any) -> dict[str, bytes]:
+    with tempfile.TemporaryDirectory() as folder:
+        theirs.save_pretrained(folder)
+        return _files_in(Path(folder))
+
+
+def spelled_out(files: dict[str, bytes]) -> dict[str, bytes]:
+    """The same tokenizer with its class's defaults written down, since beside some models that class is not used."""
+    import transformers
+
+    with tempfile.TemporaryDirectory() as folder, _quietly():
+        for name, content in files.items():
+            (path := Path(folder, name)).parent.mkdir(exist_ok=True)
+            path.write_bytes(content)
+        return files | _saved(transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False))
+
+
+def _zipped(files: dict[str, bytes]) -> bytes:
+    with zipfile.ZipFile(packed := io.BytesIO(), "w") as archive:
+        for name, content in files.items():
+            # A bare ZipInfo has a fixed date, so the same files give the same bytes.
+            archive.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED, compresslevel=1)
+    return packed.getvalue()
+
+
+def original_files(tokenizer: Tokenizer) -> dict[str, bytes]:
+    """Those of the published tokenizer that it stems from, if any."""
+    if not tokenizer.original:
+        return {}
+    with zipfile.ZipFile(io.BytesIO(tokenizer.original)) as archive:
+        # They are written into an export, so no name may lead out of it.
+        names = [name for name in archive.namelist() if re.fullmatch(r"(additional_chat_templates/)?\w[^/\\:]*", name)]
+        return {name: archive.read(name) for name in names}

@@ -1,0 +1,260 @@
+"""Following a run: its numbers, its progress, pictures of its attention, and stopping it if it diverges."""
+
+import io
+import logging
+import math
+import time
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+import torch
+from lightning import Callback, Trainer
+from PIL import Image
+from rich import progress
+
+from triptych._support.ownership import write_own
+from triptych._support.terminal import errors as console
+from triptych.errors import InputError, require_range
+from triptych.inspection.attention import Attention, inspect_attention
+from triptych.inspection.heads import pattern_scores
+from triptych.inspection.layer_tables import cells
+from triptych.runs.checkpoints import Checkpoints
+from triptych.runs.loggers import RunLogger
+from triptych.storage.run_folder import RunFolder
+from triptych.training.ranks import STEPS_BETWEEN_WAITS, AgreedError, all_reduce_max
+
+logger = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN_LINES = 30
+
+_TOLERATED_STEPS = 3
+"""A 16-bit run may overflow for a step or two, and its loss scaler recovers from that."""
+
+_DPI, _MOST_WORDS = 100, 50
+
+
+class Monitor(Callback):
+    """Sends a run's numbers to its loggers, each under the optimiser step that it belongs to."""
+
+    def __init__(self, every_steps: int, unit: str) -> None:
+        self.every_steps, self.unit = every_steps, unit
+        self.latest_loss: float | None = None
+        self.units, self.seconds = 0, 0.0
+        """Examples or tokens trained on, and the time that took, loading included and validation not."""
+        self._logged = (0, 0.0)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"units": self.units, "seconds": self.seconds}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._logged = self.units, self.seconds = state["units"], state["seconds"]
+
+    def on_train_start(self, trainer: Trainer, module: Any) -> None:
+        self._step, self._clock = trainer.global_step, time.perf_counter()
+
+    def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        now = time.perf_counter()
+        self.units, self.seconds, self._clock = self.units + batch["units"], self.seconds + now - self._clock, now
+        if trainer.global_step == self._step:
+            return
+        self._step = trainer.global_step
+        if trainer.is_last_batch or self._step % self.every_steps == 0:
+            scalars = {name: float(value) for name, value in module.step_log.scalars.items()}
+            self.latest_loss = scalars.get("train/loss")
+            units, seconds = self.units - self._logged[0], self.seconds - self._logged[1]
+            self._logged = self.units, self.seconds
+            rate = {f"train/{self.unit}_per_second": units / seconds}
+            self._log(trainer, {"epoch": trainer.current_epoch, **scalars, **rate})
+
+    def on_validation_end(self, trainer: Trainer, module: Any) -> None:
+        if not trainer.sanity_checking:
+            self._log(trainer, {"epoch": trainer.current_epoch})
+            self._log_evaluation(trainer, module, "validation")
+        self._clock = time.perf_counter()
+
+    def on_test_end(self, trainer: Trainer, module: Any) -> None:
+        self._log_evaluation(trainer, module, "test")
+
+    def _log_evaluation(self, trainer: Trainer, module: Any, split: str) -> None:
+        self._log(trainer, module.scoring.evaluation.named(split))
+        for logger in trainer.loggers:
+            if isinstance(logger, RunLogger):
+                for task, part in module.scoring.evaluation.by_task.items():
+                    logger.log_evaluation(f"{split}/{task}".rstrip("/"), part, trainer.global_step)
+
+    @staticmethod
+    def _log(trainer: Trainer, values: dict[str, float]) -> None:
+        for logger in trainer.loggers:
+            logger.log_metrics(values, step=trainer.global_step)
+
+
+class Progress(Callback):
+    """On standard error: a line for each validation, and between them a bar or, in a log file, a line now and then."""
+
+    def __init__(self, monitor: Monitor, checkpoints: Checkpoints) -> None:
+        self.monitor, self.checkpoints = monitor, checkpoints
+        self._bar = progress.Progress(
+            progress.TextColumn("{task.description}"),
+            progress.BarColumn(),
+            progress.TaskProgressColumn(),
+            progress.TimeRemainingColumn(),
+            console=console,
+            transient=True,
+            refresh_per_second=2,
+            redirect_stdout=False,
+            disable=not console.is_terminal,
+        )
+
+    def on_train_start(self, trainer: Trainer, module: Any) -> None:
+        self._printed_at = time.monotonic()
+        total = module.total_steps if math.isfinite(module.total_steps) else None
+        self._task = self._bar.add_task("Training", total=total, completed=trainer.global_step)
+        self._bar.start()
+
+    def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        self._bar.update(self._task, completed=trainer.global_step, description=self._status(trainer, module))
+        if not console.is_terminal and time.monotonic() - self._printed_at > _SECONDS_BETWEEN_LINES:
+            self._print(self._status(trainer, module))
+
+    def on_validation_end(self, trainer: Trainer, module: Any) -> None:
+        if not trainer.sanity_checking:
+            metrics = module.scoring.evaluation.metrics
+            if module.scoring.evaluation.parts:  # One figure for each task fits on a line.
+                metrics = {
+                    name: metrics[name] for name in metrics if name in (module.metrics[0].name, *module.main_metrics)
+                }
+            scores = "  ".join(f"{name} {value:.4g}" for name, value in metrics.items())
+            self._print(f"{self._status(trainer, module)}  |  validation {scores}")
+
+    def on_train_end(self, trainer: Trainer, module: Any) -> None:
+        self._bar.live.stop()
+
+    def on_exception(self, trainer: Trainer, module: Any, exception: BaseException) -> None:
+        self._bar.live.stop()
+
+    def _status(self, trainer: Trainer, module: Any) -> str:
+        epochs = f"/{trainer.max_epochs}" if (trainer.max_epochs or -1) > 0 else ""
+        loss = "" if self.monitor.latest_loss is None else f"  loss {self.monitor.latest_loss:.3f}"
+        return f"epoch {trainer.current_epoch + 1}{epochs}  step {trainer.global_step}{loss}"
+
+    def _print(self, line: str) -> None:
+        self._printed_at = time.monotonic()
+        console.print(f"{timedelta(seconds=round(self.checkpoints.seconds))}  {line}")
+
+
+class Divergence(Callback):
+    """Stops a run whose loss stays NaN, and lets no weights that are not finite be validated or saved."""
+
+    def on_sanity_check_start(self, trainer: Trainer, module: Any) -> None:
+        self.on_train_start(trainer, module)  # The weights that a run starts from may be saved as its best.
+
+    def on_train_start(self, trainer: Trainer, module: Any) -> None:
+        # On the device, so that following the loss costs no wait for it.
+        self._last_finite_step = torch.tensor(trainer.global_step, device=module.device)
+
+    def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        self._last_finite_step = torch.where(outputs["loss"].isfinite(), trainer.global_step, self._last_finite_step)
+        if trainer.global_step % STEPS_BETWEEN_WAITS == 0:
+            self._stop_if(trainer, trainer.global_step - int(self._last_finite_step) > _TOLERATED_STEPS)
+
+    def on_validation_start(self, trainer: Trainer, module: Any) -> None:
+        if not trainer.sanity_checking:
+            self._check_weights(trainer, module)
+
+    def on_save_checkpoint(self, trainer: Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
+        self._check_weights(trainer, module)
+
+    def _check_weights(self, trainer: Trainer, module: Any) -> None:
+        shards = (getattr(weight, "to_local", weight.detach)() for weight in module.parameters())
+        are_finite = bool(torch.stack([shard.isfinite().all() for shard in shards]).all())
+        self._stop_if(trainer, not are_finite or trainer.global_step - int(self._last_finite_step) > _TOLERATED_STEPS)
+
+    def _stop_if(self, trainer: Trainer, has_diverged: bool) -> None:
+        stop, steps_ago = all_reduce_max(trainer, has_diverged, trainer.global_step - int(self._last_finite_step))
+        if stop:
+            wider = ", or with --trainer.precision 32-true" if "16" in str(trainer.precision) else ""
+            raise AgreedError(
+                f"Training diverged: the loss or the weights have been NaN or infinite since step "
+                f"{trainer.global_step - max(0, steps_ago - 1)}. No checkpoint was overwritten. "
+                f"Start a new run with a lower --model.optimizer.lr{wider}."
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class PanelConfig:
+    """Pictures of attention during training."""
+
+    examples: int = 2
+    """Validation examples that are drawn at each validation, and whose entropy is logged. 0 turns both off."""
+    head_scores: bool = False
+    """Log a language model's previous-token, duplicate-token and induction scores at each validation."""
+
+    def __post_init__(self) -> None:
+        require_range(self, "panels.", "examples", low=0, high=8)
+
+
+class AttentionPanels(Callback):
+    """Draws the same few validation examples each time, and logs each layer's mean entropy on them."""
+
+    def __init__(self, config: PanelConfig, folder: RunFolder) -> None:
+        self.count, self.folder = config.examples, folder
+        self.seconds = 0.0
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"seconds": self.seconds}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.seconds = state["seconds"]
+
+    def on_validation_end(self, trainer: Trainer, module: Any) -> None:
+        if not self.count or trainer.sanity_checking or not trainer.is_global_zero:
+            return
+        started = time.perf_counter()
+        try:
+            for task, part in module.scoring.evaluation.by_task.items():
+                if not part.samples:  # A validation that met a NaN has none.
+                    continue
+                scorer = module.scoring.scorers[task]
+                samples = part.samples[:: max(1, len(part.samples) // self.count)][: self.count]
+                subjects, titles = zip(*map(scorer.panel, samples), strict=True)
+                found = [inspect_attention(scorer.predictor, subject, with_relevance=False) for subject in subjects]
+                self._report(trainer, task, list(titles), found)
+        except InputError as error:
+            self.count = 0
+            logger.warning(f"Attention is not drawn in this run. {error}")
+        self.seconds += time.perf_counter() - started
+
+    def _report(self, trainer: Trainer, task: str, titles: list[str], found: list[Attention]) -> None:
+        from triptych.views.canvas import as_bytes
+        from triptych.views.figures import side_by_side
+
+        step, section = trainer.global_step, f"attention/{task}".rstrip("/")
+        caption = f"Step {step}: {'rollout' if found[0].attributions else 'mean attention'}"
+        png = as_bytes(side_by_side(found, titles, caption, _MOST_WORDS), dpi=_DPI, trim=False)
+        write_own(self.folder.path, f"{self.folder.attention.name}/{task or 'step'}-{step:07}.png", png)
+        entropies = {
+            f"{section}/entropy/{name}": float(np.mean([a.entropies[name] for a in found]))
+            for name in found[0].entropies
+        }
+        for run_logger in trainer.loggers:
+            run_logger.log_metrics(entropies, step=step)
+            if isinstance(run_logger, RunLogger):
+                run_logger.log_sample_picture(f"{section}/examples", Image.open(io.BytesIO(png)), step)
+
+
+class HeadScores(Callback):
+    """Logs each head's pattern scores, and the highest of each pattern, in which one sees induction heads form."""
+
+    def on_validation_end(self, trainer: Trainer, module: Any) -> None:
+        if trainer.sanity_checking or not trainer.is_global_zero:
+            return
+        values: dict[str, float] = {}
+        for scorer in module.scoring.scorers.values():
+            for name, scores in pattern_scores(scorer.predictor).items():
+                heads = {f"{layer}.{head}": score for layer, head, score in cells(scores)}
+                values |= {f"heads/{name}/{head}": score for head, score in heads.items()}
+                values[f"heads/{name}/max"] = max(heads.values(), default=math.nan)
+        for run_logger in trainer.loggers:
+            run_logger.log_metrics(values, step=trainer.global_step)

@@ -1,0 +1,118 @@
+"""A model folder: tensors and JSON, with a copy of any code of the user's."""
+
+import json
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter
+from torch import Tensor
+
+from triptych._support import atomic
+from triptych._support.version import __version__
+from triptych.data.description import Preprocessing, TextDescription
+from triptych.data.tokenizer import ORIGINAL_FILE, TOKENIZER_FILE, Tokenizer
+from triptych.data.trained_on import TRAINED_ON_FILE
+from triptych.errors import InputError, require
+from triptych.nn.config import ModelConfig
+from triptych.registry import TaskSpec, code_in, find_task, require_trust, set_code
+from triptych.storage.checksums import file_checksums, pack_tensors, read_tensors, require_whole_files
+from triptych.storage.run_folder import FORMAT
+
+CONFIG_FILE, WEIGHTS_FILE = "config.json", "model.safetensors"
+CODE_FILES = ("attention.py", "feedforward_layer.py", "mixer-*.py", "network.py", "task.py")
+"""Patterns."""
+
+
+@dataclass(frozen=True)
+class StoredModel(Preprocessing):
+    """A trained model as data, whether Triptych saved it or someone else published it. No network is built yet."""
+
+    spec: TaskSpec
+    config: ModelConfig
+    read_weights: Callable[[], dict[str, Tensor]] | None
+    """Gives them under the names of this project's modules. None where only the rest is wanted."""
+    temperature: float = 1.0
+    seed: int = 0
+    """That it was built with. A user's layer may draw values that it does not save, such as random features."""
+    family: str | None = None
+    """The model_type of the published model that it stems from. An export keeps to that where it can."""
+    engine: str | None = None
+    """The export format of the library that runs it. Its weights are then in that library's files."""
+    revisions: dict[str, str] = field(default_factory=dict)
+    """By id, the commit of each model of the Hugging Face Hub that it stems from."""
+
+
+def write_model(folder: Path, model: StoredModel) -> None:
+    """Of a task's config, only the model's own fields are kept: training settings are no part of it."""
+    folder.mkdir(parents=True, exist_ok=True)
+    config = asdict(model.config)
+    # An engine has written its files already.
+    checked = [file for file in folder.rglob("*") if file.is_file()] if model.engine else []
+    stored = {
+        "format": FORMAT,
+        "triptych": __version__,
+        **model.spec.stored,
+        "model": {own.name: config[own.name] for own in fields(model.spec.predictor_type.config_type)},
+        "data": asdict(model.description),
+        "temperature": model.temperature,
+        "seed": model.seed,
+        "family": model.family,
+        "revisions": model.revisions,
+        **({"engine": model.engine} if model.engine else {}),
+    }
+    if model.read_weights:
+        weights = {name: tensor.detach().cpu().contiguous() for name, tensor in model.read_weights().items()}
+        with atomic.replacing(folder / WEIGHTS_FILE) as file:
+            file.write(pack_tensors(weights))
+    for key, plugin in code_in(stored).items():
+        code, name = plugin.load(), f"{key.rpartition('.')[2]}.py"
+        set_code(stored, key, f"{name}:{plugin.symbol}" if plugin.file else plugin.source, code.sha256)
+        if plugin.file:
+            with atomic.replacing(folder / name) as file:
+                file.write(code.text)
+    copy_trained_on(model.trained_on, folder)
+    if model.tokenizer:
+        atomic.write_text(folder / TOKENIZER_FILE, model.tokenizer.to_json())
+    if model.tokenizer and model.tokenizer.original:
+        with atomic.replacing(folder / ORIGINAL_FILE) as file:
+            file.write(model.tokenizer.original)
+        checked.append(folder / ORIGINAL_FILE)
+    else:
+        (folder / ORIGINAL_FILE).unlink(missing_ok=True)
+    stored["checksums"] = file_checksums(folder, checked)
+    atomic.write_text(folder / CONFIG_FILE, json.dumps(stored, indent=2, ensure_ascii=False) + "\n")
+
+
+def copy_trained_on(record: Path | None, folder: Path) -> None:
+    if record and record.is_file():
+        with atomic.replacing(folder / TRAINED_ON_FILE) as file:
+            file.write(record.read_bytes())
+
+
+def read_model(folder: Path, stored: dict[str, Any], trust_code: bool) -> StoredModel:
+    """`stored` is the content of the folder's config."""
+    for key, plugin in code_in(stored).items():
+        if plugin.file:
+            set_code(stored, key, str(folder / str(plugin.source)), plugin.sha256)
+    require_trust(stored, trust_code)
+    require_whole_files(folder, stored.get("checksums", {}))
+    spec = find_task(stored["task"], stored.get("task_sha256"))
+    config: Any = TypeAdapter(spec.predictor_type.config_type).validate_python(stored["model"])
+    description: Any = TypeAdapter(spec.predictor_type.description_type).validate_python(stored["data"])
+    temperature, tokenizer = float(stored["temperature"]), None
+    require(temperature > 0, f"{folder} is damaged: its temperature is not positive.")
+    if isinstance(description, TextDescription):
+        require((folder / TOKENIZER_FILE).is_file(), f"{folder} is damaged: {TOKENIZER_FILE} is missing.")
+        tokenizer = Tokenizer.load(folder)
+        if len(tokenizer) != description.vocabulary_size:
+            raise InputError(f"{folder} is damaged: {TOKENIZER_FILE} belongs to another model.")
+
+    def read_weights() -> dict[str, Any]:
+        require((folder / WEIGHTS_FILE).is_file(), f"{folder} is damaged: {WEIGHTS_FILE} is missing.")
+        return read_tensors(folder / WEIGHTS_FILE)
+
+    seed, family = int(stored.get("seed", 0)), stored.get("family")
+    engine, revisions = stored.get("engine"), stored.get("revisions", {})
+    return StoredModel(description, tokenizer, spec, config, read_weights, temperature, seed, family, engine, revisions)
