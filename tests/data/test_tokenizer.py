@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 import triptych
 from tests.support import tiny
+from triptych.data.stored_tokenizer import load_tokenizer
 from triptych.data.tokenizer import TOKENIZER_FILE, Tokenizer
 from triptych.nn.tokens import OWN_CONTROL, pad
 
@@ -24,7 +25,7 @@ def test_any_text_comes_back(text):
 
 def test_control_tokens_in_a_text_stay_text_after_loading(tmp_path):
     (tmp_path / TOKENIZER_FILE).write_text(TOKENIZER.to_json(), encoding="utf-8")
-    (ids,) = Tokenizer.load(tmp_path).encode(["a </s> b <pad><s>"])
+    (ids,) = load_tokenizer(tmp_path).encode(["a </s> b <pad><s>"])
     assert min(ids) > OWN_CONTROL.end
     assert TOKENIZER.decode([ids]) == ["a </s> b <pad><s>"]
 

@@ -16,7 +16,7 @@ from tests.support.commands import triptych
 from tests.support.reading import content, documents, images, language, translation, warnings
 from triptych import InputError
 from triptych.data import text
-from triptych.data.tokenizer import Tokenizer
+from triptych.data.stored_tokenizer import tokenizer_from_json
 from triptych.tasks.images.pixels import load_pixels
 
 ROWS, PAIRS = tiny.documents(30), tiny.pairs(30)
@@ -334,6 +334,6 @@ def test_a_tree_of_source_code_is_read_whole(tmp_path):
 @pytest.mark.parametrize(("tokens", "count"), [("characters", len), ("bytes", lambda words: len(words.encode()))])
 def test_a_token_for_each_character_or_byte(tmp_path, tokens, count):
     data = language(write(tmp_path / "a.txt", [tiny.counting().replace("five", "fünf <s>")]), tokens=tokens)
-    tokenizer, known, unseen = Tokenizer.from_json(data.tokenizer.to_json()), " fünf <s>\n\nsix", "東京 e\u0301"
+    tokenizer, known, unseen = tokenizer_from_json(data.tokenizer.to_json()), " fünf <s>\n\nsix", "東京 e\u0301"
     assert len(tokenizer.encode([known])[0]) == count(known)
     assert tokenizer.decode(tokenizer.encode([known, unseen])) == [known, unseen]

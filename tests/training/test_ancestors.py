@@ -55,6 +55,15 @@ def test_a_grandparent_counts_after_it_and_its_data_are_gone(configs, tmp_path):
         assert data.summary["splits"] == {"train": 192, "validation": 24, "test": 24}
 
 
+def test_an_export_holds_no_hashes_and_is_refused_where_they_are_not(trained, configs, tmp_path, monkeypatch):
+    triptych("export", trained("documents"), tmp_path / "export")
+    assert not list((tmp_path / "export").glob("*.npz"))
+    monkeypatch.setenv("TRIPTYCH_CACHE", str(tmp_path / "another"))
+    command = "data", "--config", configs["documents"], "--model.pretrained", tmp_path / "export"
+    assert "--data.allow_seen true" in refusal(*command)
+    triptych(*command, "--data.allow_seen", "true")
+
+
 def test_the_datas_own_test_split_loses_what_was_trained_on(trained, configs, tmp_path):
     seen, new = content(data_of(trained("documents")), "train"), tiny.documents(200)[90:]
     tiny.write_table(tmp_path / "train.csv", new[20:])

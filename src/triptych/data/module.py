@@ -22,6 +22,7 @@ from triptych.data.marks import input_marks
 from triptych.data.options import having_role
 from triptych.data.plan import BatchPlan, ExamplePlan, Shard, evaluation_shards
 from triptych.data.reader import Example, Options, Reader
+from triptych.data.stored_tokenizer import load_tokenizer
 from triptych.data.tokenizer import TOKENIZER_FILE, Tokenizer
 from triptych.data.trained_on import TRAINED_ON_FILE, TrainedOn
 from triptych.errors import listing
@@ -159,7 +160,7 @@ class DataModule(PlannedData, Generic[Options, Described]):
 
     @cached_property
     def tokenizer(self) -> Tokenizer | None:
-        return Tokenizer.load(self.folder) if (self.folder / TOKENIZER_FILE).is_file() else None
+        return load_tokenizer(self.folder) if (self.folder / TOKENIZER_FILE).is_file() else None
 
     @property
     def trained_on(self) -> Path | None:

@@ -1,8 +1,6 @@
-import json
 import re
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import Self
 
 import tokenizers
@@ -77,23 +75,6 @@ class Tokenizer:
         backend.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
         backend.add_special_tokens(CONTROL_TOKENS)
         return cls(backend)
-
-    @classmethod
-    def load(cls, folder: Path) -> "Tokenizer":
-        original = (folder / ORIGINAL_FILE).read_bytes() if (folder / ORIGINAL_FILE).is_file() else None
-        return cls.from_json((folder / TOKENIZER_FILE).read_text(encoding="utf-8"), original)
-
-    @classmethod
-    def from_json(cls, text: str, original: bytes | None = None) -> "Tokenizer":
-        tokenizer: Tokenizer
-        if re.match(r'\s*{\s*"sentencepiece"', text):
-            from triptych.data.pieces import PieceTokenizer
-
-            tokenizer = PieceTokenizer.from_stored(json.loads(text))
-        else:
-            tokenizer = cls(tokenizers.Tokenizer.from_str(text))
-        tokenizer.original = original
-        return tokenizer
 
     @property
     def language_codes(self) -> list[str] | None:

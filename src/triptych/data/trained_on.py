@@ -1,19 +1,23 @@
 """What a model and its ancestors were trained on, as marks, so that a later run never scores on any of it."""
 
+import hashlib
 import io
+import json
 import zipfile
 from array import array
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
 import numpy as np
 
 from triptych._support import atomic
+from triptych._support.places import cache_root
 from triptych.data.marks import digest, folded
 from triptych.errors import InputError
 
-TRAINED_ON_FILE = "trained_on.npz"
+TRAINED_ON_FILE, REFERENCE_FILE = "trained_on.npz", "trained_on.json"
 _RUN = 256
 """Running text is recorded as runs of this many bytes, and as the lines that are too short to hold one."""
 _SHORTEST_LINE, _LONGEST_LINE = 24, 320
@@ -57,6 +61,31 @@ class TrainedOn:
         lines, sizes = _lines(passage)
         known = _RUN * self.holds(runs).sum() + sizes[self.holds(lines)].sum()
         return bool(known > _SHARE_OF_A_PASSAGE * len(content))
+
+
+def withhold_record(folder: Path) -> None:
+    """Moves a folder's record into the cache, and leaves its name. An export must not tell who is in the data."""
+    if not (record := folder / TRAINED_ON_FILE).is_file():
+        return
+    name = hashlib.sha256(content := record.read_bytes()).hexdigest()
+    with suppress(OSError):  # The cache may be read-only.
+        _withheld(name).parent.mkdir(parents=True, exist_ok=True)
+        with atomic.replacing(_withheld(name)) as file:
+            file.write(content)
+    (folder / REFERENCE_FILE).write_text(json.dumps({"sha256": name}) + "\n", encoding="utf-8")
+    record.unlink()
+
+
+def find_record(folder: Path) -> Path | None:
+    """Gives a model folder's own record or, for an export that was made here, the one in the cache."""
+    record = folder / TRAINED_ON_FILE
+    with suppress(OSError, ValueError, TypeError, KeyError):
+        record = _withheld(bytes.fromhex(json.loads((folder / REFERENCE_FILE).read_bytes())["sha256"]).hex())
+    return record if record.is_file() else None
+
+
+def _withheld(name: str) -> Path:
+    return cache_root() / "trained-on" / f"{name}.npz"
 
 
 def passage_marks(passages: Iterable[str]) -> np.ndarray:

@@ -10,6 +10,7 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from triptych._support.version import __version__
+from triptych.data.trained_on import withhold_record
 from triptych.errors import InputError, require
 from triptych.export.onnx import GRAPH_FILE, write_onnx
 from triptych.export.publishing import write_published
@@ -100,6 +101,7 @@ def _filling(folder: Path) -> Iterator[Path]:
     try:
         with tempfile.TemporaryDirectory(dir=folder, prefix=".partial-") as temporary:
             yield Path(temporary)
+            withhold_record(Path(temporary))
             for file in list(Path(temporary).iterdir()):
                 file.rename(folder / file.name)
     finally:

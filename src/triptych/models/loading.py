@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 
 from triptych._support.hardware import why_gpu_is_unusable
 from triptych._support.seeds import seeded_rng
-from triptych.data.trained_on import TRAINED_ON_FILE
+from triptych.data.trained_on import find_record
 from triptych.errors import InputError, listing, require
 from triptych.models.engines import TITLES, open_on_engine, refuse_without_network
 from triptych.models.predictor import Predictor
@@ -138,7 +138,7 @@ def _open(path: str | PathLike[str], task: str | None, trust_code: bool) -> tupl
             is_known = not model.engine or model.engine in model.spec.predictor_type.engines
             require(is_known, f"{name} is for the unknown engine {model.engine!r}: upgrade Triptych to open it.")
     require(task in (None, model.spec.name), f"{name} holds a model of the {model.spec.name} task, and not of {task}.")
-    model = replace(model, trained_on=record if (record := folder / TRAINED_ON_FILE).is_file() else None)
+    model = replace(model, trained_on=find_record(folder))
     return folder, replace(model, read_weights=_reading(name)(model.read_weights))  # type: ignore[type-var]
 
 

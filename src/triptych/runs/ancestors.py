@@ -4,7 +4,7 @@ from pathlib import Path
 
 from triptych._support.ownership import is_stored_run
 from triptych.data.cache import cache_key, cached_folder
-from triptych.data.trained_on import TRAINED_ON_FILE, TrainedOn
+from triptych.data.trained_on import REFERENCE_FILE, TRAINED_ON_FILE, TrainedOn, find_record
 from triptych.errors import InputError, require
 from triptych.models.loading import open_model
 from triptych.runs.own_data import OwnData, Parse
@@ -17,8 +17,8 @@ def recovered_record(name: str, task: str, parse: Parse) -> Path | None:
         files = _records(name, task, parse)
     except InputError as error:
         raise InputError(
-            f"What {name} was trained on is unknown, so it cannot be kept out of the test split. {error} Put it back "
-            "or, if none of it is in the new data, set --data.allow_seen true."
+            f"What {name} was trained on is unknown, so it cannot be kept out of the test split. {error} "
+            "Start from a run whose data is at hand or, if none of it is in the new data, set --data.allow_seen true."
         ) from error
     if not files:
         return None
@@ -36,8 +36,10 @@ def _records(name: str, task: str, parse: Parse) -> list[Path]:
     require(path.is_dir(), f"An ancestor, {path}, is gone.")
     holders = [RunFolder(folder) for folder in (path, *path.parents[:2])]
     runs = [run for run in holders if is_stored_run(run.config) and path in (run.path, run.model, run.model / task)]
-    if not runs and not (path / TRAINED_ON_FILE).is_file():
-        return []
+    if not runs:
+        record = find_record(path)
+        require(record or not (path / REFERENCE_FILE).is_file(), f"The export {path} was made with another cache.")
+        return [record] if record else []
     # Starting from a model has already asked for trust in its code.
     model = open_model(path, task, trust_code=True)
     if model.trained_on:

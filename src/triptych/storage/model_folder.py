@@ -12,7 +12,8 @@ from torch import Tensor
 from triptych._support import atomic
 from triptych._support.version import __version__
 from triptych.data.description import Preprocessing, TextDescription
-from triptych.data.tokenizer import ORIGINAL_FILE, TOKENIZER_FILE, Tokenizer
+from triptych.data.stored_tokenizer import load_tokenizer
+from triptych.data.tokenizer import ORIGINAL_FILE, TOKENIZER_FILE
 from triptych.data.trained_on import TRAINED_ON_FILE
 from triptych.errors import InputError, require
 from triptych.nn.config import ModelConfig
@@ -105,7 +106,7 @@ def read_model(folder: Path, stored: dict[str, Any], trust_code: bool) -> Stored
     require(temperature > 0, f"{folder} is damaged: its temperature is not positive.")
     if isinstance(description, TextDescription):
         require((folder / TOKENIZER_FILE).is_file(), f"{folder} is damaged: {TOKENIZER_FILE} is missing.")
-        tokenizer = Tokenizer.load(folder)
+        tokenizer = load_tokenizer(folder)
         if len(tokenizer) != description.vocabulary_size:
             raise InputError(f"{folder} is damaged: {TOKENIZER_FILE} belongs to another model.")
 

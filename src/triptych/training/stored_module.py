@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from pydantic import TypeAdapter
 
+from triptych.data.stored_tokenizer import tokenizer_from_json
 from triptych.data.tokenizer import Tokenizer
 from triptych.errors import InputError, require
 from triptych.registry import TaskSpec, find_task, require_trust
@@ -118,7 +119,7 @@ def read(path: Path, *, weights_only: bool, trust_code: bool) -> tuple[dict[str,
         own = find_task(task) if task else spec
         description = as_config(own.predictor_type.description_type, member["description"])
         original = member["original_tokenizer"].numpy().tobytes() if "original_tokenizer" in member else None
-        tokenizer = member["tokenizer"] and Tokenizer.from_json(member["tokenizer"], original)
+        tokenizer = member["tokenizer"] and tokenizer_from_json(member["tokenizer"], original)
         origin = None
         if stored.get("base"):  # The checkpoint holds the adapters alone.
             origin = open_origin(stored["model"]["pretrained"], own.name, run, trust_code=trust_code)
