@@ -128,8 +128,8 @@ def test_documents_that_differ_only_past_the_models_length_stay_together(tmp_pat
 
 
 def test_a_pair_and_its_reverse_stay_together(tmp_path):
-    texts = [text for text, _ in tiny.documents(120)]
-    rows = [(*pair[::way], n % 2) for n, pair in enumerate(zip(texts[:60], texts[60:], strict=True)) for way in (1, -1)]
+    texts = [text for text, _ in tiny.documents(60)]
+    rows = [(*pair[::way], n % 2) for n, pair in enumerate(itertools.pairwise(texts)) for way in (1, -1)]
     data = documents(tiny.write_table(tmp_path / "a.csv", rows, ["question1", "question2", "label"]))
     assert not parted(data, lambda text: frozenset(text.split("\t")))
     both_ways = [pair[::way] for pair in tiny.pairs() for way in (1, -1)]

@@ -16,7 +16,7 @@ from triptych.data.files.columns import LABEL, column_names, obvious_columns
 from triptych.data.files.formats import open_table
 from triptych.data.files.kinds import WORKBOOKS, is_table, suffix_of
 from triptych.data.files.layout import SCRIPTS, SPLITS, data_entries, entries, folder_split, is_paperwork, walk
-from triptych.data.files.names import entity_of
+from triptych.data.files.names import entity_of, leads_several_pairs
 from triptych.data.files.reading import Reading
 from triptych.data.files.split_column import SplitColumn, find_split_column
 from triptych.data.files.table import HeaderHint, Row, Table, columns_meant, match_column, plain
@@ -307,10 +307,10 @@ class Reader(ABC, Generic[Options]):
 
 
 def _likely_groups(table: Table, roles: Mapping[str, list[str]]) -> list[str]:
-    """The columns of ids, and the first text of a pair: a premise has several hypotheses, and a query passages."""
+    """Names the columns of ids, and a pair's premise or query, which has several hypotheses or passages."""
     used = {name for names in roles.values() for name in names}
     ids = [name for name in table.columns if name not in used and entity_of(name)]
-    return ids + (roles["text"][-1:] if "pair" in roles else [])
+    return ids + [name for name in roles.get("text", []) if "pair" in roles and leads_several_pairs(name)]
 
 
 def _identity(file: Path) -> str:

@@ -47,6 +47,11 @@ def is_known_entity(entity: str) -> bool:
     return entity in _ENTITIES_IF_NUMBERED
 
 
+def leads_several_pairs(column: str) -> bool:
+    """`question1` does not: it is the equal of `question2`, and such pairs link up into one chain."""
+    return bool(re.fullmatch("premise|query|question|context|prompt|claim", column.strip().lower()))
+
+
 def groups_in_path(path: PurePath) -> dict[str, str]:
     """For `patient07/slice3.png` or `person12_virus_4.jpeg`, the entity and its number."""
     return dict(_IN_FILE_NAME.findall(path.as_posix().lower()))
