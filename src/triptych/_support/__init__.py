@@ -1,1 +1,1 @@
-"""Plumbing: atomic writes, paths, the terminal, the user's code and private APIs."""
+"""Low-level helpers: atomic writes, paths, the terminal, loading the user's code, and private APIs."""

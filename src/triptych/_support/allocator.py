@@ -1,4 +1,4 @@
-"""By default glibc hands large blocks back at once, and each step on a CPU then faults their pages in again."""
+"""Tunes glibc's malloc, which by default returns large blocks at once, so that each CPU step faults them in again."""
 
 import ctypes
 import platform
@@ -10,14 +10,17 @@ _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
 
 @cache
 def keep_some_freed_memory() -> None:
-    """Blocks under 32 MB, until 256 MB lie free at the top of the heap: the process may be another's."""
+    """Lets malloc reuse freed blocks under 32 MB, and hold up to 256 MB.
+
+    The limits are modest because Triptych may be a library in someone else's program.
+    """
     if _LIBC:
         _LIBC.mallopt(_MMAP_THRESHOLD, 32 << 20)
         _LIBC.mallopt(_TRIM_THRESHOLD, 256 << 20)
 
 
 def keep_all_freed_memory() -> None:
-    keep_some_freed_memory()  # It acts once, so it will not undo this.
+    keep_some_freed_memory()  # It is cached, so a later call cannot undo the settings below.
     if _LIBC:
         _LIBC.mallopt(_MMAP_MAX, 0)
         _LIBC.mallopt(_TRIM_THRESHOLD, 2**31 - 1)

@@ -1,4 +1,4 @@
-"""Writing a file so that a crash or a full disk leaves its previous version whole."""
+"""Writes files so that a crash or a full disk leaves the previous version whole."""
 
 import contextlib
 import os
@@ -10,24 +10,24 @@ from pathlib import Path
 from typing import BinaryIO
 
 _RETRIES = 10 if os.name == "nt" else 0
-"""Windows replaces no file that is open, and a virus scanner or an indexer opens each new one for a moment."""
+"""Windows cannot replace an open file, and a virus scanner or an indexer opens each new file for a moment."""
 
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` once the block has ended and its bytes are on disk.
+    """Opens a file that replaces `path` once the block has ended and its bytes are on disk.
 
     An existing file keeps its permissions, and a symbolic link its target. A pipe or a device is written to directly.
     """
     try:
-        with _stream(path) if is_stream(path) else _swapped_in(Path(os.path.realpath(path))) as file:
+        with _stream(path) if is_stream(path) else _write_then_rename(Path(os.path.realpath(path))) as file:
             yield file
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from error
 
 
 def is_stream(path: Path) -> bool:
-    """Whether it is a pipe or a device, or where standard output or error already goes."""
+    """Tells whether `path` is a pipe, a device, or the file that standard output or error already goes to."""
     return path.exists() and not path.is_dir() and (not path.is_file() or _descriptor(path) is not None)
 
 
@@ -46,7 +46,7 @@ def _stream(path: Path) -> BinaryIO:
 
 
 @contextlib.contextmanager
-def _swapped_in(path: Path) -> Iterator[BinaryIO]:
+def _write_then_rename(path: Path) -> Iterator[BinaryIO]:
     partial = path.with_name(f".{path.name[:40]}.{secrets.token_hex(6)}.partial")
     old = path.stat() if os.path.lexists(path) else None
     mode = stat.S_IMODE(old.st_mode) if old else 0o666
@@ -62,7 +62,7 @@ def _swapped_in(path: Path) -> Iterator[BinaryIO]:
             yield file
             file.flush()
             os.fsync(file.fileno())
-            file.close()  # Windows renames and removes no open file.
+            file.close()  # Windows cannot rename or remove an open file.
             _replace(partial, path)
         finally:
             with contextlib.suppress(OSError):
@@ -86,6 +86,6 @@ def write_text(path: Path, text: str) -> None:
 
 
 def remove_leftovers(folder: Path) -> None:
-    """Of writes that a killed process did not finish. Only the holder of a folder's lock may call this."""
+    """Deletes the partial files that a killed process left. Only the holder of the folder's lock may call this."""
     for file in folder.rglob(f".*.{'[0-9a-f]' * 12}.partial"):
         file.unlink()

@@ -1,4 +1,4 @@
-"""Looking at files with few calls of `stat`, which on a network file system is a round trip each."""
+"""Inspects files with few calls of `stat`, since each is a round trip on a network file system."""
 
 import contextlib
 import os
@@ -9,13 +9,13 @@ from typing import Any
 
 
 class _ListedPath(type(Path())):  # type: ignore[misc]
-    """A path that keeps what the listing said of it. A path that is derived from it asks the system again."""
+    """A path that remembers its directory entry. Paths derived from it ask the file system again."""
 
     entry: os.DirEntry[str] | None = None
 
     def is_dir(self, **options: Any) -> bool:
         if self.entry:
-            with contextlib.suppress(OSError):  # Path knows which errors mean no.
+            with contextlib.suppress(OSError):  # On an error, Path.is_dir decides whether to raise it.
                 return self.entry.is_dir(**options)
         return super().is_dir(**options)
 
@@ -25,7 +25,7 @@ class _ListedPath(type(Path())):  # type: ignore[misc]
 
 
 def list_folder(folder: Path) -> Iterator[Path]:
-    """As `iterdir`, but each path's `is_dir` is free, and its `stat` is that of the first time it was asked."""
+    """Works like `iterdir`, but each path answers `is_dir` from the listing, and caches its first `stat`."""
     parent = _ListedPath(folder)
     with os.scandir(folder) as entries:
         for entry in entries:
@@ -35,9 +35,9 @@ def list_folder(folder: Path) -> Iterator[Path]:
 
 
 def file_version(file: Path) -> bytes:
-    """Changes when a file of the user's does, at the cost of one `stat` unless it is a link."""
+    """Returns a fingerprint that changes when the file does. It costs one `stat`, unless the file is a link."""
     facts: list[object] = [file.absolute()]
-    with contextlib.suppress(OSError, ValueError):  # A missing file is for the reader to report.
+    with contextlib.suppress(OSError, ValueError):  # The reader reports a missing file later.
         if stat.S_ISLNK((status := file.stat(follow_symlinks=False)).st_mode):
             facts.append(file.readlink())
             status = file.stat()

@@ -1,4 +1,4 @@
-"""NVIDIA GPUs: why torch cannot use one that is there, and whether it may round fp32 to TF32."""
+"""Explains why torch cannot use an NVIDIA GPU, and controls whether it may round fp32 to TF32."""
 
 import os
 import subprocess
@@ -12,12 +12,12 @@ import torch
 
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
 _NO_DEVICES = 6
-"""The exit code of nvidia-smi when the driver works but grants no GPU, as in a cluster's CPU job."""
+"""nvidia-smi exits with this code when the driver works but grants no GPU, as in a cluster's CPU job."""
 _BUILDS = "https://pytorch.org/get-started/locally/"
 
 
 def stop_trusting_nvml() -> None:
-    """Has torch ask CUDA itself whether it is available, in a process that will not fork to train.
+    """Makes torch ask CUDA itself whether it is available. Call it only in a process that will not fork to train.
 
     Importing Lightning sets this variable, as does a study's launcher. torch then only counts the cards, which keeps
     forks usable but overlooks a driver that is too old.
@@ -26,7 +26,7 @@ def stop_trusting_nvml() -> None:
 
 
 def why_gpu_is_unusable() -> str | None:
-    """The cause and the way out, if this machine has an NVIDIA GPU and torch can use none."""
+    """Returns the cause and the remedy if this machine has an NVIDIA GPU that torch cannot use, and otherwise None."""
     stop_trusting_nvml()
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1", "NoDevFiles") or torch.version.hip:
         return None
@@ -35,7 +35,7 @@ def why_gpu_is_unusable() -> str | None:
 
 
 def _missing_kernels() -> str | None:
-    """torch calls such a card available, and fails at the first kernel."""
+    """Detects a GPU that this torch build has no kernels for. torch calls it available, and then fails on first use."""
     built = [(kind, int(code.rstrip("af"))) for kind, code in (arch.split("_") for arch in torch.cuda.get_arch_list())]
     capabilities = [torch.cuda.get_device_capability(number) for number in range(torch.cuda.device_count())]
     for major, minor in capabilities:
@@ -76,7 +76,7 @@ def _driver_fault() -> str | None:
 
 
 def _has_nvidia_card() -> bool:
-    """By its PCI vendor and class, which Linux shows even without a driver."""
+    """Looks for the card by its PCI vendor and class, which Linux shows even without a driver."""
     try:
         found = [[(device / name).read_text() for name in ("vendor", "class")] for device in _PCI_DEVICES.iterdir()]
     except OSError:
@@ -86,7 +86,7 @@ def _has_nvidia_card() -> bool:
 
 @contextmanager
 def tf32(allowed: bool) -> Iterator[None]:
-    """For matrix products and for cuDNN's convolutions, which use TF32 unless they are told not to."""
+    """Allows or forbids TF32 in matrix products and in cuDNN, whose convolutions use it by default."""
     backends: Any = torch.backends
     on_cuda = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
     before = [(operation, operation.fp32_precision) for operation in [*on_cuda, backends.mkldnn.matmul]]
@@ -109,6 +109,6 @@ def tf32(allowed: bool) -> Iterator[None]:
 
 @contextmanager
 def full_precision(device: torch.device) -> Iterator[None]:
-    """fp32 with all its bits, whatever the caller has turned on."""
+    """Turns off autocast and TF32 within the block, whatever the caller has turned on."""
     with torch.autocast(device.type, enabled=False), tf32(False) if device.type == "cuda" else nullcontext():
         yield

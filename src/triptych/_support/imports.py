@@ -1,4 +1,4 @@
-"""The modules that a file imports, directly or not. They are found from its text, and none is run."""
+"""Finds the modules that a file imports, directly or not, by parsing it. No module is run."""
 
 import ast
 import importlib.util
@@ -10,7 +10,7 @@ from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import NamedTuple
 
-_OF_LIBRARIES = {"site-packages", "dist-packages"}
+_LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
 
 
 class Module(NamedTuple):
@@ -24,7 +24,7 @@ class Module(NamedTuple):
 
     @property
     def is_library(self) -> bool:
-        return not self.is_ours and not _OF_LIBRARIES.isdisjoint(self.file.parts)
+        return not self.is_ours and not _LIBRARY_FOLDERS.isdisjoint(self.file.parts)
 
     @property
     def is_users(self) -> bool:
@@ -32,21 +32,21 @@ class Module(NamedTuple):
 
 
 def imported_files(text: bytes, package: str | None) -> dict[Path, bytes]:
-    """The user's own, with their texts. `package` is that of the importing file."""
+    """Returns the user's own files that the code in `text` imports, with their contents. `package` is that code's."""
     modules = find_modules(imported_names(text, package), lambda module: module.is_users)
     return {module.file: module.file.read_bytes() for module in modules if module.is_users}
 
 
 def find_modules(names: Iterable[str], follows: Callable[[Module], bool], folder: Path | None = None) -> set[Module]:
-    """Those that importing the names would load, and in turn those that each one imports which it `follows`.
+    """Finds the modules that importing `names` would load, and recurses into each one for which `follows` is true.
 
-    A name that is not on Python's path is sought in the importing file's `folder`, which a function may add to it.
+    A name that is not on `sys.path` is looked for in the importing file's `folder`, which code may add at run time.
     """
     found: set[Module] = set()
     pending = [(name, folder) for name in names]
     seen = set(pending)
     while pending:
-        for module in set(_on_the_way(*pending.pop())) - found:
+        for module in set(_modules_along(*pending.pop())) - found:
             found.add(module)
             if module.file.suffix == ".py" and follows(module):
                 package = module.name if module.is_package else module.name.rpartition(".")[0]
@@ -59,7 +59,7 @@ def find_modules(names: Iterable[str], follows: Callable[[Module], bool], folder
 
 @lru_cache(1024)
 def imported_names(text: bytes, package: str | None) -> frozenset[str]:
-    """Wherever the imports stand, as in a function or in a call of `import_module`."""
+    """Returns the absolute names that the code imports, also inside functions and by calls of `import_module`."""
     names = set()
     with suppress(SyntaxError, ValueError):  # An import in a branch that never runs may name a broken file.
         for name in _written_names(ast.parse(text)):
@@ -87,8 +87,8 @@ def _written_names(tree: ast.AST) -> Iterator[str]:
                 pending += ast.iter_child_nodes(node)
 
 
-def _on_the_way(name: str, folder: Path | None) -> Iterator[Module]:
-    """Each package on the way to a name, and its module."""
+def _modules_along(name: str, folder: Path | None) -> Iterator[Module]:
+    """Yields each package along a dotted name, and then the module itself."""
     parts = name.split(".")
     spec = _top_level(parts[0], folder)
     for count in range(1, len(parts) + 1):
@@ -97,7 +97,7 @@ def _on_the_way(name: str, folder: Path | None) -> Iterator[Module]:
         places = list(spec.submodule_search_locations or ())
         if spec.origin and Path(spec.origin).is_file():
             yield Module(".".join(parts[:count]), Path(spec.origin), bool(places))
-        # By its last part alone, since a namespace package's full name needs its parent to be imported.
+        # Only the last part is looked up, since a namespace package's full name needs its parent to be imported.
         spec = PathFinder.find_spec(parts[count], places) if places and count < len(parts) else None
 
 

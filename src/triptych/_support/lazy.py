@@ -1,4 +1,4 @@
-"""Public names that are imported on first use."""
+"""Lets a package import its public names on first use."""
 
 import importlib
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Telling the files that Triptych wrote into a folder from the user's, so that it replaces and reads the right ones."""
+"""Tells the files that Triptych wrote from the user's, so that it replaces and reads the right ones."""
 
 import hashlib
 import itertools
@@ -13,13 +13,13 @@ logger = logging.getLogger(__name__)
 
 RUN_HEADER = "# The complete config of a Triptych run. Training from it repeats the run in a new folder.\n"
 RECORD = ".triptych-files"
-"""Lists the hash and name of each picture and example that was written. An edited file is therefore the user's."""
+"""This file lists the hash and name of each picture and example written, so an edited one counts as the user's."""
 RUN_FILES = ("config.yaml", "metrics.csv", "results.json", "leak.json")
 RUN_FOLDERS = ("checkpoints", "model", "origin", "attention", "wandb")
 
 
 def is_stored_run(path: Path) -> bool:
-    """Whether a run wrote this config, and not the user."""
+    """Tells whether a run wrote this config file, rather than the user."""
     return path.is_file() and path.read_bytes().startswith(RUN_HEADER.strip().encode())
 
 
@@ -29,8 +29,8 @@ def write_own(folder: Path, name: str, content: bytes | dict[str, bytes], *, rec
     for number in itertools.count(1):
         path = wanted.with_stem(f"{wanted.stem}_{number}") if number > 1 else wanted
         files = {path / key: value for key, value in content.items()} if isinstance(content, dict) else {path: content}
-        lines = {_line(folder, file, value) for file, value in files.items()}
-        if not os.path.lexists(path) or _is_among(known | lines, folder, path):
+        lines = {_record_line(folder, file, value) for file, value in files.items()}
+        if not os.path.lexists(path) or _is_recorded(known | lines, folder, path):
             break
     for file, value in files.items():
         file.parent.mkdir(exist_ok=True)
@@ -45,12 +45,12 @@ def write_own(folder: Path, name: str, content: bytes | dict[str, bytes], *, rec
 
 
 def is_own(path: Path) -> bool:
-    """Whether `write_own` wrote this entry of a folder, as it is now."""
-    return _is_among(_recorded(path.parent), path.parent, path)
+    """Tells whether `write_own` wrote this file or folder, and nobody has changed it since."""
+    return _is_recorded(_recorded(path.parent), path.parent, path)
 
 
 def without_runs(folder: Path) -> list[Path]:
-    """A folder's entries, less what runs wrote, so that a run inside a data folder does not become data."""
+    """Lists a folder without what runs wrote, so that a run inside a data folder does not become data."""
     entries = list(list_folder(folder))
     if is_stored_run(folder / RUN_FILES[0]):
         entries = [entry for entry in entries if not _belongs_to_run(entry)]
@@ -80,18 +80,18 @@ def _recorded(folder: Path) -> set[bytes]:
     return set((folder / RECORD).read_bytes().splitlines()) if (folder / RECORD).is_file() else set()
 
 
-def _line(folder: Path, file: Path, content: bytes) -> bytes:
+def _record_line(folder: Path, file: Path, content: bytes) -> bytes:
     return os.fsencode(f"{hashlib.sha256(content).hexdigest()} {file.relative_to(folder).as_posix()}")
 
 
-def _is_among(lines: set[bytes], folder: Path, path: Path) -> bool:
-    """Whether `lines` list the file as it is, or everything in the folder."""
+def _is_recorded(lines: set[bytes], folder: Path, path: Path) -> bool:
+    """Tells whether the record's `lines` list this file, or every file of this folder, with its present content."""
     names = {line.partition(b" ")[2] for line in lines}
     files = list(path.iterdir()) if path.is_dir() and not path.is_symlink() else [path]
     return bool(files) and all(
         os.fsencode(file.relative_to(folder).as_posix()) in names
         and file.is_file()
         and not file.is_symlink()
-        and _line(folder, file, file.read_bytes()) in lines
+        and _record_line(folder, file, file.read_bytes()) in lines
         for file in files
     )

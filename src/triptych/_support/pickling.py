@@ -1,4 +1,4 @@
-"""Pickling for a new process that imports neither the user's script nor the files that `plugins.py` has run."""
+"""Pickles objects for a new process, which can import neither the user's script nor their plugin files."""
 
 import io
 from functools import cached_property, reduce
@@ -10,14 +10,14 @@ from triptych._support.plugins import executed_code, module_from_text
 
 
 def pickled(thing: object) -> bytes:
-    """`pickle.loads` reads it. A class from a script or a notebook goes along whole."""
+    """Returns bytes for `pickle.loads`. A class from a script or a notebook is pickled by value."""
     _Pickler(file := io.BytesIO()).dump(thing)
     return file.getvalue()
 
 
 class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, thing: Any) -> Any:
-        if isinstance(thing, cached_property):  # Python 3.11's holds a lock.
+        if isinstance(thing, cached_property):  # In Python 3.11 it holds a lock, which cannot be pickled.
             return _cached_property, (thing.func, thing.attrname)
         name = getattr(thing, "__qualname__", "") if callable(thing) else ""
         if name and (code := executed_code(thing.__module__)) and _named(code.module, name) is thing:
@@ -30,7 +30,7 @@ def _named(module: object, name: str) -> Any:
 
 
 def _from_text(text: bytes, file: str, name: str) -> Any:
-    """The text is that which the run started with, whatever the file holds by now."""
+    """Rebuilds an object from the source text that the run started with, even if its file has changed since."""
     return _named(module_from_text(text, file), name)
 
 

@@ -1,4 +1,4 @@
-"""Where things are: the presets and samples, the cache, and the checkout that a result came from."""
+"""Locates the presets, the samples and the cache, and finds the versions and commit that a result came from."""
 
 import os
 import platform
@@ -29,7 +29,7 @@ def provenance() -> dict[str, Any]:
 
 
 def _commit() -> str | None:
-    """The checkout's, with -dirty if it has uncommitted changes. None for an installed package."""
+    """Returns the checkout's commit, with -dirty if it has uncommitted changes. An installed package has none."""
     if CHECKOUT is None or not (CHECKOUT / ".git").exists():
         return None
     command = ["git", "-C", str(CHECKOUT), "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]

@@ -1,4 +1,4 @@
-"""The one door for a user's code: FILE.py:Name, module.Name, or the object itself.
+"""Loads all of a user's code, which is given as FILE.py:Name, as module.Name, or as the object itself.
 
 A run records the hash of the code that it started with, and keeps to that version whatever is edited later.
 """
@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 from triptych._support import atomic
 from triptych._support.imports import imported_files
 from triptych._support.places import cache_root
-from triptych._support.source_text import home_of, require_module_unedited, require_unedited, standalone_source
+from triptych._support.source_text import find_import, require_module_unedited, require_unedited, standalone_source
 from triptych.errors import InputError, require
 
 Found = TypeVar("Found")
@@ -41,12 +41,12 @@ class Plugin:
     args: dict[str, Any] = field(default_factory=dict)
     """Keyword arguments of the class."""
     sha256: str | None = None
-    """Of the class's file. A run fills it in."""
+    """The hash of the class's file. A run fills it in."""
 
     @classmethod
     def of(cls, thing: object) -> Self:
         """Names an object so that another process can find it. One from a script or notebook gets a file of its own."""
-        module, name = home_of(thing) or (None, getattr(thing, "__name__", "SPEC"))
+        module, name = find_import(thing) or (None, getattr(thing, "__name__", "SPEC"))
         if module and module.__package__:
             return cls(source=f"{module.__name__}.{name}")
         if module:
@@ -67,7 +67,7 @@ class Plugin:
 
     @property
     def file(self) -> Path | None:
-        """None for a module that is imported by its name."""
+        """Returns the plugin's file, or None for a module that is imported by name."""
         place = split_source(self.source)[0] if self.source else ""
         return Path(place).expanduser() if place.endswith(".py") else None
 
@@ -107,13 +107,13 @@ class Plugin:
         return found
 
     def imports_sha256(self) -> str | None:
-        """Of the user's other files that its file imports, directly or not. None if there are none."""
+        """Hashes the user's other files that this one imports, directly or not. Returns None if there are none."""
         code = self.load()
         texts = sorted(imported_files(code.text, code.module.__package__).values())
         return _hash(b"\0".join(texts)) if texts else None
 
     def build(self, base: type[Found], *arguments: object, **defaults: object) -> Found:
-        """An instance of the class, given `arguments` and then the user's own."""
+        """Instantiates the class with `arguments`, and with `defaults` overridden by the user's `args`."""
         return instantiate(self.find_class(base), arguments, defaults | self.args)
 
 
@@ -127,7 +127,7 @@ def instantiate(kind: type[Found], arguments: tuple[object, ...], args: dict[str
 
 
 def split_source(source: str) -> tuple[str, str]:
-    """The file or module, and the name in it."""
+    """Splits a source into its file or module, and the name in it."""
     place, _, name = source.rpartition(":" if ".py:" in source else ".")
     if not (place and name.isidentifier() and name != "py"):
         raise InputError(f"A source must be FILE.py:Name or module.Name, not {source!r}.")
@@ -142,23 +142,23 @@ def module_from_text(text: bytes, path: Path | str) -> types.ModuleType:
 
 
 def executed_code(module: str) -> Code | None:
-    """That of a module which was run from a user's file, and which no other process can import by its name."""
+    """Returns the code of a module that was run from a user's file, and that no other process can import by name."""
     found = (code for code in _BY_HASH.values() if code.module.__name__ == module == f"plugin_{code.sha256[:12]}")
     return next(found, None)
 
 
 def is_foreign(source: object) -> bool:
-    """Whether importing a source may run a stranger's code. torch's own optimisers and losses need no trust."""
+    """Tells whether importing a source may run a stranger's code. torch's own optimisers and losses need no trust."""
     return bool(source) and not _TORCH_CLASS.fullmatch(str(source))
 
 
 def entries(pattern: Any) -> list[Any]:
-    """Of a setting that is one value, or a list that repeats over the layers."""
+    """Returns a per-layer setting as a list, whether it is one value or a list that repeats over the layers."""
     return list(pattern) if isinstance(pattern, list | tuple) else [pattern]
 
 
 def _text_of(module: types.ModuleType) -> bytes:
-    """Of an imported module, which must still be what its file says."""
+    """Reads an imported module's file, and refuses it if it was edited after the import."""
     require_module_unedited(module)
     return Path(inspect.getfile(module)).read_bytes()
 

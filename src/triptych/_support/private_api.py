@@ -1,4 +1,4 @@
-"""Every use of what Lightning and torch do not promise to keep. tests/test_private_api.py fails when one changes."""
+"""Holds every use of Lightning's and torch's private APIs. tests/test_private_api.py fails when one changes."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,13 +11,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 IMPORTED_BY_OPTIMIZERS = "torch._dynamo"
-"""It takes seconds, at an optimiser's first use."""
+"""An optimiser imports this module on first use, which takes seconds."""
 CPU_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 """The operator behind fused attention on a CPU."""
 
 
 def next_batch(trainer: Trainer) -> tuple[int, int]:
-    """The epoch and number of the batch to train on next. `current_epoch` lags while a checkpoint is being loaded."""
+    """Returns the epoch and index of the next batch to train on. `current_epoch` lags while a checkpoint loads."""
     loop: Any = trainer.fit_loop
     if loop.epoch_loop.batch_progress.is_last_batch:
         return loop.epoch_progress.current.started, 0
@@ -25,7 +25,7 @@ def next_batch(trainer: Trainer) -> tuple[int, int]:
 
 
 def place_loop(checkpoint: dict[str, Any], epoch: int, batch: int, batches_per_epoch: int) -> None:
-    """Makes `fit` go on with batch number `batch` of `epoch`, with any validation before it counted as done.
+    """Edits a checkpoint so that `fit` resumes at `batch` of `epoch`, with any earlier validation counted as done.
 
     Lightning restores its counters differently for each hook that may have saved them, and mid-epoch it repeats or
     skips work. So a run's checkpoint stores only how many batches are done, and the counters are written from that.
@@ -45,7 +45,7 @@ def place_loop(checkpoint: dict[str, Any], epoch: int, batch: int, batches_per_e
 
 
 def is_accumulating(trainer: Trainer) -> bool:
-    """Whether the batch under way is followed by another before the optimiser steps."""
+    """Tells whether another batch follows the current one before the optimiser steps."""
     return trainer.fit_loop._should_accumulate()
 
 
@@ -62,7 +62,7 @@ def add_callbacks(trainer: Trainer, callbacks: list[Callback]) -> None:
 
 
 def shard_over_all_ranks(strategy: ModelParallelStrategy) -> None:
-    """The strategy's own default is one shard for each node."""
+    """Shards the weights over every rank. By default the strategy makes only one shard for each node."""
     strategy._data_parallel_size = strategy.world_size
 
 
@@ -75,7 +75,7 @@ def default_to_gloo(strategy: DDPStrategy) -> None:
 
 
 def starts_ranks_as_commands(strategy: DDPStrategy) -> bool:
-    """As opposed to spawning or forking them."""
+    """Tells whether the strategy starts its ranks as new commands, rather than spawning or forking them."""
     return strategy._start_method == "popen"
 
 
@@ -84,12 +84,12 @@ def cpu_has_bf16() -> bool:
 
 
 def lerp_all(tensors: list[Tensor], ends: list[Tensor], weight: float) -> None:
-    """`lerp_` of each tensor, in a few kernels."""
+    """Applies `lerp_` to all the tensors in a few fused kernels."""
     torch._foreach_lerp_(tensors, ends, weight)
 
 
 class OnAllocation(TorchDispatchMode):
-    """Tells of the storage of each tensor that an operator makes, in backward passes too. A view makes none."""
+    """Calls `tell` with each storage that an operator allocates, in backward passes too. A view allocates none."""
 
     def __init__(self, tell: Callable[[torch.UntypedStorage], None]) -> None:
         super().__init__()

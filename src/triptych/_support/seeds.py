@@ -1,4 +1,4 @@
-"""Seeding that leaves the process as it was."""
+"""Seeds torch's random number generators for a block of code or for a training step."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,12 +6,12 @@ from contextlib import contextmanager
 import torch
 
 LIGHTNING_SEED = "PL_GLOBAL_SEED"
-"""The variable in which `lightning.seed_everything` keeps its seed."""
+"""`lightning.seed_everything` keeps its seed in this environment variable."""
 
 
 @contextmanager
 def seeded_rng(seed: int) -> Iterator[None]:
-    """torch's draws on the CPU come from this seed, and later ones are as if there had been none."""
+    """Seeds torch's CPU generator within the block, and restores its state afterwards."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         yield

@@ -1,4 +1,4 @@
-"""The text of a class that has no module of its own, such as one from a notebook, with all that it refers to."""
+"""Recovers the source of a class that has no module, such as one from a notebook, with all that it refers to."""
 
 import ast
 import dataclasses
@@ -20,8 +20,11 @@ _PLAIN = str | int | float | tuple | list | dict | None
 STARTED = time.time()
 
 
-def home_of(thing: object) -> tuple[types.ModuleType, str] | None:
-    """The module that an object can be imported from, and its name there. A script is none: importing would run it."""
+def find_import(thing: object) -> tuple[types.ModuleType, str] | None:
+    """Finds the module that an object can be imported from, and its name there.
+
+    A script does not count, since importing it would run it.
+    """
     # An instance does not know its module, but the classes that it holds do.
     for holder in [thing, *getattr(thing, "__dict__", {}).values()]:
         module = sys.modules.get(getattr(holder, "__module__", None) or "")
@@ -48,7 +51,7 @@ def require_module_unedited(module: types.ModuleType) -> None:
 
 def require_as_written(kind: type) -> None:
     """Refuses an imported class whose plain attributes were set afterwards, which another process would not see."""
-    for base in filter(home_of, kind.__mro__):
+    for base in filter(find_import, kind.__mro__):
         with suppress(OSError, TypeError):  # It has no source.
             file = inspect.getsource(sys.modules[base.__module__])
             for statement in ast.parse(textwrap.dedent(inspect.getsource(base))).body[0].body:  # type: ignore[attr-defined]
@@ -65,7 +68,7 @@ def require_as_written(kind: type) -> None:
 
 
 def standalone_source(name: str, thing: object) -> str:
-    """A module that defines `thing` under `name`, and does nothing else."""
+    """Returns the source of a module that defines `thing` under `name`, and does nothing else."""
     statements: dict[str, str] = {}
     try:
         _define(name, thing, statements)
@@ -86,19 +89,21 @@ def _define(name: str, value: Any, statements: dict[str, str]) -> None:
         text = f"import {value.__name__} as {name}"
     elif isinstance(value, _PLAIN):
         text = f"{name} = {value!r}"
-    elif home := home_of(value):
-        text = f"from {home[0].__name__} import {home[1]} as {name}"
+    elif imported := find_import(value):
+        text = f"from {imported[0].__name__} import {imported[1]} as {name}"
     elif inspect.isclass(value) or inspect.isfunction(value):
         text, scope = _definition(value)
         for used in _global_names(compile(text, name, "exec", dont_inherit=True)):
             if used in scope and not used.startswith("__"):
                 _define(used, scope[used], statements)
         # A class's attributes may have been set after its text, or from a variable that has changed since.
-        for key, held in vars(value).items() if inspect.isclass(value) else []:
-            with suppress(ValueError, SyntaxError):
-                if not key.startswith("_") and isinstance(held, _PLAIN) and ast.literal_eval(repr(held)) == held:
-                    text += f"\n{value.__name__}.{key} = {held!r}"
-        text += "" if name == value.__name__ else f"\n{name} = {value.__name__}"
+        if inspect.isclass(value):
+            for key, held in vars(value).items():
+                with suppress(ValueError, SyntaxError):
+                    if not key.startswith("_") and isinstance(held, _PLAIN) and ast.literal_eval(repr(held)) == held:
+                        text += f"\n{value.__name__}.{key} = {held!r}"
+        if name != value.__name__:
+            text += f"\n{name} = {value.__name__}"
     elif dataclasses.is_dataclass(value):
         parts = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
         for key, part in {"type": type(value), **parts}.items():
@@ -111,7 +116,7 @@ def _define(name: str, value: Any, statements: dict[str, str]) -> None:
 
 
 def _definition(thing: Any) -> tuple[str, dict[str, Any]]:
-    """The text of a class or function, and the names that it can see."""
+    """Returns the source of a class or function, and the names that it can see."""
     functions = [function for function in _functions(thing) if linecache.getlines(function.__code__.co_filename)]
     scope = vars(sys.modules[thing.__module__]) | {base.__name__: base for base in getattr(thing, "__bases__", [])}
     for function in functions:
@@ -129,7 +134,7 @@ def _definition(thing: Any) -> tuple[str, dict[str, Any]]:
 
 
 def _functions(thing: Any) -> list[types.FunctionType]:
-    """A class's own methods, or the function itself."""
+    """Returns a class's own methods, or the function itself."""
     members = map(inspect.unwrap, filter(callable, vars(thing).values() if inspect.isclass(thing) else [thing]))
     return [member for member in members if inspect.isfunction(member) and member.__module__ == thing.__module__]
 

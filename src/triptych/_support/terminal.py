@@ -34,7 +34,7 @@ def quieten_libraries() -> Callable[[], None]:
         "callbacks used to create the checkpoint",
         "LeafSpec",
         "find_unused_parameters=True was specified",
-        # DDP says it of a stem's convolutions, whose strides differ only along sizes of 1.
+        # DDP warns of this for an image stem's convolutions, whose strides differ only in dimensions of size 1.
         "Grad strides do not match",
     ):
         warnings.filterwarnings("ignore", f"(?s).*{advice}")
@@ -53,7 +53,7 @@ errors = Console(markup=False, emoji=False, highlight=False, soft_wrap=True, std
 
 
 def printable(text: object, limit: int | None = None) -> str:
-    """One line, without the control characters that would drive a terminal."""
+    """Returns the text as one line, without control characters that a terminal would act on."""
     line = re.sub(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]+", " ", str(text))
     return line if limit is None or len(line) <= limit else f"{line[: limit - 1]}…"
 
