@@ -1,1 +1,1 @@
-"""What every task is scored by: the scorer, and intervals."""
+"""Scoring that all tasks share: the scorer's base class, and confidence intervals."""

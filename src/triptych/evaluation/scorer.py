@@ -1,4 +1,4 @@
-"""What every task scores by: metrics with a direction, a scorer, and bootstrap intervals."""
+"""Defines a metric, the base class of each task's scorer, and bootstrap confidence intervals."""
 
 import math
 from abc import ABC, abstractmethod
@@ -16,9 +16,9 @@ _SAMPLES = 8
 
 RESAMPLES = 1000
 FEWEST_EXAMPLES = 20
-"""Below this, resampling gives intervals that are far too narrow."""
+"""With fewer examples than this, the bootstrap gives intervals that are far too narrow."""
 NO_WIDTH = "every resample of the examples gives the same value, and that is no certainty"
-"""Why an interval without width is left out."""
+"""Reports give this reason when they leave out an interval of zero width."""
 
 
 if TYPE_CHECKING:
@@ -38,12 +38,12 @@ class Metric:
     higher_is_better: bool
     decimals: int = 4
     scale: float = 1.0
-    """The top of its range, such as 100 for a percentage. For an error, that of a guess."""
+    """The top of the metric's range, such as 100 for a percentage. For an error, it is the error of a mere guess."""
     length: tuple[int, str] | None = None
-    """For one score that is taken at several lengths, such as (32, "pairs"). A study draws those as a curve."""
+    """Marks a score that is taken at several lengths, such as (32, "pairs"). A study draws those as a curve."""
     test_only: bool = False
     per_token: bool = False
-    """Whether it depends on the tokenizer, and so cannot be compared between two."""
+    """A per-token metric depends on the tokenizer, so it cannot be compared between two tokenizers."""
 
 
 LOSS = Metric("loss", higher_is_better=False)
@@ -51,7 +51,7 @@ TOKEN_LOSS = Metric("loss", higher_is_better=False, per_token=True)
 
 
 def format_score(metrics: Iterable[Metric], name: str, value: float) -> str:
-    """`name` may start with a split."""
+    """Formats a value with its metric's decimals. `name` may start with a split, as in "test/accuracy"."""
     return f"{value:.{next((m.decimals for m in metrics if f'/{name}'.endswith(f'/{m.name}')), 4)}f}"
 
 
@@ -61,24 +61,24 @@ class Evaluation:
 
     metrics: dict[str, float]
     samples: list[Sample] = field(default_factory=list)
-    """A few, and the same ones each time."""
+    """A few examples to show, which are the same in each evaluation."""
     signatures: dict[str, str] = field(default_factory=dict)
     confusion: tuple[np.ndarray, list[str]] | None = None
     parts: dict[str, "Evaluation"] = field(default_factory=dict)
-    """Where several tasks train together, each task's own."""
+    """In joint training, this holds each task's own evaluation."""
     scatter: dict[str, Any] | None = None
-    """In regression: the target's `name`, and some `expected` values with the `predicted` ones."""
+    """In regression, this holds the target's `name`, and some `expected` values with the `predicted` ones."""
 
     @property
     def by_task(self) -> dict[str, "Evaluation"]:
-        """Its parts, or itself under no name."""
+        """Returns each task's evaluation by name. A single task has the name ""."""
         return self.parts or {"": self}
 
     def named(self, split: str) -> dict[str, float]:
         return {f"{split}/{name}": value for name, value in self.metrics.items()}
 
     def details(self, split: str) -> dict[str, Any]:
-        """What results.json holds beside the metrics."""
+        """Returns what results.json holds beside the metrics."""
         details: dict[str, Any] = {}
         if self.signatures:
             details["signatures"] = {f"{split}/{name}": text for name, text in self.signatures.items()}
@@ -88,32 +88,32 @@ class Evaluation:
 
 
 class Scorer(ABC, Generic[Model, Record]):
-    """How a task is scored, by validation, the test, `evaluate` and `heads` alike.
+    """Scores a task, in the same way for validation, the test, `evaluate` and `heads`.
 
     `records` reduces a batch of examples to what the metrics need, and `score` sees the records of a whole split.
     """
 
     metrics: ClassVar[Sequence[Metric]]
-    """Those that `score` gives. The first picks the best checkpoint, and `loss` breaks ties."""
+    """`score` returns these metrics. The first picks the best checkpoint, and `loss` breaks ties."""
     options: ClassVar[tuple[str, ...]] = ()
-    """Those of `evaluate` that it takes."""
+    """The scorer accepts these options of `evaluate`."""
     constant_metrics: ClassVar[tuple[str, ...]] = ()
-    """Those that are left out where the data gives them one value only. A run that monitors one follows the loss."""
+    """These metrics are left out when the data allows them only one value. A run that monitors one follows the loss."""
 
     def __init__(self, predictor: Model, batch_size: int | None = None, *, quick: bool = False, **options: Any) -> None:
         """`quick` is for scoring that is repeated often, and allows a cheaper search."""
         self.predictor, self.quick, self.chosen = predictor, quick, options
         self.batch_size = batch_size or predictor.batch_size
         self.added_metrics: dict[str, torchmetrics.Metric] = {}
-        """Those of `model.metrics`. They are set before the first record is made."""
+        """The metrics that `model.metrics` adds. They are set before the first record is made."""
 
     def build_metrics(self) -> "dict[str, torchmetrics.Metric]":
-        """Gives new ones of those that the task's module names."""
+        """Builds fresh instances of the metrics that the task's LightningModule names."""
         return self.predictor.spec.module_type.build_metrics(self.predictor.description)
 
     @classmethod
     def metric_arguments(cls, description: Any) -> dict[str, Any]:
-        """Gives what the data settles of an added metric's arguments, such as `num_classes`."""
+        """Returns the arguments of an added metric that follow from the data, such as `num_classes`."""
         return {}
 
     @classmethod
@@ -129,37 +129,37 @@ class Scorer(ABC, Generic[Model, Record]):
 
     @classmethod
     def metrics_for(cls, description: Any) -> Sequence[Metric]:
-        """For a task whose metrics depend on its data."""
+        """Returns the metrics for this data. A task overrides it if they depend on the data."""
         return cls.metrics
 
     @classmethod
     def suited_to(cls, description: Any) -> "type[Scorer[Any, Any]]":
-        """For a task that scores some of its models in another way."""
+        """Returns the scorer class for this data. A task overrides it to score some of its models in another way."""
         return cls
 
     @classmethod
     def options_for(cls, data: Any) -> tuple[str, ...]:
-        """For a task whose options depend on the run."""
+        """Returns the accepted options. A task overrides it if they depend on the run."""
         return cls.options
 
     @property
     def headline(self) -> list[Metric]:
-        """The metrics that `heads` shows."""
+        """Returns the metrics that `heads` shows: the main one and the loss."""
         metrics = self.metrics_for(self.predictor.description)
         return list(dict.fromkeys([metrics[0], *(metric for metric in metrics if metric.name == LOSS.name)]))
 
     @property
     def has_picture(self) -> bool:
-        """Whether its evaluations hold a confusion matrix or a scatter plot."""
+        """Tells whether the evaluations hold a confusion matrix or a scatter plot."""
         return False
 
     def prepare(self, examples: Iterable[Example]) -> Iterable[Example]:
-        """From the examples of a reader to those that `records` takes."""
+        """Converts a reader's examples to the form that `records` takes."""
         return examples
 
     @abstractmethod
     def records(self, examples: list[Example]) -> list[Record]:
-        """One for each example. They should be small, since a whole split's are kept."""
+        """Returns one record for each example. Records should be small, since those of a whole split are kept."""
 
     @abstractmethod
     def score(self, records: Sequence[Record]) -> dict[str, float]: ...
@@ -168,15 +168,15 @@ class Scorer(ABC, Generic[Model, Record]):
         return Evaluation(self.score(records))
 
     def temperature(self, records: Sequence[Record]) -> float:
-        """What the predictor's logits are to be divided by, given the records of a validation."""
+        """Fits the temperature that calibrates the predictor's logits, from the records of a validation."""
         return 1.0
 
     def report(self, records: Sequence[Record], data: Any) -> dict[str, Any]:
-        """What `evaluate` adds to the metrics: their `intervals`, and anything else. `data` is what it scores."""
+        """Returns what `evaluate` adds to the metrics, such as their `intervals`. `data` is what was scored."""
         return {"intervals": resampled_intervals(len(records), self.resampler(records), data.groups)}
 
     def resampler(self, records: Sequence[Record]) -> Callable[[np.ndarray], dict[str, float]]:
-        """From the row numbers of a resample to its metrics. A task overrides this only to be faster."""
+        """Returns a function that scores a bootstrap sample, given as row numbers. Override it only for speed."""
         return lambda rows: self.score([records[i] for i in rows])
 
     def samples(self, examples: list[Example], records: list[Record]) -> list[Sample]:
@@ -187,23 +187,23 @@ class Scorer(ABC, Generic[Model, Record]):
         ]
 
     def subject(self, example: Example) -> Subject:
-        """An example whose attention `heads` measures."""
+        """Prepares an example so that `heads` can measure its attention."""
         return self.predictor.subject(example.input)
 
     def panel(self, sample: Sample) -> tuple[Subject, str]:
-        """A sample's attention to draw during training, and its title."""
+        """Returns the input and the title of the attention panel that training draws for a sample."""
         return self.predictor.subject(sample["input"]), sample["predicted"]
 
 
 def sample_positions(count: int) -> np.ndarray:
-    """A few positions spread over a split, which may be sorted by class."""
+    """Picks a few positions that are spread over a split, since the split may be sorted by class."""
     return np.unique(np.linspace(0, count - 1, _SAMPLES).astype(int))
 
 
 def resampled_intervals(
     count: int, measure: Callable[[np.ndarray], dict[str, float]], groups: np.ndarray | None = None
 ) -> dict[str, list[float]]:
-    """Of each value that `measure` gives for a resample, which it takes as row numbers.
+    """Returns a 95% bootstrap interval for each value that `measure` computes from a sample of row numbers.
 
     Examples with the same number in `groups` are not independent, so they are drawn together.
     """
@@ -228,7 +228,7 @@ def has_width(interval: Sequence[float]) -> bool:
 
 
 def interval_text(interval: Sequence[float], show: Callable[[float], str]) -> str:
-    """Its ends as `show` writes them or, if those would look the same, with enough decimals to differ."""
+    """Formats an interval with `show` or, if its ends would look the same, with enough decimals to differ."""
     low, high = interval
     if float(show(low)) != float(show(high)):
         return f"{show(low)} to {show(high)}"
