@@ -8,6 +8,10 @@ class InputError(ValueError):
     """A setting, file or folder cannot be used. The message names the place, the cause and the way out."""
 
 
+class DamagedModelError(InputError):
+    """A stored model's files are missing, corrupt or do not fit each other."""
+
+
 def require(condition: object, message: str) -> None:
     if not condition:
         raise InputError(message)

@@ -1,1 +1,1 @@
-"""The predictor, and opening a model as one."""
+"""Loads a trained model as a predictor, which maps raw inputs to results."""

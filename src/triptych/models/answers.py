@@ -1,4 +1,4 @@
-"""What a model chooses among, and the one number that patching and the lens follow: a difference of logits."""
+"""Names a model's possible answers, and defines the logit difference that patching and the logit lens follow."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -26,18 +26,18 @@ def _softmax(logits: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Answers:
-    """Those at the last row of a network's output."""
+    """Describes the answers that a network chooses among, whose logits are the last row of its output."""
 
     name: Callable[[int], str] = str
     find: Callable[[str], dict[int, bool]] = _by_number
-    """The answers that a user may mean, each with whether it is the whole of what they typed."""
+    """Finds the answers that a user's text may mean, and tells for each whether it covers the whole text."""
     values: Callable[[Tensor], Tensor] = _softmax
-    """From logits to probabilities, or to a regressor's values."""
+    """Turns logits into probabilities, or into a regressor's values."""
     compete: bool = True
-    """Whether they share a softmax, under which only differences between logits count."""
+    """Answers compete if they share a softmax, under which only differences between logits count."""
     unit: str = "probability"
     arguments: tuple[Any, ...] = ()
-    """For the network, after its inputs."""
+    """The network takes these arguments after its inputs."""
 
     @classmethod
     def among(cls, names: Sequence[str], **more: Any) -> Self:
@@ -57,7 +57,7 @@ class Answers:
             text, found = shown.translate(str.maketrans("␣↵⇥", " \n\t")), {}
             if (control := tokenizer.find("▁" if text == " " else text)) is not None:
                 return {control: True}
-            # A word has other tokens after a space, which few people type.
+            # A word has other tokens after a space, and few people type that space, so both forms are tried.
             for ids in tokenizer.encode([text] if text[:1].isspace() else [f" {text}", text]):
                 if ids[1:] and tokenizer.name(ids[0]) == " " and not text[:1].isspace():
                     del ids[0]
@@ -69,7 +69,7 @@ class Answers:
         return cls(name, find, arguments=(_last_row,))
 
     def logits(self, network: nn.Module, inputs: Sequence[Tensor]) -> Tensor:
-        """(batch, answers)."""
+        """Runs the network, and returns logits of shape (batch, answers)."""
         output = network(*inputs, *self.arguments)
         return output.reshape(len(output), -1, output.shape[-1])[:, -1]
 
@@ -88,7 +88,7 @@ def _last_row(features: Tensor, table: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Contrast:
-    """An answer's logit less that of the one it is set against or, under a softmax, less the mean of all."""
+    """A logit difference: an answer's logit minus that of `against` or, under a softmax, minus the mean logit."""
 
     answers: Answers
     answer: int
@@ -99,7 +99,7 @@ class Contrast:
         require(self.answer != self.against, f"Both answers are {name!r}: set it against another.")
 
     def __call__(self, logits: Tensor) -> Tensor:
-        """(..., answers) → (...)."""
+        """Reduces logits of shape (..., answers) to differences of shape (...)."""
         if self.against is not None:
             return logits[..., self.answer] - logits[..., self.against]
         return logits[..., self.answer] - logits.mean(-1) * self.answers.compete

@@ -1,4 +1,4 @@
-"""Models that another library runs. Such a predictor keeps its task's reading and results, and has no network."""
+"""Predictors that another library runs. They read inputs and give results as usual, but have no torch network."""
 
 import importlib
 import importlib.util
@@ -15,23 +15,24 @@ import torch
 from triptych._support.plugins import Plugin
 from triptych.errors import InputError, require
 from triptych.models.predictor import Predictor
+from triptych.storage.checksums import require_file
 from triptych.storage.model_folder import StoredModel
 
 _FEWEST_INPUTS = 20
 TITLES = {"ctranslate2": "CTranslate2", "onnx": "ONNX Runtime"}
-"""By the name of their format, which is also that of their extra."""
+"""Maps each export format, which is also the name of its pip extra, to its library's name."""
 COMPARED = 256
-"""The most results that an export is compared in."""
+"""An export is compared with the original on at most this many results."""
 
 
 class OnEngine(Predictor[Any, Any, Any]):
-    """A predictor names its subclasses of this in `engines`."""
+    """The base class of predictors that run on another library. A task's predictor lists its own in `engines`."""
 
     engine: ClassVar[str]
     files: ClassVar[Sequence[str]]
-    """What the folder must hold."""
+    """The model's folder must hold these files."""
     compared: ClassVar[str]
-    """What `answers_to_compare` gives, in the plural."""
+    """Messages use this plural noun for what `answers_to_compare` returns."""
     least_agreement: ClassVar[float] = 0.8
     """Below this share of equal results, the export warns."""
 
@@ -40,7 +41,7 @@ class OnEngine(Predictor[Any, Any, Any]):
         self.tokenizer, self.temperature, self.warns = model.tokenizer, model.temperature, True
         self.folder = folder
         for name in self.files:
-            require((folder / name).is_file(), f"{folder} is damaged: {name} is missing.")
+            require_file(folder, name)
 
     @classmethod
     @abstractmethod
@@ -49,13 +50,13 @@ class OnEngine(Predictor[Any, Any, Any]):
 
     @staticmethod
     def answers_to_compare(model: Any, inputs: Sequence[Any]) -> list[Any]:
-        """Of the original or of the export. A blank input has none."""
+        """Returns the answers that the original or the export gives to `inputs`. Blank inputs are left out."""
         # A result starts with its answer and its score, or is a regressor's one value.
         leading = (model.result_cells(result)[:2] for result in model(list(inputs)))
         return [cells[0] for cells in leading if cells[-1] is not None]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Neither its class nor an engine can be pickled, so another process opens the folder anew."""
+        """Pickles as a call that reopens the folder, since neither this class nor an engine can be pickled."""
         return open_on_engine, (replace(self.stored(), engine=self.engine), self.folder)
 
     @property
@@ -84,7 +85,7 @@ def open_on_engine(model: StoredModel, folder: Path) -> OnEngine:
 
 
 def engine_type(kind: type[Predictor[Any, Any, Any]], engine: str) -> type[OnEngine]:
-    """With whatever `kind` changes of a built-in predictor."""
+    """Combines the engine's predictor class with `kind`, so that a user's overrides in `kind` still apply."""
     return type(kind.__name__, (Plugin(source=kind.engines[engine]).find(), kind), {})
 
 
@@ -104,12 +105,12 @@ class Agreement(NamedTuple):
 def measure_agreement(
     original: Predictor[Any, Any, Any], exported: OnEngine, inputs: Sequence[Any], source: str
 ) -> Agreement:
-    """`source` says what the inputs are."""
+    """Compares an export's answers with the original's. `source` names the inputs in the message."""
     original.warns = exported.warns = False
     pairs = list(zip(*(exported.answers_to_compare(model, inputs) for model in (original, exported)), strict=True))
     require(pairs, f"The export cannot be compared with the original on {source}: all are blank.")
     start, least = f"On {source}", exported.least_agreement
-    caution = " So few say little." * (len(pairs) < _FEWEST_INPUTS)
+    caution = " So few say little." if len(pairs) < _FEWEST_INPUTS else ""
     if isinstance(pairs[0][0], float):  # A regressor's values are never quite equal.
         error = statistics.fmean(abs(ours - theirs) for ours, theirs in pairs)
         spread = statistics.pstdev(ours for ours, _ in pairs)

@@ -1,4 +1,4 @@
-"""What `triptych predict` reads."""
+"""Reads the inputs of `triptych predict` from standard input, files, folders and tables."""
 
 import contextlib
 import io
@@ -56,9 +56,9 @@ _APPLIES_TO = {
 
 class Item(NamedTuple):
     value: Any
-    """What the predictor takes."""
+    """The predictor takes this value."""
     cells: dict[str, Any]
-    """What comes back beside the prediction."""
+    """The output repeats these cells beside the prediction."""
     table: Table | None = None
 
 
@@ -68,7 +68,7 @@ class Inputs:
     columns: list[str]
     tables: list[Table] = field(default_factory=list)
     options: frozenset[str] = frozenset()
-    """The reader's options that apply to at least one of them."""
+    """These options of the reader apply to at least one of the inputs."""
 
 
 @dataclass(frozen=True)
@@ -78,13 +78,13 @@ class InputReader:
     file_kind: ClassVar[str] = "text files"
     takes_text: ClassVar[bool] = True
     takes_whole_files: ClassVar[bool] = True
-    """Whether a file can be one input. If not, its lines are, and so are those of a folder's files."""
+    """If true, a whole file can be one input. Otherwise each line is an input, also in a folder's files."""
     allows_any_suffix: ClassVar[bool] = False
-    """Whether an output of plain lines may have any suffix, as a side of a corpus has."""
+    """If true, an output of plain lines may have any suffix, as the files of a parallel corpus do."""
     takes_pairs: ClassVar[bool] = False
     description: Any
     guard: Callable[[Path | int], None]
-    """Is shown each file, or descriptor, before it is read."""
+    """The reader calls this with each file or descriptor before it reads from it."""
     column: str | None = None
     per_file: bool = False
     encoding: str | None = None
@@ -144,7 +144,7 @@ class InputReader:
         return opened(open_as, hint, self.reading, self.header, self._had_header)
 
     def obvious_column(self, table: Table) -> str:
-        """Where the table lacks that of training."""
+        """Guesses the input column of a table that lacks the column which the model was trained on."""
         if all(map(is_unnamed, table.columns)) and len(found := likely_texts(table)) == 1:
             return found[0]
         columns.choose_column(table, None, columns.TEXT, "--column")
@@ -155,7 +155,7 @@ class InputReader:
         is_known = bool(trained) and plain(trained[0]) in map(plain, table.columns)
         is_numbered = bool(trained) and all(map(is_unnamed, trained)) and not (is_known and table.has_header)
         if is_numbered and self.takes_text and not self.column:
-            # Without its label, a table that has no names has its texts in other places.
+            # In a table without a header, dropping the label column moves the text columns.
             if not trained[1:] and columns.obvious_columns(table, columns.TEXT):
                 return [self.obvious_column(table)]
             if len(table.columns) <= len(trained):
@@ -168,11 +168,11 @@ class InputReader:
 
     @cached_property
     def warn(self) -> Callable[[str], None]:
-        """Says each warning once."""
+        """Returns a function that logs each distinct warning once."""
         return cache(logger.warning)
 
     def open(self, names: list[str]) -> Inputs:
-        """Checks every input and header now; the content streams."""
+        """Checks every input and header at once, and then reads the content lazily."""
         if self.per_file and not (self.takes_text and self.takes_whole_files):
             raise InputError("--per_file is for models that read whole documents or prompts.")
         parts = [part for name in names for part in self._open_one(name)]
@@ -207,7 +207,7 @@ class InputReader:
         return [self._lines(self.lines_of(path), path.parent)]
 
     def _tables_in(self, folder: Path) -> list[Path]:
-        """Of a data set that has nothing else: those of its test split, or all if it has no splits."""
+        """Finds the tables of a folder without input files: those of its test split, or all if it has no splits."""
         files = (file for entry in data_entries(folder) for file in walk(entry) if not is_paperwork(file))
         if not data_entries(folder) or any(self.is_input_file(file) for file in files):
             return []
@@ -278,7 +278,7 @@ def plain_value(cell: Any) -> Any:
 
 
 def _name(file: Path) -> str:
-    """A byte of a file's name that is not UTF-8 is spelt out, so that the name still tells the file apart."""
+    """Returns a file's name with any bytes that are not UTF-8 escaped, so that different names stay different."""
     return os.fsencode(as_packed(file)).decode(errors="backslashreplace")
 
 

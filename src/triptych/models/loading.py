@@ -1,4 +1,4 @@
-"""Opening a model, ours or published. It reads tensors and JSON, and runs no code unless the user allows that."""
+"""Loads a Triptych model or a published one. It reads tensors and JSON, and runs no code unless the user allows it."""
 
 import json
 import logging
@@ -20,7 +20,7 @@ from torch.overrides import TorchFunctionMode
 from triptych._support.hardware import why_gpu_is_unusable
 from triptych._support.seeds import seeded_rng
 from triptych.data.trained_on import find_record
-from triptych.errors import InputError, listing, require
+from triptych.errors import DamagedModelError, InputError, listing, require
 from triptych.models.engines import TITLES, open_on_engine, refuse_without_network
 from triptych.models.predictor import Predictor
 from triptych.pretrained.adapters import ADAPTER_FILE
@@ -33,7 +33,7 @@ from triptych.storage.run_folder import RunFolder, require_known_format
 logger = logging.getLogger(__name__)
 
 _FACTORIES = {torch.empty, torch.zeros, torch.ones, torch.full, torch.rand, torch.randn}
-_SPARE_NUMBERS, _WIDE = 2**25, 4096
+_SPARE_ELEMENTS, _ASSUMED_WIDTH = 2**25, 4096
 
 
 def load_predictor(
@@ -41,11 +41,11 @@ def load_predictor(
 ) -> Predictor:
     try:
         predictor = _load_predictor(path, device, task, trust_code)
-    except InputError as error:
-        if " is damaged: " in str(error) and RunFolder(Path(path)).best_checkpoint.is_file():
-            raise InputError(f"{error} `triptych train --resume {path}` restores it.") from error
+    except DamagedModelError as error:
+        if RunFolder(Path(path)).best_checkpoint.is_file():
+            raise DamagedModelError(f"{error} `triptych train --resume {path}` restores it.") from error
         raise
-    # Not the whole path, since a page that names the model may be published.
+    # The name leaves out the rest of the path, since a page that shows it may be published.
     folder = Path(path).expanduser()
     predictor.name = folder.resolve().name if folder.exists() else str(path)
     return predictor
@@ -55,12 +55,12 @@ def _load_predictor(path: str | PathLike[str], device: Any, task: str | None, tr
     folder, model = _open(path, task, trust_code)
     if model.engine:
         require(str(device) in ("auto", "cpu"), f"{path} runs on the CPU, with {TITLES[model.engine]}: drop --device.")
-        with _reading(path):
+        with _reporting_damage(path):
             return open_on_engine(model, folder)
     assert model.read_weights is not None
     place, kind, weights = _device(device), model.spec.predictor_type, model.read_weights()
-    with _reading(path):
-        network = _fitting_network(path, model, weights)
+    with _reporting_damage(path):
+        network = _build_checked_network(path, model, weights)
     # The hub's cached files never change, so their weights stay mapped. A folder's may be overwritten, and are copied.
     network.load_state_dict(weights, strict=False, assign=not Path(path).expanduser().exists())
     network = network.to(place).eval()
@@ -70,10 +70,11 @@ def _load_predictor(path: str | PathLike[str], device: Any, task: str | None, tr
     return predictor
 
 
-def _fitting_network(path: str | PathLike[str], model: StoredModel, weights: dict[str, Tensor]) -> nn.Module:
-    """A damaged config may describe any size of model, so one that outgrows its weights is first built without memory.
+def _build_checked_network(path: str | PathLike[str], model: StoredModel, weights: dict[str, Tensor]) -> nn.Module:
+    """Builds the network, and checks that the stored weights fit it.
 
-    Not every one is, since that imports torch's compiler, which takes as long as importing torch.
+    A damaged config may describe a model of any size, so a network that outgrows its weights is first checked on the
+    meta device. Others skip that, since it imports torch's compiler, which takes as long as importing torch.
     """
     kind = model.spec.predictor_type
 
@@ -84,20 +85,20 @@ def _fitting_network(path: str | PathLike[str], model: StoredModel, weights: dic
         for name in sorted(expected.keys() | weights.keys()):
             fits = name in expected and name in weights and expected[name].shape == weights[name].shape
             if not fits and not (name not in weights and kind.may_lack(name, model.description)):
-                raise InputError(f"{path} is damaged: {WEIGHTS_FILE} does not fit {CONFIG_FILE}, in {name}.")
+                raise DamagedModelError(f"{path} is damaged: {WEIGHTS_FILE} does not fit {CONFIG_FILE}, in {name}.")
         return network
 
-    with suppress(_Allowance.Spent):
-        return build(_Allowance(2 * sum(weight.numel() for weight in weights.values()) + _SPARE_NUMBERS))
+    with suppress(_AllocationLimit.Exceeded):
+        return build(_AllocationLimit(2 * sum(weight.numel() for weight in weights.values()) + _SPARE_ELEMENTS))
     build(torch.device("meta"))
     return build(nullcontext())
 
 
-class _Allowance(TorchFunctionMode):
-    """Lets new tensors hold so many numbers in all."""
+class _AllocationLimit(TorchFunctionMode):
+    """Raises `Exceeded` once the tensors created within it would hold more than `numbers` elements in all."""
 
-    class Spent(BaseException):
-        """Not an Exception, which building a user's class would report as that class's fault."""
+    class Exceeded(BaseException):
+        """This is no `Exception`, since code that builds a user's class would report one as that class's fault."""
 
     def __init__(self, numbers: int) -> None:
         super().__init__()
@@ -106,15 +107,15 @@ class _Allowance(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _FACTORIES and args:
             self.left -= math.prod(args[0] if isinstance(args[0], Sequence) else args)
-        elif func is torch.arange and len(args) == 1:  # A table of positions is made from it, and has a row for each.
-            self.left -= _WIDE * int(args[0])
+        elif func is torch.arange and len(args) == 1:  # Each position may become a row of a position table.
+            self.left -= _ASSUMED_WIDTH * int(args[0])
         if self.left < 0:
-            raise self.Spent
+            raise self.Exceeded
         return func(*args, **kwargs or {})
 
 
 def open_model(path: str | PathLike[str], task: str | None = None, *, trust_code: bool = False) -> StoredModel:
-    """A run, an exported model, a folder in the Hugging Face layout, or an id on the hub."""
+    """Opens a run, an exported model, a folder in the Hugging Face layout or a Hub id, without building its network."""
     _, model = _open(path, task, trust_code)
     if model.engine:
         refuse_without_network(str(path), model.engine)
@@ -123,7 +124,7 @@ def open_model(path: str | PathLike[str], task: str | None = None, *, trust_code
 
 def _open(path: str | PathLike[str], task: str | None, trust_code: bool) -> tuple[Path, StoredModel]:
     name, folder = str(path), _model_folder(Path(path).expanduser(), task)
-    with _reading(name):
+    with _reporting_damage(name):
         has_adapter = (folder / ADAPTER_FILE).is_file()
         stored = {} if has_adapter else json.loads((folder / CONFIG_FILE).read_bytes())
         if has_adapter or "model_type" in stored:
@@ -139,11 +140,11 @@ def _open(path: str | PathLike[str], task: str | None, trust_code: bool) -> tupl
             require(is_known, f"{name} is for the unknown engine {model.engine!r}: upgrade Triptych to open it.")
     require(task in (None, model.spec.name), f"{name} holds a model of the {model.spec.name} task, and not of {task}.")
     model = replace(model, trained_on=find_record(folder))
-    return folder, replace(model, read_weights=_reading(name)(model.read_weights))  # type: ignore[type-var]
+    return folder, replace(model, read_weights=_reporting_damage(name)(model.read_weights))  # type: ignore[type-var]
 
 
 def _base_folder(name: str, folder: Path) -> Path:
-    """That of the model which the adapter in `folder` names."""
+    """Finds the folder of the base model that the adapter in `folder` names."""
     adapter = Published(name, folder).adapter
     options = adapter.options if adapter else {}
     named = options.get("base_model_name_or_path")
@@ -181,14 +182,14 @@ def _model_folder(path: Path, task: str | None, revision: str | None = None) -> 
 
 
 @contextmanager
-def _reading(name: object) -> Iterator[None]:
+def _reporting_damage(name: object) -> Iterator[None]:
     try:
         yield
     except InputError:
         raise
     # tokenizers and safetensors raise plain Exceptions.
     except Exception as error:
-        raise InputError(f"{name} is damaged: {_cause(error)}") from error
+        raise DamagedModelError(f"{name} is damaged: {_cause(error)}") from error
 
 
 def _cause(error: Exception) -> str:

@@ -1,3 +1,5 @@
+"""The base class of each task's predictor, which joins a network with its preprocessing."""
+
 import inspect
 import itertools
 import logging
@@ -40,7 +42,7 @@ Network = TypeVar("Network", bound=nn.Module)
 
 
 class Card(NamedTuple):
-    """For the model card."""
+    """Holds what a model card says about the task."""
 
     pipeline_tag: str = "other"
     title: str = "A transformer"
@@ -49,13 +51,13 @@ class Card(NamedTuple):
 
 class OnnxGraph(NamedTuple):
     module: nn.Module
-    """From one input to probabilities."""
+    """This module maps one input tensor to probabilities."""
     input_name: str
     example: Tensor
     axes: dict[int, Any]
-    """Those of the input that may vary."""
+    """These axes of the input are dynamic."""
     usage: str
-    """For the model card, as is `gives`."""
+    """The model card describes the input with this text, and the output with `gives`."""
     output_name: str = "probabilities"
     gives: str = "`probabilities`: float32 (batch, classes), calibrated, in the order of the labels below"
 
@@ -66,29 +68,29 @@ class Predictor(ABC, Generic[Config, Described, Network]):
     config_type: ClassVar[type[ModelConfig]]
     description_type: ClassVar[type[Description]]
     network_type: ClassVar[type[nn.Module]]
-    """It is built from the config and the description."""
+    """The network is built from the config and the description."""
     reader_type: ClassVar[type[InputReader]] = InputReader
     options: ClassVar[tuple[str, ...]] = ()
-    """The keyword arguments of a call, besides `batch_size`."""
+    """A call accepts these keyword arguments, besides `batch_size`."""
     columns: ClassVar[tuple[str, ...]] = ("prediction",)
-    """What the values of a result are called in a table."""
+    """A table of results has these columns."""
     card: ClassVar[Card] = Card()
     batch_size: ClassVar[int] = BATCH_SIZE
-    """Unless a call gives its own."""
+    """A call uses this batch size unless it gives its own."""
     engines: ClassVar[Mapping[str, str]] = {}
-    """The source of the `OnEngine` that runs it on another library, by the name of that export's format."""
+    """Maps each export format to the import path of the `OnEngine` class that runs it."""
     sample: ClassVar[tuple[str, str]] = ("wordnet-definitions/definitions.csv", "text")
-    """A shipped table and its column of inputs, for checking the export of a model that has no data of its own."""
+    """Names a bundled table and its input column, on which an export is checked if the model has no data of its own."""
     seed = 0
-    """That the network was built with."""
+    """The network was built with this seed."""
     family: str | None = None
     trained_on: Path | None = None
     revisions: Mapping[str, str] = {}
-    """These three are as in StoredModel."""
+    """`family`, `trained_on` and `revisions` mean the same as in `StoredModel`."""
     name = ""
-    """Its folder's name, or its id on the hub."""
+    """The name of the model's folder, or its id on the Hub."""
     allows_nan = False
-    """Only for the scoring within a run, where a NaN is a result that its checkpoints and its study deal with."""
+    """Only scoring within a run allows NaN, since the run's checkpoints and its study handle that result."""
 
     def __init__(
         self,
@@ -102,25 +104,25 @@ class Predictor(ABC, Generic[Config, Described, Network]):
         self.spec, self.network, self.config, self.description = spec, network, config, description
         self.tokenizer = tokenizer
         self.temperature = temperature
-        """What logits are divided by to give calibrated probabilities."""
+        """Logits are divided by this to give calibrated probabilities."""
         self.warns = True
-        """Of inputs that are cut, and the like. Not in training, where the data's summary has said it."""
+        """Turns on warnings, as about truncated inputs. Training turns them off, since the data's summary has them."""
 
     @classmethod
     def build_network(cls, config: ModelConfig, description: Description, *shared: nn.Module) -> nn.Module:
-        """The task's own, or the one from `model.network`. `shared` is the encoder of joint training."""
+        """Builds the task's network, or the one from `model.network`. `shared` is the encoder of joint training."""
         if config.network.source:
             return config.network.build(nn.Module, config, description, *shared)
         return cls.network_type(config, description, *shared)
 
     @classmethod
     def may_lack(cls, weight: str, description: Any) -> bool:
-        """Whether a stored model can do without this weight."""
+        """Tells whether a stored model can do without this weight."""
         return False
 
     @classmethod
     def completed(cls, description: Any, folder: Path) -> Any:
-        """The description in a model's folder, with whatever an earlier format left to the run around it."""
+        """Completes a stored description with what an earlier format kept in the run's folder instead."""
         return description
 
     @property
@@ -132,13 +134,13 @@ class Predictor(ABC, Generic[Config, Described, Network]):
         return next(self.network.parameters()).device
 
     def __call__(self, inputs: Iterable[Any], **options: Any) -> list[dict[str, Any]]:
-        """One result for each input, in order: the objects that `triptych predict --json` prints."""
+        """Returns one result for each input, in order. They are the objects that `triptych predict --json` prints."""
         return list(self.stream(inputs, **options))
 
     def stream(
         self, inputs: Iterable[Any], *, batch_size: int | None = None, **options: Any
     ) -> Iterator[dict[str, Any]]:
-        """As calling the predictor, but reads a few batches ahead at most."""
+        """Yields the same results as a call, but reads only a few batches ahead."""
         self._require_known(options)
         self.check_options(options)
         batch_size = self.batch_size if batch_size is None else batch_size
@@ -159,41 +161,41 @@ class Predictor(ABC, Generic[Config, Described, Network]):
 
     @abstractmethod
     def predict_chunk(self, inputs: list[Any], first: int, batch_size: int) -> list[dict[str, Any]]:
-        """Results for a chunk of inputs, of which the first has the number `first`."""
+        """Returns the results for a chunk of inputs. `first` is the number of its first input, counted from 1."""
 
     def result_columns(self, options: dict[str, Any]) -> list[str]:
         return list(self.columns)
 
     def result_cells(self, result: dict[str, Any]) -> list[Any]:
-        """A result as a table's cells, under `result_columns`."""
+        """Returns a result as a table's cells, in the order of `result_columns`."""
         return list(result.values())
 
     def result_line(self, given: str, cells: list[Any], options: dict[str, Any]) -> list[Any]:
-        """Those of the cells that a plain line of output shows, for the input line `given`."""
+        """Picks the cells that plain output shows for the input line `given`."""
         return cells
 
     def subject(self, item: Any) -> Subject:
-        """One input as the attention views need it. A task may add keyword options, which `attend` passes on."""
+        """Prepares one input for the attention views. A task may add keyword options, which `attend` passes on."""
         raise InputError(f"The {self.task} task has no view of attention: give its predictor a `subject` method.")
 
     def questions(self, items: Sequence[Any], **options: Any) -> list[Subject]:
-        """Inputs for patching and the lens, whose answers are in the last row of the network's output."""
+        """Prepares inputs for patching and the logit lens, which read the last row of the network's output."""
         return [self.subject(item, **options) for item in items]
 
     @property
     def answers(self) -> Answers | None:
-        """Their names. Without this, they go by number, and share a softmax."""
+        """Describes the model's answers. With None, they are known by number and share a softmax."""
         return None
 
     def repeated_tokens(self) -> tuple[Tensor, int] | None:
-        """For a model that continues text: rows that end in random tokens twice over, and the number of those."""
+        """Returns rows that end in a repeated random sequence, and its length. Only language models have them."""
         return None
 
     def onnx_graph(self) -> OnnxGraph:
         raise InputError("Only the classifiers export to ONNX: export this model without --format.")
 
     def stored(self, config: ModelConfig | None = None) -> StoredModel:
-        """Without its weights."""
+        """Describes this model for storage, without its weights."""
         parts = self.description, self.tokenizer, self.spec, config or self.config
         return StoredModel(
             *parts,
@@ -217,7 +219,7 @@ class Predictor(ABC, Generic[Config, Described, Network]):
         write_model(Path(folder), replace(self.stored(config), read_weights=self.network.state_dict))
 
     def _require_rebuilt_alike(self, config: ModelConfig) -> None:
-        """Loading builds the network from its config, and so would lose what was changed afterwards."""
+        """Checks that loading would rebuild this network, since it builds from the config and loses later changes."""
         with torch.device("meta"):
             rebuilt = dict(self.build_network(config, self.description).named_modules(remove_duplicate=False))
         for name, part in self.network.named_modules():
@@ -239,7 +241,7 @@ class Predictor(ABC, Generic[Config, Described, Network]):
     def _chunks(inputs: Iterable[Any], batch_size: int) -> Iterator[tuple[int, list[Any]]]:
         require(not isinstance(inputs, str | bytes | PathLike | Image.Image), "Give a list of inputs, even for one.")
         # Iterating over a table or a dict gives the names of its columns.
-        if not (not isinstance(inputs, Mapping) and not hasattr(inputs, "columns")):
+        if isinstance(inputs, Mapping) or hasattr(inputs, "columns"):
             raise InputError('Give a list of inputs: for a DataFrame, one of its columns or frame.to_dict("records").')
         require(batch_size >= 1, f"batch_size must be at least 1, not {batch_size}.")
         size = 1 if batch_size == 1 else batch_size * _BATCHES_READ_AHEAD
@@ -272,7 +274,7 @@ class Predictor(ABC, Generic[Config, Described, Network]):
 
 
 def _holds_nan(value: object) -> bool:
-    """Infinite values in a tensor count too, since a softmax turns them into NaN. Minus infinity may be a mask."""
+    """Looks for NaN, and in tensors also for +inf, which a softmax turns into NaN. -inf is allowed, as in a mask."""
     if isinstance(value, Tensor):
         return value.is_floating_point() and not (value < math.inf).all()
     if isinstance(value, np.ndarray | np.floating):
@@ -283,7 +285,7 @@ def _holds_nan(value: object) -> bool:
 
 
 def plain_attributes(module: nn.Module) -> dict[str, Any]:
-    """Its numbers, strings and switches, which no state dict holds."""
+    """Returns a module's public numbers, strings and flags, which no state dict holds."""
     plain = {key: value for key, value in vars(module).items() if isinstance(value, int | float | str)}
     return {key: value for key, value in plain.items() if not key.startswith("_") and key != "training"}
 
@@ -293,6 +295,6 @@ def ranked_columns(pair: Sequence[str], ranks: int, first: int = 2) -> list[str]
 
 
 def ranked_cells(entries: Iterable[dict[str, Any]]) -> list[Any]:
-    """Each entry starts with an answer and its number."""
+    """Flattens ranked entries into cells. Each entry starts with an answer and its score."""
     pairs = (list(entry.values())[:2] for entry in entries)
     return [cell for answer, number in pairs for cell in (answer, number if number is None else round(number, 6))]

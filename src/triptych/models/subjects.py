@@ -1,4 +1,4 @@
-"""One input as a network reads it, with a label for every token: a stretch of the text, never a tokenizer's symbol."""
+"""Holds one input as the network reads it, with each token labelled by its text and not by a tokenizer's symbol."""
 
 import unicodedata
 from bisect import bisect_left, bisect_right
@@ -16,32 +16,32 @@ from triptych.errors import require
 
 Span = tuple[int, int]
 CUT = " … "
-"""The gap where text was left out."""
+"""This gap marks where text was left out."""
 UNKNOWN = "\ufffc"
-"""It ends the label of a token that stands for whatever the vocabulary lacks."""
+"""This character ends the label of an unknown token."""
 
 
 class Label(NamedTuple):
     text: str
     gap: str = ""
-    """The white space before it."""
+    """The white space before the token."""
     is_control: bool = False
-    """Whether it is no part of the text, as [CLS] is."""
+    """A control token, such as [CLS], is no part of the text."""
     shared: int = 0
-    """So many of its first characters are the previous token's too, since each has only some of their bytes."""
+    """This many leading characters also belong to the previous token, since the two split a character's bytes."""
 
     @property
     def shown(self) -> str:
-        """With white space, and whatever else has no shape, made visible."""
+        """Returns the text with white space and unprintable characters made visible."""
         return self.piece(0) or "␣"
 
     def piece(self, start: int) -> str:
-        """As `shown`, from a character on."""
+        """Returns the visible text from the character at `start` on."""
         return "".join(map(_visible, regex.findall(r"\X", self.text[start:]))).replace(UNKNOWN, "<unk>")
 
 
 def _visible(character: str) -> str:
-    """It may be several code points, as a joined emoji is."""
+    """Returns a visible form of one grapheme, which may be several code points, as a joined emoji is."""
     if character.isspace():
         return "↵" if character[0] in "\r\n" else "⇥" if character == "\t" else "␣"
     return character if any(map(str.isprintable, character)) else "".join(f"<U+{ord(c):04X}>" for c in character)
@@ -71,7 +71,7 @@ class Labels:
 
     @classmethod
     def from_spans(cls, text: str, spans: Sequence[Span], unknown: Sequence[bool] = ()) -> Self:
-        """A token that holds part of a character, as a reader counts them, is labelled with the whole of it."""
+        """Labels tokens by their spans in `text`. A token that holds part of a grapheme is labelled with all of it."""
         labels, done = list[Label](), spans[0][0] if spans else 0
         edges = [0, *(match.end() for match in regex.finditer(r"\X", text))]
         for place, (start, end) in enumerate(spans):
@@ -90,11 +90,11 @@ class Labels:
 
     @classmethod
     def from_ids(cls, tokenizer: Tokenizer, ids: Sequence[int]) -> Self:
-        """For tokens that a model wrote, and that so have no place in a given text."""
+        """Labels tokens that a model generated, which have no spans in a given text."""
         return cls.from_spans(*tokenizer.decode_with_spans(ids), [token == tokenizer.unknown for token in ids])
 
     def words(self) -> tuple[Self, list[int]]:
-        """These labels with each word's pieces joined, and for every token the number of its word."""
+        """Joins each word's tokens into one label. Also returns, for every token, the index of its word."""
         words: list[Label] = []
         owners = []
         for label in self.items:
@@ -110,7 +110,7 @@ class Labels:
 def _continues(word: Label, label: Label) -> bool:
     if word.is_control or label.is_control:
         return False
-    if not word.text:  # A lone space, or SentencePiece's mark of a word's start.
+    if not word.text:  # The word so far is a lone space, or SentencePiece's mark of a word's start.
         return True
     if label.gap:
         return False
@@ -118,19 +118,19 @@ def _continues(word: Label, label: Label) -> bool:
 
 
 def _is_letter(character: str) -> bool:
-    """Chinese and Japanese mark no words, so there each token stays alone."""
+    """Tells whether a character can be inside a word. Chinese and Japanese mark no words, so theirs cannot."""
     if character == UNKNOWN:
         return True
     return bool(character) and unicodedata.category(character)[0] in "LMN" and not "\u3040" <= character <= "\u9fff"
 
 
 class Wording(NamedTuple):
-    """How the views speak of a task's answer."""
+    """Holds the words that the views use for a task's answer."""
 
     prediction: str = "Prediction"
     explained: str = "the prediction"
     shades_input: bool = False
-    """Whether the first picture to show is the input, shaded by attributions, and not a heatmap."""
+    """If true, the first picture is the input shaded by attributions, rather than a heatmap."""
 
 
 @dataclass(frozen=True)
@@ -138,17 +138,17 @@ class Subject:
     inputs: tuple[Tensor, ...]
     """The network's arguments, as a batch of one."""
     axes: dict[str, tuple[Labels, Labels]]
-    """For each kind of attention, its queries and its keys."""
+    """Maps each kind of attention to the labels of its queries and of its keys."""
     predict: Callable[[], str] = field(repr=False)
     readout: Tensor | None = None
-    """(tokens,): the share of the prediction that is read from each. None if there is no single prediction."""
+    """The share of the prediction that is read from each token, as (tokens,). It is None if there is no one answer."""
     pixels: np.ndarray | None = None
     grid: tuple[int, int] | None = None
     wording: Wording = Wording()
     explained: Callable[[Tensor], Tensor] | None = field(default=None, repr=False)
-    """From the network's output to the one number whose gradient shows what is relevant."""
+    """Reduces the network's output to the one number whose gradient shows what is relevant."""
     without: Callable[[list[Tensor]], Tensor] | None = field(default=None, repr=False)
-    """For the deletion test. Each mask is True at the tokens to remove, and gives a row of class probabilities."""
+    """Gives the deletion test a row of class probabilities for each mask, which is True at the tokens to remove."""
     cut: str = ""
     """A sentence that says which part of the input the model reads, if that is not all."""
 
@@ -167,6 +167,6 @@ def one_hot(place: int, size: int) -> Tensor:
 
 
 def leading_logit(logits: Tensor) -> Tensor:
-    """Of the last row. Under a softmax only differences between logits count."""
+    """Returns the last row's largest logit minus its mean, since under a softmax only differences count."""
     last = logits.flatten(0, -2)[-1]
     return last.max() - last.mean()

@@ -1,4 +1,4 @@
-"""Telling stored weights from damaged ones, which would still load and quietly give other answers."""
+"""Detects damaged weights, which would otherwise load and quietly give other answers."""
 
 import zipfile
 import zlib
@@ -9,14 +9,14 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from triptych.errors import require
+from triptych.errors import DamagedModelError
 
 _KEY = "triptych_crc32"
 _BLOCK = 1 << 20
 
 
 def pack_tensors(tensors: dict[str, Tensor], **metadata: str) -> bytes:
-    """A safetensors file that holds its own checksum, so that no crash can part the two."""
+    """Serialises tensors as safetensors with their checksum inside, so that no crash can separate the two."""
     return safetensors.torch.save(tensors, metadata | {_KEY: _tensor_checksum(tensors)})
 
 
@@ -26,13 +26,14 @@ def read_tensors(file: Path) -> dict[str, Tensor]:
         tensors = safetensors.torch.load_file(file)
         with safetensors.safe_open(file, "pt") as opened:
             expected = (opened.metadata() or {}).get(_KEY)
-        require(expected is None or expected == _tensor_checksum(tensors), _mismatch(file.parent, file.name))
+        if expected is not None and expected != _tensor_checksum(tensors):
+            raise _mismatch(file.parent, file.name)
         return tensors
     return torch.load(file, map_location="cpu", weights_only=True)
 
 
 def require_whole_archive(file: Path) -> None:
-    """torch.save writes a zip file with a checksum for each tensor, and torch.load checks none of them."""
+    """Verifies the checksums in the zip file that `torch.save` writes, since `torch.load` checks none of them."""
     if zipfile.is_zipfile(file):
         try:
             with zipfile.ZipFile(file) as archive:
@@ -41,18 +42,25 @@ def require_whole_archive(file: Path) -> None:
         # A damaged archive fails in many ways.
         except Exception:
             is_whole = False
-        require(is_whole, _mismatch(file.parent, file.name))
+        if not is_whole:
+            raise _mismatch(file.parent, file.name)
 
 
 def file_checksums(folder: Path, files: Iterable[Path]) -> dict[str, str]:
-    """For files that cannot hold their own, by their names within `folder`."""
+    """Returns the checksums of files that cannot hold their own, keyed by their paths within `folder`."""
     return {file.relative_to(folder).as_posix(): _file_checksum(file) for file in sorted(files)}
+
+
+def require_file(folder: Path, name: str) -> None:
+    if not (folder / name).is_file():
+        raise DamagedModelError(f"{folder} is damaged: {name} is missing.")
 
 
 def require_whole_files(folder: Path, checksums: Mapping[str, str]) -> None:
     for name, expected in checksums.items():
-        require((folder / name).is_file(), f"{folder} is damaged: {name} is missing.")
-        require(_file_checksum(folder / name) == expected, _mismatch(folder, name))
+        require_file(folder, name)
+        if _file_checksum(folder / name) != expected:
+            raise _mismatch(folder, name)
 
 
 def _tensor_checksum(tensors: Mapping[str, Tensor]) -> str:
@@ -72,5 +80,5 @@ def _file_checksum(file: Path) -> str:
     return f"{checksum:08x}"
 
 
-def _mismatch(folder: Path, name: str) -> str:
-    return f"{folder} is damaged: {name} does not match its checksum."
+def _mismatch(folder: Path, name: str) -> DamagedModelError:
+    return DamagedModelError(f"{folder} is damaged: {name} does not match its checksum.")

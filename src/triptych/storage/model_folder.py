@@ -1,4 +1,4 @@
-"""A model folder: tensors and JSON, with a copy of any code of the user's."""
+"""Reads and writes a model folder, which holds tensors, JSON and a copy of any code of the user's."""
 
 import json
 from collections.abc import Callable
@@ -15,15 +15,15 @@ from triptych.data.description import Preprocessing, TextDescription
 from triptych.data.stored_tokenizer import load_tokenizer
 from triptych.data.tokenizer import ORIGINAL_FILE, TOKENIZER_FILE
 from triptych.data.trained_on import TRAINED_ON_FILE
-from triptych.errors import InputError, require
+from triptych.errors import DamagedModelError
 from triptych.nn.config import ModelConfig
 from triptych.registry import TaskSpec, code_in, find_task, require_trust, set_code
-from triptych.storage.checksums import file_checksums, pack_tensors, read_tensors, require_whole_files
+from triptych.storage.checksums import file_checksums, pack_tensors, read_tensors, require_file, require_whole_files
 from triptych.storage.run_folder import FORMAT
 
 CONFIG_FILE, WEIGHTS_FILE = "config.json", "model.safetensors"
 CODE_FILES = ("attention.py", "feedforward_layer.py", "mixer-*.py", "network.py", "task.py")
-"""Patterns."""
+"""These glob patterns match the copies of the user's code in a model folder."""
 
 
 @dataclass(frozen=True)
@@ -33,20 +33,20 @@ class StoredModel(Preprocessing):
     spec: TaskSpec
     config: ModelConfig
     read_weights: Callable[[], dict[str, Tensor]] | None
-    """Gives them under the names of this project's modules. None where only the rest is wanted."""
+    """Returns the weights under Triptych's parameter names. It is None when the weights are not wanted."""
     temperature: float = 1.0
     seed: int = 0
-    """That it was built with. A user's layer may draw values that it does not save, such as random features."""
+    """The network was built with this seed. A user's layer may draw unsaved values, such as random features."""
     family: str | None = None
-    """The model_type of the published model that it stems from. An export keeps to that where it can."""
+    """The `model_type` of the published model that this one stems from. An export keeps that type where it can."""
     engine: str | None = None
-    """The export format of the library that runs it. Its weights are then in that library's files."""
+    """Names the library that runs an exported model, such as "onnx". The weights are then in that library's files."""
     revisions: dict[str, str] = field(default_factory=dict)
-    """By id, the commit of each model of the Hugging Face Hub that it stems from."""
+    """Maps the id of each Hugging Face Hub model that this one stems from to its commit."""
 
 
 def write_model(folder: Path, model: StoredModel) -> None:
-    """Of a task's config, only the model's own fields are kept: training settings are no part of it."""
+    """Writes a model folder. It keeps only the model's own fields of the config, and no training settings."""
     folder.mkdir(parents=True, exist_ok=True)
     config = asdict(model.config)
     # An engine has written its files already.
@@ -93,7 +93,7 @@ def copy_trained_on(record: Path | None, folder: Path) -> None:
 
 
 def read_model(folder: Path, stored: dict[str, Any], trust_code: bool) -> StoredModel:
-    """`stored` is the content of the folder's config."""
+    """Reads a model folder, whose parsed config.json is `stored`. The weights are read later, on demand."""
     for key, plugin in code_in(stored).items():
         if plugin.file:
             set_code(stored, key, str(folder / str(plugin.source)), plugin.sha256)
@@ -103,15 +103,16 @@ def read_model(folder: Path, stored: dict[str, Any], trust_code: bool) -> Stored
     config: Any = TypeAdapter(spec.predictor_type.config_type).validate_python(stored["model"])
     description: Any = TypeAdapter(spec.predictor_type.description_type).validate_python(stored["data"])
     temperature, tokenizer = float(stored["temperature"]), None
-    require(temperature > 0, f"{folder} is damaged: its temperature is not positive.")
+    if not temperature > 0:  # This refuses NaN too.
+        raise DamagedModelError(f"{folder} is damaged: its temperature is not positive.")
     if isinstance(description, TextDescription):
-        require((folder / TOKENIZER_FILE).is_file(), f"{folder} is damaged: {TOKENIZER_FILE} is missing.")
+        require_file(folder, TOKENIZER_FILE)
         tokenizer = load_tokenizer(folder)
         if len(tokenizer) != description.vocabulary_size:
-            raise InputError(f"{folder} is damaged: {TOKENIZER_FILE} belongs to another model.")
+            raise DamagedModelError(f"{folder} is damaged: {TOKENIZER_FILE} belongs to another model.")
 
     def read_weights() -> dict[str, Any]:
-        require((folder / WEIGHTS_FILE).is_file(), f"{folder} is damaged: {WEIGHTS_FILE} is missing.")
+        require_file(folder, WEIGHTS_FILE)
         return read_tensors(folder / WEIGHTS_FILE)
 
     seed, family = int(stored.get("seed", 0)), stored.get("family")

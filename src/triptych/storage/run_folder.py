@@ -27,7 +27,7 @@ _RESULTS_SHAPE = {
     "data": _DATA_SHAPE,
     "attention": {"source": str | None},
 }
-"""What commands read from results.json. The key `...` stands for every key."""
+"""Commands read these keys and types from results.json. The key `...` stands for every key."""
 _OPTIONAL_SHAPE = {"signatures": {...: str}, "pretrained": str, "seed": int}
 
 
@@ -56,13 +56,13 @@ class RunFolder:
     last_checkpoint, best_checkpoint = _Entry("checkpoints/last.ckpt"), _Entry("checkpoints/best.ckpt")
     model, attention, wandb = _Entry("model"), _Entry("attention"), _Entry("wandb")
     leak = _Entry("leak.json")
-    """The findings of a run that a leak has stopped. Such a run has no results."""
+    """A run that was stopped by an attention leak writes its findings here, and has no results."""
     origin = _Entry("origin")
-    """The config and tokenizer of the model that a fine-tuning run started from, so that it resumes without it."""
+    """A fine-tuning run keeps its starting model's config and tokenizer here, so that it resumes without it."""
 
     @classmethod
     def create_under(cls, parent: Path, name: str) -> Self:
-        """A new folder, named after the time, that no other run can also have been given."""
+        """Creates a folder named after the current time, which no other run can also have been given."""
         stem = f"{name}-{datetime.now():%Y%m%d-%H%M%S}"
         for attempt in itertools.count(1):
             path = parent / (stem if attempt == 1 else f"{stem}-{attempt}")
@@ -77,7 +77,7 @@ class RunFolder:
     def lock(self) -> Iterator[None]:
         """Holds the folder until the block or the process ends, however it ends."""
         lock = self.path / ".lock"
-        # Locking empties the file, and a run's own is always empty.
+        # Locking empties the file. A run's lock is always empty, so one with content is the user's.
         if lock.is_file() and lock.stat().st_size:
             raise InputError(f"{lock} is not a run's, and would be replaced: choose another --run_dir.")
         try:
@@ -95,7 +95,7 @@ class RunFolder:
             yield
 
     def read_results(self, task: str | None = None) -> dict[str, Any]:
-        """Empty until the run has finished. In a run of several tasks, `task` narrows them to that one."""
+        """Reads results.json, or returns {} before the run has finished. `task` picks one task of a joint run."""
         if not self.results.is_file():
             return {}
         try:
@@ -118,7 +118,7 @@ class RunFolder:
         return results
 
     def read_findings(self) -> dict[str, Any]:
-        """What is wrong with the attention of a run that has finished, or that a leak has stopped."""
+        """Returns what the attention checks found, for a run that has finished or that a leak has stopped."""
         return json.loads(self.leak.read_bytes()) if self.leak.is_file() else self.read_results().get("attention", {})
 
     def write_results(self, results: dict[str, Any]) -> None:
@@ -133,15 +133,17 @@ def _fault_in_results(results: Any, path: Path, task: str | None) -> str | None:
     shape = _RESULTS_SHAPE | {key: kind for key, kind in _OPTIONAL_SHAPE.items() if key in results}
     if isinstance(results.get("data"), dict) and "tasks" in results["data"]:
         shape["data"] = {"tasks": {task or ...: _DATA_SHAPE}, "fingerprint": {...: str}}
-    place = _misfit(results, shape, "")
+    place = _first_mismatch(results, shape, "")
     return place and f"{place[1:]} is missing or of the wrong type"
 
 
-def _misfit(value: Any, shape: Any, place: str) -> str | None:
-    """The first place at which `value` does not have the `shape`."""
+def _first_mismatch(value: Any, shape: Any, place: str) -> str | None:
+    """Returns the dotted path of the first place where `value` does not have the `shape`, or None."""
     if not isinstance(value, dict if isinstance(shape, dict) else shape):
         return place
     if not isinstance(shape, dict):
         return None
     parts = dict.fromkeys(value, shape[...]) if ... in shape else shape
-    return next(filter(None, (_misfit(value.get(key, ...), parts[key], f"{place}.{key}") for key in parts)), None)
+    return next(
+        filter(None, (_first_mismatch(value.get(key, ...), parts[key], f"{place}.{key}") for key in parts)), None
+    )
