@@ -1,1 +1,1 @@
-"""Models for other libraries: transformers, ONNX Runtime and CTranslate2."""
+"""Exports models to other libraries: transformers, ONNX Runtime and CTranslate2."""

@@ -1,4 +1,4 @@
-"""The core in CTranslate2's terms: which settings that engine has, and where each weight goes."""
+"""Converts the core to CTranslate2: it checks that the engine has each setting, and maps each weight."""
 
 import os
 from collections.abc import Iterable
@@ -27,7 +27,7 @@ _ANY_VALUE = {
     *("norm", "norm_epsilon", "norm_bias", "norm_placement", "rotary_scaling", "yarn_length"),
     *("dropout", "attention_dropout", "stochastic_depth", "backend"),
 }
-"""A setting that is not known here must be at its default, so a new one is refused until it is converted."""
+"""These settings convert at any value. An unlisted one must be at its default, so a new setting is refused at first."""
 
 
 class OnCTranslate2(OnEngine):
@@ -35,7 +35,7 @@ class OnCTranslate2(OnEngine):
     files = (f"{FOLDER}/model.bin", f"{FOLDER}/config.json")
 
     def open(self, kind: str, workers: int = 1) -> Any:
-        """`kind` is Translator or Generator. The workers share the weights and torch's number of threads."""
+        """Opens the engine's Translator or Generator, as `kind` says. Workers share the weights and torch's threads."""
         library, threads = import_engine(self.engine, "ctranslate2"), torch.get_num_threads()
         workers = min(workers, threads)
         path = os.fspath(self.folder / FOLDER)
@@ -45,7 +45,7 @@ class OnCTranslate2(OnEngine):
 
 
 def named(tokens: Tokens) -> list[str]:
-    """The engine takes tokens by name, and each is named by its id."""
+    """Returns token ids as strings, since the engine takes tokens by name and the export names each by its id."""
     return list(map(str, tokens))
 
 
@@ -70,7 +70,8 @@ def require_convertible(predictor: Predictor[Any, Any, Any], *, has_encoder: boo
     }
     for name in (field.name for field in fields(core)):
         if not is_known.get(name) and (value := getattr(core, name)) != getattr(usual, name):
-            refuse(f"model.core.{name}", f"{getattr(value, 'source', value)}{' in a translator' * has_encoder}")
+            where = " in a translator" if has_encoder else ""
+            refuse(f"model.core.{name}", f"{getattr(value, 'source', value)}{where}")
 
 
 def encoder_spec(core: CoreConfig, stack: Stack, embedding: TextEmbedding, max_length: int) -> Any:
@@ -89,14 +90,16 @@ def decoder_spec(core: CoreConfig, network: Any, max_length: int, *, int8: bool)
     if (bias := getattr(network, "output_bias", None)) is not None:
         spec.projection.bias = _array(bias)
     if int8:
-        _even_out(spec.projection, spec.layer_norm if core.norm_placement == "pre" else spec.layer[-1].ffn.layer_norm)
+        _smooth_outliers(
+            spec.projection, spec.layer_norm if core.norm_placement == "pre" else spec.layer[-1].ffn.layer_norm
+        )
     return spec
 
 
-def _even_out(projection: Any, norm: Any) -> None:
+def _smooth_outliers(projection: Any, norm: Any) -> None:
     """Moves the last norm's bias and largest gains into the output layer, which leaves the probabilities as they are.
 
-    A few huge channels, as GPT-2 has, would use up the range of 8 bits, and so would what all rows have in common.
+    Otherwise a few huge channels, as GPT-2 has, or the mean of all rows would use up the range of 8 bits.
     """
     weight, gains = projection.weight - projection.weight.mean(0), np.abs(norm.gamma)
     excess = np.maximum(gains / max(np.median(gains), 1e-12), 1, dtype=np.float32)
@@ -107,7 +110,7 @@ def _even_out(projection: Any, norm: Any) -> None:
 
 
 def write_spec(spec: Any, predictor: Predictor[Any, Any, Any], folder: Path, *, int8: bool) -> str:
-    """Returns a paragraph for the model card."""
+    """Saves the converted model, and returns a paragraph for the model card."""
     control, core = predictor.description.control, predictor.config.core
     spec.config.unk_token, spec.config.bos_token, spec.config.eos_token = named(
         [control.pad, control.start, control.end]
@@ -126,7 +129,10 @@ def write_spec(spec: Any, predictor: Predictor[Any, Any, Any], folder: Path, *, 
 
 
 def _quantise(layer: Any, name: str, weight: Any) -> None:
-    """Without VNNI, a CPU adds two neighbours' products in 16 bits, so the sum of their weights must fit in 8 too."""
+    """Quantises a weight matrix to int8, with one scale for each row.
+
+    Without VNNI, a CPU adds two neighbouring products in 16 bits, so each pair's summed weights must fit in 8 too.
+    """
     if name.endswith("/weight"):
         pairs = np.add.reduceat(weight, range(0, weight.shape[1], 2), axis=1)
         largest = np.maximum(np.abs(weight).max(1), np.abs(pairs).max(1))
@@ -185,7 +191,7 @@ def _fill_stack(spec: Any, core: CoreConfig, stack: Any, embedding: TextEmbeddin
 
 
 def _fill_attention(spec: Any, residual: Any, groups: list[list[nn.Linear]]) -> None:
-    """The engine holds each group of projections as one matrix."""
+    """Copies an attention layer's weights. The engine holds each group of projections as one matrix."""
     _fill_norm(spec.layer_norm, residual.norm)
     for linear, group in zip(spec.linear, groups, strict=True):
         _fill_linear(linear, group)

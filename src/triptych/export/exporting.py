@@ -1,4 +1,4 @@
-"""A model in a folder of its own, with its card and, if asked, in the form of another library."""
+"""Exports a model to a folder of its own with a model card, in Triptych's format or another library's."""
 
 import json
 import logging
@@ -40,7 +40,7 @@ def export_model(
     """Writes a run's model and its card into `folder`, whole or not at all."""
     predictor, results = _open(run, folder, task, trust_code)
     graph = predictor.onnx_graph() if onnx else None
-    with _filling(folder) as partial:
+    with _staging(folder) as partial:
         if transformers:
             draft = write_published(predictor, partial)
             copy_trained_on(predictor.trained_on, partial)
@@ -66,7 +66,10 @@ def export_to_engine(
     task: str | None = None,
     trust_code: bool = False,
 ) -> Agreement:
-    """As `export_model`. `find_inputs` gives those on which the export is compared with the model, and their name."""
+    """Exports a run's model to ONNX Runtime or CTranslate2, and compares the export with the original.
+
+    `find_inputs` returns the inputs to compare on, and a name for them.
+    """
     predictor, results = _open(run, folder, task, trust_code)
     others = " or ".join(f"--format {name}" for name in predictor.engines) or "no --format"
     require(
@@ -74,12 +77,13 @@ def export_to_engine(
     )
     kind, model = engine_type(type(predictor), engine), replace(predictor.stored(), engine=engine)
     inputs, source = find_inputs(predictor)
-    with _filling(folder) as partial:
+    with _staging(folder) as partial:
         usage = kind.convert(predictor, partial, int8=int8)
         write_model(partial, model)
         agreement = measure_agreement(predictor, kind(model, partial), inputs, source)
         notes = [f"It runs on {TITLES[engine]}. {usage}", agreement.text]
-        notes += ["The results below are the original's."] * bool(results)
+        if results:
+            notes.append("The results below are the original's.")
         (partial / "README.md").write_text(model_card(predictor, partial, results, notes), encoding="utf-8")
     return agreement
 
@@ -94,8 +98,8 @@ def _open(run: Path, folder: Path, task: str | None, trust_code: bool) -> tuple[
 
 
 @contextmanager
-def _filling(folder: Path) -> Iterator[Path]:
-    """A place whose files go into `folder` once all are written."""
+def _staging(folder: Path) -> Iterator[Path]:
+    """Yields a temporary folder, whose files move into `folder` once all are written."""
     is_new = not folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
     try:
@@ -111,9 +115,10 @@ def _filling(folder: Path) -> Iterator[Path]:
 
 def _published_card(predictor: Predictor, draft: Draft, results: dict[str, Any]) -> str:
     (tag, kind, example), (name,) = predictor.card, draft.files[CONFIG_FILE]["architectures"]
-    options = ", truncation=True" * (tag == "text-classification")
+    options = ", truncation=True" if tag == "text-classification" else ""
     use = f'model = transformers.pipeline("{tag}", "this/folder"{options})\nmodel({example})'
-    if draft.files.get(GENERATION_FILE, {}).get("decoder_start_token_id") is not None:  # These have no pipeline.
+    # transformers has no pipeline for encoder-decoder models.
+    if draft.files.get(GENERATION_FILE, {}).get("decoder_start_token_id") is not None:
         prefix = getattr(draft.description, "prefix", "").strip()
         text = f"{json.dumps(prefix + ' ')} + {example}" if prefix else example
         use = (
@@ -134,7 +139,7 @@ def _published_card(predictor: Predictor, draft: Draft, results: dict[str, Any])
 
 
 def model_card(predictor: Predictor, folder: Path, results: dict[str, Any], notes: list[str]) -> str:
-    """Of the model that has been written to `folder`."""
+    """Returns the model card for the model that has been written to `folder`."""
     stored = json.loads((folder / CONFIG_FILE).read_bytes())
     tag, kind, example = predictor.card
     parameters = sum(parameter.numel() for parameter in predictor.network.parameters())
@@ -166,5 +171,5 @@ def _results_sections(results: dict[str, Any]) -> list[str]:
 
 
 def _as_code(value: Any) -> str:
-    """JSON escapes line ends, so no label or file name can close the fence and become markup."""
+    """Formats a value as a JSON block. JSON escapes line ends, so no label or file name can close the fence."""
     return f"```json\n{json.dumps(value, indent=2, ensure_ascii=False)}\n```"

@@ -1,4 +1,4 @@
-"""Writing an ONNX graph, in fp32 or int8, and opening one."""
+"""Writes an ONNX graph in fp32 or int8, and runs one on ONNX Runtime."""
 
 import logging
 import os
@@ -41,7 +41,7 @@ def write_onnx(graph: OnnxGraph, path: Path, *, more_outputs: Sequence[str] = ()
         )
     assert program is not None
     for node in program.model.graph.all_nodes():
-        node.metadata_props.clear()  # Stack traces, which hold the exporter's file paths.
+        node.metadata_props.clear()  # They hold stack traces, which would reveal local file paths.
     if int8:
         _write_quantised(program.model_proto, path)
     else:
@@ -49,10 +49,10 @@ def write_onnx(graph: OnnxGraph, path: Path, *, more_outputs: Sequence[str] = ()
 
 
 def _write_quantised(model: Any, path: Path) -> None:
-    """The blocks' matrices. The head's products are of another operator, and stay in fp32."""
+    """Writes the graph with the blocks' matrices in int8. The head uses another operator, and stays in fp32."""
     quantization = _runtime("onnxruntime.quantization")
     del model.graph.value_info[:]  # The quantiser infers shapes anew, and refuses those that it names otherwise.
-    # It advises on the root logger, which would get a handler for good if it had none.
+    # The quantiser logs advice on the root logger, which would gain a permanent handler if it had none.
     logging.root.addHandler(silent := logging.NullHandler())
     try:
         # Without VNNI, a CPU sums pairs of 8-bit products in 16 bits, which weights of 7 bits cannot overflow.
@@ -62,7 +62,7 @@ def _write_quantised(model: Any, path: Path) -> None:
 
 
 class Session:
-    """A graph on ONNX Runtime. Parts of a batch run side by side, which is faster than all threads on all of it."""
+    """Runs a graph on ONNX Runtime. Parts of a batch run in parallel, which is faster than all threads on all of it."""
 
     def __init__(self, path: Path) -> None:
         runtime, threads = _runtime("onnxruntime"), torch.get_num_threads()

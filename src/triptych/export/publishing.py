@@ -1,6 +1,6 @@
-"""Writing a model in the layout of transformers.
+"""Writes a model in the layout of transformers.
 
-A family writes the nearest config that it has. That is then read back, and any setting that differs does not fit.
+Each model family writes its nearest config, which is then read back. The family fits if no setting has changed.
 """
 
 import json
@@ -19,12 +19,12 @@ from triptych.pretrained.weights import WEIGHT_FILES, Writing
 from triptych.registry import code_in
 from triptych.storage.checksums import pack_tensors
 
-_OF_TRAINING = ("dropout", "attention_dropout", "stochastic_depth", "backend")
+_TRAINING_ONLY = ("dropout", "attention_dropout", "stochastic_depth", "backend")
 _MISFITS_NAMED = 6
 
 
 def write_published(predictor: Predictor, folder: Path) -> Draft:
-    """As the family that it stems from or, failing that, as the first that fits."""
+    """Writes the model as the family that it stems from or, failing that, as the first family that fits."""
     for key, plugin in code_in({"model": asdict(predictor.config)}).items():
         raise InputError(f"{key.partition('-')[0]} is {plugin.source}, and transformers would not run your code.")
     kinds = sorted(predictor.spec.families, key=lambda kind: kind != predictor.family)
@@ -50,11 +50,9 @@ def write_published(predictor: Predictor, folder: Path) -> Draft:
     require(misfits, f"transformers has no model for the {predictor.task} task: export without --format.")
     nearest = predictor.family if predictor.family in misfits else min(misfits, key=lambda kind: len(misfits[kind]))
     named, others = misfits[nearest][:_MISFITS_NAMED], misfits[nearest][_MISFITS_NAMED:]
-    raise InputError(
-        f"No model of transformers fits these settings. For the nearest, {nearest}: {'; '.join(named)}"
-        + f"; and {len(others)} more" * bool(others)
-        + "."
-    )
+    if others:
+        named.append(f"and {len(others)} more")
+    raise InputError(f"No model of transformers fits these settings. For the nearest, {nearest}: {'; '.join(named)}.")
 
 
 def _draft(predictor: Predictor, kind: str) -> Draft:
@@ -78,7 +76,7 @@ def _write_files(draft: Draft, folder: Path) -> None:
 
 
 def _explicit(core: CoreConfig) -> CoreConfig:
-    """The same core, with its defaults written out."""
+    """Returns the same config with its defaults written out."""
     return replace(
         core,
         feedforward=core.feedforward or 4 * core.width,
@@ -91,13 +89,13 @@ def _explicit(core: CoreConfig) -> CoreConfig:
 def _differences(ours: Any, theirs: Any) -> Iterator[str]:
     own, other = _settings(ours, theirs), _settings(theirs, theirs)
     for key in own:
-        # What one side lacks follows from another setting, which differs too.
+        # A setting that one side lacks follows from another setting, whose difference is reported.
         if own[key] != other.get(key, own[key]):
             yield f"model.{key} is {_text(own[key])}, not {_text(other[key])}"
 
 
 def _settings(config: Any, like: Any) -> dict[str, Any]:
-    """Those that the outputs depend on, each in one spelling."""
+    """Returns the settings that affect the outputs, in a normal form so that two configs can be compared."""
     core = _explicit(config.core)
     settings = {field.name: getattr(config, field.name) for field in fields(like)}
     settings |= {f"core.{field.name}": getattr(core, field.name) for field in fields(core)}
@@ -110,15 +108,17 @@ def _settings(config: Any, like: Any) -> dict[str, Any]:
     settings |= {key: values[0] if len(set(values)) == 1 else values for key, values in patterns.items()}
     if "decoder_layers" in settings:
         settings["decoder_layers"] = settings["decoder_layers"] or core.layers
-    idle = {
-        *("core", "network", "search", "core.attention", "core.feedforward_layer"),
-        *(f"core.{name}" for name in _OF_TRAINING),
-        *("core.rotary_base", "core.yarn_factor", "core.yarn_length") * (core.positions != "rotary"),
-        *("core.rotary_scaling",) * (not core.yarn_factor),
-        *("core.norm_bias",) * (core.norm == "rms"),
-        *("core.qkv_bias",) * core.bias,
-    }
-    return {key: value for key, value in settings.items() if key not in idle}
+    unused = {"core", "network", "search", "core.attention", "core.feedforward_layer"}
+    unused |= {f"core.{name}" for name in _TRAINING_ONLY}
+    if core.positions != "rotary":
+        unused |= {"core.rotary_base", "core.yarn_factor", "core.yarn_length"}
+    if not core.yarn_factor:
+        unused.add("core.rotary_scaling")
+    if core.norm == "rms":
+        unused.add("core.norm_bias")
+    if core.bias:
+        unused.add("core.qkv_bias")
+    return {key: value for key, value in settings.items() if key not in unused}
 
 
 def _text(value: Any) -> str:

@@ -1,4 +1,4 @@
-"""The tokenizer of an export for transformers: the original whole, or one made from a vocabulary of our own."""
+"""Writes the tokenizer of an export for transformers: the original files, or new ones for a tokenizer of our own."""
 
 import json
 from typing import Any
@@ -20,10 +20,11 @@ _UNSTRIPPED = (
 def write_tokenizer(
     draft: Draft, *, start: bool, end: bool, length: int | None = None, strip: bool = False, **settings: Any
 ) -> None:
-    """`length` is where the model cuts its input, if it does. With `strip`, it strips that as a document is stripped.
+    """Adds the tokenizer's files to the draft.
 
-    The other arguments describe a tokenizer that has no original: it puts the `start` and `end` tokens around each
-    text, and has these `settings`.
+    `length` is where the model truncates its input, if it does. `strip` says that the model cleans white space as it
+    does for a document. The other arguments apply to a tokenizer without original files: it puts the `start` and `end`
+    tokens around each text, and has these `settings`.
     """
     if files := original_files(draft.tokenizer):
         _write_original(draft, files if draft.keeps_family else spelled_out(files), length, strip)
@@ -37,7 +38,7 @@ def write_tokenizer(
 
 
 def _write_original(draft: Draft, files: dict[str, bytes], length: int | None, strip: bool) -> None:
-    """Only its length changes, to that of the model as it now is."""
+    """Copies the original tokenizer's files, and changes only their maximum length to the model's present one."""
     draft.files |= files
     settings = json.loads(files[SETTINGS_FILE])
     stated = settings.get("model_max_length") or NO_LENGTH
@@ -53,7 +54,7 @@ def _write_original(draft: Draft, files: dict[str, bytes], length: int | None, s
 def _write_own(draft: Draft, start: bool, end: bool, strip: bool, settings: dict[str, Any]) -> None:
     backend, control = tokenizers.Tokenizer.from_str(draft.tokenizer.to_json()), draft.description.control
     names = {role: backend.id_to_token(getattr(control, role)) for role in ("pad", "start", "end")}
-    # A normaliser sees each piece between added tokens, and those tokens too, of which some are white space.
+    # A normaliser runs on each piece between added tokens and on those tokens, so it would strip ones of white space.
     if strip and not all(token.special for token in backend.get_added_tokens_decoder().values()):
         draft.caveats.append(_UNSTRIPPED)
     elif strip:
