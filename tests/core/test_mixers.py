@@ -10,13 +10,13 @@ import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 
+import triptych
 from tests.support.commands import ROOT
 from tests.support.tiny import scrambled
 from triptych import InputError
 from triptych.core import CoreConfig, KeyValueCache, ShortConvolution, Stack, State, Visibility, capture_attention
 from triptych.core.mixers import MIXERS, build_mixer
 from triptych.core.mixers.recurrence import chunked, stepwise
-from triptych.inspection.heads import switched_off
 from triptych.testing import check_attention
 
 SMALL = CoreConfig(width=16, heads=2, layers=2, feedforward=12, dropout=0)
@@ -290,15 +290,10 @@ def test_every_mixer_has_weights_to_look_at_and_only_the_control_mixes_nothing(n
     assert weights.tril(-1).any() == (name != "none")
 
 
-def test_a_pattern_repeats_and_other_weights_start_as_under_softmax():
-    stacks = []
-    for mixer in ("softmax", ["gla", "none", "softmax"]):
-        torch.manual_seed(0)
-        stacks.append(Stack(replace(SMALL, layers=4, mixer=mixer), cross=True))
-    kinds = [type(block.self_attention.sublayer) for block in stacks[1].blocks]
+def test_a_pattern_repeats_over_the_layers():
+    stack = Stack(replace(SMALL, layers=4, mixer=["gla", "none", "softmax"]), cross=True)
+    kinds = [type(block.self_attention.sublayer) for block in stack.blocks]
     assert kinds == [MIXERS[name] for name in ("gla", "none", "softmax", "gla")]
-    plain, mixed = (stack.state_dict() for stack in stacks)
-    assert [name for name in plain.keys() & mixed.keys() if not plain[name].equal(mixed[name])] == []
 
 
 @pytest.mark.parametrize(
@@ -334,7 +329,7 @@ def test_each_layer_has_its_own_window():
 def test_the_short_convolution_and_squared_relu_follow_their_formulas(causal):
     core = replace(SMALL, layers=1, mixer="none", short_convolution=3, activation="relu_squared")
     stack, x = scrambled(Stack(core, decoder=causal)), torch.randn(7, 16)
-    mixing, feeding = stack.blocks[0].children()
+    mixing, feeding = stack.blocks[0].self_attention, stack.blocks[0].feedforward
     y = x + none(mixing.sublayer, mixing.norm(x) + convolved(mixing.convolution, mixing.norm(x), causal), causal)
     y = y + feeding.sublayer.output(feeding.sublayer.input(feeding.norm(y)).clamp(min=0) ** 2)
     assert_close(stack(x[None], Visibility(causal=causal))[0], stack.norm(y), atol=1e-4, rtol=1e-4)
@@ -342,8 +337,9 @@ def test_the_short_convolution_and_squared_relu_follow_their_formulas(causal):
 
 @pytest.mark.parametrize("name", MIXERS)
 def test_with_every_head_off_a_mixer_gives_only_its_bias(name):
-    mixer = scrambled(build_mixer(replace(SMALL, mixer=name), "decoder", 0))
-    with switched_off(mixer, 0), switched_off(mixer, 1):
+    stack = scrambled(Stack(replace(SMALL, mixer=name, layers=1), decoder=True))
+    mixer = stack.blocks[0].self_attention.sublayer
+    with triptych.intervene(stack, replace={"*.heads.0": 0, "*.heads.1": 0}):
         assert_close(mixer(torch.randn(1, 5, 16), CAUSAL), mixer.output.bias.expand(1, 5, 16))
 
 

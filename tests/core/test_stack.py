@@ -50,7 +50,9 @@ def test_a_decoder_matches_torch(placement):
         copy_attention(block.self_attention.sublayer, layer.self_attn)
         copy_attention(block.cross_attention.sublayer, layer.multihead_attn)
         layer.linear1, layer.linear2 = block.feedforward.sublayer.input, block.feedforward.sublayer.output
-        layer.norm1, layer.norm2, layer.norm3 = (residual.norm for residual in block.children())
+        layer.norm1, layer.norm2, layer.norm3 = (
+            branch.norm for branch in (block.self_attention, block.cross_attention, block.feedforward)
+        )
     x, memory = torch.randn(2, 4, 8), torch.randn(2, 6, 8)
     expected = theirs(x, memory, tgt_mask=torch.ones(4, 4, dtype=torch.bool).triu(1))
     assert_close(ours(x, CAUSAL, memory), expected)

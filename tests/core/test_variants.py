@@ -81,19 +81,17 @@ def test_qk_norm_and_the_gate_follow_their_formulas():
 
 
 def test_relu_and_layer_scale_follow_their_formulas():
-    residual, x = Block(replace(PLAIN, activation="relu", layer_scale=0.1)).feedforward, torch.randn(2, 3, 16)
-    assert_close(
-        residual(x), x + 0.1 * residual.sublayer.output(residual.sublayer.input(residual.norm(x)).clamp(min=0))
-    )
+    branch, x = Block(replace(PLAIN, activation="relu", layer_scale=0.1)).feedforward, torch.randn(2, 3, 16)
+    assert_close(branch(x), 0.1 * branch.sublayer.output(branch.sublayer.input(branch.norm(x)).clamp(min=0)))
 
 
 @pytest.mark.parametrize(("layer", "rate"), [(0, 0.2), (1, 0.4)])
 def test_stochastic_depth_skips_whole_examples_and_keeps_the_mean(layer, rate):
-    residual, x = Block(replace(PLAIN, stochastic_depth=0.4), layer).feedforward, torch.randn(2000, 2, 16)
-    branch = residual(x) - x
-    skipped = branch.eq(0).flatten(1).all(1)
+    branch, x = Block(replace(PLAIN, stochastic_depth=0.4), layer).feedforward, torch.randn(2000, 2, 16)
+    added = branch(x)
+    skipped = added.eq(0).flatten(1).all(1)
     assert skipped.float().mean() == pytest.approx(rate, abs=0.03)
-    assert_close(branch[~skipped] * (1 - rate), (residual.eval()(x) - x)[~skipped])
+    assert_close(added[~skipped] * (1 - rate), branch.eval()(x)[~skipped])
 
 
 def test_a_window_is_a_band_or_a_square_and_spares_global_tokens_and_cross_attention():

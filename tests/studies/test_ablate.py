@@ -184,6 +184,15 @@ def test_variants_start_equal_in_the_weights_that_they_share(configs, tmp_path, 
         assert all(torch.equal(first[name], second[name]) for name in first.keys() & second.keys())
 
 
+@pytest.mark.parametrize("mixers", ["softmax,delta,differential", "delta,[none,softmax],softmax"])
+def test_mixers_start_equal_in_the_weights_that_they_share(configs, tmp_path, mixers):
+    varied = f"model.core.mixer={mixers}", "model.core.positions=learned,rotary"
+    trials = plan(configs["language_model"], tmp_path, *varied, overrides=["--model.core.layers=2"])
+    starts = [start_of(trial, tmp_path)[0] for trial in trials]
+    for first, second in itertools.combinations(starts, 2):
+        assert [name for name in first.keys() & second.keys() if not first[name].equal(second[name])] == []
+
+
 def test_a_run_copies_shared_weights_but_not_one_whose_start_is_varied(configs, tmp_path):
     still = "train", "-c", configs["language_model"], "--trainer.max_steps", 1, "--model.optimizer.lr", 1e-9
     triptych(*still, "--run_dir", tmp_path / "a", "--model.core.layer_scale=0.1")

@@ -1,7 +1,7 @@
 """Attention itself: one function, with an explicit back end and one on `scaled_dot_product_attention`."""
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from itertools import compress
 
@@ -11,8 +11,11 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from triptych.core.config import Backend
-from triptych.core.parts import drop
+from triptych.core.parts import at_least_fp32, drop
 from triptych.core.visibility import Visibility, places
+
+Places = tuple[Tensor, Tensor]
+"""Holds the indices of some queries, and of some keys, within the sequence."""
 
 _SHORT = 64
 """On a CPU, the fused kernel spends more on setting up each head than on so few keys."""
@@ -45,9 +48,9 @@ def attend(
     visibility = visibility or Visibility()
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     if backend == "explicit":
-        return _explicit(query, key, value, visibility, scale, dropout)
+        return explicit_attention(query, key, value, places(query, key), visibility, scale, dropout)
     if backend == "auto" and _is_faster_explicitly(query, key, visibility):
-        return _explicit(query, key, value, visibility, scale, dropout)[0], None
+        return explicit_attention(query, key, value, places(query, key), visibility, scale, dropout)[0], None
     return fused_attention(query, key, value, visibility, scale, dropout), None
 
 
@@ -74,21 +77,40 @@ def _is_faster_explicitly(query: Tensor, key: Tensor, visibility: Visibility) ->
     return is_step and query.shape[-2] * key.shape[-2:].numel() >= 400
 
 
-def _explicit(
-    query: Tensor, key: Tensor, value: Tensor, visibility: Visibility, scale: float, dropout: float
-) -> tuple[Tensor, Tensor]:
-    where = places(query, key)
-    mask, bias = visibility.mask(*where), visibility.bias(*where)
-    scores = (query * scale) @ key.transpose(-2, -1)  # Scaled afterwards, fp16 would overflow sooner.
-    scores = scores if bias is None else scores + bias.to(scores.dtype)
+def masked_softmax(scores: Tensor, mask: Tensor | None) -> Tensor:
+    """Takes the softmax over the keys where `mask` is True. A query that sees no key gets weights of zero."""
     if mask is None:
-        weights = scores.softmax(-1)
-    else:
-        # A fully hidden row would be NaN, so it sees everything and is zeroed afterwards.
-        sees_a_key = mask.any(-1, keepdim=True)
-        hidden = torch.zeros_like(mask, dtype=scores.dtype).masked_fill_(~mask & sees_a_key, -torch.inf)
-        weights = (scores + hidden).softmax(-1) * sees_a_key
-    return drop(weights, dropout) @ value, weights
+        return scores.softmax(-1)
+    # A fully hidden row would be NaN, so it sees everything and is zeroed afterwards.
+    sees_a_key = mask.any(-1, keepdim=True)
+    hidden = torch.zeros_like(mask, dtype=scores.dtype).masked_fill_(~mask & sees_a_key, -torch.inf)
+    return (scores + hidden).softmax(-1) * sees_a_key
+
+
+def explicit_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    where: Places,
+    visibility: Visibility,
+    scale: float,
+    dropout: float,
+    *,
+    modify: Callable[[Tensor, Places], Tensor] | None = None,
+    weigh: Callable[[Tensor, Tensor | None], Tensor] = masked_softmax,
+) -> tuple[Tensor, Tensor]:
+    """Builds the whole matrix of scores, and returns the output and the weights.
+
+    A variant of attention can `modify` the scores, which it gets in fp32, and `weigh` them by its own rule.
+    """
+    scores = (query * scale) @ key.mT  # Scaling the product instead would overflow sooner in fp16.
+    dtype = scores.dtype
+    if modify is not None:
+        scores = modify(at_least_fp32(scores), where)
+    if (bias := visibility.bias(*where)) is not None:
+        scores = scores + bias.to(scores.dtype)
+    weights = weigh(scores, visibility.mask(*where))
+    return drop(weights.to(dtype), dropout) @ value, weights
 
 
 def fused_attention(
@@ -98,11 +120,19 @@ def fused_attention(
         # The CPU kernel's backward pass is several times slower in bf16 than in fp32.
         with torch.autocast("cpu", enabled=False):
             return fused_attention(query.float(), key.float(), value.float(), visibility, scale, dropout).bfloat16()
-    if visibility.grid is None and _may_use_cudnn(query):
-        # From the H100 on, torch prefers cuDNN's kernel, which builds a plan for each shape. Text has many shapes.
-        with without_cudnn():
-            return _fused(query, key, value, visibility, scale, dropout)
-    return _fused(query, key, value, visibility, scale, dropout)
+    # From the H100 on, torch prefers cuDNN's kernel, which builds a plan for each shape. Text has many shapes.
+    avoids_cudnn = visibility.grid is None and _may_use_cudnn(query)
+    with without_cudnn() if avoids_cudnn else nullcontext():
+        if visibility.window is not None or visibility.score_bias is not None:
+            outputs = [_masked(*tile, visibility, scale, dropout) for tile in tiles(query, key, value, visibility)]
+            return torch.cat(outputs, dim=-2)
+        if visibility.position_bias is None and visibility.key_mask is None:
+            # is_causal aligns to the top left, which is wrong once keys are cached. One new query sees them all.
+            if not visibility.causal or query.shape[-2] == 1:
+                return F.scaled_dot_product_attention(query, key, value, dropout_p=dropout, scale=scale)
+            if query.shape[-2] == key.shape[-2]:
+                return F.scaled_dot_product_attention(query, key, value, dropout_p=dropout, is_causal=True, scale=scale)
+        return _masked(query, key, value, places(query, key), visibility, scale, dropout)
 
 
 def _may_use_cudnn(query: Tensor) -> bool:
@@ -120,26 +150,8 @@ def without_cudnn() -> AbstractContextManager[object]:
     return sdpa_kernel(kernels)
 
 
-def _fused(query: Tensor, key: Tensor, value: Tensor, visibility: Visibility, scale: float, dropout: float) -> Tensor:
-    if visibility.window is not None or visibility.score_bias is not None:
-        return torch.cat([_masked(*t, visibility, scale, dropout) for t in tiles(query, key, value, visibility)], -2)
-    if visibility.position_bias is None and visibility.key_mask is None:
-        # is_causal aligns to the top left, which is wrong once keys are cached. One new query sees them all.
-        if not visibility.causal or query.shape[-2] == 1:
-            return F.scaled_dot_product_attention(query, key, value, dropout_p=dropout, scale=scale)
-        if query.shape[-2] == key.shape[-2]:
-            return F.scaled_dot_product_attention(query, key, value, dropout_p=dropout, is_causal=True, scale=scale)
-    return _masked(query, key, value, places(query, key), visibility, scale, dropout)
-
-
 def _masked(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    where: tuple[Tensor, Tensor],
-    visibility: Visibility,
-    scale: float,
-    dropout: float,
+    query: Tensor, key: Tensor, value: Tensor, where: Places, visibility: Visibility, scale: float, dropout: float
 ) -> Tensor:
     mask, bias = visibility.mask(*where), visibility.bias(*where)
     sees_a_key = None
@@ -153,7 +165,7 @@ def _masked(
     return output if sees_a_key is None else output * sees_a_key
 
 
-Tile = tuple[Tensor, Tensor, Tensor, tuple[Tensor, Tensor]]
+Tile = tuple[Tensor, Tensor, Tensor, Places]
 """Queries, the keys and values that they may see, and the places of both."""
 
 

@@ -41,9 +41,8 @@ class Mixer(nn.Module):
         state.select(rows)
 
 
-def run_mixer(mixer: nn.Module, x: Tensor, visibility: Visibility, state: State | None = None) -> Tensor:
-    """Anything beside the output, such as a state or a loss, would be dropped, and is refused."""
-    output = mixer(x, visibility, state=state)
+def checked_mixer_output(mixer: nn.Module, output: object, x: Tensor) -> Tensor:
+    """Refuses anything but one tensor of the shape of `x`, since a state or a loss beside it would be dropped."""
     if not isinstance(output, Tensor) or output.shape != x.shape:
         found = tuple(output.shape) if isinstance(output, Tensor) else f"a {type(output).__name__}"
         raise InputError(

@@ -12,7 +12,7 @@ from triptych.core.config import CoreConfig, Kind
 from triptych.core.mixer import Mixer
 from triptych.core.parts import Linear, OutputGate, RMSNorm, own_random_stream
 from triptych.core.positions import RelativePositions, relative_positions
-from triptych.core.steps import is_flex, own_step, run_step, softmax_step
+from triptych.core.steps import checked_step_output, is_flex, own_step, softmax_step
 from triptych.core.visibility import Visibility
 from triptych.errors import require
 
@@ -117,7 +117,8 @@ class MultiHeadAttention(MultiHeadMixer):
             key, value = cache.memories[self]
             x = x.reshape(len(key), -1, shape[-1])  # Rows that share a memory ask it together.
         query = self.positions.rotate(self.query_norm(self.split(self.query(x))), visibility, start)
-        return self.merge(run_step(self.step, query, self.repeat(key), self.repeat(value), visibility), x).view(shape)
+        result = self.step(query, self.repeat(key), self.repeat(value), visibility)
+        return self.merge(checked_step_output(self.step, result, query, key), x).view(shape)
 
     def describe(self, x: Tensor, visibility: Visibility, state: State | None) -> Visibility:
         """Adds this layer's window and biases."""

@@ -1,26 +1,28 @@
-"""A block, and blocks in sequence."""
+"""A transformer block, and a stack of blocks."""
 
-from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
 
 from triptych.core.cache import KeyValueCache
-from triptych.core.config import CoreConfig, Kind, LayerPlugin
+from triptych.core.config import CoreConfig, Kind
 from triptych.core.convolution import ShortConvolution
-from triptych.core.mixer import Mixer, run_mixer
+from triptych.core.mixer import checked_mixer_output
 from triptych.core.mixers import build_mixer
 from triptych.core.multihead import MultiHeadAttention
 from triptych.core.parts import Dropout, FeedForward, LayerScale, Linear, StochasticDepth, build_norm, own_random_stream
 from triptych.core.visibility import Visibility
 
 
-class Residual(nn.Module):
-    """A sublayer with its skip connection, its norm, and what is done to its output."""
+class Branch(nn.Module):
+    """Computes what a sublayer adds to the residual stream.
+
+    Its one norm acts either on the sublayer's input or on the residual sum, as `norm_placement` says.
+    """
 
     def __init__(self, config: CoreConfig, sublayer: nn.Module, layer: int) -> None:
         super().__init__()
-        self.pre_norm = config.norm_placement == "pre"
+        self.is_pre_norm = config.norm_placement == "pre"
         self.norm = build_norm(config)
         self.sublayer = sublayer
         self.after = nn.Sequential(
@@ -30,58 +32,48 @@ class Residual(nn.Module):
         )
 
     def forward(self, x: Tensor, *context: Any) -> Tensor:
-        if self.pre_norm:
-            return x + self.after(self.branch(self.norm(x), *context))
-        return self.norm(x + self.after(self.branch(x, *context)))
+        return self.after(self.sublayer(self.pre_norm(x), *context))
 
-    def branch(self, x: Tensor, *context: Any) -> Tensor:
-        return self.sublayer(x, *context)
+    def pre_norm(self, x: Tensor) -> Tensor:
+        return self.norm(x) if self.is_pre_norm else x
+
+    def post_norm(self, x: Tensor) -> Tensor:
+        return x if self.is_pre_norm else self.norm(x)
 
 
-class MixingResidual(Residual):
-    """Around a mixer, with the short convolution before it, if there is one."""
+class MixerBranch(Branch):
+    """Runs the block's mixer, after the short convolution if the config asks for one."""
 
     convolution: ShortConvolution | None
 
-    def __init__(self, config: CoreConfig, mixer: Mixer) -> None:
-        super().__init__(config, mixer, mixer.layer)
-        if mixer.layer == 0 and not config.first_norm:
+    def __init__(self, config: CoreConfig, kind: Kind, layer: int) -> None:
+        super().__init__(config, build_mixer(config, kind, layer), layer)
+        if layer == 0 and not config.first_norm:
             self.norm = nn.Identity()
         self.convolution = None
         if config.short_convolution:
-            with own_random_stream(f"convolution {mixer.kind} {mixer.layer}"):
-                self.convolution = ShortConvolution(config.width, config.short_convolution, mixer.kind)
+            with own_random_stream(f"convolution {kind} {layer}"):
+                self.convolution = ShortConvolution(config.width, config.short_convolution, kind)
 
-    def branch(self, x: Tensor, *context: Any) -> Tensor:
-        visibility, cache = context
+    def forward(self, x: Tensor, visibility: Visibility, cache: KeyValueCache | None) -> Tensor:  # type: ignore[override]
+        x = self.pre_norm(x)
         if self.convolution:
             x = x + self.convolution(x, visibility, cache.state(self.convolution) if cache else None)
-        return run_mixer(self.sublayer, x, visibility, cache.state(self.sublayer) if cache else None)
+        mixed = self.sublayer(x, visibility, state=cache.state(self.sublayer) if cache else None)
+        return self.after(checked_mixer_output(self.sublayer, mixed, x))
 
 
 class Block(nn.Module):
-    """A mixer, cross-attention if asked for, and a feed-forward layer. `layer` is its number in its stack."""
+    """Applies a mixer, cross-attention if asked for, and a feed-forward layer. `layer` is its index in the stack."""
 
     def __init__(self, config: CoreConfig, layer: int = 0, *, decoder: bool = False, cross: bool = False) -> None:
         super().__init__()
         self.kind: Kind = "decoder" if decoder or cross else "encoder"
-        self.self_attention = MixingResidual(config, MultiHeadAttention(config, self.kind, layer))
-        self.cross_attention = Residual(config, MultiHeadAttention(config, "cross", layer), layer) if cross else None
-        self.feedforward = Residual(config, FeedForward(config), layer)
-        self.replace_layers(config, layer)
-
-    def replace_layers(self, config: CoreConfig, layer: int) -> None:
-        """With the config's own mixer and feed-forward layer. They leave the start of every other weight as it is."""
-        if config.mixer != "softmax" or config.mixer_args:
-            with own_random_stream(f"mixer {self.kind} {layer}"):
-                mixer = build_mixer(config, self.kind, layer)
-                _initialise(mixer, config.layers)
-            _share_start(self.self_attention.sublayer, mixer)
-            self.self_attention.sublayer = mixer
-        if config.feedforward_layer.is_in(layer):
-            with own_random_stream(f"feed-forward {self.kind} {layer}"):
-                self.feedforward.sublayer = config.feedforward_layer.build(nn.Module, config)
-                _initialise(self.feedforward, config.layers)
+        self.self_attention = MixerBranch(config, self.kind, layer)
+        self.cross_attention = Branch(config, MultiHeadAttention(config, "cross", layer), layer) if cross else None
+        self.feedforward = Branch(config, build_feedforward(config, layer), layer)
+        self.residual_mid = nn.Identity()
+        """A hook on this module reads or replaces the residual stream between attention and the feed-forward layer."""
 
     def forward(
         self,
@@ -90,28 +82,29 @@ class Block(nn.Module):
         memory: Tensor | None = None,
         memory_visibility: Visibility | None = None,
         cache: KeyValueCache | None = None,
-        outputs: int | None = None,
+        keep_first_tokens: int | None = None,
     ) -> Tensor:
-        x = self.self_attention(x, visibility or Visibility(), cache)
-        if self.cross_attention is not None:
-            x = self.cross_attention(x, memory_visibility, memory, cache)
-        return self.feedforward(x if outputs is None else x[:, :outputs])
+        attention, cross_attention, feedforward = self.self_attention, self.cross_attention, self.feedforward
+        x = attention.post_norm(x + attention(x, visibility or Visibility(), cache))
+        if cross_attention is not None:
+            x = cross_attention.post_norm(x + cross_attention(x, memory_visibility, memory, cache))
+        x = self.residual_mid(x if keep_first_tokens is None else x[:, :keep_first_tokens])
+        return feedforward.post_norm(x + feedforward(x))
 
 
 class Stack(nn.Module):
-    """Blocks in sequence: an encoder, a `decoder`, or one with `cross`-attention. `Visibility` makes it causal."""
+    """Runs blocks in sequence, as an encoder, a `decoder` or a decoder with `cross`-attention.
+
+    Attention is causal only if the `Visibility` of a call says so.
+    """
 
     def __init__(self, config: CoreConfig, *, decoder: bool = False, cross: bool = False) -> None:
         super().__init__()
-        self.width, self.dropout = config.width, Dropout(config.dropout)
-        # Other mixers and feed-forward layers come last, so that all other weights start as they do without them.
-        plain = replace(config, feedforward_layer=LayerPlugin(), mixer="softmax", mixer_args={}, mixer_sha256=None)
-        blocks = [Block(plain, layer, decoder=decoder, cross=cross) for layer in range(config.layers)]
-        self.blocks = nn.ModuleList(blocks)
+        self.config, self.width = config, config.width
+        self.dropout = Dropout(config.dropout)
+        self.blocks = nn.ModuleList(Block(config, n, decoder=decoder, cross=cross) for n in range(config.layers))
         self.norm = build_norm(config) if config.norm_placement == "pre" else nn.Identity()
-        _initialise(self.blocks, config.layers)
-        for layer, block in enumerate(blocks):
-            block.replace_layers(config, layer)
+        initialise_linear_layers(self.blocks, config.layers)
 
     def forward(
         self,
@@ -123,32 +116,30 @@ class Stack(nn.Module):
         *,
         outputs: int | None = None,
     ) -> Tensor:
-        """(batch, tokens, width) → the same. With a cache, `x` holds only the tokens that are new.
+        """Maps (batch, tokens, width) to the same shape. With a cache, `x` holds only the new tokens.
 
-        With `outputs`, only so many leading tokens are returned, and the last feed-forward layer skips the others.
+        With `outputs`, only that many tokens are returned, and the last feed-forward layer skips the rest.
         """
         x, new_tokens = self.dropout(x), x.shape[1]
         for number, block in enumerate(self.blocks, 1):
-            x = block(x, visibility, memory, memory_visibility, cache, outputs if number == len(self.blocks) else None)
+            is_last = number == len(self.blocks)
+            x = block(x, visibility, memory, memory_visibility, cache, outputs if is_last else None)
         if cache is not None:
             cache.length += new_tokens
         return self.norm(x)
 
 
-def _initialise(part: nn.Module, layers: int) -> None:
-    """Of the core's own linear layers. A user's class sets up those that it adds."""
+def build_feedforward(config: CoreConfig, layer: int) -> nn.Module:
+    if config.feedforward_layer.is_in(layer):
+        return config.feedforward_layer.build(nn.Module, config)
+    return FeedForward(config)
+
+
+def initialise_linear_layers(part: nn.Module, layers: int) -> None:
+    """Gives the built-in linear layers their starting weights. A user's class initialises the layers that it adds."""
     for name, module in part.named_modules():
         if isinstance(module, Linear) and "step" not in name.split("."):
             # Layers that write to the residual stream start small, so that its size does not grow with depth.
             nn.init.xavier_uniform_(module.weight, (2 * layers) ** -0.5 if name.endswith("output") else 1.0)
             if module.bias is not None:
                 nn.init.zeros_(module.bias)
-
-
-def _share_start(softmax: nn.Module, mixer: Mixer) -> None:
-    """A mixer starts with softmax's projections where it has the same, so that a comparison of the two is paired."""
-    parts = dict(mixer.named_modules())
-    for name, theirs in softmax.named_modules():
-        own = parts.get(name)
-        if isinstance(own, Linear) and isinstance(theirs, Linear) and own.weight.shape == theirs.weight.shape:
-            own.weight = theirs.weight

@@ -10,13 +10,10 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from triptych._support.plugins import instantiate
-from triptych.core.attention import attend, tiles
+from triptych.core.attention import Places, attend, explicit_attention, masked_softmax, tiles
 from triptych.core.config import CoreConfig
-from triptych.core.parts import at_least_fp32, drop
 from triptych.core.visibility import Visibility
 from triptych.errors import InputError, require
-
-Places = tuple[Tensor, Tensor]
 
 
 class SoftmaxAttention(nn.Module):
@@ -42,26 +39,27 @@ class ExplicitAttention(nn.Module):
         self.sinks = nn.Parameter(torch.zeros(core.heads)) if core.attention_sinks else None
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, visibility: Visibility) -> Tensor:
-        outputs = []
-        for queries, keys, values, where in tiles(query, key, value, visibility):
-            scores = self.modify(at_least_fp32(queries * query.shape[-1] ** -0.5 @ keys.mT), where)
-            if (bias := visibility.bias(*where)) is not None:
-                scores = scores + bias
-            if (mask := visibility.mask(*where)) is not None:
-                scores = scores.masked_fill(~mask, -torch.inf)
-            outputs.append(drop(self.weigh(scores).to(values.dtype), self.dropout * self.training) @ values)
+        scale, dropout = query.shape[-1] ** -0.5, self.dropout * self.training
+        outputs = [
+            explicit_attention(*tile, visibility, scale, dropout, modify=self.modify, weigh=self.weigh)[0]
+            for tile in tiles(query, key, value, visibility)
+        ]
         return torch.cat(outputs, dim=-2)
 
     def modify(self, scores: Tensor, where: Places) -> Tensor:
         return scores if self.cap is None else self.cap * (scores / self.cap).tanh()
 
-    def weigh(self, scores: Tensor) -> Tensor:
-        """A hidden key's score is -inf."""
-        if self.sinks is not None:
-            sinks = self.sinks[:, None, None].to(scores.dtype).expand(*scores.shape[:-1], 1)
-            return torch.cat([scores, sinks], dim=-1).softmax(-1)[..., :-1]
-        sees_a_key = scores.amax(-1, keepdim=True) != -torch.inf
-        return scores.where(sees_a_key, 0).softmax(-1) * sees_a_key
+    def weigh(self, scores: Tensor, mask: Tensor | None) -> Tensor:
+        """Turns scores into weights. `mask` is True for a visible key, and None if every key is visible."""
+        if self.sinks is None:
+            return masked_softmax(scores, mask)
+        sinks = self.sinks[:, None, None].to(scores.dtype).expand(*scores.shape[:-1], 1)
+        return torch.cat([hide(scores, mask), sinks], dim=-1).softmax(-1)[..., :-1]
+
+
+def hide(scores: Tensor, mask: Tensor | None) -> Tensor:
+    """Sets the scores of hidden keys to -inf."""
+    return scores if mask is None else scores.masked_fill(~mask, -torch.inf)
 
 
 class FlexStep(ExplicitAttention):
@@ -85,6 +83,14 @@ class FlexStep(ExplicitAttention):
                 require(visible.dtype == torch.bool, f"A mask_mod must give True or False, not {visible.dtype}.")
                 scores = scores.masked_fill(~visible, -torch.inf)
         return scores
+
+    def weigh(self, scores: Tensor, mask: Tensor | None) -> Tensor:
+        if self.sinks is not None:
+            return super().weigh(scores, mask)
+        # The user's functions may have hidden every key of a query, which the mask does not show.
+        scores = hide(scores, mask)
+        sees_a_key = scores.amax(-1, keepdim=True) != -torch.inf
+        return super().weigh(scores.where(sees_a_key, 0), None) * sees_a_key
 
 
 def _over_all(function: Callable[..., Tensor], *leading: int) -> Callable[..., Tensor]:
@@ -139,8 +145,11 @@ def step_output(result: Tensor | tuple[Tensor, Tensor | None]) -> Tensor:
 
 
 def run_step(step: nn.Module, query: Tensor, key: Tensor, value: Tensor, visibility: Visibility) -> Tensor:
-    """The step's output. Whatever else it returns but weights, such as a loss, would be dropped, and is refused."""
-    result = step(query, key, value, visibility)
+    return checked_step_output(step, step(query, key, value, visibility), query, key)
+
+
+def checked_step_output(step: nn.Module, result: Any, query: Tensor, key: Tensor) -> Tensor:
+    """Returns the output in a step's result. Anything else but weights, such as a loss, is refused and not dropped."""
     output, *rest = result if isinstance(result, tuple) and result else (result,)
     if len(rest) > 1:
         fault = f" returns {len(result)} values"

@@ -35,13 +35,13 @@ def activation_sites(network: nn.Module) -> dict[str, Site]:
     sites = {}
     for name, block in named_blocks(network).items():
         sites[f"{name}.residual_pre"] = Site(block, is_input=True)
-        for prefix, residual in (("", block.self_attention), ("cross_", block.cross_attention)):
-            if residual is not None:
-                steps = [getattr(part, "step", None) for part in residual.modules() if isinstance(part, Mixer)]
+        for prefix, branch in (("", block.self_attention), ("cross_", block.cross_attention)):
+            if branch is not None:
+                steps = [getattr(part, "step", None) for part in branch.modules() if isinstance(part, Mixer)]
                 if len(modules := [step for step in steps if isinstance(step, nn.Module)]) == 1:
                     sites[f"{name}.{prefix}heads"] = Site(modules[0])
-                sites[f"{name}.{prefix}attention"] = Site(residual.after)
-        sites[f"{name}.residual_mid"] = Site(block.feedforward, is_input=True)
+                sites[f"{name}.{prefix}attention"] = Site(branch.after)
+        sites[f"{name}.residual_mid"] = Site(block.residual_mid)
         sites[f"{name}.feedforward"] = Site(block.feedforward.after)
         sites[f"{name}.residual_post"] = Site(block)
     return sites
@@ -49,10 +49,18 @@ def activation_sites(network: nn.Module) -> dict[str, Site]:
 
 @contextmanager
 def intervening(
-    network: nn.Module, read: str | Iterable[str] = (), replace: Mapping[str, Replacement] | None = None
+    network: nn.Module,
+    read: str | Iterable[str] = (),
+    replace: Mapping[str, Replacement] | None = None,
+    *,
+    sites: dict[str, Site] | None = None,
 ) -> Iterator[dict[str, list[Tensor]]]:
-    """Gives what is `read`, after any replacement, as one tensor for each call. A name may hold a `*`."""
-    sites, seen = activation_sites(network), dict[str, list[Tensor]]()
+    """Yields the activations named in `read`, after any replacement, as one tensor a call. A name may hold a `*`.
+
+    The names are those of the network's blocks, unless the caller gives `sites` of its own.
+    """
+    sites = sites or activation_sites(network)
+    seen: dict[str, list[Tensor]] = {}
 
     def keep(name: str, head: int | None, activation: Tensor) -> Tensor:
         label = name if head is None else f"{name}.{head}"

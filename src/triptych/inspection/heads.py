@@ -1,19 +1,17 @@
 """Each head's entropy, distance and pattern, and what is lost without it."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from triptych.core import Mixer
 from triptych.core.capture import AttentionCall, attention_steps
-from triptych.core.steps import step_output
 from triptych.core.visibility import places
 from triptych.errors import InputError
+from triptych.inspection.activations import Site, intervening
 from triptych.inspection.attention import Attention, entropy, shares, trace
 from triptych.inspection.layer_tables import by_layer
 from triptych.inspection.lens import direct_shares
@@ -47,11 +45,11 @@ def survey_heads(
             entropies[call.name].append(entropy(weights).mean(-1))
             distances[call.name].append(mean_distance(call, weights))
     baseline, heads = score(), []
-    for name, module, _ in attention_steps(predictor.network):
+    for name, module, step in attention_steps(predictor.network):
         if not name.startswith("pool."):
             spread, reach = torch.stack(entropies[name]).mean(0), torch.stack(distances[name]).mean(0)
             for head in range(len(spread)):
-                with switched_off(module, head):
+                with intervening(module, replace={f"heads.{head}": 0}, sites={"heads": Site(step)}):
                     change = {metric: value - baseline[metric] for metric, value in score().items()}
                 distance = None if module.kind == "cross" else float(reach[head])
                 heads.append(Head(module.kind, module.layer, head, float(spread[head]), distance, change))
@@ -98,13 +96,3 @@ def mean_distance(call: AttentionCall, weights: Tensor) -> Tensor:
     offsets = call.visibility.coordinates(keys[first:]) - call.visibility.coordinates(queries[first:])[:, None]
     between = weights[:, first:, first:].abs()
     return ((between * offsets.float().norm(dim=-1)).sum(-1) / between.sum(-1).clamp(min=1e-30)).mean(-1)
-
-
-@contextmanager
-def switched_off(attention: Mixer, head: int) -> Iterator[None]:
-    def silence(_step: nn.Module, _inputs: Any, result: Any) -> Tensor:
-        output = step_output(result)
-        return output.index_fill(1, torch.tensor(head, device=output.device), 0)
-
-    with attention.get_submodule("step").register_forward_hook(silence):
-        yield

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from triptych._support.hardware import full_precision
-from triptych.core.stack import Residual
+from triptych.core.stack import Branch
 from triptych.errors import require
 from triptych.inspection.activations import intervening
 from triptych.inspection.layer_tables import as_lists, by_layer
@@ -100,8 +100,8 @@ def direct_shares(
     with ExitStack() as context:
         for manager in (torch.enable_grad(), full_precision(predictor.device)):
             context.enter_context(manager)
-        for residual in (module for module in network.modules() if isinstance(module, Residual)):
-            context.enter_context(residual.sublayer.register_forward_pre_hook(lambda _, x: (x[0].detach(), *x[1:])))
+        for branch in (module for module in network.modules() if isinstance(module, Branch)):
+            context.enter_context(branch.sublayer.register_forward_pre_hook(lambda _, x: (x[0].detach(), *x[1:])))
         with _FixedScales(), intervening(network, "*", {"*": torch.Tensor.requires_grad_}) as seen:
             logits = predictor.checked(answers.logits(network, inputs)[0])
         stack = _last_stack(seen)

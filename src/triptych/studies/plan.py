@@ -18,7 +18,7 @@ from triptych.evaluation.scorer import Metric
 from triptych.runs.config import Config, parse_config
 from triptych.runs.continuation import check_start
 from triptych.runs.run import Run
-from triptych.runs.shared_start import differences
+from triptych.runs.shared_start import NO_DIFFERENCES, differences, has_other_layers
 from triptych.runs.unused import unused_settings
 from triptych.storage.config_files import flatten, read_config
 from triptych.storage.run_folder import RunFolder
@@ -286,8 +286,11 @@ class Planner:
         layout = str([(name, weight.shape) for name, weight in weights.items() if ".step." not in name])
         earlier = [differences(settings, run.config.settings) for settings in self._layouts.values()]
         self._layouts.setdefault(layout, run.config.settings)
-        # With the baseline's layout, a variant draws the baseline's weights by itself.
-        return run.config.settings["model"]["start_like"] if layout == next(iter(self._layouts)) else earlier
+        if layout != next(iter(self._layouts)):
+            return earlier
+        # With the baseline's layout and the built-in layers, a variant draws the baseline's weights by itself.
+        given = run.config.settings["model"]["start_like"]
+        return given or ([NO_DIFFERENCES] if has_other_layers(run.config.core) else None)
 
 
 def _scored_part(run: Run, split: str) -> str:

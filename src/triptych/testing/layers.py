@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from triptych.core import CoreConfig, KeyValueCache, Visibility
-from triptych.core.mixer import run_mixer
+from triptych.core import CoreConfig, KeyValueCache, State, Visibility
+from triptych.core.mixer import checked_mixer_output
 from triptych.core.steps import run_step
 from triptych.testing.leaks import CAUSAL, Subject
 
@@ -96,16 +96,17 @@ class MixerLayer(Layer):
         return [self.draw(batch, 1, tokens, self.core.width)]
 
     def forward(self, *inputs: Tensor, visibility: Visibility) -> Tensor:
-        return run_mixer(self.module, inputs[0][:, 0], visibility)[:, None]
+        return self._mix(inputs[0][:, 0], visibility, None)[:, None]
 
     def in_pieces(self, *inputs: Tensor, ends: Sequence[int], cache: KeyValueCache | None = None) -> Tensor:
         cache, outputs = cache or KeyValueCache(), []
         for end in ends:
-            outputs.append(
-                run_mixer(self.module, inputs[0][:, 0, cache.length : end], CAUSAL, cache.state(self.module))
-            )
+            outputs.append(self._mix(inputs[0][:, 0, cache.length : end], CAUSAL, cache.state(self.module)))
             cache.length = end
         return torch.cat(outputs, dim=1)[:, None]
 
     def rounded(self, inputs: Sequence[Tensor], *, mixed: bool) -> list[Tensor]:
         return list(inputs) if mixed else super().rounded(inputs, mixed=mixed)
+
+    def _mix(self, x: Tensor, visibility: Visibility, state: State | None) -> Tensor:
+        return checked_mixer_output(self.module, self.module(x, visibility, state=state), x)

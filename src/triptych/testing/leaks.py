@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from triptych._support.hardware import tf32
 from triptych.core import KeyValueCache, Stack, Visibility
-from triptych.core.stack import Residual
+from triptych.core.stack import Branch
 
 SHORT = 12
 CAUSAL = Visibility(causal=True)
@@ -61,7 +61,7 @@ def _stack_leak(stack: Stack, width: int, length: int) -> str | None:
         for training in (False, True):
             stack.train(training)
             # The stack's own dropout cannot leak, but it could hide a leak.
-            for module in [stack.dropout, *(part.after for part in stack.modules() if isinstance(part, Residual))]:
+            for module in [stack.dropout, *(part.after for part in stack.modules() if isinstance(part, Branch))]:
                 module.eval()
             if leak := find_leak(subject, parallel, None if is_built_in else stepwise, [x], cost(tokens), 1e-4):
                 return f"a later token changes an earlier output ({leak}, {mode_of(stack)} at length {tokens})"

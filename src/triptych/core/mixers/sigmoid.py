@@ -13,11 +13,12 @@ from torch import Tensor, nn
 
 from triptych.core.config import CoreConfig
 from triptych.core.multihead import MultiHeadAttention
-from triptych.core.steps import ExplicitAttention
+from triptych.core.steps import ExplicitAttention, hide
 
 
 class SigmoidStep(ExplicitAttention):
-    def weigh(self, scores: Tensor) -> Tensor:
+    def weigh(self, scores: Tensor, mask: Tensor | None) -> Tensor:
+        scores = hide(scores, mask)
         seen = (scores != -torch.inf).sum(-1, keepdim=True).clamp(min=1)
         return (scores - seen.to(scores.dtype).log()).sigmoid()
 
