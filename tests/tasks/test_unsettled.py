@@ -187,6 +187,16 @@ def test_trainings_quotation_marks_settle_those_of_a_split_that_shows_nothing(tm
     assert read(translation(tmp_path))[-1] == ('"Closed."', "Zu.")
 
 
+def test_a_run_reads_new_tables_as_it_read_its_own(configs, tmp_path):
+    own = write_lines(tmp_path / "a.tsv", map("\t".join, [('Sag "nein".', "Say no."), *PAIRS]))
+    flags = "--data.path", own, "--data.source_column=2", "--trainer.max_steps=1", "--model.search.max_length=2"
+    triptych("train", "-c", configs["translation"], *flags, "--run_dir", run := tmp_path / "run")
+    new = write_lines(tmp_path / "b.tsv", ['"Zu."\tClosed.', "Auf.\tOpen."])
+    found = triptych("predict", run, new, "--json")
+    assert (found.objects[0]["row"]["column 1"], "the source in column 2" in found.err) == ('"Zu."', True)
+    triptych("evaluate", run, "--data.path", new)
+
+
 def test_every_line_of_a_tsv_file_gets_a_result(trained, tmp_path):
     lines = ['"big screen', "fine thing", 'size is 27"', "ok then"]
     found = triptych("predict", trained("documents"), write_lines(tmp_path / "a.tsv", ["text", *lines]), "--json")

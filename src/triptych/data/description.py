@@ -14,6 +14,9 @@ from triptych.nn.tokens import OWN_CONTROL, ControlTokens, Template
 class Description:
     """A task's own holds plain values, such as its classes or its image size."""
 
+    reading: dict[str, Any] = field(default_factory=dict, hash=False)
+    """What training's tables settled, so that new ones are read alike."""
+
     @property
     def input_columns(self) -> list[str]:
         """The columns of training, which a table to predict on is expected to have too."""

@@ -221,7 +221,8 @@ class DataModule(PlannedData, Generic[Options, Described]):
             "fingerprint": facts.fingerprint | _vocabulary_fingerprint(folder),
         }
         (folder / _SUMMARY).write_text(json.dumps(summary), encoding="utf-8")
-        (folder / _DESCRIPTION).write_text(json.dumps(asdict(description)), encoding="utf-8")
+        described = asdict(description) | {"reading": reader.reading.settled}
+        (folder / _DESCRIPTION).write_text(json.dumps(described), encoding="utf-8")
 
     def predict_dataloader(self) -> DataLoader[list[Any]]:
         """The inputs of the test split."""

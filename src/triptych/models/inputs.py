@@ -95,9 +95,8 @@ class InputReader:
 
     @cached_property
     def reading(self) -> Reading:
-        return Reading(
-            self.encoding, self.quoting, prefix="--", note=cache(lambda phrase: logger.info(f"Input: {phrase}."))
-        )
+        note = cache(lambda phrase: logger.info(f"Input: {phrase}."))
+        return Reading(self.encoding, self.quoting, dict(self.description.reading), prefix="--", note=note)
 
     def is_table(self, file: Path) -> bool:
         if is_table(file) or self.per_file or not (self.takes_text and is_text_file(file) and file.is_file()):

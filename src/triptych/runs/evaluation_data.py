@@ -125,6 +125,7 @@ class EvaluationData:
     def _new_examples(self, quietly: bool) -> Iterator[Example]:
         reader = self._run.build(self._options).reader(self.description)
         trained = {name: self._stored[name] for name in self._role("column") if self._stored.get(name)}
+        reader.reading.settled |= self.description.reading
         reader.familiar_columns = trained | reader.familiar_columns
         parts, path = reader.source.parts, reader.options.path
         require(parts, f"{path} has no train, validation or test split.")

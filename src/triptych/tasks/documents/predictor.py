@@ -55,7 +55,8 @@ class DocumentInputs(InputReader):
         if self.pair_column:
             second = chosen_columns(table, [self.pair_column], "--pair_column")
             rest = replace(table, columns=[name for name in table.columns if name not in second])
-            names = [*choose_text_columns(table if self.column else rest, self.column, "--column", self.warn), *second]
+            among = table if self.column else rest
+            names = [*choose_text_columns(among, self.column, "--column", self.reading.unsettled), *second]
         else:
             is_familiar = self.column or (data.pair_column and set(data.input_columns) <= set(table.columns))
             names = obvious_pair(table) if data.may_read_pairs and not is_familiar else []

@@ -50,7 +50,7 @@ class ImageInputs(InputReader):
         return NamedImage(place, image) if image else None
 
     def open_table(self, path: Path, section: str | None) -> Table:
-        return with_pictures(super().open_table(path, section))
+        return with_pictures(super().open_table(path, section), reading=self.reading)
 
     def obvious_column(self, table: Table) -> str:
         return self._cells(table).column("--column")

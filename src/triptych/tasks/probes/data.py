@@ -117,7 +117,7 @@ class ProbeData(DataModule[ProbeOptions, ProbeDescription]):
     ) -> tuple[ProbeDescription, dict[str, Any]]:
         probe = reader.probe
         longest = len(probe.draw(np.random.default_rng(0), max(probe.accuracies)))
-        sizes = {"length": probe.length, "symbols": probe.symbols, "max_length": longest}
+        sizes: dict[str, Any] = {"length": probe.length, "symbols": probe.symbols, "max_length": longest}
         description = ProbeDescription(path=self.options.path, **sizes)
         if self.inherited:
             origin = self.inherited.description

@@ -37,7 +37,7 @@ MAX_SENTENCES = 1000
 
 
 class SourceInputs(InputReader):
-    """A table's source is found by its language, and its first column serves if it has no header."""
+    """A table's source is found by its language, or by its place in training if it has no header."""
 
     takes_whole_files, allows_any_suffix = False, True
 
@@ -71,8 +71,10 @@ class SourceInputs(InputReader):
         if found := named or obvious_columns(table, [*TEXT, ["translation"]]):
             return found[0]
         require(not table.has_header, f"{table.name} has the columns {listing(table.columns)}: choose with --column.")
-        logger.warning(f"{table.name} is read without a header, and its first column is translated: see --column.")
-        return table.columns[0]
+        trained = self.reading.settled.get("source")
+        column = trained if trained in table.columns else table.columns[0]
+        self.reading.note(f"no header, and the source in {column} (see --column)")
+        return column
 
 
 class TranslationPredictor(Predictor[TranslatorConfig, TranslationDescription, Translator]):

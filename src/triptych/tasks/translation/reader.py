@@ -172,6 +172,7 @@ class TranslationReader(Reader[TranslationOptions]):
             return self._sides(names, table.name, ordered=True)
         sides = self._unnamed_columns(table)
         self._require_matching_script(table, sides)
+        self.reading.settle("source", sides[0])
         return sides
 
     def _require_matching_script(self, table: Table, sides: tuple[str, str]) -> None:
