@@ -4,7 +4,7 @@ import pytest
 
 from triptych import InputError
 from triptych.data.files.reading import Reading
-from triptych.data.text import MAX_CHARACTERS, read_lines
+from triptych.data.files.text import MAX_CHARACTERS, read_lines
 from triptych.tasks.translation.languages import sentences
 
 LINES = ["plain", "it’s “naïve” – £5 ½ €", "", "Größe"]

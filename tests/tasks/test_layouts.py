@@ -15,7 +15,7 @@ from tests.support import tiny
 from tests.support.commands import triptych
 from tests.support.reading import content, documents, images, language, translation, warnings
 from triptych import InputError
-from triptych.data import text
+from triptych.data.files import text
 from triptych.data.stored_tokenizer import tokenizer_from_json
 from triptych.tasks.images.pixels import load_pixels
 

@@ -10,7 +10,7 @@ from sklearn import metrics
 
 from tests.support import tiny
 from triptych import InputError
-from triptych.data.text import fitting_bleu_tokenizer
+from triptych.data.files.text import fitting_bleu_tokenizer
 from triptych.evaluation.scorer import interval_text
 from triptych.tasks.classification.classes import Classes
 from triptych.tasks.classification.scores import Scores, record_batch

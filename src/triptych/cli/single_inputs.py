@@ -70,7 +70,7 @@ def save_figures(view: Any, paths: Sequence[Path]) -> None:
 
 def _text(given: str, encoding: str | None) -> str:
     from triptych.data.files.kinds import is_table, is_text_file
-    from triptych.data.text import decode_lines, read_document
+    from triptych.data.files.text import decode_lines, read_document
 
     if given == "-":
         return "\n".join(decode_lines(sys.stdin.buffer, "Standard input", encoding or "utf-8"))

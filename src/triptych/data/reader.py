@@ -20,10 +20,10 @@ from triptych.data.files.names import entity_of, leads_several_pairs
 from triptych.data.files.reading import Reading
 from triptych.data.files.split_column import SplitColumn, find_split_column
 from triptych.data.files.table import HeaderHint, Row, Table, columns_meant, match_column, plain
+from triptych.data.files.text import cell_text
 from triptych.data.options import DataOptions, having_role
 from triptych.data.sources import Part, Source, locate
 from triptych.data.splits import draw
-from triptych.data.text import cell_text
 from triptych.errors import InputError, listing, require
 
 _SHOWN = 5

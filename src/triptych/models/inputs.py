@@ -37,8 +37,8 @@ from triptych.data.files.layout import (
 from triptych.data.files.profiles import had_header, is_unnamed, likely_texts, opened
 from triptych.data.files.reading import Reading
 from triptych.data.files.table import HeaderHint, Table, plain
+from triptych.data.files.text import decode_lines, join_fields, read_document, read_lines
 from triptych.data.files.writers import Formatted
-from triptych.data.text import decode_lines, join_fields, read_document, read_lines
 from triptych.errors import InputError, listing, require
 
 logger = logging.getLogger(__name__)

@@ -10,10 +10,10 @@ from typing import Any, Literal, TypeVar
 from triptych._support import atomic
 from triptych.data.corpus import Corpus, encode_texts
 from triptych.data.description import Described
+from triptych.data.files.text import Warn
 from triptych.data.marks import digest, folded
 from triptych.data.module import DataModule
 from triptych.data.options import MAX_LENGTH, DataOptions, option
-from triptych.data.text import Warn
 from triptych.data.tokenizer import MAX_VOCABULARY, SMALLEST_VOCABULARY, TOKENIZER_FILE, Tokenizer
 from triptych.errors import require, require_range
 from triptych.nn.generation import NO_RULES, Generation

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from triptych.data.files.profiles import as_typed, is_unnamed, likely_texts, profiles, shown
 from triptych.data.files.table import HeaderHint, Table, match_column, plain
-from triptych.data.text import Warn
+from triptych.data.files.text import Warn
 from triptych.errors import InputError, listing, require
 
 TEXT = [

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from triptych.data.files.reading import Reading
 from triptych.data.files.table import SAMPLE_ROWS, HeaderHint, Record, Table, find_header, grid_table
-from triptych.data.text import MAX_CHARACTERS, read_lines
+from triptych.data.files.text import MAX_CHARACTERS, read_lines
 from triptych.errors import InputError
 
 csv.field_size_limit(MAX_CHARACTERS)

@@ -10,7 +10,7 @@ from triptych.data.files.kinds import IMAGE_SUFFIXES, WORKBOOKS, is_table, is_te
 from triptych.data.files.reading import Reading
 from triptych.data.files.records import json_sections, open_json
 from triptych.data.files.table import HeaderHint, Row, Table
-from triptych.data.text import read_lines
+from triptych.data.files.text import read_lines
 from triptych.errors import require
 
 _LABEL = re.compile(r"(?<!\S)__label__(\S+)\s*")

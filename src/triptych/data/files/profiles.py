@@ -11,7 +11,7 @@ from typing import Any
 
 from triptych.data.files.reading import Reading
 from triptych.data.files.table import HeaderHint, Table, plain
-from triptych.data.text import cell_text
+from triptych.data.files.text import cell_text
 from triptych.errors import listing
 
 _ROWS, _MOST_CATEGORIES = 2000, 1000

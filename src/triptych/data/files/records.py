@@ -8,7 +8,7 @@ from typing import Any
 from triptych.data.files.kinds import suffix_of
 from triptych.data.files.reading import Reading
 from triptych.data.files.table import Row, Table, plain, unique_names
-from triptych.data.text import Unended, read_lines
+from triptych.data.files.text import Unended, read_lines
 from triptych.errors import InputError, listing, require
 
 MAX_JSON_CHARACTERS = 1_000_000_000

@@ -9,7 +9,7 @@ from typing import Any
 from triptych.data.files.layout import split_of_value
 from triptych.data.files.names import words
 from triptych.data.files.table import Row, Table, match_column
-from triptych.data.text import cell_text
+from triptych.data.files.text import cell_text
 from triptych.errors import InputError, listing, require
 
 OPTION = "--data.split_column"

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from triptych.data.files.reading import Reading
-from triptych.data.text import cell_text
+from triptych.data.files.text import cell_text
 from triptych.errors import listing, require
 
 SAMPLE_ROWS = 200

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any, BinaryIO
 
 from triptych._support.terminal import printable
-from triptych.data.text import cell_text
+from triptych.data.files.text import cell_text
 from triptych.errors import require
 
 logger = logging.getLogger(__name__)

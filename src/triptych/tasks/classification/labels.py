@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
-from triptych.data.text import Warn, cell_text
+from triptych.data.files.text import Warn, cell_text
 from triptych.errors import InputError, listing
 from triptych.tasks.classification.classes import Label, label_key
 from triptych.tasks.classification.numbers import decimal_mark, is_number, number, plainly_has_points, unit_of

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from triptych.data.text import cell_text
+from triptych.data.files.text import cell_text
 
 _MOST_FRACTIONS, _MOST_RATINGS, _MOST_CODES = 10, 21, 100
 _WITH_A_UNIT = re.compile(r"[^\d]{0,4}\d[\d.,'’\s]*[^\d]{0,8}")

@@ -18,10 +18,10 @@ from triptych.data.files.kinds import is_table, refuse_unsupported
 from triptych.data.files.layout import data_entries, dot_folders, folder_split, require_shards, walk, without_companions
 from triptych.data.files.names import groups_in_path
 from triptych.data.files.table import Row, Table, plain
+from triptych.data.files.text import cell_text
 from triptych.data.options import USUAL_FRACTION, having_role, option
 from triptych.data.reader import Example
 from triptych.data.sources import Part, Source, locate
-from triptych.data.text import cell_text
 from triptych.errors import InputError, listing, require, require_range
 from triptych.tasks.classification.classes import Classes, Label, label_key
 from triptych.tasks.classification.labels import LabelSet

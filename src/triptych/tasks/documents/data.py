@@ -15,6 +15,7 @@ from triptych.data.corpus import Corpus, CorpusFacts, TokenStore, percentiles, w
 from triptych.data.files import columns
 from triptych.data.files.kinds import is_text_file
 from triptych.data.files.table import HeaderHint, Row, Table, columns_meant
+from triptych.data.files.text import join_fields, read_document
 from triptych.data.loader import Batch
 from triptych.data.marks import unordered
 from triptych.data.module import Length
@@ -22,7 +23,6 @@ from triptych.data.options import option
 from triptych.data.plan import ExamplePlan
 from triptych.data.reader import Example
 from triptych.data.sources import Source
-from triptych.data.text import join_fields, read_document
 from triptych.errors import InputError, listing, require, require_range
 from triptych.nn.tokens import Tokens, both_ends
 from triptych.tasks.classification.reader import ClassificationOptions, ClassificationReader

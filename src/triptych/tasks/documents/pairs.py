@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from triptych.data.text import join_fields
+from triptych.data.files.text import join_fields
 from triptych.errors import require
 from triptych.nn.tokens import ControlTokens, Tokens
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from triptych._support.hardware import full_precision
 from triptych.data.files.columns import PAIRS, choose_text_columns, chosen_columns, header_hint, obvious_pair
 from triptych.data.files.table import HeaderHint, Table, match_column
-from triptych.data.text import join_fields, read_document
+from triptych.data.files.text import join_fields, read_document
 from triptych.data.tokenizer import Tokenizer
 from triptych.errors import InputError, listing, require
 from triptych.models.inputs import InputReader

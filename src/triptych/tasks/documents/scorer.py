@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from triptych.data.text import fitting_bleu_tokenizer
+from triptych.data.files.text import fitting_bleu_tokenizer
 from triptych.errors import InputError
 from triptych.runs.evaluation_data import EvaluationData
 from triptych.tasks.classification.classes import Classes, decide

@@ -10,7 +10,7 @@ from typing import Any
 from triptych.data.files import columns
 from triptych.data.files.layout import entries, folder_split, split_named
 from triptych.data.files.table import Table
-from triptych.data.text import cell_text
+from triptych.data.files.text import cell_text
 from triptych.errors import InputError
 from triptych.tasks.images.pixels import ImageSource, is_image_file
 

@@ -17,12 +17,12 @@ from triptych.data.files.kinds import is_table, is_text_file, refuse_unsupported
 from triptych.data.files.layout import data_entries, entries, innermost, is_paperwork, require_shards, walk
 from triptych.data.files.profiles import opened
 from triptych.data.files.table import SAMPLE_ROWS, Table, columns_meant
+from triptych.data.files.text import Unended, checked_text, join_fields, read_lines
 from triptych.data.loader import Batch
 from triptych.data.options import option
 from triptych.data.plan import ExamplePlan, Shard, evaluation_shards
 from triptych.data.reader import Example, Group, Reader
 from triptych.data.sources import Source, fetched, locate
-from triptych.data.text import Unended, checked_text, join_fields, read_lines
 from triptych.errors import require, require_range
 from triptych.tasks.language_model.model import LanguageModelDescription, inputs_and_targets, pack
 from triptych.tasks.text import TextDataModule, TextOptions

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from triptych.data.text import checked_text
+from triptych.data.files.text import checked_text
 from triptych.data.tokenizer import Tokenizer
 from triptych.errors import require
 from triptych.models.answers import Answers

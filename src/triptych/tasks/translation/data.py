@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from triptych.data.corpus import Corpus, CorpusFacts, TokenStore, percentiles, write_tokens
+from triptych.data.files.text import fitting_bleu_tokenizer
 from triptych.data.loader import Batch
 from triptych.data.marks import digest, folded, unordered
 from triptych.data.plan import TokenPlan
 from triptych.data.reader import Example
-from triptych.data.text import fitting_bleu_tokenizer
 from triptych.data.tokenizer import Tokenizer
 from triptych.errors import require
 from triptych.nn.tokens import pad

@@ -12,7 +12,7 @@ from triptych.data.files.archives import open_binary
 from triptych.data.files.kinds import suffix_of
 from triptych.data.files.reading import Reading
 from triptych.data.files.table import Row, Table, plain
-from triptych.data.text import Warn, read_lines
+from triptych.data.files.text import Warn, read_lines
 from triptych.errors import InputError, require
 
 SUFFIXES = (".sgm", ".sgml", ".xml")

@@ -13,7 +13,7 @@ import torch
 from triptych.data.files.columns import TEXT, obvious_columns
 from triptych.data.files.kinds import is_table, suffix_of
 from triptych.data.files.table import HeaderHint, Table
-from triptych.data.text import one_line
+from triptych.data.files.text import one_line
 from triptych.data.tokenizer import Tokenizer
 from triptych.errors import InputError, listing, require
 from triptych.models.answers import Answers

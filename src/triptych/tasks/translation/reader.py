@@ -14,10 +14,10 @@ from triptych.data.files.archives import is_archive, plain_name
 from triptych.data.files.kinds import is_table, refuse_unsupported, suffix_of
 from triptych.data.files.layout import data_entries, require_shards
 from triptych.data.files.table import HeaderHint, Table, plain
+from triptych.data.files.text import fitting_bleu_tokenizer, one_line, read_lines
 from triptych.data.options import option
 from triptych.data.reader import Example, Reader
 from triptych.data.sources import Part, Source, fetched, locate
-from triptych.data.text import fitting_bleu_tokenizer, one_line, read_lines
 from triptych.errors import InputError, listing, require, require_range
 from triptych.tasks.text import TextOptions
 from triptych.tasks.translation import markup
