@@ -1,4 +1,4 @@
-"""Records a recipe's run under docs/results/, and writes the results page's table and plot from what is there.
+"""Records a recipe's run under docs/results/, and writes the results page's table, its plot and the README's copy anew.
 
 python -m benchmarks.recipes [--add PRESET RUN --hardware "two cores of ..."]
 """
@@ -124,7 +124,7 @@ def _read_csv(path: Path) -> list[dict[str, str]]:
 
 
 def full_table(records: list[Record]) -> str:
-    header = "data", "test", "95% interval", "reference", "parameters", "epochs", "minutes", "hardware", "command"
+    header = "data", "test", "95% interval", "reference", "parameters", "epochs", "minutes", "hardware", "preset"
     rows = [
         (
             f"[{record.recipe.data}](results/{record.preset})",
@@ -135,7 +135,7 @@ def full_table(records: list[Record]) -> str:
             f"{training['epochs']:.3g}",
             f"{training['seconds'] / 60:.0f}",
             record.results["hardware"],
-            f"`triptych train --config {record.preset}.yaml`",
+            f"`{record.preset}.yaml`",
         )
         for record in records
     ]
@@ -148,12 +148,11 @@ def headline_table(records: list[Record]) -> str:
             f"`{record.preset}.yaml`",
             record.recipe.data,
             f"**{record.score:.{record.unit.decimals}f}{record.unit.suffix}**",
-            f"{record.results['training']['epochs']:.3g}",
             record.references,
         )
         for record in records
     ]
-    return _markdown(("`--config`", "data", "test", "epochs", "reference"), rows)
+    return _markdown(("`--config`", "data", "test", "reference"), rows)
 
 
 def _markdown(header: tuple[str, ...], rows: list[Any]) -> str:

@@ -1,4 +1,4 @@
-"""Writes docs/verdicts.md, its figures and the README's summary from the records in docs/results/verdicts/.
+"""Writes docs/verdicts.md and its figures from the records in docs/results/verdicts/.
 
 python -m benchmarks.verdicts [--add runs/bench/report.json --hardware "two cores of ..."] [--costs]
 """
@@ -21,13 +21,14 @@ from triptych.studies.cost import Cost, measure_costs
 from triptych.studies.formats import escaped, markdown_table
 from triptych.studies.mechanisms import CONTROL, known_mechanisms
 from triptych.studies.records import Record
-from triptych.studies.report import MARKS, Report, Table, shown
+from triptych.studies.report import Report, Table, shown
 from triptych.studies.statistics import LEVEL, estimate, p_value
 from triptych.studies.suite import Suite
 from triptych.studies.verdicts import WITHIN_NOISE, rematches_due
 from triptych.views.canvas import as_bytes
 
 ROOT = Path(__file__).parents[1]
+PAGE = ROOT / "docs" / "verdicts.md"
 RECORDS = ROOT / "docs" / "results" / "verdicts"
 WITHDRAWN = {(name, task) for name in ("gla", "mamba2", "gated_delta") for task in ("recall", "selective_copy")}
 """The quick suite stops these runs while they are still learning, so their scores are neither stored nor shown."""
@@ -37,16 +38,6 @@ _WHY_WITHDRAWN = (
 )
 _GENERATED = re.compile(r"(?s)(?<=<!-- written by benchmarks/verdicts.py -->\n)(?:(?!<!-- end -->).)*")
 _SAME_RUN = ("examples", "parameters", "changes")
-_SUMMARY = {
-    "recall, 16 pairs": ("recall", "accuracy", "{:.0%}"),
-    "64 pairs": ("recall", "accuracy_4x", "{:.0%}"),
-    "parity, 4× length": ("parity", "accuracy_4x", "{:.0%}"),
-    "text, loss": ("language_model", "loss", "{:.2f}"),
-    "4× length": ("language_model", "loss_4x", "{:.2f}"),
-    "translation, BLEU": ("translation", "bleu", "{:.0f}"),
-    "ListOps": ("documents", "accuracy", "{:.0%}"),
-    "images": ("images", "accuracy", "{:.1%}"),
-}
 
 
 @dataclass
@@ -197,23 +188,13 @@ _SEEN = (
 )
 
 
-def summary(report: Report) -> str:
-    cells = {(row.record.label, row.record.config, row.measure.name): row for row in report.comparisons}
-
-    def cell(label: str, task: str, metric: str, form: str) -> str:
-        row = cells.get((label, task, metric))
-        return f"{form.format(row.score.mean)} {MARKS.get(row.corrected_verdict, '')}" if row and row.score else ""
-
-    rows = [[label, *(cell(label, *column) for column in _SUMMARY.values())] for label in report.labels]
-    return f"{markdown_table(Table('', ['', *_SUMMARY], rows))}\n\n{_WHY_WITHDRAWN}\n"
-
-
-def page(stored: dict[str, Stored], report: Report) -> str:
+def generated_part(stored: dict[str, Stored], report: Report) -> str:
     parts = [_WHY_WITHDRAWN]
     if missing := [f"`{name}`" for name in known_mechanisms() if name not in stored]:
         parts.append(f"Not measured yet: {', '.join(missing)}.")
     for table in [Findings(stored).table(), *report.overviews, sensitivity(report), *report.cost_tables]:
-        parts += [f"## {table.title}", markdown_table(table), *map(escaped, table.notes)]
+        new_notes = [note for note in map(escaped, table.notes) if note not in parts]
+        parts += [f"## {table.title}", markdown_table(table), *new_notes]
     parts.append("## Curves")
     parts += [f"{caption}\n\n![](images/verdicts{name}.png)" for name, (caption, _) in report.figures.items() if name]
     machines = dict.fromkeys(
@@ -226,11 +207,10 @@ def page(stored: dict[str, Stored], report: Report) -> str:
     return "\n\n".join(parts) + "\n"
 
 
-def pages(stored: dict[str, Stored]) -> dict[Path, str]:
-    """Each page as it should be."""
-    report = as_report(stored)
-    texts = {ROOT / "docs" / "verdicts.md": page(stored, report), ROOT / "README.md": summary(report)}
-    return {path: _GENERATED.sub(lambda _, text=text: text, path.read_text("utf-8")) for path, text in texts.items()}
+def page(stored: dict[str, Stored]) -> str:
+    """Gives the page's text, with the part between its markers written anew."""
+    text = generated_part(stored, as_report(stored))
+    return _GENERATED.sub(lambda _: text, PAGE.read_text("utf-8"))
 
 
 def main() -> None:
@@ -249,8 +229,7 @@ def main() -> None:
     if options.costs:
         measure(read_stored())
     report = as_report(stored := read_stored())
-    for path, text in pages(stored).items():
-        path.write_text(text, encoding="utf-8")
+    PAGE.write_text(page(stored), encoding="utf-8")
     for name, (_, figure) in report.figures.items():
         if name:
             (ROOT / "docs" / "images" / f"verdicts{name}.png").write_bytes(as_bytes(figure, dpi=100, trim=False))

@@ -9,12 +9,11 @@ from triptych.studies.report import Report
 from triptych.studies.verdicts import compare, rematches_due
 
 
-def test_the_pages_say_what_the_records_do():
+def test_the_page_says_what_the_records_do():
     stored = verdicts.read_stored()
     report = verdicts.as_report(stored)
     assert rematches_due(report.records, report.withdrawn) == []
-    for path, text in verdicts.pages(stored).items():
-        assert path.read_text(encoding="utf-8") == text
+    assert verdicts.PAGE.read_text(encoding="utf-8") == verdicts.page(stored)
 
 
 @pytest.mark.parametrize("task", ["language_model", "translation", "documents", "images"])
