@@ -109,8 +109,9 @@ class Checkpoints(Callback):
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
         # To save or load an optimiser that has no state yet, FSDP2 makes it take an empty step, which Adam would count.
-        for optimizer in self._stateless if not trainer.global_step else []:
-            optimizer.state.clear()
+        if not trainer.global_step:
+            for optimizer in self._stateless:
+                optimizer.state.clear()
         self._started_at = self._saved_at = time.monotonic()
         self._batches_per_epoch = int(trainer.num_training_batches)
         set_stop_handler(self.stop)  # Lightning's own handler can hang DDP.
@@ -177,7 +178,7 @@ class Checkpoints(Callback):
         return self.is_out_of_time
 
     def _rank(self, metrics: dict[str, float]) -> tuple[float, float]:
-        """Higher is better. The loss breaks ties, which a small split has many of."""
+        """Gives a key by which higher is better. The loss breaks ties, which a small split has many of."""
         score = metrics[self.monitor.name] * (1 if self.monitor.higher_is_better else -1)
         return -math.inf if math.isnan(score) else score, -metrics.get("loss", 0)
 
@@ -200,7 +201,7 @@ class Checkpoints(Callback):
 
 
 def read_checkpoint(path: Path, *, lazily: bool = False, verify: bool = True) -> dict[str, Any]:
-    """Tensors and plain values only. Read `lazily`, the tensors stay on disk. To `verify` them takes a pass."""
+    """Loads only tensors and plain values. `lazily` leaves the tensors on disk, and `verify` checks their CRCs."""
     try:
         if verify:
             require_whole_archive(path)

@@ -138,7 +138,7 @@ def check_after_training(
 
 
 def check_changed_model(module: TaskModule[Any, Any]) -> None:
-    """For a trained model that has been given code of the user's, and is about to be scored."""
+    """Checks a trained model that has been given code of the user's, before it is scored."""
     check_plugins(module)
     leaks = network_leaks(module.network, _length(module), module.device)
     for name, text in _broken_invariants(module, module.network, _length(module)):
@@ -146,8 +146,8 @@ def check_changed_model(module: TaskModule[Any, Any]) -> None:
             leaks.append(f"{name} breaks {text}")
         else:
             logger.warning(f"{name} breaks {text}. Its scores may not mean what they seem to.")
-    for leak in leaks[:1]:
-        message = f"The model leaks the future, so its scores measure no prediction: {leak}."
+    if leaks:
+        message = f"The model leaks the future, so its scores measure no prediction: {leaks[0]}."
         require(
             module.config.core.attention.allow_leak,
             f"{message} Mend it, or set --model.core.attention.allow_leak true.",
@@ -158,10 +158,12 @@ def check_changed_model(module: TaskModule[Any, Any]) -> None:
 def _batch_leaks(
     trainer: Trainer, module: TaskModule[Any, Any], data: PlannedData, networks: dict[str, nn.Module]
 ) -> list[str]:
-    """Of each task's network on its first batch. The built-in networks have tests of their own."""
+    """Tests each task's network on its first batch. The built-in networks have tests of their own."""
     device, leaks = trainer.strategy.root_device, list[str]()
     precision = {"bf16": torch.bfloat16, "16": torch.float16}.get(trainer.precision.partition("-")[0], torch.float32)
-    for task, network in networks.items() if code_in(module.spec.stored | {"model": asdict(module.config)}) else []:
+    if not code_in(module.spec.stored | {"model": asdict(module.config)}):
+        return leaks
+    for task, network in networks.items():
         if key := (member := module.members[task]).causal_key:
             shard = next(data.members[task].plan.shards(data.seed, 0, rank=0, ranks=trainer.world_size))
             with own_randomness():
@@ -187,12 +189,12 @@ def _with_leaks(findings: Findings, leaks: list[str], folder: RunFolder) -> Find
 
 
 def _users(network: nn.Module) -> list[Mixer]:
-    """The layers that have the user's step."""
+    """Finds the layers that have the user's step."""
     return [part for part in network.modules() if isinstance(part, Mixer) and getattr(part, "has_own_step", False)]
 
 
 def _broken_invariants(module: TaskModule[Any, Any], network: nn.Module, length: int) -> list[tuple[str, str]]:
-    """Of the user's step and mixers, each with its name."""
+    """Checks the user's step and mixers, and gives each failure with the name of its class."""
     core = module.config.core
     checked: list[tuple[Any, dict[str, Any], list[Any]]] = []
     if core.attention.source:
@@ -208,5 +210,5 @@ def _broken_invariants(module: TaskModule[Any, Any], network: nn.Module, length:
 
 
 def _length(module: TaskModule[Any, Any]) -> int:
-    """The most tokens in a text of this run."""
+    """Gives the most tokens in a text of this run."""
     return max(getattr(member.description, "max_length", 0) for member in module.members.values()) or SHORT

@@ -155,7 +155,7 @@ def _work(folder: RunFolder) -> list[Path]:
 
 
 def _in_the_way(folder: RunFolder, settings: dict[str, Any]) -> list[Path]:
-    """What lies where the run must write, and is not a run's. Pictures and examples can take other names instead."""
+    """Finds others' files where the run must write. Its pictures and examples can take other names instead."""
     is_new, root = not folder.config.is_file(), folder.path.resolve()
     sources = [Path(path) for key, path in flatten(settings["data"]).items() if path and key.split(".")[-1] == "path"]
     is_tuned = bool(settings["model"].get("pretrained"))

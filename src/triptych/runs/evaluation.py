@@ -23,7 +23,7 @@ _EXAMPLES_AT_ONCE = 1024
 
 
 def build_scorer(data: EvaluationData, batch_size: int | None = None, **options: Any) -> Scorer[Any, Any]:
-    """An option that could have no effect is refused."""
+    """Builds the model's scorer, and refuses an option that could have no effect."""
     predictor, kind = data.predictor, data.predictor.spec.scorer_for(data.predictor.description)
     require(batch_size is None or batch_size >= 1, "--batch_size must be at least 1.")
     for name in options:
@@ -38,7 +38,7 @@ def build_scorer(data: EvaluationData, batch_size: int | None = None, **options:
 
 
 def evaluate_model(scorer: Scorer[Any, Any], data: EvaluationData) -> dict[str, Any]:
-    """Its metrics with their intervals and whatever else the task reports, in the shape of results.json."""
+    """Gives the metrics, their intervals and whatever else the task reports, in the shape of results.json."""
     records = _records(scorer, data.noting_groups(scorer.prepare(data.counting_overlap(data.examples()))))
     require(records, f"{data.facts['path']} holds no examples to score.")
     evaluation, report = scorer.evaluation(records), scorer.report(records, data)
@@ -50,8 +50,8 @@ def evaluate_model(scorer: Scorer[Any, Any], data: EvaluationData) -> dict[str, 
         logger.warning(f"With so few {unit}, the intervals are narrower than the real uncertainty.")
     changing = {name: value for name, value in scorer.chosen.items() if name != "no_baseline"}
     leaks = data.folder.read_findings().get("leaks", [])
-    for leak in leaks[:1]:
-        logger.warning(f"The model leaks the future, so these scores measure no prediction: {leak}.")
+    if leaks:
+        logger.warning(f"The model leaks the future, so these scores measure no prediction: {leaks[0]}.")
     return {
         "format": FORMAT,
         "task": scorer.predictor.task,
@@ -71,7 +71,7 @@ def evaluate_model(scorer: Scorer[Any, Any], data: EvaluationData) -> dict[str, 
 def _compared(
     scorer: Scorer[Any, Any], records: list[Any], metrics: dict[str, float], data: EvaluationData
 ) -> dict[str, Any]:
-    """With the unchanged model. Both are scored on the same resamples, so what they share is no noise."""
+    """Compares with the unchanged model. Both get the same resamples, so what they share adds no noise."""
     logger.info("Scoring the unchanged model.")
     other = type(scorer)(data.unchanged, scorer.batch_size, **scorer.chosen)
     other.predictor.warns, other.added_metrics = False, scorer.added_metrics
@@ -93,7 +93,7 @@ def _compared(
 
 
 def sample_examples(data: EvaluationData, count: int) -> list[Example]:
-    """The same random ones each time, and never more than `count` in memory."""
+    """Draws the same random examples each time, and never holds more than `count` of them."""
     generator, kept = random.Random(0), list[Example]()
     for seen, example in enumerate(data.examples()):
         if seen < count:
@@ -105,7 +105,7 @@ def sample_examples(data: EvaluationData, count: int) -> list[Example]:
 
 
 def survey(scorer: Scorer[Any, Any], examples: list[Example]) -> tuple[list[Head], dict[str, float]]:
-    """Each head's statistics and what is lost without it, and the scorer's headline metrics with every head on."""
+    """Measures each head and what is lost without it. It also gives the headline metrics with every head on."""
     logger.info(f"Scoring {len(examples):,} examples once for each head.")
     prepared = list(scorer.prepare(examples))
 

@@ -82,7 +82,7 @@ class EvaluationData:
         yield from data.examples(data.corpus.splits[self.own_split])
 
     def counting_overlap(self, examples: Iterable[Example]) -> Iterator[Example]:
-        """Passes them on. At their end, it says how many the run was trained on, and notes that under `overlap`."""
+        """Yields the examples, and then says how many of them the run was trained on, also under `overlap`."""
         training, unknown, overlap, count = None, "", 0, 0
         for count, example in enumerate(examples, 1):
             if count == 1:  # Not before, so that a fault in the examples is reported at once.
@@ -108,7 +108,7 @@ class EvaluationData:
         return bool(is_copy or (self.own.is_running_text and training.holds_part_of(example.input)))
 
     def noting_groups(self, examples: Iterable[Example]) -> Iterator[Example]:
-        """Passes them on, and sets `groups` at their end."""
+        """Yields the examples, and then sets `groups`."""
         groups, classes = Groups(), getattr(self.description, "classes", None)
         for example in examples:
             groups.add(example, has_classes=bool(classes and not classes.scale))
@@ -165,7 +165,7 @@ class EvaluationData:
 
 
 def with_description(predictor: Model, changes: dict[str, Any]) -> Model:
-    """The same weights, under a description with these changes."""
+    """Gives a predictor with the same weights, under a description with these changes."""
     if not changes:
         return predictor
     config, trained, adjusted = predictor.config, predictor.description.longest, copy.copy(predictor)

@@ -72,7 +72,7 @@ def _is_srun_step() -> bool:
 
 
 def _with_own_gpus(visible: int, tasks: int, started_nodes: int, devices: Any, nodes: int) -> Layout:
-    """For tasks that see fewer GPUs than their node has tasks, as under --gpus-per-task=1."""
+    """Lays out tasks that see fewer GPUs than their node has tasks, as under --gpus-per-task=1."""
     per_node = tasks // started_nodes
     way_out = f"ask SLURM for --gpus-per-node={per_node}, without --gpus-per-task or --gpu-bind"
     is_bound = "SLURM_GPUS_PER_TASK" in os.environ or int(os.environ.get("SLURM_GPUS_ON_NODE", 0)) >= per_node

@@ -161,7 +161,7 @@ class RunLogger(WandbLogger):
         self._log("tables and pictures", media, step)
 
     def log_sample_picture(self, name: str, picture: Image.Image, step: int) -> None:
-        """For one that shows the user's data."""
+        """Logs a picture that shows the user's data."""
         import wandb
 
         if self.config.samples:

@@ -33,7 +33,7 @@ def model_files(folder: RunFolder) -> list[Path]:
 
 
 def best_checkpoint(folder: RunFolder, *, verify: bool = False) -> dict[str, Any] | None:
-    """One that holds the best weights. Unless asked to `verify` them, it reads none."""
+    """Finds a checkpoint with the best weights. It reads them only if it is asked to `verify` them."""
     for path in (folder.best_checkpoint, folder.last_checkpoint):
         with contextlib.suppress(InputError):
             checkpoint = read_checkpoint(path, lazily=True, verify=verify)
@@ -59,7 +59,7 @@ def _module_of(checkpoint: dict[str, Any], config: Config, data: PlannedData) ->
 
 
 def _model_weights(checkpoint: dict[str, Any], config: Config, data: PlannedData) -> dict[str, torch.Tensor]:
-    """As model/ holds them: with any adapters merged."""
+    """Gives the weights as model/ holds them, with any adapters merged."""
     if not config.settings["model"].get("lora", {}).get("rank"):
         return _evaluated_weights(checkpoint)
     return _module_of(checkpoint, config, data).predictor().network.state_dict()

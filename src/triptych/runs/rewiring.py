@@ -25,7 +25,7 @@ PREFIX = "--model.core."
 
 
 def split_flags(overrides: Sequence[str]) -> tuple[list[str], list[str]]:
-    """Those of the core, each with its value, and the others."""
+    """Separates the core's flags, each with its value, from the others."""
     core, others = list[str](), list[str]()
     current = others
     for word in overrides:
@@ -35,7 +35,7 @@ def split_flags(overrides: Sequence[str]) -> tuple[list[str], list[str]]:
 
 
 def rewired(predictor: Model, name: str, flags: Sequence[str]) -> tuple[Model, dict[str, Any]]:
-    """A copy with the same weights wherever they fit, and the settings that have changed."""
+    """Gives a copy with the same weights wherever they fit, and the settings that have changed."""
     spec, old = predictor.spec, predictor.config
     config = parse_config([spec.stored | {"model": {"core": asdict(old.core)}}], flags)
     before, after = (flatten({"core": asdict(core)}) for core in (old.core, config.core))

@@ -130,7 +130,7 @@ def _accelerator(chosen: Any, layout: Layout) -> Any:
 
 
 def _lacks_nccl(accelerator: Any) -> bool:
-    """As on Windows."""
+    """CUDA builds for Windows have no NCCL."""
     return (
         accelerator == "cuda" and torch.cuda.is_available() and not (dist.is_available() and dist.is_nccl_available())
     )

@@ -153,7 +153,7 @@ RULES = [
 
 
 def unused_settings(config: Config, data: PlannedData) -> dict[str, Rule]:
-    """Those that the user's flags or own configs moved off their default in vain. `data` is the task's."""
+    """Finds the settings that the user's flags or own configs changed, and that have no effect."""
     settings, defaults = flatten(config.settings), flatten(config.defaults)
     members, found = data.members, {}
     for key in settings:

@@ -176,7 +176,7 @@ def _write_identity(folder: RunFolder, identity: dict[str, Any]) -> None:
 
 
 def _why_offline(mode: str) -> str | None:
-    """None if the run can be online."""
+    """Gives the reason why the run cannot be online, or None if it can."""
     import wandb
 
     if mode == "offline" or os.environ.get("WANDB_MODE") in ("offline", "dryrun"):

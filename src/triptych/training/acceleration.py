@@ -19,7 +19,7 @@ _BATCHES_BETWEEN_RELEASES = 50
 
 
 def compile_training(model: nn.Module, **options: Any) -> None:
-    """Weight names stay the same. Decoding, with its cache, and attention's hooks never meet the compiled graph."""
+    """Compiles the forward pass of training alone, so that decoding and attention's hooks stay eager."""
     eager, compiled = model.forward, torch.compile(model.forward, **options)
     model.forward = lambda *inputs, **named: (compiled if model.training else eager)(*inputs, **named)  # type: ignore[method-assign]
 
@@ -78,7 +78,7 @@ def gather_weights(network: nn.Module) -> dict[str, Tensor]:
 
 
 def without_weights(network: nn.Module) -> nn.Module:
-    """A copy whose parameters take no memory, to load a state into later."""
+    """Makes a copy whose parameters take no memory, to load a state into later."""
     empty = {id(weight): nn.Parameter(weight.to("meta"), weight.requires_grad) for weight in network.parameters()}
     copied = copy.deepcopy(network, empty)
     for part in copied.modules():
@@ -92,7 +92,7 @@ def gather(tensor: Tensor) -> Tensor:
 
 
 def shard_of(tensor: Tensor, like: Any) -> Tensor:
-    """Of a tensor that every rank has whole, the part that this rank holds of `like`."""
+    """Cuts a tensor that every rank has whole down to the shard that this rank holds of `like`."""
     if not hasattr(like, "full_tensor"):
         return tensor
     from torch.distributed.tensor import distribute_tensor
@@ -118,7 +118,7 @@ def _blocks(network: nn.Module) -> list[Block]:
 
 
 class ReuseMemory(Callback):
-    """For a CPU. Batches of ever-changing shapes fragment the heap, so its free pages are handed back now and then."""
+    """Hands the CPU's free pages back now and then, since batches of ever-changing shapes fragment the heap."""
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
         keep_all_freed_memory()

@@ -29,7 +29,7 @@ _ADDITIONS = {"short_convolution": r"self_attention\.convolution\.", "gated_outp
 
 
 def open_origin(name: str, task: str, run: RunFolder | None = None, *, trust_code: bool = True) -> StoredModel:
-    """A run that has a checkpoint has its own copy. That lacks the weights, unless the checkpoints do."""
+    """Opens the model to start from. A resumed run has its own copy, which holds weights only under LoRA."""
     is_resumed = run and run.last_checkpoint.is_file() and run.config.is_file()
     stored = flatten(read_config(run.config)) if run and is_resumed else {}
     if run and stored.get("model.pretrained") == name:
@@ -52,7 +52,7 @@ def open_origin(name: str, task: str, run: RunFolder | None = None, *, trust_cod
 
 
 def inherited_settings(origin: StoredModel, data: Any) -> dict[str, Any]:
-    """A layer of config that turns the settings so far, of which `data` is the data section, into the origin's."""
+    """Gives the settings that a run takes from its origin. `data` is the run's data section so far."""
     model, description = asdict(origin.config), origin.description
     for key in _THE_RUNS_OWN:
         del model["core"][key.removeprefix("core.")]
@@ -65,7 +65,7 @@ def inherited_settings(origin: StoredModel, data: Any) -> dict[str, Any]:
 
 
 def check_origin(name: str, origin: StoredModel, model: Any, data: Any) -> None:
-    """Another number of heads, say, would fit the same weights and quietly ruin them."""
+    """Refuses settings that differ from the origin's. Another number of heads would fit its weights, and ruin them."""
     ours = flatten(asdict(model))
     for key, theirs in flatten(asdict(origin.config)).items():
         require(
@@ -84,7 +84,7 @@ def may_change(key: str, trained: Any) -> bool:
 
 
 def new_parts(trained: CoreConfig, core: CoreConfig) -> list[str]:
-    """Patterns for the names of weights that `core` brings into a model, or that it puts to another use."""
+    """Gives patterns for the names of weights that `core` brings into a model, or that it puts to another use."""
 
     def mixer(config: CoreConfig, layer: int) -> object:
         entry = config.mixers[layer % len(config.mixers)]
@@ -105,7 +105,7 @@ def may_be_new(name: str, parts: Sequence[str] = ()) -> bool:
 def fitting_weights(
     name: str, weights: dict[str, Tensor], fresh: dict[str, Tensor], parts: Sequence[str], *, may_grow: bool
 ) -> dict[str, Tensor]:
-    """Those of the pretrained `weights` that go into a new network, whose state is `fresh`.
+    """Selects the pretrained `weights` that go into a new network, whose state is `fresh`.
 
     The network `may_grow` if it is the user's. Its new `parts` take over whatever has the same name and shape.
     """
@@ -124,7 +124,7 @@ def fitting_weights(
 
 
 def depths(network: nn.Module) -> dict[str, int]:
-    """By weight: 0 in the input adapter, i + 1 in any stack's block i, and one more than the deepest above those."""
+    """Gives each weight's depth: 0 in the embedding, i + 1 in block i, and one more than the deepest block above."""
     blocks = {name: re.search(r"\bblocks\.(\d+)\.", name) for name, _ in network.named_parameters()}
     top = max((int(block[1]) for block in blocks.values() if block), default=0) + 2
     return {

@@ -74,7 +74,7 @@ def may_synchronise(trainer: Trainer) -> bool:
 
 
 def all_reduce_max(trainer: Trainer, *values: int) -> list[int]:
-    """Each value's maximum over the ranks."""
+    """Gives each value's maximum over the ranks."""
     if trainer.world_size == 1:
         return list(values)
     tensor = torch.tensor(values, device=trainer.strategy.root_device)
@@ -83,7 +83,7 @@ def all_reduce_max(trainer: Trainer, *values: int) -> list[int]:
 
 
 def gather_lists(trainer: Trainer, items: list[Result]) -> list[Result]:
-    """Every rank's items, on every rank."""
+    """Gives every rank the items of all ranks."""
     if trainer.world_size == 1:
         return items
     gathered: list[Any] = [None] * trainer.world_size
@@ -99,7 +99,7 @@ class Interrupted(BaseException):
 
 
 def set_stop_handler(handler: Any) -> dict[int, Any]:
-    """Returns the earlier ones. Only the main thread is told of signals, so any other sets none."""
+    """Returns the earlier handlers. Only the main thread is told of signals, so any other sets none."""
     is_main = threading.current_thread() is threading.main_thread()
     return {number: signal.signal(number, handler) for number in STOP_SIGNALS if is_main}
 

@@ -7,12 +7,12 @@ from lightning import Trainer
 
 
 def limited_batches(planned: int, limit: float) -> int:
-    """As Lightning reads a limit: an integer counts batches, and a float is their share."""
+    """Applies a limit as Lightning does: an integer counts batches, and a float is their share."""
     return min(planned, limit) if isinstance(limit, int) else int(planned * limit)
 
 
 def total_steps(trainer: Trainer, batches: float) -> float:
-    """Optimiser steps in the whole run, given the batches that an epoch uses; infinite if only time ends it."""
+    """Counts a run's optimiser steps, given the batches of an epoch. It is infinite if only time ends the run."""
     # Reading `estimated_stepping_batches` would start the loader before a resumed run knows its place.
     epochs = trainer.max_epochs if trainer.max_epochs not in (None, -1) else math.inf
     by_epochs = float(np.ceil(batches / trainer.accumulate_grad_batches)) * (epochs or math.inf)

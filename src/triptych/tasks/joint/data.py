@@ -17,7 +17,7 @@ MEMBERS = {spec.name: spec for spec in built_in_tasks() if spec.shares_encoder}
 
 
 def with_members(base: type, field_of: Callable[[TaskSpec], tuple[Any, Any]]) -> Any:
-    """A dataclass that adds to `base` a field for each task, of the type and default that `field_of` gives."""
+    """Makes a dataclass that adds to `base` a field for each task, of the type and default that `field_of` gives."""
     added = [(name, *field_of(spec)) for name, spec in MEMBERS.items()]
     namespace = {"__doc__": base.__doc__, "__module__": base.__module__}
     return make_dataclass(base.__name__[1:], added, bases=(base,), namespace=namespace, frozen=True, kw_only=True)

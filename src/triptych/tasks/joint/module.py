@@ -21,7 +21,7 @@ _FINE_TUNING = ["pretrained", "frozen_layers", "lora", "probe_first"]
 
 
 def _own_settings(spec: TaskSpec) -> type:
-    """A task's config without what the tasks share, and with the weight of its loss."""
+    """Makes a task's config without what the tasks share, and with the weight of its loss."""
     own: list[Any] = [
         (f.name, f.type, field(default=f.default, default_factory=f.default_factory))  # type: ignore[call-overload]
         for f in fields(spec.module_type.config_type)
@@ -93,7 +93,7 @@ class JointModule(TaskModule[Any, Any]):
         return [f"{task}/{member.metrics[0].name}" for task, member in self.members.items()]
 
     def combine(self, parts: dict[str, Evaluation], rows: Sequence[int], data: PlannedData | None) -> Evaluation:
-        """Beside each task's metrics: `score`, the mean of their main ones from 0 to 1, and their mean loss."""
+        """Adds the tasks' mean loss, and `score`, which is the mean of their main metrics on a scale from 0 to 1."""
         main = {task: self.members[task].metrics[0] for task in parts}
         shares = {task: part.metrics[main[task].name] / main[task].scale for task, part in parts.items()}
         metrics = {
