@@ -1,9 +1,14 @@
-"""The commands as functions. Each imports what it needs when it is called, and raises InputError for bad input."""
+"""The commands as functions. Each imports what it needs when it is called, and raises InputError for bad input.
+
+`train`, `evaluate`, `ablate` and `bench` turn Python values into flags. The work is done by `prepare_run`,
+`prepare_evaluation`, `ablation_report` and `bench_report`, which the command line calls too.
+"""
 
 from __future__ import annotations
 
 import inspect
 import json
+import logging
 import os
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -18,18 +23,21 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
 
     from triptych.data.loader import PlannedData
+    from triptych.evaluation.scorer import Scorer
     from triptych.inspection.activations import Replacement
     from triptych.models.predictor import Predictor
     from triptych.runs.config import Config
-    from triptych.studies.executors import Executor
-    from triptych.studies.variants import Variant
+    from triptych.runs.evaluation_data import EvaluationData
+    from triptych.runs.run import Run
+    from triptych.studies.report import Report
+    from triptych.studies.variants import Variant, Variation
     from triptych.training.module import TaskModule
     from triptych.views.interventions import LensView, PatchingView
     from triptych.views.view import AttentionView
 
 Place = str | PathLike[str]
 Settings = Mapping[str, Any]
-"""Nested, or by dotted keys. Where a setting names a class or a task, the object itself will do."""
+"""Settings are nested or have dotted keys. Where one names a class or a task, the object itself will do."""
 
 
 def train(
@@ -43,14 +51,21 @@ def train(
 
     `config` is a preset, a file or a dict, or a list of those of which later ones override earlier ones.
     """
-    from triptych.runs.run import Run
-
     with _as_a_command():
         name = Path(config).stem if isinstance(config, str | PathLike) else None
-        run = Run(_parse(config, overrides, trust_code), Path(run_dir).expanduser() if run_dir else None, name)
-        run.check()
-        run.announce()
-        return run.execute()
+        return prepare_run(_parse(config, overrides, trust_code), run_dir, name).execute()
+
+
+def prepare_run(config: Config, run_dir: Place | None, name: str | None) -> Run:
+    """Checks and announces a run, which is then ready to execute. Without `run_dir`, `name` names a new folder."""
+    from triptych.runs.run import Run
+
+    run = Run(config, _folder(run_dir), name)
+    if not run.trainer.is_global_zero:  # Rank 0 gives the notes and warnings for all ranks.
+        logging.getLogger("triptych").setLevel(logging.ERROR)
+    run.check()
+    run.announce()
+    return run
 
 
 def build(
@@ -59,7 +74,7 @@ def build(
     *,
     trust_code: bool = False,
 ) -> tuple[TaskModule[Any, Any], PlannedData]:
-    """A config's LightningModule and LightningDataModule, for a Trainer of your own.
+    """Builds a config's LightningModule and LightningDataModule, for a Trainer of your own.
 
     The seed of an earlier `lightning.seed_everything` takes the place of the config's, unless `overrides` give one.
     """
@@ -86,24 +101,44 @@ def evaluate(
     trust_code: bool = False,
     **options: Any,
 ) -> dict[str, Any]:
-    """What `triptych evaluate --json` prints. `overrides` are its `data.` and `model.core.` settings.
+    """Scores a model, and returns what `triptych evaluate --json` prints.
 
-    `options` are its other flags.
+    `overrides` are that command's `data.` and `model.core.` settings, and `options` are its other flags.
     """
-    from triptych.runs.evaluation import build_scorer, evaluate_model
-    from triptych.runs.evaluation_data import EvaluationData
+    from triptych.runs.evaluation import evaluate_model
     from triptych.runs.python_settings import as_flags
-    from triptych.storage.run_folder import RunFolder
 
     with _as_a_command():
-        for flag in (flags := as_flags(overrides or {})):
-            require(
-                flag.startswith(("--data.", "--model.core.")),
-                f"evaluate takes settings under data. and model.core., and not {flag[2:]}.",
-            )
-        predictor = load(run, device, task=task, trust_code=trust_code)
-        data = EvaluationData(RunFolder(Path(run).expanduser()), predictor, flags)
-        return json.loads(json.dumps(evaluate_model(build_scorer(data, batch_size, **options), data)))
+        flags = as_flags(overrides or {})
+        scorer, data = prepare_evaluation(
+            run, flags, options, task=task, device=device, batch_size=batch_size, trust_code=trust_code
+        )
+        return json.loads(json.dumps(evaluate_model(scorer, data)))
+
+
+def prepare_evaluation(
+    run: Place,
+    flags: Sequence[str],
+    options: Mapping[str, Any],
+    *,
+    task: str | None,
+    device: str,
+    batch_size: int | None,
+    trust_code: bool,
+) -> tuple[Scorer[Any, Any], EvaluationData]:
+    """Opens a model, and returns its scorer with the data to score. `options` are the scorer's, such as beam_size."""
+    from triptych._support.terminal import quieten_libraries
+    from triptych.runs.evaluation import build_scorer
+    from triptych.runs.evaluation_data import EvaluationData
+    from triptych.storage.run_folder import RunFolder
+
+    quieten_libraries()
+    for flag in flags:
+        if flag.startswith("--") and not flag.startswith(("--data.", "--model.core.")):
+            raise InputError(f"evaluate takes settings under data. and model.core., and not {flag[2:]}.")
+    predictor = load(run, device, task=task, trust_code=trust_code)
+    data = EvaluationData(RunFolder(Path(run).expanduser()), predictor, flags)
+    return build_scorer(data, batch_size, **options), data
 
 
 def ablate(
@@ -130,11 +165,6 @@ def ablate(
     sbatch, such as {"time": "02:00:00", "exclusive": True}.
     """
     from triptych.runs.python_settings import as_flags, as_text, key_for, require_classes_as_written
-    from triptych.storage.config_files import find_config, named_configs
-    from triptych.studies.plan import Design
-    from triptych.studies.study import run_ablation
-    from triptych.studies.tuning import factors_of
-    from triptych.studies.variants import combine, read_variants
 
     with _as_a_command():
         names, vary = [configs] if isinstance(configs, str | PathLike) else configs, vary or {}
@@ -144,18 +174,68 @@ def ablate(
         variations = [
             (key_for(key, *values), [as_text(key, value) for value in values]) for key, values in vary.items()
         ]
-        named = read_variants(Path(variants)) if isinstance(variants, str | PathLike) else _variants(variants or {})
-        report, stem = run_ablation(
-            named_configs([find_config(fspath(name)) for name in names], trust_code),
-            combine(named, variations),
+        report, stem = ablation_report(
+            names,
+            Path(variants) if isinstance(variants, str | PathLike) else _variants(variants or {}),
+            variations,
             as_flags(overrides or {}),
-            _executor(executor, jobs, slurm),
-            Design(seeds=seeds, split=split, metric=metric, tune=factors_of(tune), match=match, control=control),
-            run_dir=Path(run_dir).expanduser() if run_dir else None,
+            run_dir=run_dir,
+            seeds=seeds,
+            tune=tune,
+            match=match,
+            control=control,
+            split=split,
+            metric=metric,
+            jobs=jobs,
+            executor=executor,
+            slurm=_sbatch_options(slurm or {}),
             trust_code=trust_code,
         )
         _require_no_failures(report.failures, stem)
         return report.rows
+
+
+def ablation_report(
+    configs: Sequence[Place],
+    variants: Path | Sequence[Variant],
+    variations: Sequence[Variation],
+    flags: Sequence[str],
+    *,
+    run_dir: Place | None,
+    tune: bool | Sequence[float] | None,
+    jobs: int | None,
+    executor: str,
+    slurm: Sequence[str],
+    trust_code: bool,
+    **design: Any,
+) -> tuple[Report, Path]:
+    """Runs or continues a study, and returns its report and the report's path, which has no suffix.
+
+    `design` holds the other fields of a `Design`, such as `seeds`.
+    """
+    from triptych._support.terminal import quieten_libraries
+    from triptych.storage.config_files import find_config, named_configs
+    from triptych.studies.variants import combine, read_variants
+
+    layers = named_configs([find_config(fspath(name)) for name in configs], trust_code)
+    combined = combine(read_variants(variants) if isinstance(variants, Path) else variants, variations)
+
+    # These import Lightning, which a mistake in the arguments above need not wait for.
+    from triptych.studies.executors import choose_executor
+    from triptych.studies.plan import Design
+    from triptych.studies.study import run_ablation
+    from triptych.studies.tuning import factors_of
+
+    quieten_libraries()
+    return run_ablation(
+        layers,
+        combined,
+        flags,
+        choose_executor(executor, jobs, slurm),
+        Design(tune=factors_of(tune), **design),
+        run_dir=_folder(run_dir),
+        trust_code=trust_code,
+    )
 
 
 def bench(
@@ -178,28 +258,67 @@ def bench(
     A mechanism is what the command takes, a class or function, or a dict of settings by name. Give one, or a list.
     """
     from triptych.runs.python_settings import as_flags, as_text, require_classes_as_written
-    from triptych.studies.bench import run_bench
-    from triptych.studies.suite import Suite
 
     with _as_a_command():
         require_classes_as_written([mechanisms, overrides])
         given: list[str | Variant] = []
         for entry in mechanisms if isinstance(mechanisms, list | tuple) else [mechanisms]:
             given += _variants(entry) if isinstance(entry, Mapping) else [as_text("mechanisms", entry)]
-        chosen = Suite.read(fspath(suite))
-        report, stem = run_bench(
+        report, stem = bench_report(
             given,
-            chosen if tasks is None else chosen.only([tasks] if isinstance(tasks, str) else list(tasks)),
             as_flags(overrides or {}),
-            _executor(executor, jobs, slurm),
+            run_dir=run_dir,
+            suite=suite,
+            tasks=[tasks] if isinstance(tasks, str) else tasks,
             seeds=seeds,
             tune=None if tune is True else tune or (),
-            run_dir=Path(run_dir).expanduser() if run_dir else None,
             cost=cost,
+            jobs=jobs,
+            executor=executor,
+            slurm=_sbatch_options(slurm or {}),
             trust_code=trust_code,
         )
         _require_no_failures(report.failures, stem)
         return json.loads(stem.with_suffix(".json").read_bytes())
+
+
+def bench_report(
+    mechanisms: Sequence[str | Variant],
+    flags: Sequence[str],
+    *,
+    run_dir: Place | None,
+    suite: Place,
+    tasks: Sequence[str] | None,
+    seeds: int | None,
+    tune: Sequence[float] | None,
+    cost: bool,
+    jobs: int | None,
+    executor: str,
+    slurm: Sequence[str],
+    trust_code: bool,
+) -> tuple[Report, Path]:
+    """Runs or continues a bench, and returns its report and the report's path, which has no suffix.
+
+    Where `tasks`, `seeds` or `tune` is None, the suite decides.
+    """
+    from triptych._support.terminal import quieten_libraries
+    from triptych.studies.bench import run_bench
+    from triptych.studies.executors import choose_executor
+    from triptych.studies.suite import Suite
+
+    quieten_libraries()
+    chosen = Suite.read(fspath(suite))
+    return run_bench(
+        mechanisms,
+        chosen if tasks is None else chosen.only(list(tasks)),
+        flags,
+        choose_executor(executor, jobs, slurm),
+        seeds=seeds,
+        tune=tune,
+        run_dir=_folder(run_dir),
+        cost=cost,
+        trust_code=trust_code,
+    )
 
 
 def load(
@@ -217,7 +336,7 @@ def load(
 def attend(
     model: Predictor[Any, Any, Any], item: Any, *, layers: Collection[int] | None = None, **options: Any
 ) -> AttentionView:
-    """The attention of a loaded model on one input, to draw, save or show in a notebook.
+    """Returns the attention of a loaded model on one input, to draw, save or show in a notebook.
 
     `layers` keeps only those, counted from 0. A translator also takes a `target` to follow, and a `prefix`.
     A language model takes `bos`.
@@ -236,9 +355,9 @@ def intervene(
     read: str | Iterable[str] = (),
     replace: Mapping[str, Replacement] | None = None,
 ) -> AbstractContextManager[dict[str, list[Tensor]]]:
-    """A context in which a model's activations, with names such as decoder.5.heads.1, are read or replaced.
+    """Returns a context in which a model's activations, with names such as decoder.5.heads.1, are read or replaced.
 
-    It gives those that are `read`, as one tensor for each call. A replacement is a number, a tensor or a function.
+    The context collects those in `read`, one tensor for each call. A replacement is a number, a tensor or a function.
     """
     from triptych.inspection.activations import intervening
     from triptych.models.predictor import Predictor
@@ -257,7 +376,7 @@ def patch(
     span: int | None = None,
     **options: Any,
 ) -> PatchingView:
-    """How much of the clean input's answer each activation restores in the changed input, as `triptych patch`."""
+    """Measures how much of the clean input's answer each activation restores in the changed input."""
     from triptych.inspection.patching import PARTS, patch_activations
     from triptych.views.interventions import PatchingView
 
@@ -271,7 +390,7 @@ def patch(
 def lens(
     model: Predictor[Any, Any, Any], item: Any, *, answer: str | None = None, against: str | None = None, **options: Any
 ) -> LensView:
-    """The logit lens on one input, and each head's direct share in the answer, as `triptych lens`."""
+    """Applies the logit lens to one input, and measures each head's direct share in the answer."""
     from triptych.inspection.lens import logit_lens
     from triptych.views.interventions import LensView
 
@@ -281,7 +400,7 @@ def lens(
 
 
 def head_scores(model: Predictor[Any, Any, Any]) -> dict[str, Tensor]:
-    """A language model's previous_token, duplicate_token and induction scores, each (layers, heads), from 0 to 1."""
+    """Gives a language model's previous_token, duplicate_token and induction scores: (layers, heads), from 0 to 1."""
     from triptych.inspection.heads import pattern_scores
 
     with _inspecting(model, {}):
@@ -295,8 +414,8 @@ def _inspecting(model: Predictor[Any, Any, Any], options: dict[str, Any]) -> Abs
     import torch
 
     require(hasattr(model, "subject"), "Give a model as triptych.load returns it.")
-    for name in options.keys() - inspect.signature(model.subject).parameters:
-        raise InputError(f"{name} does not apply to a model of the {model.task} task.")
+    if unknown := options.keys() - inspect.signature(model.subject).parameters:
+        raise InputError(f"{min(unknown)} does not apply to a model of the {model.task} task.")
     return torch.inference_mode(False)
 
 
@@ -332,18 +451,21 @@ def _variants(named: Mapping[str, Settings]) -> list[Variant]:
     return [named_variant(str(name), dict(pairs)) for name, pairs in flags.items()]
 
 
-def _executor(name: str, jobs: int | None, slurm: Mapping[str, str | int | bool] | None) -> Executor:
-    from triptych.studies.executors import choose_executor
-
-    given = dict(slurm or {})
-    if given.get("requeue") is False:  # The one switch that is on unless it is turned off.
+def _sbatch_options(slurm: Mapping[str, str | int | bool]) -> list[str]:
+    """Writes each option as --slurm takes it: KEY=VALUE, or KEY alone for a switch."""
+    given = dict(slurm)
+    if given.get("requeue") is False:  # This is the only switch that is on unless it is turned off.
         given["no-requeue"] = True
-    options = [key if value is True else f"{key}={value}" for key, value in given.items() if value is not False]
-    return choose_executor(name, jobs, options)
+    return [key if value is True else f"{key}={value}" for key, value in given.items() if value is not False]
+
+
+def _folder(run_dir: Place | None) -> Path | None:
+    return Path(run_dir).expanduser() if run_dir else None
 
 
 def _require_no_failures(failures: Mapping[str, str], report: Path) -> None:
-    for trial, why in failures.items():
+    if failures:
+        trial, why = next(iter(failures.items()))
         raise InputError(f"{len(failures)} runs failed, and {report}.md reports the rest. {trial}: {why}")
 
 

@@ -1,10 +1,9 @@
-from functools import partial
 from pathlib import Path
 
+from triptych import api
 from triptych.cli.messages import Parser
-from triptych.cli.studies import factors, parse_study, run_and_print
-from triptych.storage.config_files import find_config, named_configs
-from triptych.studies.variants import combine, parse_variation, read_variants
+from triptych.cli.studies import exiting_on_a_signal, factors, parse_study, print_report
+from triptych.studies.variants import parse_variation
 
 
 def _parser() -> Parser:
@@ -33,17 +32,22 @@ def _parser() -> Parser:
 
 def main(arguments: list[str]) -> None:
     options, overrides = parse_study(_parser(), arguments)
-    configs = named_configs([find_config(name) for name in options.config], options.trust_code)
-    named = read_variants(options.variants) if options.variants else []
-    variants = combine(named, list(map(parse_variation, options.vary)))
-
-    from triptych.studies.plan import Design
-    from triptych.studies.study import run_ablation
-    from triptych.studies.tuning import factors_of
-
-    chosen = {name: getattr(options, name) for name in ("seeds", "split", "metric", "match", "control")}
-    place = {"run_dir": options.run_dir, "trust_code": options.trust_code}
-    design = Design(tune=factors_of(options.tune), **chosen)
-    run_and_print(
-        options, partial(run_ablation, configs, variants, overrides, design=design, **place), lambda r: r.details
-    )
+    with exiting_on_a_signal():
+        report, stem = api.ablation_report(
+            options.config,
+            options.variants or [],
+            list(map(parse_variation, options.vary)),
+            overrides,
+            run_dir=options.run_dir,
+            seeds=options.seeds,
+            tune=options.tune,
+            match=options.match,
+            control=options.control,
+            split=options.split,
+            metric=options.metric,
+            jobs=options.jobs,
+            executor=options.executor,
+            slurm=options.slurm,
+            trust_code=options.trust_code,
+        )
+    print_report(report, stem, report.details, as_json=options.json)

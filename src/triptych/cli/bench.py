@@ -1,8 +1,8 @@
-from functools import partial
 from pathlib import Path
 
+from triptych import api
 from triptych.cli.messages import Parser
-from triptych.cli.studies import factors, parse_study, run_and_print
+from triptych.cli.studies import exiting_on_a_signal, factors, parse_study, print_report
 
 
 def _parser() -> Parser:
@@ -24,13 +24,19 @@ def _parser() -> Parser:
 
 def main(arguments: list[str]) -> None:
     options, overrides = parse_study(_parser(), arguments)
-
-    from triptych.studies.bench import run_bench
-    from triptych.studies.suite import Suite
-
-    suite = Suite.read(options.suite)
-    if options.tasks is not None:
-        suite = suite.only([name.strip() for name in options.tasks.split(",")])
-    chosen = {name: getattr(options, name) for name in ("seeds", "tune", "run_dir", "trust_code")}
-    run = partial(run_bench, options.mechanisms, suite, overrides, cost=not options.no_cost, **chosen)
-    run_and_print(options, run, lambda report: [*report.overviews, *report.cost_tables])
+    with exiting_on_a_signal():
+        report, stem = api.bench_report(
+            options.mechanisms,
+            overrides,
+            run_dir=options.run_dir,
+            suite=options.suite,
+            tasks=None if options.tasks is None else [name.strip() for name in options.tasks.split(",")],
+            seeds=options.seeds,
+            tune=options.tune,
+            cost=not options.no_cost,
+            jobs=options.jobs,
+            executor=options.executor,
+            slurm=options.slurm,
+            trust_code=options.trust_code,
+        )
+    print_report(report, stem, [*report.overviews, *report.cost_tables], as_json=options.json)

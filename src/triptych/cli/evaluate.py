@@ -7,14 +7,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from triptych import api
 from triptych._support import atomic
 from triptych._support.ownership import write_own
-from triptych._support.terminal import output, print_table, printable, quieten_libraries
+from triptych._support.terminal import output, print_table, printable
 from triptych.cli.diagnostics import require_not_data, source_of
 from triptych.cli.messages import Parser, describe
 from triptych.cli.predict import add_model_options, chosen_options
 from triptych.errors import require
-from triptych.storage.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
 
@@ -45,19 +45,22 @@ def evaluate_parser() -> Parser:
 
 def main(arguments: list[str]) -> None:
     options, overrides = evaluate_parser().parse_with_data_options(arguments, "--model.core.")
-
-    import triptych
-    from triptych.evaluation.scorer import format_score
-    from triptych.runs.evaluation import build_scorer, evaluate_model
-    from triptych.runs.evaluation_data import EvaluationData
-
-    quieten_libraries()
-    predictor = triptych.load(options.run, options.device, task=options.task, trust_code=options.trust_code)
     if options.picture:
         require(options.picture.suffix.lower() == ".png", f"--picture {options.picture}: its name must end in .png.")
         require_not_data(options.picture, options.path)
-    data = EvaluationData(RunFolder(options.run), predictor, overrides)
-    scorer = build_scorer(data, options.batch_size, **chosen_options(options, "stride", "no_baseline"))
+    scorer, data = api.prepare_evaluation(
+        options.run,
+        overrides,
+        chosen_options(options, "stride", "no_baseline"),
+        task=options.task,
+        device=options.device,
+        batch_size=options.batch_size,
+        trust_code=options.trust_code,
+    )
+
+    from triptych.evaluation.scorer import format_score
+    from triptych.runs.evaluation import evaluate_model
+
     require(
         not options.picture or scorer.has_picture,
         "--picture is for a regressor's scatter plot, or the confusion matrix of one label an example.",
@@ -66,7 +69,7 @@ def main(arguments: list[str]) -> None:
     if options.json:
         print(json.dumps(report, ensure_ascii=False))
     else:
-        _print(report, partial(format_score, scorer.metrics_for(predictor.description)))
+        _print(report, partial(format_score, scorer.metrics_for(data.description)))
     if scorer.has_picture and (options.picture or (options.run.is_dir() and not data.changes)):
         kind = "scatter" if "scatter" in report else "confusion"
         source = Path((options.path or "").replace(":", "-")).stem
@@ -119,7 +122,7 @@ def _print(report: dict[str, Any], format_score: Callable[[str, float], str]) ->
 
 
 def _doubling_ranges(positions: list[dict[str, Any]]) -> Iterator[list[str]]:
-    """Rows for positions 1-8, 9-16, 17-32 and so on."""
+    """Gives one row each for positions 1-8, 9-16, 17-32 and so on."""
     for _, group in itertools.groupby(positions, lambda row: max(7, row["position"] - 1).bit_length()):
         rows = list(group)
         tokens = sum(row["tokens"] for row in rows)

@@ -6,15 +6,15 @@ import json
 import logging
 import re
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from triptych._support.terminal import output, print_table, printable, quieten_libraries
+from triptych._support.terminal import output, print_table, printable
 from triptych.cli.messages import Parser
 
 if TYPE_CHECKING:
-    from triptych.studies.executors import Executor
     from triptych.studies.report import Report, Table
 
 logger = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ def factors(text: str) -> list[float]:
 
 
 def parse_study(parser: Parser, arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:
-    """Adds the shared options, and returns them with the flags of settings."""
+    """Adds the options of every study, and returns the parsed options and the flags that override settings."""
     parser.epilog = (
         "Any other setting, such as --model.core.dropout 0, applies to every run. Repeat the command to continue."
     )
@@ -51,25 +51,25 @@ def parse_study(parser: Parser, arguments: list[str]) -> tuple[argparse.Namespac
     return options, overrides + others
 
 
-def run_and_print(
-    options: argparse.Namespace,
-    run: Callable[["Executor"], tuple["Report", Path]],
-    tables: Callable[["Report"], Iterable["Table"]],
-) -> None:
-    from triptych.studies.executors import choose_executor
-    from triptych.studies.formats import SUFFIXES
+@contextmanager
+def exiting_on_a_signal() -> Iterator[None]:
     from triptych.training.ranks import Interrupted
 
-    quieten_libraries()
     try:
-        report, stem = run(choose_executor(options.executor, options.jobs, options.slurm))
+        yield
     except Interrupted as stop:
         logger.info("Stopped. Repeat the command to continue the study.")
         sys.exit(128 + stop.signal_number)
-    if options.json:
+
+
+def print_report(report: "Report", stem: Path, tables: Iterable["Table"], *, as_json: bool) -> None:
+    """Prints the tables or report.json, and exits with 1 if a run has failed. `stem` is the report's path."""
+    from triptych.studies.formats import SUFFIXES
+
+    if as_json:
         print(json.dumps(json.loads(stem.with_suffix(".json").read_bytes()), ensure_ascii=False))
     else:
-        for table in tables(report):
+        for table in tables:
             print_table(table.header, table.rows, table.title)
             for note in table.notes:
                 output.print(printable(note))

@@ -1,4 +1,4 @@
-"""`triptych train`: a run, why it has ended if it fails, and its summary if it does not."""
+"""`triptych train` executes a run, and prints its summary or why it has failed."""
 
 import json
 import logging
@@ -9,11 +9,11 @@ import traceback
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from triptych import api
 from triptych._support.ownership import RECORD, is_own
 from triptych._support.terminal import output, print_table, printable
 from triptych.cli.configs import config_parser, load_config, read_layers
 from triptych.cli.messages import command_line, describe
-from triptych.cli.messages import logger as root_logger
 from triptych.errors import InputError, require
 from triptych.registry import code_in
 from triptych.storage.config_files import flatten, foreign_code
@@ -43,14 +43,8 @@ def main(arguments: list[str]) -> None:
         if options.run_dir not in (None, options.resume):
             raise InputError("--resume continues a run in its own folder: drop --run_dir.")
     config = load_config(parser, options, overrides, read_layers(options, stored))
-
-    from triptych.runs.run import Run
-
-    run = Run(config, options.resume or options.run_dir, Path(options.config[0]).stem if options.config else None)
-    if not run.trainer.is_global_zero:
-        root_logger.setLevel(logging.ERROR)
-    run.check()
-    run.announce()
+    name = Path(options.config[0]).stem if options.config else None
+    run = api.prepare_run(config, options.resume or options.run_dir, name)
     try:
         results = run.execute()
     except BaseException as error:
@@ -87,7 +81,7 @@ def _fail(run: "Run", error: BaseException) -> NoReturn:
 
 
 def _explain(run: "Run", error: BaseException) -> tuple[int, str | None]:
-    """The exit code and, unless the error is a fault in the program, its cause in one line."""
+    """Returns the exit code and the error's cause in one line. A fault in the program gets None for a cause."""
     from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
     from triptych.training.ranks import Interrupted
@@ -118,7 +112,7 @@ def _explain(run: "Run", error: BaseException) -> tuple[int, str | None]:
 
 
 def _print_summary(run: "Run", results: dict[str, Any]) -> None:
-    """The scores, a few predictions, and what to type next."""
+    """Prints the scores, a few predictions, and what to type next."""
     from triptych.evaluation.scorer import format_score
 
     assert run.folder is not None
@@ -128,8 +122,8 @@ def _print_summary(run: "Run", results: dict[str, Any]) -> None:
     title = f"The best checkpoint (step {results['training']['best_step']}) on the test split"
     if scores:
         print_table(["metric", "value"], scores, title)
-    for leak in results["attention"].get("leaks", [])[:1]:
-        output.print(f"The model leaks the future, so these scores measure no prediction: {printable(leak)}.")
+    if leaks := results["attention"].get("leaks"):
+        output.print(f"The model leaks the future, so these scores measure no prediction: {printable(leaks[0])}.")
     for failure in results["attention"].get("broken_invariants", []):
         output.print(f"{printable(failure)}.")
     for name, signature in results.get("signatures", {}).items():
@@ -152,7 +146,7 @@ def _print_summary(run: "Run", results: dict[str, Any]) -> None:
 
 
 def _reading_flags(run: "Run") -> list[str]:
-    """Those that make another config read the same examples."""
+    """Returns the --data flags that make another config read the same examples as this run."""
     from triptych.data.options import having_role
 
     own, usual = run.config.settings["data"], run.config.defaults["data"]
