@@ -11,7 +11,7 @@ from tests.support.stored import STORED
 from triptych._support.places import PRESETS
 from triptych.storage.config_files import flatten, read_config
 from triptych.tasks.documents.data import DocumentData
-from triptych.tasks.images.reader import Augmentation
+from triptych.tasks.images.config import Augmentation
 
 RECIPES = {"20newsgroups", "cifar10", "fashion-mnist", "finetune-cifar10", "imagenet-vit-b16"}
 """Each is for one named data set, whose labels are known to survive its augmentation."""

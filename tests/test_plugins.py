@@ -16,7 +16,8 @@ from tests.support.mishaps import assert_same_run, stop_here
 from tests.support.tasks import count_micro_batches
 from triptych._support.plugins import Plugin
 from triptych.core import CoreConfig, Stack
-from triptych.training.optimizer import OptimizerConfig, build_optimizer
+from triptych.training.optimizer import build_optimizer
+from triptych.training.task_config import OptimizerConfig
 
 EXAMPLES = ROOT / "examples"
 EXPERTS = ("--model.core.feedforward_layer.source", f"{EXAMPLES}/mixture_of_experts.py:MixtureOfExperts")

@@ -14,6 +14,7 @@ from triptych.models.subjects import Labels, Subject
 from triptych.nn.config import ModelConfig, TextModelConfig
 from triptych.nn.embedding import TextEmbedding
 from triptych.nn.tokens import ControlTokens, pad
-from triptych.tasks.text import TextDataModule, TextOptions
+from triptych.tasks.text import TextDataModule
+from triptych.tasks.text_config import TextOptions
 from triptych.training.module import TaskModule
 from triptych.training.task_config import TaskConfig

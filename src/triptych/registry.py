@@ -35,6 +35,16 @@ class TaskSpec:
     """From inputs to results, for `predict`, `attend`, `export` and the model card."""
     scorer: type | str = ""
     """Its metrics, for validation, the test, `evaluate` and `heads`."""
+    config: type | str = ""
+    """This names `module.config_type`, the `model` section of a config, so that it can be had without Lightning."""
+    options: type | str = ""
+    """This names `data.options_type`, the `data` section. Like the next three, it is optional."""
+    network: type | str = ""
+    """This names `predictor.network_type`, so that it can be had without the predictor."""
+    network_config: type | str = ""
+    """This names `predictor.config_type`: the part of the `model` section that a saved model keeps."""
+    description: type | str = ""
+    """This names `predictor.description_type`, which holds what the data decides about the model."""
     families: Mapping[str, Any] = field(default_factory=dict)
     """The published models that it reads, by the `model_type` of their config.json."""
     shares_encoder: bool = False
@@ -55,6 +65,26 @@ class TaskSpec:
     @cached_property
     def scorer_type(self) -> Any:
         return _resolved(self.scorer)
+
+    @cached_property
+    def config_type(self) -> Any:
+        return _resolved(self.config) or self.module_type.config_type
+
+    @cached_property
+    def options_type(self) -> Any:
+        return _resolved(self.options) or self.data_type.options_type
+
+    @cached_property
+    def network_type(self) -> Any:
+        return _resolved(self.network) or self.predictor_type.network_type
+
+    @cached_property
+    def network_config_type(self) -> Any:
+        return _resolved(self.network_config) or self.predictor_type.config_type
+
+    @cached_property
+    def description_type(self) -> Any:
+        return _resolved(self.description) or self.predictor_type.description_type
 
     def scorer_for(self, description: Any) -> Any:
         return self.scorer_type.suited_to(description)
@@ -141,4 +171,4 @@ def require_trust(settings: Mapping[str, Any], trust_code: bool) -> None:
 
 
 def _resolved(part: Any) -> Any:
-    return Plugin(source=part).find() if isinstance(part, str) else part
+    return Plugin(source=part).find() if part and isinstance(part, str) else part

@@ -1,4 +1,4 @@
-"""What a command need not import, and that what it remembers is never out of date."""
+"""What a command need not import, and that what it takes from the cache is never out of date."""
 
 import subprocess
 import sys
@@ -8,7 +8,12 @@ import pytest
 from tests.support import tiny
 from tests.support.commands import ROOT, refusal, triptych
 from triptych._support.places import cache_root
-from triptych.cli import memo
+from triptych.registry import TASKS, find_task
+from triptych.runs.config import build_parser
+from triptych.runs.early_check import OFTEN_MISPLACED, dotted_keys
+
+HEAVY = {"lightning", "torchmetrics", "torchvision", "datasets", "pyarrow", "wandb", "jsonargparse", "torch._dynamo"}
+SINGLE_TASKS = [task for task in TASKS if task != "joint"]
 
 
 def in_own_process(*arguments):
@@ -18,22 +23,56 @@ def in_own_process(*arguments):
     return done, {line.rpartition("|")[2].strip() for line in done.stderr.splitlines() if "import time" in line}
 
 
-def test_a_mistyped_key_is_refused_alike_without_torch(configs):
-    command = "train", "--config", configs["documents"], "--model.core.hedas", 3
-    message = refusal(*command)
-    done, modules = in_own_process(*command)
-    assert (done.returncode, done.stderr.splitlines()[-1]) == (2, message)
+@pytest.mark.parametrize(
+    ("command", "flags", "text", "hint"),
+    [
+        ("train", ["--model.core.hedas", 3], "{}", "model.core.heads"),
+        ("data", [], "data: {max_lenght: 9}", "data.max_length"),
+    ],
+)
+def test_a_mistyped_key_is_refused_without_lightning(configs, tmp_path, monkeypatch, command, flags, text, hint):
+    monkeypatch.setenv("TRIPTYCH_CACHE", str(tmp_path / "empty"))
+    (tmp_path / "extra.yaml").write_text(text)
+    done, modules = in_own_process(command, "-c", configs["documents"], "-c", tmp_path / "extra.yaml", *flags)
+    assert done.returncode == 2
+    assert done.stderr.splitlines()[-1].endswith(f"is not a setting of the documents task. Did you mean {hint}?")
     assert "triptych.cli.configs" in modules
-    assert "torch" not in modules
+    assert not modules & HEAVY
 
 
-def test_prepared_data_is_shown_alike_without_torch(configs, monkeypatch):
-    monkeypatch.chdir(ROOT)
-    command = "data", "--config", configs["images"], "--json"
-    first = triptych(*command)
-    done, modules = in_own_process(*command)
-    assert done.stdout == first.out
-    assert "torch" not in modules
+def test_no_tasks_settings_import_anything_heavy():
+    script = f"""
+import sys
+from triptych.registry import find_task
+for spec in map(find_task, {SINGLE_TASKS}):
+    spec.config_type, spec.options_type
+print(*sys.modules)
+"""
+    done = subprocess.run([sys.executable, "-c", script], cwd=ROOT / "src", capture_output=True, text=True, check=True)
+    assert not set(done.stdout.split()) & HEAVY
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_the_early_check_knows_the_keys_that_the_parser_does(task):
+    spec = find_task(task)
+    known = set(build_parser(spec).get_defaults().keys())
+    early = {*dotted_keys(spec.config_type, "model."), *dotted_keys(spec.options_type, "data.")}
+    assert early == {key for key in known if key.startswith(("model.", "data."))}
+    assert set(OFTEN_MISPLACED) <= known
+
+
+def test_a_key_in_the_wrong_section_is_pointed_to_its_own(configs):
+    assert "Did you mean trainer.max_epochs?" in refusal("train", "-c", configs["images"], "--model.epochs", 3)
+
+
+@pytest.mark.parametrize("task", SINGLE_TASKS)
+def test_a_spec_names_the_classes_that_its_parts_use(task):
+    spec = find_task(task)
+    assert spec.config_type is spec.module_type.config_type
+    assert spec.options_type is spec.data_type.options_type
+    assert spec.network_type is spec.predictor_type.network_type
+    assert spec.network_config_type is spec.predictor_type.config_type
+    assert spec.description_type is spec.predictor_type.description_type
 
 
 @pytest.mark.slow
@@ -44,7 +83,7 @@ def test_predicting_does_not_import_torchs_compiler(trained):
     assert not modules & {"torch._dynamo", "sympy", "lightning"}
 
 
-def test_a_remembered_summary_follows_every_change(configs, tmp_path):
+def test_the_summary_follows_every_change(configs, tmp_path):
     rows, folder, extra = tiny.documents(), tmp_path / "data", tmp_path / "extra.yaml"
     tiny.write_table(folder / "train.csv", rows[:60])
     extra.write_text("data: {}")
@@ -68,7 +107,7 @@ def test_a_remembered_summary_follows_every_change(configs, tmp_path):
     assert "is damaged, so it is made again" in show().err
 
 
-def test_a_remembered_summary_follows_a_link(configs, tmp_path):
+def test_the_summary_follows_a_link(configs, tmp_path):
     link, command = tmp_path / "project" / "data", ("data", "-c", configs["documents"], "--json", "--data.path")
     link.parent.mkdir()
     for count in (60, 75):
@@ -80,23 +119,7 @@ def test_a_remembered_summary_follows_a_link(configs, tmp_path):
     assert "does not exist" in refusal(*command, link)
 
 
-def test_data_with_too_many_files_to_watch_is_not_remembered(configs, monkeypatch):
-    monkeypatch.setattr("triptych.cli.data._MOST_WATCHED", 20)
-    monkeypatch.setattr("triptych.cli.data.remember", lambda *_: pytest.fail("It would miss a change."))
-    assert triptych("data", "-c", configs["images"], "--json", "--data.batch_size=6").objects[0]["splits"]["train"]
-
-
 def test_a_warning_of_an_unused_setting_is_given_every_time(configs, tmp_path):
     (tmp_path / "extra.yaml").write_text("model: {optimizer: {decay: 0.5}}")
     for _ in range(2):
         assert "has no effect" in triptych("data", "-c", configs["documents"], "-c", tmp_path / "extra.yaml").err
-
-
-@pytest.mark.parametrize("change", ["code", "file"])
-def test_nothing_is_recalled_once_the_code_has_changed_or_the_answer_is_damaged(tmp_path, monkeypatch, change):
-    (source := tmp_path / "__init__.py").write_text("width = 1")
-    monkeypatch.setattr("triptych.__file__", str(source))
-    memo.remember("question", 42, memo.Watched.now())
-    assert memo.recall("question") == 42
-    (source if change == "code" else memo._file("question")).write_text("depth = 10")
-    assert memo.recall("question") is None

@@ -27,7 +27,7 @@ from triptych.data import cache
 from triptych.data.files import arrow
 from triptych.data.shards import Seal
 from triptych.tasks.images import pixels, store
-from triptych.tasks.images.reader import Augmentation
+from triptych.tasks.images.config import Augmentation
 
 
 @pytest.fixture(autouse=True)

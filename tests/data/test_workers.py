@@ -15,7 +15,7 @@ from tests.support import tiny
 from tests.support.commands import HUNG, ROOT
 from tests.support.reading import documents, images
 from triptych._support.pickling import pickled
-from triptych.tasks.images.reader import Augmentation
+from triptych.tasks.images.config import Augmentation
 
 pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="only Linux chooses workers"),

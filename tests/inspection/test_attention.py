@@ -14,7 +14,8 @@ from triptych.data.tokenizer import Tokenizer
 from triptych.inspection import attention as inspecting
 from triptych.models.subjects import Labels
 from triptych.registry import find_task
-from triptych.tasks.images.model import VisionTransformer, VisionTransformerConfig
+from triptych.tasks.images.config import VisionTransformerConfig
+from triptych.tasks.images.model import VisionTransformer
 from triptych.tasks.images.predictor import ImagePredictor
 
 TEXT = "rainy bread, and cheese"

@@ -16,7 +16,7 @@ from tests.support.commands import refusal, results, triptych
 from tests.support.reading import images
 from triptych import load
 from triptych.tasks.images import pixels
-from triptych.tasks.images.reader import Augmentation
+from triptych.tasks.images.config import Augmentation
 
 BICUBIC = v2.InterpolationMode.BICUBIC
 

@@ -16,7 +16,8 @@ from sklearn.utils import Bunch
 from tests.support import tiny
 from tests.support.reading import content, documents, layout, warnings
 from triptych import InputError
-from triptych.tasks.documents.data import DocumentData, DocumentOptions
+from triptych.tasks.documents.config import DocumentOptions
+from triptych.tasks.documents.data import DocumentData
 
 AWKWARD = ['He said "no", then; left', "two\nlines", "NA", "null", "it’s £5 – naïve", "x" * 200_000, "=1+1"]
 ROWS = tiny.documents(30) + [(text, "food") for text in AWKWARD]

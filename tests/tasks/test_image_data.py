@@ -14,8 +14,8 @@ from tests.support import tiny
 from tests.support.reading import images
 from triptych import InputError
 from triptych.tasks.images.augmentation import augment
+from triptych.tasks.images.config import Augmentation
 from triptych.tasks.images.pixels import ImageFormat
-from triptych.tasks.images.reader import Augmentation
 
 UNCHANGED = ImageFormat(8, (0.0,) * 3, (1 / 255,) * 3)
 

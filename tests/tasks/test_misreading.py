@@ -12,7 +12,7 @@ from tests.support.reading import content, documents, images, language, layout, 
 from tests.tasks.test_document_data import PLAIN, write_jsonl, write_lines
 from tests.tasks.test_translation_data import write_sides
 from triptych import InputError
-from triptych.tasks.images.model import VisionTransformerConfig
+from triptych.tasks.images.config import VisionTransformerConfig
 from triptych.tasks.images.predictor import ImagePredictor
 from triptych.tasks.translation.scorer import score_translations
 

@@ -10,9 +10,12 @@ from torch.testing import assert_close
 from tests.support import tiny
 from triptych.core import CoreConfig, Stack
 from triptych.nn.tokens import pad
-from triptych.tasks.documents.model import DocumentClassifier, DocumentClassifierConfig
-from triptych.tasks.images.model import VisionTransformer, VisionTransformerConfig
-from triptych.tasks.translation.model import Translator, TranslatorConfig, TranslatorStepper
+from triptych.tasks.documents.config import DocumentClassifierConfig
+from triptych.tasks.documents.model import DocumentClassifier
+from triptych.tasks.images.config import VisionTransformerConfig
+from triptych.tasks.images.model import VisionTransformer
+from triptych.tasks.translation.config import TranslatorConfig
+from triptych.tasks.translation.model import Translator, TranslatorStepper
 from triptych.training.fine_tuning import freeze
 
 CORE = CoreConfig(width=8, heads=2, layers=2)

@@ -7,8 +7,10 @@ from tests.support import tiny
 from tests.support.commands import checkpoint, logged, results, triptych
 from triptych import load
 from triptych.core import CoreConfig
-from triptych.tasks.images.model import ConvolutionalStem, VisionTransformer, VisionTransformerConfig
-from triptych.training.optimizer import OptimizerConfig, build_optimizer, learning_rate, update_average
+from triptych.tasks.images.config import VisionTransformerConfig
+from triptych.tasks.images.model import ConvolutionalStem, VisionTransformer
+from triptych.training.optimizer import build_optimizer, learning_rate, update_average
+from triptych.training.task_config import OptimizerConfig
 
 
 def test_only_weight_matrices_decay():

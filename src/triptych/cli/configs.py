@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from triptych._support.terminal import quieten_libraries
-from triptych.cli.memo import Watched, recall, remember
 from triptych.cli.messages import Parser
-from triptych.registry import TASKS, find_task
-from triptych.storage.config_files import find_config, keys_of, read_layer, require_known, task_of
+from triptych.registry import find_task
+from triptych.runs.early_check import check_keys_early
+from triptych.storage.config_files import find_config, read_layer, task_of
 
 if TYPE_CHECKING:
     from triptych.runs.config import Config
@@ -40,18 +40,15 @@ def load_config(
         parser.print_help()
         if not layers:
             sys.exit()
-    task = task_of(layers, overrides) or ""
-    if (known := recall(["settings", task])) and not options.help:
-        require_known(keys_of(layers, overrides), known, task)
+    else:
+        check_keys_early(layers, overrides)
 
     from triptych.runs.config import build_parser, parse_config
 
     quieten_libraries()
     if options.help:
-        build_parser(find_task(task)).print_help()
+        build_parser(find_task(task_of(layers, overrides) or "")).print_help()
         sys.exit()
-    if task in TASKS and not known:
-        remember(["settings", task], list(build_parser(find_task(task)).get_defaults().keys()), Watched.now())
     config = parse_config(layers, overrides, trust_code=options.trust_code)
     if options.print_config:
         import yaml

@@ -2,10 +2,9 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 from triptych._support import atomic
 from triptych.data.corpus import Corpus, encode_texts
@@ -13,32 +12,15 @@ from triptych.data.description import Described
 from triptych.data.files.text import Warn
 from triptych.data.marks import digest, folded
 from triptych.data.module import DataModule
-from triptych.data.options import MAX_LENGTH, DataOptions, option
-from triptych.data.tokenizer import MAX_VOCABULARY, SMALLEST_VOCABULARY, TOKENIZER_FILE, Tokenizer
-from triptych.errors import require, require_range
+from triptych.data.tokenizer import TOKENIZER_FILE, Tokenizer
+from triptych.errors import require
 from triptych.nn.generation import NO_RULES, Generation
 from triptych.nn.tokens import OWN_CONTROL, ControlTokens
+from triptych.tasks.text_config import TextOptions
 
 _DEFAULT_VOCABULARY = 8000
 _TOLERATED_UNKNOWN = 0.002
 _MOST_TRAINING_CHARACTERS = 1 << 30
-
-
-@dataclass(frozen=True, kw_only=True)
-class TextOptions(DataOptions):
-    tokens: Literal["subwords", "characters", "bytes"] = option("subwords", "preparation")
-    """What a token is."""
-    vocabulary_size: int | None = option(None, "preparation")
-    """Most subwords in the tokenizer, which is trained on the training split. Default: 8,000."""
-    lowercase: bool = option(False, "preparation")
-    """Lower-case all text before it is tokenised."""
-    max_length: int = option(256, "model")
-    """Most tokens that the model takes at once."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_range(self, "data.", "vocabulary_size", low=SMALLEST_VOCABULARY, high=MAX_VOCABULARY)
-        require_range(self, "data.", "max_length", low=2, high=MAX_LENGTH)
 
 
 Options = TypeVar("Options", bound=TextOptions)

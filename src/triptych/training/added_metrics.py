@@ -10,9 +10,7 @@ from torchmetrics import classification, regression, text
 
 from triptych.errors import InputError, require
 from triptych.evaluation.scorer import Metric, Scorer
-
-AddedMetrics = list[str] | dict[str, dict[str, Any] | None] | None
-"""Names of classes, or each name with its arguments."""
+from triptych.training.task_config import AddedMetrics
 
 
 def build_added_metrics(

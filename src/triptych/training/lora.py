@@ -2,36 +2,14 @@
 
 import hashlib
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
 from triptych.core import Block
 from triptych.core.parts import Dropout, Linear, own_random_stream
-from triptych.errors import require, require_range
-
-Target = Literal["query", "key", "value", "output", "feedforward"]
-
-
-@dataclass(frozen=True, kw_only=True)
-class LoraConfig:
-    """Train adapters, and leave the weights of model.pretrained as they are."""
-
-    rank: int | None = None
-    """Of each adapter, such as 8. Default: no LoRA."""
-    alpha: float | None = None
-    """An adapter's output is multiplied by alpha / rank. Default: twice the rank."""
-    dropout: float = 0.0
-    """On each adapter's input."""
-    targets: list[Target] | None = None
-    """Some of attention's four projections, and both feed-forward matrices. Default: every linear layer of a block."""
-
-    def __post_init__(self) -> None:
-        require_range(self, "model.lora.", "rank", low=1, high=4096)
-        require_range(self, "model.lora.", "alpha", low=1e-6, high=1e6)
-        require_range(self, "model.lora.", "dropout", low=0, high=0.99)
+from triptych.errors import require
+from triptych.training.task_config import LoraConfig
 
 
 class Adapter(nn.Module):

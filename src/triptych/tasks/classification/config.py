@@ -1,21 +1,13 @@
-"""The training settings that both classifiers have."""
+"""The `model` and `data` settings that both classifiers have."""
 
 from dataclasses import dataclass
 from typing import Literal
 
-from triptych.training.added_metrics import AddedMetrics
-from triptych.training.task_config import SmoothedConfig
-from triptych.training.unused_rules import Rule, replaced_by_own_loss
+from triptych.data.files import columns
+from triptych.data.options import USUAL_FRACTION, DataOptions, option
+from triptych.errors import require, require_range
+from triptych.training.task_config import AddedMetrics, SmoothedConfig
 
-UNUSED_RULES = (
-    replaced_by_own_loss(r"model\.class_weights"),
-    Rule(
-        r"model\.(class_weights|label_smoothing)",
-        lambda f: f.data.description.classes.scale,
-        "the target is a number",
-        refuses=True,
-    ),
-)
 PLAIN_SETTINGS = {"label_smoothing": 0.0, "class_weights": "none"}
 
 
@@ -27,3 +19,40 @@ class ClassificationConfig(SmoothedConfig):
     """With model.pretrained, start a new head as a linear probe on the frozen features, and not from zero."""
     metrics: AddedMetrics = None
     """More torchmetrics classes to report, such as [AUROC] or {CohenKappa: {weights: quadratic}}."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TableOptions(DataOptions):
+    header: bool | None = option(None, "table")
+    """Whether a table's first row names its columns. Default: as it looks."""
+    label_column: columns.Choice = option(None, "table", "column")
+    """By name or number, or several of 0 and 1. Default: the column named label, class, category or the like."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClassificationOptions(TableOptions):
+    regression: bool | None = option(None, "preparation")
+    """Whether the label is a number to predict. Default: if its values are plainly not classes."""
+    decimal: Literal["point", "comma"] | None = option(None, "table")
+    """The decimal mark of a number to predict. Default: as the training data shows."""
+    label_separator: str | None = None
+    """Splits a cell into several labels, such as ';'. Cells that hold lists need none."""
+    literal_labels: bool = option(False, "kept", former=True)
+    """Take labels for names of classes even if they look like numbers, vectors, lists, slips or split folders."""
+    exclude_classes: str | list[str] | None = None
+    """Classes to leave out of every split, such as unsup or spam,other."""
+    min_validation: int = option(0, "preparation")
+    """Train on everything if the usual validation split would have fewer examples than this."""
+    batch_size: int = option(32, "batches")
+    """Examples in a batch, over all devices together."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_range(self, "data.", "batch_size", low=1)
+        require(self.label_separator != "", "data.label_separator cannot be empty.")
+        require_range(self, "data.", "min_validation", low=0)
+        for name in ("label_separator", "literal_labels"):
+            require(not (self.regression and getattr(self, name)), f"data.{name} is for classes, not data.regression.")
+
+    def carves_validation(self, examples: int) -> bool:
+        return self.validation_fraction != USUAL_FRACTION or examples * USUAL_FRACTION >= self.min_validation

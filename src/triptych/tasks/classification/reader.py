@@ -7,10 +7,9 @@ import shlex
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from triptych.data.files import columns
 from triptych.data.files.formats import has_fasttext_lines
@@ -19,48 +18,20 @@ from triptych.data.files.layout import data_entries, dot_folders, folder_split, 
 from triptych.data.files.names import groups_in_path
 from triptych.data.files.table import Row, Table, plain
 from triptych.data.files.text import cell_text
-from triptych.data.options import USUAL_FRACTION, having_role, option
+from triptych.data.options import having_role
 from triptych.data.reader import Example
 from triptych.data.sources import Part, Source, locate
-from triptych.errors import InputError, listing, require, require_range
+from triptych.errors import InputError, listing, require
 from triptych.tasks.classification.classes import Classes, Label, label_key
+from triptych.tasks.classification.config import ClassificationOptions
 from triptych.tasks.classification.labels import LabelSet
 from triptych.tasks.classification.numbers import decimal_mark, is_number, is_quantity, was_quantity
-from triptych.tasks.classification.tables import LabelledTables, TableOptions
+from triptych.tasks.classification.tables import LabelledTables
 
 _ROWS_THAT_SHOW_LABELS, _FEW_CLASSES = 1000, 10
 _ABOUT_IMAGES = {"annotations", "labels", "masks", "segmentations"}
 _CLASS_IN_NAME = re.compile(r"(.*?[^\W\d_])[\s._(-]*\d+\)?|(\d{1,3})[_.-]\d+")
 _NO_CLASS = re.compile(r"im(a?ge?)?|dsc\w?|pxl|photo|pic(ture)?|screenshot|frame|file|doc|train|test", re.IGNORECASE)
-
-
-@dataclass(frozen=True, kw_only=True)
-class ClassificationOptions(TableOptions):
-    regression: bool | None = option(None, "preparation")
-    """Whether the label is a number to predict. Default: if its values are plainly not classes."""
-    decimal: Literal["point", "comma"] | None = option(None, "table")
-    """The decimal mark of a number to predict. Default: as the training data shows."""
-    label_separator: str | None = None
-    """Splits a cell into several labels, such as ';'. Cells that hold lists need none."""
-    literal_labels: bool = option(False, "kept", former=True)
-    """Take labels for names of classes even if they look like numbers, vectors, lists, slips or split folders."""
-    exclude_classes: str | list[str] | None = None
-    """Classes to leave out of every split, such as unsup or spam,other."""
-    min_validation: int = option(0, "preparation")
-    """Train on everything if the usual validation split would have fewer examples than this."""
-    batch_size: int = option(32, "batches")
-    """Examples in a batch, over all devices together."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_range(self, "data.", "batch_size", low=1)
-        require(self.label_separator != "", "data.label_separator cannot be empty.")
-        require_range(self, "data.", "min_validation", low=0)
-        for name in ("label_separator", "literal_labels"):
-            require(not (self.regression and getattr(self, name)), f"data.{name} is for classes, not data.regression.")
-
-    def carves_validation(self, examples: int) -> bool:
-        return self.validation_fraction != USUAL_FRACTION or examples * USUAL_FRACTION >= self.min_validation
 
 
 Options = TypeVar("Options", bound=ClassificationOptions)

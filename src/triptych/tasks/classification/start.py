@@ -103,7 +103,7 @@ class ClassifierStart(Start):
     @property
     def _has_plain_network(self) -> bool:
         """Whether its logits are known to be `head` of `features`."""
-        network, usual = self.module.network, self.module.spec.predictor_type.network_type
+        network, usual = self.module.network, self.module.spec.network_type
         return type(network).forward is usual.forward and isinstance(network.head, nn.Sequential)
 
     @property

@@ -2,30 +2,21 @@
 
 import re
 from abc import abstractmethod
-from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple, Self, TypeVar
 
 from triptych.data.files import columns
 from triptych.data.files.profiles import Profile, as_typed, had_header, is_unnamed, opened, profiles
 from triptych.data.files.table import HeaderHint, Table, plain
-from triptych.data.options import DataOptions, option
 from triptych.data.reader import Reader
 from triptych.data.sources import Part
 from triptych.errors import InputError, listing, require
 from triptych.tasks.classification.classes import Classes
+from triptych.tasks.classification.config import TableOptions
 from triptych.tasks.classification.numbers import is_number
 
 _OPTION = "--data.label_column"
 _ID = re.compile("(^|[^a-z])id$|index")
-
-
-@dataclass(frozen=True, kw_only=True)
-class TableOptions(DataOptions):
-    header: bool | None = option(None, "table")
-    """Whether a table's first row names its columns. Default: as it looks."""
-    label_column: columns.Choice = option(None, "table", "column")
-    """By name or number, or several of 0 and 1. Default: the column named label, class, category or the like."""
 
 
 Options = TypeVar("Options", bound=TableOptions)

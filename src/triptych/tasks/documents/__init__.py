@@ -9,6 +9,11 @@ SPEC = TaskSpec(
     module=f"{__name__}.module.DocumentModule",
     predictor=f"{__name__}.predictor.DocumentPredictor",
     scorer=f"{__name__}.scorer.DocumentScorer",
+    config=f"{__name__}.config.DocumentTaskConfig",
+    options=f"{__name__}.config.DocumentOptions",
+    network=f"{__name__}.model.DocumentClassifier",
+    network_config=f"{__name__}.config.DocumentClassifierConfig",
+    description=f"{__name__}.model.DocumentDescription",
     families={
         "bert": f"{__name__}.bert.BERT",
         "distilbert": f"{__name__}.bert.DISTILBERT",
@@ -20,5 +25,5 @@ SPEC = TaskSpec(
 )
 
 __getattr__ = lazy_names(
-    __name__, DocumentData="data", DocumentOptions="data", DocumentModule="module", DocumentTaskConfig="module"
+    __name__, DocumentData="data", DocumentOptions="config", DocumentModule="module", DocumentTaskConfig="config"
 )

@@ -12,7 +12,8 @@ from triptych.data.tokenizer import Tokenizer
 from triptych.pretrained.forms import POSITIONS
 from triptych.pretrained.published import DRAFT, Draft, Family, Published, published_activation
 from triptych.pretrained.weights import Reading, Weights
-from triptych.tasks.documents.model import SEGMENT, DocumentClassifierConfig, DocumentDescription
+from triptych.tasks.documents.config import DocumentClassifierConfig
+from triptych.tasks.documents.model import SEGMENT, DocumentDescription
 from triptych.tasks.documents.published import (
     MEAN_BLOCK,
     describe_documents,

@@ -1,7 +1,7 @@
 """Labelled documents, from a table or from a folder for each class."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -19,40 +19,19 @@ from triptych.data.files.text import join_fields, read_document
 from triptych.data.loader import Batch
 from triptych.data.marks import unordered
 from triptych.data.module import Length
-from triptych.data.options import option
 from triptych.data.plan import ExamplePlan
 from triptych.data.reader import Example
 from triptych.data.sources import Source
-from triptych.errors import InputError, listing, require, require_range
+from triptych.errors import InputError, listing, require
 from triptych.nn.tokens import Tokens, both_ends
-from triptych.tasks.classification.reader import ClassificationOptions, ClassificationReader
+from triptych.tasks.classification.reader import ClassificationReader
 from triptych.tasks.classification.summary import describe_classes
-from triptych.tasks.documents.model import DocumentDescription, LongDocuments
+from triptych.tasks.documents.config import DocumentOptions
+from triptych.tasks.documents.model import DocumentDescription
 from triptych.tasks.documents.pairs import Pair, joined, kept_places
-from triptych.tasks.text import TextDataModule, TextOptions, encode_column
+from triptych.tasks.text import TextDataModule, encode_column
 
 NEWSGROUPS = "sklearn:20newsgroups"
-
-
-@dataclass(frozen=True, kw_only=True)
-class DocumentOptions(ClassificationOptions, TextOptions):
-    text_column: columns.Choice = option(None, "table", "column")
-    """The text's column, or several to join: subject,body. Default: the column named text, body or the like."""
-    pair_column: str | int | None = option(None, "table", "column")
-    """The second text of each pair. Default: that of premise and hypothesis, sentence1 and sentence2, or the like."""
-    max_length: int = option(1000, "model")
-    """Most tokens that the model takes at once."""
-    long_documents: LongDocuments = option("truncate", "model")
-    """Whether a longer document is classified from its start, from both ends, or whole by pooling over windows."""
-    train_crop: int | None = option(None, "batches")
-    """Train on a random run of this many tokens from each document."""
-    token_dropout: float = option(0.0, "batches")
-    """Share of a document's tokens removed at random in training."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_range(self, "data.", "train_crop", low=1)
-        require_range(self, "data.", "token_dropout", low=0, high=0.99)
 
 
 def newsgroups_source() -> Source:

@@ -12,20 +12,18 @@ from torch import Tensor, nn
 from triptych.core import Stack, Visibility
 from triptych.core.parts import build_norm
 from triptych.data.description import TextDescription
-from triptych.errors import require_range
 from triptych.nn.config import TextModelConfig
 from triptych.nn.embedding import TextEmbedding
 from triptych.nn.tokens import Tokens, pad
 from triptych.tasks.classification.classes import ClassifierDescription
+from triptych.tasks.documents.config import DocumentClassifierConfig, LongDocuments
 
-MAX_BUCKETS = 2**24
 _ROW_WIDTH = 8
 """Narrow, since the optimiser passes over the whole table at every step."""
 _HASH_PRIME = 1_000_003
 """Stored models depend on it."""
 SEGMENT = "embedding_segment"
 _HEAD_ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "gelu": nn.GELU}
-LongDocuments = Literal["truncate", "ends", "windows"]
 VECTOR_ACTIVATIONS = {kind.__name__: kind for kind in (nn.Identity, nn.Tanh, nn.ReLU, nn.GELU, nn.SiLU, nn.Sigmoid)}
 
 
@@ -95,28 +93,6 @@ class BigramEmbedding(TextEmbedding):
         previous = F.pad(tokens, (1, 0))[:, :-1]
         rows = (previous * _HASH_PRIME + tokens) % self.pairs.num_embeddings
         return self.tokens(tokens) + self.widen(self.pairs(rows))
-
-
-@dataclass(frozen=True, kw_only=True)
-class DocumentClassifierConfig(TextModelConfig):
-    pooling: Literal["mean", "cls"] = "mean"
-    """How a document's tokens become one vector."""
-    global_cls: bool = True
-    """Whether the CLS token has no position, and sees and is seen past any window."""
-    head_norm: bool | Literal["last"] = True
-    """Normalise that vector before the head's hidden layer or, with last, after its activation."""
-    head_activation: Literal["tanh", "relu", "gelu"] = "tanh"
-    """Of the head's hidden layer."""
-    bigram_buckets: int = 0
-    """Rows in a hashed table of token pairs, such as 262144, whose vectors are added to the tokens'."""
-    embedding_offset: float = 0.0
-    """Add to every token one learned vector that starts with this deviation, such as 1."""
-    segments: bool | None = None
-    """Add a learned vector to the second text of a pair. Default: as the pretrained model does, or else yes."""
-
-    def __post_init__(self) -> None:
-        require_range(self, "model.", "bigram_buckets", low=0, high=MAX_BUCKETS)
-        require_range(self, "model.", "embedding_offset", low=0, high=100)
 
 
 class DocumentClassifier(nn.Module):

@@ -9,7 +9,8 @@ from triptych.data.tokenizer import Tokenizer
 from triptych.errors import require
 from triptych.pretrained.published import Draft, Family, Published, published_activation
 from triptych.pretrained.weights import Weights
-from triptych.tasks.documents.model import DocumentClassifierConfig, DocumentDescription
+from triptych.tasks.documents.config import DocumentClassifierConfig
+from triptych.tasks.documents.model import DocumentDescription
 from triptych.tasks.documents.published import describe_documents, publish_documents
 from triptych.tasks.documents.sentences import read_sentence_settings, step_weights
 

@@ -1,7 +1,5 @@
 """The LightningModule of a document classifier: its forward pass, its loss and its metrics."""
 
-from dataclasses import dataclass
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -10,32 +8,21 @@ from torchmetrics.classification import MulticlassAccuracy, MultilabelExactMatch
 
 from triptych.core.auxiliary import collect_auxiliary
 from triptych.data.loader import Batch
-from triptych.errors import require_range
-from triptych.tasks.classification.config import PLAIN_SETTINGS, UNUSED_RULES, ClassificationConfig
+from triptych.tasks.classification.config import PLAIN_SETTINGS
 from triptych.tasks.classification.losses import binary_cross_entropy, cross_entropy, squared_error
 from triptych.tasks.classification.metrics import MacroF1, quietly
-from triptych.tasks.documents.model import DocumentClassifier, DocumentClassifierConfig, DocumentDescription
+from triptych.tasks.documents.config import DocumentTaskConfig
+from triptych.tasks.documents.model import DocumentClassifier, DocumentDescription
 from triptych.tasks.documents.start import DocumentStart
+from triptych.tasks.documents.unused import UNUSED_RULES
 from triptych.training.module import TaskModule
-from triptych.training.unused_rules import Rule, needs, replaced_by_own_loss
-
-
-@dataclass(frozen=True, kw_only=True)
-class DocumentTaskConfig(ClassificationConfig, DocumentClassifierConfig):
-    """A document classifier and its training."""
-
-    adversarial_noise: float = 0.0
-    """Train on embeddings that are moved by this share of their norm, such as 0.04, to where the loss rises fastest."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_range(self, "model.", "adversarial_noise", low=0, high=1)
 
 
 class DocumentModule(TaskModule[DocumentTaskConfig, DocumentDescription]):
     """Gives a text, or a pair of texts, one class, several classes or a number, as its data has."""
 
     config_type, start_type, plain_settings = DocumentTaskConfig, DocumentStart, PLAIN_SETTINGS
+    unused_rules = UNUSED_RULES
     network: DocumentClassifier
 
     def forward(self, tokens: Tensor, *noise: Tensor) -> Tensor:
@@ -83,11 +70,3 @@ class DocumentModule(TaskModule[DocumentTaskConfig, DocumentDescription]):
     @property
     def why_not_sharded(self) -> str | None:
         return "model.adversarial_noise, which takes two backward passes" if self.config.adversarial_noise else None
-
-    unused_rules = (
-        *UNUSED_RULES,
-        replaced_by_own_loss(r"model\.adversarial_noise"),
-        needs(r"model\.global_cls", "model.pooling", "cls"),
-        Rule(r"model\.segments", lambda f: not f.data.description.pair_column, "the data has no pairs of texts"),
-        Rule(r"data\.train_crop", lambda f: f.data.description.pair_column, "a pair is read from its starts"),
-    )

@@ -22,12 +22,8 @@ from triptych.models.predictor import BATCH_SIZE, Card, OnnxGraph
 from triptych.models.subjects import Labels, Subject, encode_spans, one_hot
 from triptych.nn.tokens import Tokens, both_ends
 from triptych.tasks.classification.predictor import Classifier
-from triptych.tasks.documents.model import (
-    DocumentClassifier,
-    DocumentClassifierConfig,
-    DocumentDescription,
-    LongDocuments,
-)
+from triptych.tasks.documents.config import DocumentClassifierConfig, LongDocuments
+from triptych.tasks.documents.model import DocumentClassifier, DocumentDescription
 from triptych.tasks.documents.pairs import Pair, joined, kept_places, separators
 
 logger = logging.getLogger(__name__)

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torchvision.transforms import v2
 
+from triptych.tasks.images.config import Augmentation
 from triptych.tasks.images.pixels import ImageFormat, open_original, to_pixels
-from triptych.tasks.images.reader import Augmentation
 
 
 def crop_originals(originals: Iterable[bytes], image: ImageFormat, least_area: float) -> Tensor:

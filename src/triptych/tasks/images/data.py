@@ -19,9 +19,10 @@ from triptych.data.reader import Example
 from triptych.data.shards import Shards
 from triptych.errors import require
 from triptych.tasks.classification.summary import describe_classes
+from triptych.tasks.images.config import Augmentation, ImageOptions
 from triptych.tasks.images.model import ImageDescription
 from triptych.tasks.images.pixels import ImageFormat
-from triptych.tasks.images.reader import Augmentation, ImageOptions, ImageReader
+from triptych.tasks.images.reader import ImageReader
 from triptych.tasks.images.store import ImageStore
 
 logger = logging.getLogger(__name__)

@@ -3,8 +3,8 @@
 import math
 from collections import OrderedDict
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field
-from typing import Any, Literal
+from dataclasses import asdict, dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from triptych.core import CoreConfig, MultiHeadAttention, Stack, Visibility
 from triptych.core.positions import absolute_positions
-from triptych.errors import require, require_range
-from triptych.nn.config import ModelConfig
+from triptych.errors import require
 from triptych.tasks.classification.classes import ClassifierDescription
+from triptych.tasks.images.config import VisionTransformerConfig
 from triptych.tasks.images.pixels import ImageFormat
 
 _NOISE_FLOOR = 5e-4
@@ -43,7 +43,7 @@ class ImageDescription(ClassifierDescription):
         }
 
 
-def patch_side(config: "VisionTransformerConfig", size: int) -> int:
+def patch_side(config: VisionTransformerConfig, size: int) -> int:
     divisors = [side for side in range(1, size + 1) if size % side == 0]
     patch = config.patch_size or min(divisors, key=lambda side: abs(size // side - 7.5))
     require(
@@ -151,29 +151,6 @@ class ImageEmbedding(nn.Module):
         """(batch, channels, size, size) → (batch, tokens, width)."""
         x = self.positions(self.patches(images).flatten(2).transpose(1, 2))
         return x if self.leading is None else torch.cat([self.leading.expand(x.shape[0], -1, -1), x], dim=1)
-
-
-@dataclass(frozen=True, kw_only=True)
-class VisionTransformerConfig(ModelConfig):
-    core: CoreConfig = field(default_factory=lambda: CoreConfig(positions="learned"))
-    patch_size: int | None = None
-    """Side of a patch in pixels. Default: the one that cuts the image into about 8 by 8."""
-    stem: Literal["patch", "convolutional"] = "patch"
-    """How pixels become tokens."""
-    stem_depth: int = 1
-    """Residual convolutions that follow each pooling of the convolutional stem."""
-    stem_full_resolution: bool = False
-    """One more convolution before that stem's first pooling, which keeps fine texture."""
-    stem_whitening: bool = False
-    """Start that stem with fixed filters that whiten the training images' patches. Short runs learn faster."""
-    registers: int = 0
-    """Learned tokens that attention can use as scratch space, and that the head never reads."""
-    pooling: Literal["cls", "mean", "attention", "cls_and_mean"] = "cls"
-    """How an image's tokens become one vector. cls_and_mean puts the two side by side, as DINOv2's classifier does."""
-
-    def __post_init__(self) -> None:
-        require_range(self, "model.", "patch_size", low=1)
-        require_range(self, "model.", "stem_depth", "registers", low=0, high=1000)
 
 
 class AttentionPool(nn.Module):

@@ -1,7 +1,7 @@
 """The LightningModule of an image classifier: its forward pass, its loss and its metrics."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
@@ -9,25 +9,22 @@ from torchmetrics import MeanAbsoluteError, MeanSquaredError, Metric, SpearmanCo
 from torchmetrics.classification import MulticlassAccuracy, MultilabelExactMatch, MultilabelF1Score
 
 from triptych.data.loader import Batch
-from triptych.tasks.classification.config import PLAIN_SETTINGS, UNUSED_RULES, ClassificationConfig
+from triptych.tasks.classification.config import PLAIN_SETTINGS
 from triptych.tasks.classification.losses import binary_cross_entropy, cross_entropy, squared_error
 from triptych.tasks.classification.metrics import MacroF1, quietly
 from triptych.tasks.classification.scores import TOP_K, TOP_K_ACCURACY
-from triptych.tasks.images.model import ImageDescription, ImageEmbedding, VisionTransformer, VisionTransformerConfig
+from triptych.tasks.images.config import ImageTaskConfig
+from triptych.tasks.images.model import ImageDescription, ImageEmbedding, VisionTransformer
 from triptych.tasks.images.start import ImageStart
+from triptych.tasks.images.unused import UNUSED_RULES
 from triptych.training.module import TaskModule
-from triptych.training.unused_rules import Rule, needs
-
-
-@dataclass(frozen=True, kw_only=True)
-class ImageTaskConfig(ClassificationConfig, VisionTransformerConfig):
-    """A vision transformer and its training."""
 
 
 class ImageModule(TaskModule[ImageTaskConfig, ImageDescription]):
     """Gives an image one class, several classes or a number, as its data has."""
 
     config_type, start_type, plain_settings = ImageTaskConfig, ImageStart, PLAIN_SETTINGS
+    unused_rules = UNUSED_RULES
     network: VisionTransformer
 
     def forward(self, images: Tensor) -> Tensor:
@@ -73,10 +70,3 @@ class ImageModule(TaskModule[ImageTaskConfig, ImageDescription]):
         # The prepared data serves runs with any augmentation, so its own description cannot say this.
         if changes := getattr(getattr(data, "options", None), "augmentation", None):
             self.description = replace(self.description, trained_with_flips=changes.flip)
-
-    unused_rules = (
-        *UNUSED_RULES,
-        needs(r"model\.stem_\w+", "model.stem", "convolutional"),
-        needs(r"data\.augmentation\.alternate_flips", "data.augmentation.flip", hint=" true"),
-        Rule(r"data\.crop_originals", lambda f: f["data.augmentation.crop_scale"] == 1, "nothing is cropped at random"),
-    )

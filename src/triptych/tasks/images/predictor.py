@@ -21,7 +21,8 @@ from triptych.models.subjects import Label, Labels, Subject, one_hot
 from triptych.storage.run_folder import RunFolder
 from triptych.tasks.classification.predictor import Classifier
 from triptych.tasks.images.cells import ImageCells
-from triptych.tasks.images.model import ImageDescription, VisionTransformer, VisionTransformerConfig
+from triptych.tasks.images.config import VisionTransformerConfig
+from triptych.tasks.images.model import ImageDescription, VisionTransformer
 from triptych.tasks.images.numbers import with_pictures
 from triptych.tasks.images.pixels import NamedImage, is_image_file, load_pixels
 

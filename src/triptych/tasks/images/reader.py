@@ -7,7 +7,6 @@ import math
 import sys
 import time
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -19,14 +18,14 @@ from triptych._support.places import cache_root
 from triptych.data.cache import cache_key
 from triptych.data.files import columns
 from triptych.data.files.table import HeaderHint, Row, Table, match_column, plain
-from triptych.data.options import option
 from triptych.data.reader import Example, Stored
 from triptych.data.shards import Shards
 from triptych.data.sources import Source
-from triptych.errors import InputError, listing, require, require_range
-from triptych.tasks.classification.reader import ClassificationOptions, ClassificationReader
+from triptych.errors import InputError, listing, require
+from triptych.tasks.classification.reader import ClassificationReader
 from triptych.tasks.images import pixels
 from triptych.tasks.images.cells import ImageCells
+from triptych.tasks.images.config import ImageOptions
 from triptych.tasks.images.numbers import with_pictures
 from triptych.tasks.images.pixels import ImageFormat, ImageSource, Resize, ValueRange
 from triptych.tasks.images.store import Decoder, Decoding, Measuring, address, in_groups
@@ -39,57 +38,6 @@ _TWO = {"train": {"split": "train"}, "test": {"split": "test"}}
 _LARGEST_CHOSEN_SIZE = 64
 _FEWEST_GREY_LEVELS = 8
 _SECONDS_BETWEEN_REPORTS = 30
-
-
-@dataclass(frozen=True, kw_only=True)
-class Augmentation:
-    """Random changes to training images. All are off by default."""
-
-    crop_padding: int = 0
-    """Pad by this many pixels, then crop at random."""
-    crop_scale: float = 1.0
-    """Below 1: crop at least this share of the area at random, and resize."""
-    flip: bool = False
-    """Mirror half of the images."""
-    alternate_flips: bool = False
-    """With flip: mirror each image in every other epoch, so that any two epochs show both of its sides."""
-    randaugment: int = 0
-    """Magnitude of RandAugment's two operations, up to 30."""
-    mixup: float = 0.0
-    """Alpha of mixup."""
-    cutmix: float = 0.0
-    """Alpha of CutMix. With mixup too, each batch gets one of the two."""
-    erasing: float = 0.0
-    """Chance that a random rectangle of an image is erased."""
-
-    def __post_init__(self) -> None:
-        require_range(self, "data.augmentation.", "crop_padding", "mixup", "cutmix", low=0, high=1000)
-        require_range(self, "data.augmentation.", "crop_scale", "erasing", low=0, high=1)
-        require_range(self, "data.augmentation.", "randaugment", low=0, high=30)
-
-
-@dataclass(frozen=True, kw_only=True)
-class ImageOptions(ClassificationOptions):
-    image_column: str | int | None = option(None, "table", "column")
-    """The column of images or of their paths. Default: the one named image, path, file or the like."""
-    image_size: int | None = option(None, "preparation")
-    """Side of the square that images are resized to. Default: their median side, up to 64, or a pretrained model's."""
-    center_crop: float | None = option(None, "preparation")
-    """Keep a central square of this share of the shorter side, such as 0.875. Default: squash the whole image."""
-    crop_originals: bool = option(True, "preparation", former=False)
-    """Take the crops of augmentation.crop_scale from each image in its own shape, and not from its square."""
-    fit_value_range: bool = option(True, "preparation", former=False)
-    """Scale images of 16 or 32 bits by the range of the training images, and not each by the range of its type."""
-    augmentation: Augmentation = field(default_factory=Augmentation, metadata={"roles": ["batches"]})
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_range(self, "data.", "image_size", low=1, high=4096)
-        require_range(self, "data.", "center_crop", low=0.1, high=1)
-
-    @property
-    def keeps_originals(self) -> bool:
-        return self.crop_originals and self.augmentation.crop_scale < 1
 
 
 _THREE = {**_TWO, "validation": {"split": "val"}}

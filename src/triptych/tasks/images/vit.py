@@ -10,7 +10,8 @@ from triptych.pretrained.forms import POSITIONS, tabulate_positions
 from triptych.pretrained.published import Draft, Family, Published, published_activation
 from triptych.pretrained.weights import Weights
 from triptych.tasks.classification.classes import LAST_LAYER, publish_classes, published_classes
-from triptych.tasks.images.model import ImageDescription, VisionTransformerConfig, patch_side, resized_grid
+from triptych.tasks.images.config import VisionTransformerConfig
+from triptych.tasks.images.model import ImageDescription, patch_side, resized_grid
 from triptych.tasks.images.processor import read_processor, write_processor
 
 _ATTENTION = {

@@ -3,7 +3,6 @@
 import itertools
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -19,13 +18,13 @@ from triptych.data.files.profiles import opened
 from triptych.data.files.table import SAMPLE_ROWS, Table, columns_meant
 from triptych.data.files.text import Unended, checked_text, join_fields, read_lines
 from triptych.data.loader import Batch
-from triptych.data.options import option
 from triptych.data.plan import ExamplePlan, Shard, evaluation_shards
 from triptych.data.reader import Example, Group, Reader
 from triptych.data.sources import Source, fetched, locate
-from triptych.errors import require, require_range
+from triptych.errors import require
+from triptych.tasks.language_model.config import LanguageOptions
 from triptych.tasks.language_model.model import LanguageModelDescription, inputs_and_targets, pack
-from triptych.tasks.text import TextDataModule, TextOptions
+from triptych.tasks.text import TextDataModule
 
 STARTS, CONTINUES = "starts", "continues"
 """A passage's target: its place in its document."""
@@ -48,24 +47,6 @@ _SHAKESPEARE_SPLITS = {"train": slice(1_003_854), "test": slice(1_003_854, None)
 
 END_OF_TEXT = "<|endoftext|>"
 _TOKENS_IN_EVALUATION_BATCH = 8192
-
-
-@dataclass(frozen=True, kw_only=True)
-class LanguageOptions(TextOptions):
-    text_column: columns.Choice = option(None, "table", "kept")
-    """In a table, the text's column, or several to join. Default: the column named text, body or the like."""
-    header: bool | None = option(None, "table")
-    """Whether a table's first row names its columns. Default: as it looks."""
-    rows_are_lines: bool | None = option(None, "table", "kept", former=False)
-    """Whether a table's rows are the lines of one text. Default: if they end in line breaks and some are blank."""
-    batch_tokens: int = option(4096, "batches")
-    """Tokens in a batch, as whole windows of max_length, over all devices together."""
-    shift_windows: bool = option(False, "batches")
-    """Start each training window at a random token, so that every epoch cuts the text anew."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_range(self, "data.", "batch_tokens", low=1)
 
 
 def passages(lines: Iterable[str]) -> Iterator[str]:

@@ -11,7 +11,8 @@ from triptych.pretrained.generation import GENERATION_FILE, generation_file
 from triptych.pretrained.published import Draft, Family, Published, published_activation
 from triptych.pretrained.rotary import read_rotary, rotary_options
 from triptych.pretrained.weights import Weights
-from triptych.tasks.language_model.model import LanguageModelConfig, LanguageModelDescription
+from triptych.tasks.language_model.config import LanguageModelConfig
+from triptych.tasks.language_model.model import LanguageModelDescription
 from triptych.tasks.language_model.published import describe_language_model
 
 _ACTIVATIONS = {"silu": "swiglu", "gelu": "geglu_exact", "gelu_pytorch_tanh": "geglu"}

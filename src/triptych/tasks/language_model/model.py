@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from triptych.core import KeyValueCache, Stack, Visibility
 from triptych.core.parts import linear
 from triptych.data.description import WriterDescription
-from triptych.nn.config import TextModelConfig
 from triptych.nn.embedding import TextEmbedding
 from triptych.nn.generation import NO_RULES, Generation
 from triptych.nn.token_loss import Head
 from triptych.nn.tokens import ControlTokens, Template, Tokens, pad
+from triptych.tasks.language_model.config import LanguageModelConfig
 
 UNSCORED = -100
 
@@ -34,12 +34,6 @@ class LanguageModelDescription(WriterDescription):
     @property
     def input_columns(self) -> list[str]:
         return self.text_columns
-
-
-@dataclass(frozen=True, kw_only=True)
-class LanguageModelConfig(TextModelConfig):
-    tie_embeddings: bool = True
-    """Use the embedding table as the output layer too."""
 
 
 class LanguageModel(nn.Module):

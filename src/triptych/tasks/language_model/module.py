@@ -1,7 +1,7 @@
 """The LightningModule of a language model: its forward pass, its loss and its metric."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any, cast
 
@@ -12,36 +12,20 @@ from torch import Tensor, nn
 from torchmetrics.text import Perplexity
 
 from triptych.data.loader import Batch, PlannedData
-from triptych.errors import require
 from triptych.evaluation.scorer import Evaluation, Metric
 from triptych.nn.token_loss import Head, features_alone, summed_token_loss, without_padding
-from triptych.tasks.language_model.model import UNSCORED, LanguageModelConfig, LanguageModelDescription
+from triptych.tasks.language_model.config import LanguageTaskConfig
+from triptych.tasks.language_model.model import UNSCORED, LanguageModelDescription
+from triptych.tasks.language_model.unused import UNUSED_RULES
 from triptych.training.module import TaskModule
-from triptych.training.task_config import NO_SMOOTHING, SmoothedConfig
-from triptych.training.unused_rules import Rule
-
-_MOST_LONGER = 64
-
-
-@dataclass(frozen=True, kw_only=True)
-class LanguageTaskConfig(SmoothedConfig, LanguageModelConfig):
-    """A causal language model and its training."""
-
-    label_smoothing: float = 0.0
-    """Share of the target's probability that is spread over all tokens. It raises the perplexity."""
-    test_longer: list[int] | None = None
-    """Also take the test's loss in windows of so many times data.max_length: [2, 4] adds loss_2x and loss_4x."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        is_valid = all(2 <= factor <= _MOST_LONGER for factor in self.test_longer or [])
-        require(is_valid, f"model.test_longer takes factors from 2 to {_MOST_LONGER}, not {self.test_longer}.")
+from triptych.training.task_config import NO_SMOOTHING
 
 
 class LanguageModule(TaskModule[LanguageTaskConfig, LanguageModelDescription]):
     """Learns to predict each token from those before it."""
 
     config_type, plain_settings, causal_key = LanguageTaskConfig, NO_SMOOTHING, "inputs"
+    unused_rules = UNUSED_RULES
 
     def forward(self, tokens: Tensor, head: Head = F.linear) -> Tensor:
         """Takes (batch, tokens) ids, and gives (batch, tokens, vocabulary) logits, or what `head` makes of them."""
@@ -87,12 +71,3 @@ class LanguageModule(TaskModule[LanguageTaskConfig, LanguageModelDescription]):
             windows = data.members[""].evaluation_examples(np.array(rows))
             evaluation.metrics.update({name: scorer.loss_at(n, windows) for name, n in self.longer_lengths.items()})
         return evaluation
-
-    unused_rules = (
-        Rule(
-            r"model\.test_longer",
-            lambda f: f["model.core.positions"] == "learned",
-            "learned positions end at data.max_length",
-            refuses=True,
-        ),
-    )

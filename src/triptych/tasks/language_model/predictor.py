@@ -19,10 +19,10 @@ from triptych.nn.beam import Hypothesis
 from triptych.nn.sampling import SamplingConfig, continue_prompts
 from triptych.nn.token_loss import token_losses
 from triptych.nn.tokens import Tokens, pad
+from triptych.tasks.language_model.config import LanguageModelConfig
 from triptych.tasks.language_model.model import (
     UNSCORED,
     LanguageModel,
-    LanguageModelConfig,
     LanguageModelDescription,
     LanguageModelStepper,
     inputs_and_targets,

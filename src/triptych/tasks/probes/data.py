@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,43 +15,14 @@ from triptych.data.corpus import Corpus, CorpusFacts
 from triptych.data.files.layout import SPLITS
 from triptych.data.loader import Batch
 from triptych.data.module import DataModule
-from triptych.data.options import DataOptions, option
 from triptych.data.plan import BatchPlan, Shard
 from triptych.data.reader import Example, Reader
 from triptych.data.sources import Source
-from triptych.errors import listing, require, require_range
+from triptych.errors import listing, require
 from triptych.tasks.probes import problems
+from triptych.tasks.probes.config import MOST_EXAMPLES_IN_EPOCH, ProbeOptions
 from triptych.tasks.probes.predictor import ProbeDescription
 from triptych.tasks.probes.problems import NO_ANSWER, PROBES, Probe
-
-_MOST_EXAMPLES_IN_EPOCH = 2**26
-
-
-@dataclass(frozen=True, kw_only=True)
-class ProbeOptions(DataOptions):
-    path: str = option("", "source")
-    """probe:recall, probe:selective-copy, probe:parity or probe:permutation."""
-    length: int = option(16, "preparation")
-    """The longest training example: in pairs for recall, and otherwise in tokens."""
-    symbols: int | None = option(None, "preparation")
-    """How many different answers there are. Default: 64 for recall, 16 for copying, 2 for parity, 6 permutations."""
-    held_out: int = option(256, "kept")
-    """Examples of each trained length, in validation and again in the test. At twice the length, half as many."""
-    batch_size: int = option(32, "batches")
-    """Examples in a batch, over all devices together."""
-    epoch_batches: int = option(100, "batches")
-    """Batches that count as an epoch. No example is repeated on purpose."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_range(self, "data.", "length", low=2, high=16_384)
-        require_range(self, "data.", "symbols", low=2, high=65_536)
-        require_range(self, "data.", "held_out", low=1, high=100_000)
-        require_range(self, "data.", "batch_size", "epoch_batches", low=1)
-        require(
-            self.batch_size * self.epoch_batches <= _MOST_EXAMPLES_IN_EPOCH,
-            f"An epoch may have {_MOST_EXAMPLES_IN_EPOCH:,} examples: lower data.epoch_batches, and train more epochs.",
-        )
 
 
 class ProbeReader(Reader[ProbeOptions]):
@@ -90,13 +61,13 @@ class FreshPlan(BatchPlan):
         return len(self.lengths)
 
     def length_at(self, row: int) -> int:
-        return int(self.lengths[row % _MOST_EXAMPLES_IN_EPOCH // self.batch_size])
+        return int(self.lengths[row % MOST_EXAMPLES_IN_EPOCH // self.batch_size])
 
     def _draw(self, random: np.random.Generator) -> list[np.ndarray]:
         return list(random.permutation(self.rows.reshape(-1, self.batch_size)))
 
     def shards(self, seed: int, epoch: int, **place: int) -> Iterator[Shard]:
-        first = np.random.default_rng([seed, epoch, 1]).integers(2**36) * _MOST_EXAMPLES_IN_EPOCH
+        first = np.random.default_rng([seed, epoch, 1]).integers(2**36) * MOST_EXAMPLES_IN_EPOCH
         return (shard._replace(rows=first + shard.rows) for shard in super().shards(seed, epoch, **place))
 
 

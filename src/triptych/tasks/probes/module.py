@@ -1,36 +1,25 @@
 """The LightningModule of a probe. Its metric is the share of right answers at each length."""
 
-from dataclasses import dataclass, fields
 from functools import partial
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from triptych.data.loader import Batch
-from triptych.data.options import DataOptions
-from triptych.nn.config import TextModelConfig
 from triptych.nn.token_loss import Head, features_alone, summed_token_loss, without_padding
+from triptych.tasks.probes.config import ProbeConfig
 from triptych.tasks.probes.predictor import ProbeDescription
 from triptych.tasks.probes.problems import NO_ANSWER
+from triptych.tasks.probes.unused import UNUSED_RULES
 from triptych.training.module import TaskModule
-from triptych.training.task_config import NO_SMOOTHING, SmoothedConfig
-from triptych.training.unused_rules import Rule
-
-_FOR_FILES = {option.name for option in fields(DataOptions)} - {"path", "split_seed", "num_workers"}
-
-
-@dataclass(frozen=True, kw_only=True)
-class ProbeConfig(SmoothedConfig, TextModelConfig):
-    """A causal model of a probe, and its training."""
-
-    label_smoothing: float = 0.0
-    """Share of the answer's probability that is spread over all symbols."""
+from triptych.training.task_config import NO_SMOOTHING
 
 
 class ProbeModule(TaskModule[ProbeConfig, ProbeDescription]):
     """A causal model that learns only from the places that have an answer."""
 
     config_type, plain_settings, causal_key = ProbeConfig, NO_SMOOTHING, "inputs"
+    unused_rules = UNUSED_RULES
 
     def forward(self, tokens: Tensor, head: Head = F.linear) -> Tensor:
         """Takes (batch, tokens) ids, and gives (batch, tokens, vocabulary) logits, or what `head` makes of them."""
@@ -50,5 +39,3 @@ class ProbeModule(TaskModule[ProbeConfig, ProbeDescription]):
 
     def causal_outputs(self, network: nn.Module, batch: Batch) -> Tensor:
         return network(batch["inputs"], features_alone)
-
-    unused_rules = (Rule(rf"data\.({'|'.join(_FOR_FILES)})", bool, "a probe's data is generated", refuses=True),)

@@ -9,6 +9,11 @@ SPEC = TaskSpec(
     module=f"{__name__}.module.TranslationModule",
     predictor=f"{__name__}.predictor.TranslationPredictor",
     scorer=f"{__name__}.scorer.TranslationScorer",
+    config=f"{__name__}.config.TranslationTaskConfig",
+    options=f"{__name__}.config.TranslationOptions",
+    network=f"{__name__}.model.Translator",
+    network_config=f"{__name__}.config.TranslatorConfig",
+    description=f"{__name__}.model.TranslationDescription",
     families={"t5": f"{__name__}.t5.T5", "umt5": f"{__name__}.t5.UMT5", "marian": f"{__name__}.marian.MARIAN"},
     shares_encoder=True,
 )
@@ -16,7 +21,7 @@ SPEC = TaskSpec(
 __getattr__ = lazy_names(
     __name__,
     TranslationData="data",
-    TranslationOptions="reader",
+    TranslationOptions="config",
     TranslationModule="module",
-    TranslationTaskConfig="module",
+    TranslationTaskConfig="config",
 )

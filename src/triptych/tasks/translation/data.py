@@ -17,9 +17,10 @@ from triptych.errors import require
 from triptych.nn.tokens import pad
 from triptych.tasks.text import TextDataModule, encode_column
 from triptych.tasks.translation.codes import require_known_code, source_text
+from triptych.tasks.translation.config import TranslationOptions
 from triptych.tasks.translation.languages import code, english_name, with_prefix
 from triptych.tasks.translation.model import USUAL_LENGTH_LIMIT, TranslationDescription
-from triptych.tasks.translation.reader import TranslationOptions, TranslationReader
+from triptych.tasks.translation.reader import TranslationReader
 
 _SPARE = 1.5
 

@@ -11,7 +11,8 @@ from triptych.pretrained.generation import GENERATION_FILE, generation_file, rea
 from triptych.pretrained.published import Draft, Family, Published, published_activation
 from triptych.pretrained.vocabulary import read_vocabulary
 from triptych.pretrained.weights import Weights
-from triptych.tasks.translation.model import TranslationDescription, TranslatorConfig
+from triptych.tasks.translation.config import TranslatorConfig
+from triptych.tasks.translation.model import TranslationDescription
 
 _ATTENTION = {"self_attention": "self_attn", "cross_attention": "encoder_attn"}
 _PROJECTIONS = {"query": "q_proj", "key": "k_proj", "value": "v_proj"}

@@ -1,7 +1,7 @@
 """An encoder and a decoder, and their steps in a search."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -9,15 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from triptych.core import KeyValueCache, Stack, Visibility
-from triptych.core.config import MAX_LAYERS
 from triptych.data.description import WriterDescription
-from triptych.errors import require_range
-from triptych.nn.beam import SearchConfig
-from triptych.nn.config import TextModelConfig
 from triptych.nn.embedding import TextEmbedding
 from triptych.nn.generation import NO_RULES, Generation
 from triptych.nn.token_loss import Head
 from triptych.nn.tokens import Template, Tokens, pad
+from triptych.tasks.translation.config import TranslatorConfig
 
 USUAL_LENGTH_LIMIT = (3.0, 20)
 
@@ -55,20 +52,6 @@ class TranslationDescription(WriterDescription):
         return super().identity | {
             "own": [self.prefix, self.source_lang, self.target_lang, self.by_sentence, self.length_limit]
         }
-
-
-@dataclass(frozen=True, kw_only=True)
-class TranslatorConfig(TextModelConfig):
-    decoder_layers: int | None = None
-    """Blocks in the decoder. Default: as many as in the encoder."""
-    tie_embeddings: bool = True
-    """Use the embedding table as the output layer too."""
-    output_bias: bool = False
-    """Add a fixed number to each token's logit. It comes from a pretrained model, such as Marian."""
-    search: SearchConfig = field(default_factory=SearchConfig)
-
-    def __post_init__(self) -> None:
-        require_range(self, "model.", "decoder_layers", low=1, high=MAX_LAYERS)
 
 
 class Translator(nn.Module):

@@ -1,6 +1,5 @@
 """The LightningModule of a translator. Its metrics are sacrebleu's BLEU and chrF, which `scorer.py` computes."""
 
-from dataclasses import dataclass
 from functools import partial
 
 import torch.nn.functional as F
@@ -8,25 +7,18 @@ from torch import Tensor, nn
 
 from triptych.data.loader import Batch
 from triptych.nn.token_loss import Head, features_alone, summed_token_loss, without_padding
-from triptych.tasks.translation.model import TranslationDescription, TranslatorConfig
-from triptych.training.added_metrics import AddedMetrics
+from triptych.tasks.translation.config import TranslationTaskConfig
+from triptych.tasks.translation.model import TranslationDescription
+from triptych.tasks.translation.unused import UNUSED_RULES
 from triptych.training.module import TaskModule
-from triptych.training.task_config import NO_SMOOTHING, SmoothedConfig
-from triptych.training.unused_rules import Rule
-
-
-@dataclass(frozen=True, kw_only=True)
-class TranslationTaskConfig(SmoothedConfig, TranslatorConfig):
-    """A translator and its training."""
-
-    metrics: AddedMetrics = None
-    """More torchmetrics classes to report against the first reference, such as [TranslationEditRate]."""
+from triptych.training.task_config import NO_SMOOTHING
 
 
 class TranslationModule(TaskModule[TranslationTaskConfig, TranslationDescription]):
     """Learns to write each token of a target from the source and the target's earlier tokens."""
 
     config_type, plain_settings = TranslationTaskConfig, NO_SMOOTHING
+    unused_rules = UNUSED_RULES
     batch_keys, causal_key = ("source", "target", "expected"), "target"
 
     def forward(self, source: Tensor, target: Tensor, head: Head = F.linear) -> Tensor:
@@ -49,11 +41,3 @@ class TranslationModule(TaskModule[TranslationTaskConfig, TranslationDescription
 
     def causal_outputs(self, network: nn.Module, batch: Batch) -> Tensor:
         return network(batch["source"], batch["target"], features_alone)
-
-    unused_rules = (
-        Rule(
-            r"model\.search\.length_penalty",
-            lambda facts: facts["model.search.beam_size"] == 1,
-            "the beam holds one hypothesis",
-        ),
-    )

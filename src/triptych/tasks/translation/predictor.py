@@ -25,8 +25,9 @@ from triptych.nn.token_loss import sequence_losses
 from triptych.nn.tokens import OWN_CONTROL, Tokens, pad
 from triptych.tasks.translation import markup
 from triptych.tasks.translation.codes import require_known_code, source_text, split_code
+from triptych.tasks.translation.config import TranslatorConfig
 from triptych.tasks.translation.languages import CODES, code, sentences, with_prefix
-from triptych.tasks.translation.model import TranslationDescription, Translator, TranslatorConfig, TranslatorStepper
+from triptych.tasks.translation.model import TranslationDescription, Translator, TranslatorStepper
 
 logger = logging.getLogger(__name__)
 

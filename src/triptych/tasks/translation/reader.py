@@ -5,22 +5,20 @@ import itertools
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 from triptych.data.files.archives import is_archive, plain_name
 from triptych.data.files.kinds import is_table, refuse_unsupported, suffix_of
 from triptych.data.files.layout import data_entries, require_shards
 from triptych.data.files.table import HeaderHint, Table, plain
 from triptych.data.files.text import fitting_bleu_tokenizer, one_line, read_lines
-from triptych.data.options import option
 from triptych.data.reader import Example, Reader
 from triptych.data.sources import Part, Source, fetched, locate
-from triptych.errors import InputError, listing, require, require_range
-from triptych.tasks.text import TextOptions
+from triptych.errors import InputError, listing, require
 from triptych.tasks.translation import markup
+from triptych.tasks.translation.config import TranslationOptions
 from triptych.tasks.translation.languages import CODES, choose_sides, code, group_references
 
 MULTI30K = "github:multi30k-tokenised"
@@ -31,32 +29,6 @@ _ELEMENT = re.compile(r"<[/?!]?([a-z]\w*)(?:\s[^<>]*)?/?>(?:(.*)</\1>)?", re.IGN
 _LANGUAGE_TAG = re.compile(r"(?!id|no|nr)[a-z]{2}(-[a-z]{2,4})*", re.IGNORECASE)
 _CORPUS_TAGS = {"xml", "mteval", "srcset", "refset", "doc", "url", "talkid", "seg", "chapter", "speaker", "keywords"}
 """What IWSLT, WMT and Europarl put between sentences. Other tags may be the text of a translated web page."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class TranslationOptions(TextOptions):
-    source_lang: str | None = None
-    """The source's file suffix, column or key, such as en."""
-    target_lang: str | None = None
-    """The target's file suffix, column or key, such as de."""
-    source_column: int | None = option(None, "table", "kept")
-    """In a table without a header, the source's column, counted from 1. Default: the first."""
-    target_column: int | None = option(None, "table", "kept")
-    """In a table without a header, the target's column. Default: the second."""
-    header: bool | None = option(None, "table")
-    """Whether a table's first row names its columns. Default: if it holds names of languages or sides."""
-    bleu_tokenizer: Literal["13a", "intl", "zh", "char", "none"] | None = option(None, "model")
-    """sacrebleu's tokenizer. Default: the one that fits the target's script."""
-    prefix: str | None = option(None, "model")
-    """Put before every source. Default: none or, starting from T5, its own for the two languages."""
-    batch_tokens: int = option(2048, "batches")
-    """Tokens in a batch on the longer side, padding included, over all devices together."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_range(self, "data.", "batch_tokens", "source_column", "target_column", low=1)
-        if self.source_lang is not None and self.source_lang == self.target_lang:
-            raise InputError(f"data.source_lang and data.target_lang are both {self.source_lang!r}.")
 
 
 def multi30k_source() -> Source:

@@ -18,7 +18,8 @@ from triptych.pretrained.generation import GENERATION_FILE, generation_file, rea
 from triptych.pretrained.published import ACTIVATIONS, Draft, Family, Published, published_activation
 from triptych.pretrained.vocabulary import read_vocabulary
 from triptych.pretrained.weights import Weights
-from triptych.tasks.translation.model import TranslationDescription, TranslatorConfig
+from triptych.tasks.translation.config import TranslatorConfig
+from triptych.tasks.translation.model import TranslationDescription
 
 _ACTIVATIONS = ACTIVATIONS | {"gated-gelu": "geglu", "gated-silu": "swiglu"}
 _SUBLAYERS = {

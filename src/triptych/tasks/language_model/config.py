@@ -1,0 +1,51 @@
+"""The settings of a language model and of its data. Importing them loads no Lightning."""
+
+from dataclasses import dataclass
+
+from triptych.data.files import columns
+from triptych.data.options import option
+from triptych.errors import require, require_range
+from triptych.nn.config import TextModelConfig
+from triptych.tasks.text_config import TextOptions
+from triptych.training.task_config import SmoothedConfig
+
+_MOST_LONGER = 64
+
+
+@dataclass(frozen=True, kw_only=True)
+class LanguageModelConfig(TextModelConfig):
+    tie_embeddings: bool = True
+    """Use the embedding table as the output layer too."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class LanguageTaskConfig(SmoothedConfig, LanguageModelConfig):
+    """A causal language model and its training."""
+
+    label_smoothing: float = 0.0
+    """Share of the target's probability that is spread over all tokens. It raises the perplexity."""
+    test_longer: list[int] | None = None
+    """Also take the test's loss in windows of so many times data.max_length: [2, 4] adds loss_2x and loss_4x."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        is_valid = all(2 <= factor <= _MOST_LONGER for factor in self.test_longer or [])
+        require(is_valid, f"model.test_longer takes factors from 2 to {_MOST_LONGER}, not {self.test_longer}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LanguageOptions(TextOptions):
+    text_column: columns.Choice = option(None, "table", "kept")
+    """In a table, the text's column, or several to join. Default: the column named text, body or the like."""
+    header: bool | None = option(None, "table")
+    """Whether a table's first row names its columns. Default: as it looks."""
+    rows_are_lines: bool | None = option(None, "table", "kept", former=False)
+    """Whether a table's rows are the lines of one text. Default: if they end in line breaks and some are blank."""
+    batch_tokens: int = option(4096, "batches")
+    """Tokens in a batch, as whole windows of max_length, over all devices together."""
+    shift_windows: bool = option(False, "batches")
+    """Start each training window at a random token, so that every epoch cuts the text anew."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_range(self, "data.", "batch_tokens", low=1)
