@@ -1,1 +1,1 @@
-"""Published models: the hub, their tokenizers and the maps of their weights."""
+"""Loads published models: it fetches them from the Hub, reads their tokenizers and maps their weights."""

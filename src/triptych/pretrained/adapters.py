@@ -1,4 +1,4 @@
-"""A LoRA adapter that PEFT has saved, and merging it into the weights of its base."""
+"""Reads a LoRA adapter that PEFT has saved, and merges it into its base model's weights."""
 
 import re
 from collections.abc import Callable
@@ -16,47 +16,47 @@ from triptych.storage.checksums import read_tensors
 ADAPTER_FILE = "adapter_config.json"
 ADAPTER_WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 
-_FOLLOWED = {
+_SUPPORTED_OPTIONS = {
     *("peft_type", "task_type", "base_model_name_or_path", "revision", "auto_mapping", "init_lora_weights"),
     *("lora_alpha", "alpha_pattern", "use_rslora", "use_dora", "trainable_token_indices"),
-    # The saved tensors show what these have chosen.
+    # The saved tensors already show the effect of these options.
     *("r", "rank_pattern", "target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "bias"),
     *("lora_bias", "modules_to_save", "fan_in_fan_out", "ensure_weight_tying"),
     # These matter only in training, or beside an option that is refused.
     *("lora_dropout", "inference_mode", "peft_version", "runtime_config", "eva_config"),
     *("megatron_core", "qalora_group_size"),
 }
-"""Any other option must be off, so one that PEFT adds later is refused until it is followed."""
-_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
-"""The others, such as PiSSA, change the base's weights too."""
+"""Triptych supports these options. Any other must be off, so one that PEFT adds later is refused at first."""
+_PLAIN_INITIALISATIONS = (True, False, "gaussian", "eva", "orthogonal")
+"""These initialisations leave the base's weights alone. Others, such as PiSSA, change them too."""
 _TASKS = (None, "SEQ_CLS", "CAUSAL_LM", "SEQ_2_SEQ_LM", "FEATURE_EXTRACTION")
 _INPUT_TABLES = ("wte", "embed_tokens", "shared", "word_embeddings", "tok_embeddings")
 _OUTPUT_TABLE = "lm_head.weight"
 _PART = re.compile(r"(.*?)\.(lora_.*|token_adapter\.trainable_tokens_delta)")
 _TRANSPOSED = re.compile(r".*\.c_(attn|proj|fc)")
-"""GPT-2's layers. PEFT too goes by a layer's kind, whatever fan_in_fan_out says."""
+"""GPT-2 stores these layers transposed. PEFT also decides by the layer's kind, whatever fan_in_fan_out says."""
 
 
 @dataclass(frozen=True)
 class Adapter:
     name: str
-    """That of the model which it makes, as the user gave it."""
+    """The adapted model's name, as the user gave it."""
     folder: Path
     options: dict[str, Any]
 
     def __post_init__(self) -> None:
         options = {"peft_type": "LORA", "task_type": None, "init_lora_weights": True} | self.options
-        allowed = {"peft_type": ("LORA",), "task_type": _TASKS, "init_lora_weights": _PLAIN_STARTS}
+        allowed = {"peft_type": ("LORA",), "task_type": _TASKS, "init_lora_weights": _PLAIN_INITIALISATIONS}
         for option, value in options.items():
             require(
-                value in allowed[option] if option in allowed else option in _FOLLOWED or not value,
+                value in allowed[option] if option in allowed else option in _SUPPORTED_OPTIONS or not value,
                 f"{self.name}: {ADAPTER_FILE} sets {option} to {value!r}, which Triptych cannot reproduce. "
                 "Merge it with PEFT's merge_and_unload, and give that model.",
             )
 
     @cached_property
     def tensors(self) -> dict[str, Tensor]:
-        """By their names in the model, without PEFT's wrappers."""
+        """Reads the adapter's tensors, keyed by their names in the model without PEFT's wrappers."""
         files = [self.folder / name for name in ADAPTER_WEIGHT_FILES if (self.folder / name).is_file()]
         require(files, f"{self.name} has {ADAPTER_FILE}, and no {ADAPTER_WEIGHT_FILES[0]}.")
         wrappers = re.compile(r"^base_model\.model\.|(token_adapter\.)?base_layer\.|modules_to_save\.")
@@ -64,7 +64,7 @@ class Adapter:
         return {wrappers.sub("", name): tensor.float() for name, tensor in saved.items()}
 
     def changed_config(self, config: dict[str, Any]) -> dict[str, Any]:
-        """The base's config.json, with the head and the vocabulary that the adapter brings."""
+        """Returns the base's config.json, updated for the head and the vocabulary that the adapter brings."""
         config, tensors = dict(config), self.tensors
         if trained := (self.options.get("auto_mapping") or {}).get("base_model_class"):
             config["architectures"] = [trained]
@@ -74,7 +74,7 @@ class Adapter:
         tables = {name: tensor for name, tensor in tensors.items() if _is_table(name)}
         if sizes := [len(table) for name, table in tables.items() if not _PART.fullmatch(name)]:
             config["vocab_size"] = sizes[0]
-        # PEFT changes one of two tied tables and leaves the other, so they part.
+        # PEFT changes only one of two tied tables, so they are no longer tied.
         if tables and config.get("is_encoder_decoder"):
             require(
                 config.get("tie_word_embeddings") is False and all(name.startswith("lm_head") for name in tables),
@@ -89,7 +89,7 @@ class Adapter:
         return self.options.get("task_type") == "SEQ_CLS"
 
     def merge_into(self, weights: dict[str, Tensor], saved_name: Callable[[str], str]) -> None:
-        """`saved_name` turns a name within the running model into that among the `weights`."""
+        """Merges the adapter into `weights` in place. `saved_name` maps a loaded model's names to keys of `weights`."""
         parts: dict[str, dict[str, Tensor]] = {}
         table = next((name for name in ("wte.weight", "embed_tokens.weight") if name in weights), None)
         if table and any(map(_is_table, self.tensors)):
@@ -109,7 +109,7 @@ class Adapter:
             require(not own, f"{self.name}: its adapter has {listing(own)} for {module}, which Triptych cannot merge.")
 
     def _merged(self, module: str, weight: Tensor, parts: dict[str, Tensor]) -> Tensor:
-        """It takes the `parts` that it uses."""
+        """Returns one module's merged weight, and removes from `parts` the tensors that it has used."""
         if (rows := parts.pop("token_adapter.trainable_tokens_delta", None)) is not None:
             chosen = self.options["trainable_token_indices"]
             if isinstance(chosen, dict):
@@ -136,5 +136,5 @@ class Adapter:
 
 
 def _is_table(name: str) -> bool:
-    """Whether a tensor changes the input or the output embeddings alone. Trainable tokens change both, if tied."""
+    """Tells whether a tensor changes only the input or only the output embeddings. Trainable tokens change both."""
     return bool(re.fullmatch(rf"((.*\.)?({'|'.join(_INPUT_TABLES)})|lm_head)\.(weight|lora_.*)", name))

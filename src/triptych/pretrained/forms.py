@@ -1,4 +1,4 @@
-"""Other forms of the same function, which bring a model within reach of a published family."""
+"""Rewrites a model into an equivalent form that a published family can express."""
 
 from triptych.core.positions import AbsolutePositions
 from triptych.pretrained.published import Draft
@@ -7,7 +7,7 @@ TOKENS, POSITIONS = "embedding.tokens.weight", "embedding.positions.table"
 
 
 def fold_embedding_scale(draft: Draft) -> None:
-    """Into the table. An output layer that shared the table keeps the old one."""
+    """Multiplies the embedding scale into the table. A tied output layer is untied, and keeps the old table."""
     if not draft.config.scale_embeddings:
         return
     if getattr(draft.config, "tie_embeddings", False):
@@ -18,7 +18,7 @@ def fold_embedding_scale(draft: Draft) -> None:
 
 
 def tabulate_positions(draft: Draft, *shape: int) -> None:
-    """Sinusoids, or no positions at all, become a learned table of this shape."""
+    """Replaces sinusoidal positions, or none at all, by an equivalent learned table of this shape."""
     core = draft.config.core
     if core.positions in ("sinusoidal", "none"):
         draft.weights[POSITIONS] = AbsolutePositions(core, shape).table * (core.positions == "sinusoidal")

@@ -1,4 +1,4 @@
-"""generation_config.json, read and written."""
+"""Reads and writes generation_config.json."""
 
 import logging
 from typing import Annotated, Any
@@ -15,8 +15,8 @@ logger = logging.getLogger(__name__)
 
 GENERATION_FILE = "generation_config.json"
 _SEARCH = {"beam_size": "num_beams", "length_penalty": "length_penalty", "no_repeat_ngram": "no_repeat_ngram_size"}
-_DRAWING = {"temperature": 1.0, "top_k": 50, "top_p": 1.0}
-"""With the defaults of transformers."""
+_SAMPLING = {"temperature": 1.0, "top_k": 50, "top_p": 1.0}
+"""These are the sampling options, with their defaults in transformers."""
 _CHECKED: dict[str, Any] = {
     **dict.fromkeys(["num_beams", "max_length", "max_new_tokens"], PositiveInt),
     **dict.fromkeys(["top_k", "no_repeat_ngram_size"], NonNegativeInt),
@@ -28,7 +28,7 @@ _CHECKED: dict[str, Any] = {
     "suppress_tokens": list[NonNegativeInt],
     "bad_words_ids": list[list[NonNegativeInt]],
 }
-_NEVER_FOLLOWED = {
+_UNSUPPORTED = {
     **dict.fromkeys(["min_length", "min_new_tokens", "min_p", "epsilon_cutoff", "eta_cutoff", "penalty_alpha"], 0),
     **dict.fromkeys(["typical_p", "encoder_repetition_penalty", "num_beam_groups", "guidance_scale"], 1),
     **dict.fromkeys(["early_stopping", "encoder_no_repeat_ngram_size"], 0),
@@ -37,41 +37,46 @@ _NEVER_FOLLOWED = {
     "token_healing": False,
     **dict.fromkeys(["begin_suppress_tokens", "sequence_bias", "stop_strings", "force_words_ids"], None),
 }
-"""Each with the value at which it does nothing."""
+"""Triptych supports none of these options. Each maps to the value that turns it off."""
 _NOT_IN_SEARCH = {"do_sample": False, "repetition_penalty": 1}
-_NOT_IN_DRAWING = {"num_beams": 1, "forced_eos_token_id": None}
+_NOT_IN_SAMPLING = {"num_beams": 1, "forced_eos_token_id": None}
 
 
 def read_generation(model: Published, end: int, *, searches: bool = False) -> Generation:
-    """A translator `searches`, and a language model draws. What neither can follow is named in a warning."""
+    """Reads the decoding rules, and warns of unsupported ones. A translator `searches`; a language model samples."""
     options, size = _options(model), model.config["vocab_size"]
     words = options.get("bad_words_ids", [])
-    idle = _NEVER_FOLLOWED | (_NOT_IN_SEARCH if searches else _NOT_IN_DRAWING)
-    idle |= {"forced_eos_token_id": end} if searches else {}
-    idle |= {} if searches or "max_new_tokens" in options else {"max_length": None}
-    others = [name for name, off in idle.items() if options.get(name, off) != off]
-    if others := others + ["bad_words_ids"] * any(len(word) > 1 for word in words):
+    off_values = _UNSUPPORTED | (_NOT_IN_SEARCH if searches else _NOT_IN_SAMPLING)
+    if searches:
+        off_values["forced_eos_token_id"] = end
+    elif "max_new_tokens" not in options:
+        off_values["max_length"] = None
+    others = [name for name, off in off_values.items() if options.get(name, off) != off]
+    if any(len(word) > 1 for word in words):
+        others.append("bad_words_ids")
+    if others:
         logger.warning(f"{model.name}: its {listing(others)} is not followed, so transformers may write other text.")
     banned = {word[0] for word in words if len(word) == 1 and word != [end]} | {*options.get("suppress_tokens", [])}
     shared: dict[str, Any] = {"banned": tuple(sorted(token for token in banned if token < size))}
     if searches:
         renormalise, force_end = bool(options.get("renormalize_logits")), options.get("forced_eos_token_id") == end
         return Generation(**shared, renormalise=renormalise, force_end=force_end)
-    drawing = {name: options.get(name, usual) or None for name, usual in _DRAWING.items() if options.get("do_sample")}
+    sampling = {name: options.get(name, usual) or None for name, usual in _SAMPLING.items() if options.get("do_sample")}
     return Generation(
         **shared,
         stops=tuple(token for token in entries(options.get("eos_token_id", end)) if token != end and token < size),
         repetition_penalty=options.get("repetition_penalty", 1.0),
         no_repeat_ngram=options.get("no_repeat_ngram_size", 0),
-        sampling=drawing | {name: options[name] for name in options.keys() & {"max_new_tokens"}},
+        sampling=sampling | {name: options[name] for name in options.keys() & {"max_new_tokens"}},
     )
 
 
 def read_search(model: Published, beam_size: int) -> SearchConfig:
-    """`beam_size` serves if the model names none."""
+    """Reads the beam search settings. `beam_size` is the default for a model that names none."""
     options = _options(model)
     found = {ours: options[theirs] for ours, theirs in _SEARCH.items() if theirs in options}
-    longest = options.get("max_new_tokens") or options.get("max_length", 1) - 1  # Theirs counts the start token.
+    # transformers counts the start token in max_length.
+    longest = options.get("max_new_tokens") or options.get("max_length", 1) - 1
     return SearchConfig(**{"beam_size": beam_size} | found, max_length=longest or None)
 
 
@@ -96,7 +101,7 @@ def generation_file(description: Any, search: SearchConfig | None = None) -> dic
 
 
 def _options(model: Published) -> dict[str, Any]:
-    """Older models keep them in config.json."""
+    """Reads and validates the generation options. Older models keep them in config.json."""
     own = model.read(GENERATION_FILE)
     options = {name: value for name, value in (own or model.config).items() if value is not None}
     if not own and options.get("max_length") == 20:  # Old versions wrote this default into every config.json.

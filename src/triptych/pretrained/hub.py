@@ -1,4 +1,4 @@
-"""Getting a model's files from the Hugging Face Hub, or from its cache when the hub does not answer."""
+"""Gets a model's files from the Hugging Face Hub, or from the local cache when the Hub does not answer."""
 
 import logging
 import textwrap
@@ -22,12 +22,12 @@ logger = logging.getLogger(__name__)
 _SECONDS_TO_ANSWER = 5
 _CONFIG_FILES = ("config.json", ADAPTER_FILE)
 _SMALL_FILES = (*TOKENIZER_FILES, PROCESSOR_FILE, GENERATION_FILE, POOLING_FILE, "*sentence_*.json", *_CONFIG_FILES)
-"""Patterns."""
+"""Files that match these glob patterns are downloaded before the weights."""
 
 
 @cache
 def fetch(name: str, revision: str | None = None) -> Path:
-    """Downloads only what the cache lacks."""
+    """Returns the folder of a Hub model, and downloads only the files that the cache lacks."""
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     try:
         return _download(name, revision)
@@ -45,7 +45,7 @@ def fetch(name: str, revision: str | None = None) -> Path:
 
 
 def _download(name: str, revision: str | None) -> Path:
-    # Asked first because it alone gives up quickly: a download retries for minutes.
+    # This call comes first because it fails fast when offline, whereas a download retries for minutes.
     listed = huggingface_hub.model_info(name, revision=revision, timeout=_SECONDS_TO_ANSWER)
     files = [file.rfilename for file in listed.siblings or []]
     first = _first_among(_CONFIG_FILES, files)
@@ -53,7 +53,7 @@ def _download(name: str, revision: str | None) -> Path:
     folder = Path(huggingface_hub.hf_hub_download(name, first[0], revision=revision)).parent
 
     def download(wanted: Iterable[str]) -> None:
-        for file in wanted:  # The folder is named after its commit, which all files must be of.
+        for file in wanted:  # The folder is named after its commit, and all files must come from that one.
             huggingface_hub.hf_hub_download(name, file, revision=folder.name)
 
     if "config.json" in files:
@@ -63,8 +63,9 @@ def _download(name: str, revision: str | None) -> Path:
         file for file in files for own in _SMALL_FILES if own.count("/") == file.count("/") and fnmatch(file, own)
     ]
     for module in Published(name, folder).read(MODULES_FILE):
-        for choices in (["config.json"], WEIGHT_FILES) if module["path"] else ():
-            wanted += _first_among((str(PurePosixPath(module["path"], file)) for file in choices), files)
+        if module["path"]:
+            for choices in (["config.json"], WEIGHT_FILES):
+                wanted += _first_among((str(PurePosixPath(module["path"], file)) for file in choices), files)
     weights = _first_among(ADAPTER_WEIGHT_FILES, files) + _first_among(WEIGHT_FILES, files)
     require(weights, f"{name} has no {WEIGHT_FILES[0]}.")
     stem, suffix = weights[-1].split(".")[:2]

@@ -1,4 +1,4 @@
-"""A folder in the Hugging Face layout, and what a family of models must say to read and to write one."""
+"""Reads a folder in the Hugging Face layout, and defines what a model family supplies to read and write one."""
 
 import json
 import re
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from triptych.data.description import Description
 from triptych.data.tokenizer import Tokenizer
-from triptych.errors import InputError, listing, require
+from triptych.errors import DamagedModelError, InputError, listing, require
 from triptych.nn.config import ModelConfig
 from triptych.pretrained.adapters import ADAPTER_FILE, Adapter
 from triptych.pretrained.weights import WEIGHT_FILES, Reading, Weights, weight_files
@@ -20,7 +20,7 @@ from triptych.registry import TaskSpec, built_in_tasks
 from triptych.storage.model_folder import StoredModel
 
 DRAFT = "the export"
-"""The name of a model that is read back to check an export."""
+"""Messages use this name for a model that is read back to check an export."""
 PROCESSOR_FILE = "preprocessor_config.json"
 POOLING_FILE, MODULES_FILE = "1_Pooling/config.json", "modules.json"
 ACTIVATIONS = {
@@ -34,17 +34,20 @@ ACTIVATIONS = {
 
 
 def published_activation(ours: str, names: Mapping[str, str] = ACTIVATIONS) -> str:
-    """One that a family lacks becomes another, so that reading the export back finds the difference."""
+    """Returns the family's name for an activation.
+
+    If it has none, any other is returned, so that reading the export back finds the difference.
+    """
     return next((theirs for theirs, own in names.items() if own == ours), next(iter(names)))
 
 
 @dataclass(frozen=True)
 class Published:
     name: str
-    """As the user gave it."""
+    """The model's path or id, as the user gave it."""
     folder: Path
     base: Path | None = None
-    """The folder of the model that an adapter names. It has the files that the adapter's own folder lacks."""
+    """For an adapter, this is its base model's folder, which supplies the files that the adapter's folder lacks."""
 
     @property
     def folders(self) -> list[Path]:
@@ -61,7 +64,7 @@ class Published:
 
     @property
     def revisions(self) -> dict[str, str]:
-        """By its id on the hub, the commit of each of its folders that lies in the hub's cache."""
+        """Maps Hub ids to commits, for each of the model's folders that lies in the Hub's cache."""
         found = (re.search(r"/models--([^/]+)/snapshots/([0-9a-f]{40})$", own.as_posix()) for own in self.folders)
         return {match[1].replace("--", "/"): match[2] for match in found if match}
 
@@ -69,12 +72,12 @@ class Published:
         return next((folder / file for folder in self.folders if (folder / file).is_file()), self.folder / file)
 
     def read(self, file: str) -> Any:
-        """A JSON file's content, or nothing if there is no such file."""
+        """Returns a JSON file's content, or {} if there is no such file."""
         path = self.path(file)
         try:
             return json.loads(path.read_bytes()) if path.is_file() else {}
         except ValueError as error:
-            raise InputError(f"{self.name} is damaged: {file} is not valid JSON.") from error
+            raise DamagedModelError(f"{self.name} is damaged: {file} is not valid JSON.") from error
 
     def refuse(self, file: str, what: str) -> NoReturn:
         raise InputError(f"{self.name}: {file} {what}, which Triptych cannot reproduce.")
@@ -99,7 +102,7 @@ class Published:
 
 @dataclass
 class Draft:
-    """A model on its way to a family's layout. Every change to it must keep its outputs."""
+    """Holds a model while it is converted to a family's layout. No change to it may alter its outputs."""
 
     config: Any
     description: Any
@@ -107,11 +110,11 @@ class Draft:
     weights: dict[str, Tensor]
     temperature: float
     keeps_family: bool
-    """Whether it stems from a published model of the family that it is to become."""
+    """It is true if the model stems from a published model of the family that it is exported as."""
     files: dict[str, Any] = field(default_factory=dict)
-    """By name: bytes, or the content of a JSON file."""
+    """Maps each file's name to its bytes, or to its JSON content."""
     caveats: list[str] = field(default_factory=list)
-    """Sentences on what a user of the export must know."""
+    """These sentences tell a user of the export what they must know."""
 
     def change(self, **settings: Any) -> None:
         self.config = replace(self.config, **settings)
@@ -123,9 +126,9 @@ class Draft:
 @dataclass(frozen=True)
 class Family:
     architectures: Sequence[str]
-    """An export is of the last."""
+    """The family reads these classes of transformers, and exports as the last."""
     supported: Mapping[str, Any]
-    """Options of config.json, each with the only value that the core reproduces."""
+    """Maps options of config.json to the only value that the core reproduces."""
     describe: Callable[[Published], tuple[ModelConfig, Description, Tokenizer | None]]
     """Gives the model's config, its description and its tokenizer."""
     convert: Callable[[Weights, Any, Any], None]
@@ -135,16 +138,16 @@ class Family:
     backbone: str = ""
     """The prefix of its weights in a model with a head."""
     further_weights: Callable[[Published], dict[str, Tensor]] = lambda _model: {}
-    """Reads those that lie in other files than the model's own, under their names here."""
+    """Reads weights from files other than the model's main ones, and returns them under Triptych's names."""
     renamed: Mapping[str, str] = field(default_factory=dict)
-    """Patterns for the names that transformers gives modules once loaded, and so in an adapter, with the saved ones."""
+    """Maps patterns for a loaded model's module names, which an adapter uses, to the names in the saved weights."""
 
 
 _IN_EVERY_FAMILY: dict[str, object] = {"pruned_heads": {}, "quantization_config": None, "auto_map": None}
 
 
 def family_of(model: Published) -> tuple[TaskSpec, Family]:
-    """It reads config.json alone, so a model can be refused before its weights are downloaded."""
+    """Finds a model's task and family from config.json alone, so it can be refused before its weights download."""
     config = model.read("config.json")
     kind = config.get("model_type")
     specs = {name: spec for spec in built_in_tasks() for name in spec.families}

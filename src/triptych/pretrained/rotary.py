@@ -1,4 +1,4 @@
-"""The rotary options of a published config, read and written."""
+"""Reads and writes the rotary position options of a published config."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ _FIXED = {
 
 
 def read_rotary(model: Published) -> dict[str, Any]:
-    """As settings of the core."""
+    """Returns a published model's rotary options as settings of the core."""
     theirs = model.config
     options = theirs | (theirs.get("rope_scaling") or theirs.get("rope_parameters") or {})
     kind = options.get("rope_type") or options.get("type") or "default"
@@ -29,7 +29,7 @@ def read_rotary(model: Published) -> dict[str, Any]:
 
 
 def rotary_options(core: CoreConfig) -> dict[str, Any]:
-    """In the older spelling, which every version of transformers reads."""
+    """Returns the rotary options for config.json, in the older spelling that every version of transformers reads."""
     scaling = {
         "rope_type": core.rotary_scaling,
         "factor": core.yarn_factor,

@@ -1,4 +1,4 @@
-"""A published model's tokenizer, as transformers reads it. What is kept of it needs no transformers."""
+"""Reads a published model's tokenizer with transformers, and converts it to a form that runs without it."""
 
 import io
 import json
@@ -23,13 +23,13 @@ from triptych.pretrained.published import Published
 
 SETTINGS_FILE = "tokenizer_config.json"
 GENERIC_CLASS = "PreTrainedTokenizerFast"
-"""The class of transformers that takes tokenizer.json as it is."""
+"""This class of transformers uses tokenizer.json as it is."""
 VOCABULARY_FILES = (TOKENIZER_FILE, "vocab.txt", "vocab.json", "*.model", "*.spm")
 TOKENIZER_FILES = (
     *(*VOCABULARY_FILES, "merges.txt", SETTINGS_FILE, "special_tokens_map.json", "added_tokens.json"),
     *("chat_template.*", "additional_chat_templates/*.jinja"),
 )
-"""Patterns, as are the above."""
+"""These and `VOCABULARY_FILES` are glob patterns."""
 NO_LENGTH = 10**9
 """transformers gives a tokenizer that states no length a huge one."""
 _ROLES = ("pad", "unk", "cls", "sep", "mask", "bos", "eos")
@@ -38,16 +38,16 @@ _ROLES = ("pad", "unk", "cls", "sep", "mask", "bos", "eos")
 @dataclass(frozen=True)
 class Vocabulary:
     tokenizer: Tokenizer
-    """It is as long as the model's embedding table."""
+    """The tokenizer has as many tokens as the model's embedding table has rows."""
     template: Template
     length: int | None
-    """The most tokens that it gives when it truncates, if it states that."""
+    """The tokenizer truncates to this many tokens, if it states a limit."""
     roles: dict[str, int]
-    """The ids of those of its pad, unk, cls, sep, mask, bos and eos tokens that it has."""
+    """Maps each of pad, unk, cls, sep, mask, bos and eos that the tokenizer has to its id."""
     markers: tuple[int, ...]
-    """As in ControlTokens."""
+    """These mean the same as `ControlTokens.markers`."""
     settings: dict[str, Any]
-    """As transformers has resolved them."""
+    """The tokenizer's settings, as transformers has resolved them."""
 
     def length_below(self, limit: int) -> int | None:
         return self.length if self.length and self.length < limit else None
@@ -59,9 +59,10 @@ class Vocabulary:
 def read_vocabulary(
     model: Published, control: str = "", *, by_role: bool = True, lowercase: bool = False
 ) -> Vocabulary:
-    """The spelling of a control token in a user's text stays text, and every other added token is found there.
+    """Reads a published model's tokenizer.
 
-    The control tokens are those that match the pattern `control` and, `by_role`, those that frame, pad or mask a text.
+    A control token that a user's text spells out stays plain text, while any other added token is recognised there.
+    Control tokens are those that match the pattern `control` and, with `by_role`, those that frame, pad or mask a text.
     """
     size = model.config["vocab_size"]
     require(size <= MAX_VOCABULARY, f"{model.name}: its vocab_size is past the limit of {MAX_VOCABULARY:,}.")
@@ -81,14 +82,14 @@ def read_vocabulary(
     if by_role:
         named = (model.config.get(f"{role}_token_id") for role in ("pad", "eos"))
         controls |= {*roles.values(), *template.tokens, *(number for number in named if number in list(special))}
-    tokenizer = _kept(model, theirs, controls, size) if theirs.is_fast else _kept_pieces(model, theirs, size)
+    tokenizer = _convert_fast(model, theirs, controls, size) if theirs.is_fast else _convert_marian(model, theirs, size)
     tokenizer.original = _zipped(files)
     length = int(theirs.model_max_length) if theirs.model_max_length < NO_LENGTH else None
     return Vocabulary(tokenizer, template, length, roles, tuple(sorted(special - controls)), theirs.init_kwargs)
 
 
 def _open(model: Published, lowercase: bool) -> tuple[Any, dict[str, bytes]]:
-    """The tokenizer of transformers, and files from which it would read the same one beside any model."""
+    """Loads the tokenizer with transformers. Also returns files that would load the same one beside any model."""
     import transformers
 
     folders = [folder for folder in model.folders if any(any(folder.glob(name)) for name in VOCABULARY_FILES)]
@@ -111,7 +112,7 @@ def _open(model: Published, lowercase: bool) -> tuple[Any, dict[str, bytes]]:
     )
     files, changes = _files_in(own.folder), dict[str, Any]()
     if str(stated).removesuffix("Fast") not in (type(theirs).__name__, kind.removesuffix("Fast")):
-        changes = {"tokenizer_class": kind}  # It came from the model's type, which an export may change.
+        changes = {"tokenizer_class": kind}  # The class followed from the model's type, which an export may change.
     if lowercase and "Lowercase" not in str(normalizer := theirs.backend_tokenizer.normalizer):
         steps = [normalizers.Lowercase(), *([] if normalizer is None else [normalizer])]
         theirs.backend_tokenizer.normalizer = normalizers.Sequence(steps)
@@ -125,7 +126,7 @@ def _open(model: Published, lowercase: bool) -> tuple[Any, dict[str, bytes]]:
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """Its advice is for those who call transformers themselves."""
+    """Silences transformers, whose advice is meant for people who call it themselves."""
     from transformers import logging
 
     verbosity = logging.get_verbosity()
@@ -138,7 +139,7 @@ def _quietly() -> Iterator[None]:
 
 
 def _template(model: Published, theirs: Any) -> Template:
-    """Found by trying it on a text and on a pair, so that it holds however the tokenizer came by it."""
+    """Finds which special tokens frame a text and a pair by encoding samples, which works for any tokenizer class."""
     special = set(theirs.added_tokens_decoder)
     word = theirs.decode([number for number in range(min(len(theirs), 1000)) if number not in special][-4:])
     texts = f"a {word}", f"{word} a {word}"
@@ -163,7 +164,7 @@ def _template(model: Published, theirs: Any) -> Template:
     return template
 
 
-def _kept(model: Published, theirs: Any, controls: set[int], size: int) -> Tokenizer:
+def _convert_fast(model: Published, theirs: Any, controls: set[int], size: int) -> Tokenizer:
     try:
         stored = json.loads(theirs.backend_tokenizer.to_str())
     except Exception as error:  # tokenizers raises plain Exceptions.
@@ -190,7 +191,7 @@ def _kept(model: Published, theirs: Any, controls: set[int], size: int) -> Token
     return tokenizer
 
 
-def _kept_pieces(model: Published, theirs: Any, size: int) -> Tokenizer:
+def _convert_marian(model: Published, theirs: Any, size: int) -> Tokenizer:
     for option in ("separate_vocabs", "sp_model_kwargs"):
         require(
             not getattr(theirs, option), f"{model.name}: its tokenizer sets {option}, which Triptych cannot reproduce."
@@ -203,7 +204,7 @@ def _kept_pieces(model: Published, theirs: Any, size: int) -> Tokenizer:
 
 
 def _cleans_spaces(theirs: Any) -> bool:
-    """Whether decoding drops the space before punctuation. transformers never does so for BPE."""
+    """Tells whether decoding drops the space before punctuation. transformers never does so for BPE."""
     is_bpe = theirs.is_fast and isinstance(theirs.backend_tokenizer.model, tokenizers.models.BPE)
     return bool(theirs.clean_up_tokenization_spaces) and not is_bpe
 
@@ -220,7 +221,7 @@ def _saved(theirs: Any) -> dict[str, bytes]:
 
 
 def spelled_out(files: dict[str, bytes]) -> dict[str, bytes]:
-    """The same tokenizer with its class's defaults written down, since beside some models that class is not used."""
+    """Writes the tokenizer class's defaults into its files, since transformers ignores that class for some models."""
     import transformers
 
     with tempfile.TemporaryDirectory() as folder, _quietly():
@@ -239,7 +240,7 @@ def _zipped(files: dict[str, bytes]) -> bytes:
 
 
 def original_files(tokenizer: Tokenizer) -> dict[str, bytes]:
-    """Those of the published tokenizer that it stems from, if any."""
+    """Returns the files of the published tokenizer that this one stems from, if there is one."""
     if not tokenizer.original:
         return {}
     with zipfile.ZipFile(io.BytesIO(tokenizer.original)) as archive:

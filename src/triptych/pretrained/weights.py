@@ -1,4 +1,4 @@
-"""Weights between their published names and this project's. A family states each link once, for both directions."""
+"""Maps weights between published names and Triptych's. A family states each link once, for both directions."""
 
 import json
 import re
@@ -19,7 +19,7 @@ WEIGHT_FILES = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
-"""In order of preference."""
+"""The first of these files that exists is used."""
 _ABOVE_THE_BACKBONE = ("classifier.", "pre_classifier.", "head.", "lm_head.", "final_logits_bias")
 
 Change = Callable[[Tensor], Tensor]
@@ -31,7 +31,7 @@ def _unchanged(tensor: Tensor) -> Tensor:
 
 
 class Weights(ABC):
-    """Published names are given without the backbone's prefix."""
+    """Receives a family's links between our weights and the published ones, named without the backbone's prefix."""
 
     @abstractmethod
     def link(self, ours: Sequence[str], theirs: Sequence[str], read: Conversion, write: Conversion) -> None:
@@ -40,7 +40,7 @@ class Weights(ABC):
     def pair(
         self, ours: str | list[str], theirs: str | list[str], read: Change = _unchanged, write: Change = _unchanged
     ) -> None:
-        """One tensor. Either side may hold it as several equal blocks of rows."""
+        """Links one tensor. Either side may hold it as several equal blocks of rows."""
         own, other = ([names] if isinstance(names, str) else names for names in (ours, theirs))
 
         def converted(change: Change, count: int) -> Conversion:
@@ -49,34 +49,34 @@ class Weights(ABC):
         self.link(own, other, converted(read, len(own)), converted(write, len(other)))
 
     def move(self, modules: Mapping[str, str], ours: str = "", theirs: str = "", *, bias: bool = True) -> None:
-        """`modules` maps our names to theirs, after the two prefixes."""
+        """Links whole modules. `modules` maps our names to theirs, and `ours` and `theirs` are their prefixes."""
         for our_name, their_name in modules.items():
             for part in ("weight", "bias") if bias else ("weight",):
                 self.pair(f"{ours}{our_name}.{part}", f"{theirs}{their_name}.{part}")
 
     def __contains__(self, name: str) -> bool:
-        """Whether a weight that a published model may lack is there. An export has them all."""
+        """Tells whether the published model has an optional weight. An export has them all."""
         return True
 
     def drop(self, pattern: str) -> None:  # noqa: B027
-        """Leaves out those of theirs that have no part in the outputs, such as the head of pre-training."""
+        """Ignores published weights that do not affect the outputs, such as a pre-training head."""
 
     def drop_copies(self, original: str, *copies: str) -> None:  # noqa: B027
-        """Leaves out their tied weights. One that differs from its original stays, and is reported as unused."""
+        """Ignores tied copies of a published weight. One that differs from its original is reported as unused."""
 
 
 class Reading(Weights):
     def __init__(self, name: str, folder: Path, backbone: str) -> None:
         self._name, self._ours, self._used = name, dict[str, Tensor](), set[str]()
         self._theirs = {
-            _modern(key.removeprefix(backbone)): tensor
+            _current_name(key.removeprefix(backbone)): tensor
             for file in weight_files(folder)
             for key, tensor in read_tensors(file).items()
         }
         self._backbone = backbone
 
     def merge(self, adapter: Adapter, renamed: Mapping[str, str]) -> None:
-        """`renamed` is as in Family."""
+        """Merges an adapter into the published weights. `renamed` is `Family.renamed`."""
 
         def saved_name(name: str) -> str:
             name = name.removeprefix(self._backbone)
@@ -124,7 +124,7 @@ class Writing(Weights):
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """The one file or all shards, or nothing if they are not all there."""
+    """Returns a folder's weights file or all of its shards, or [] if any is missing."""
     for path in (folder / name for name in WEIGHT_FILES):
         if path.is_file() and path.suffix != ".json":
             return [path]
@@ -134,5 +134,5 @@ def weight_files(folder: Path) -> list[Path]:
     return []
 
 
-def _modern(name: str) -> str:
+def _current_name(name: str) -> str:
     return name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
