@@ -1,1 +1,1 @@
-"""From the user's files to batches: formats, splits, the cache, the batch plan and tokenizers. It knows no task."""
+"""Turns the user's files into batches, for any task: formats, splits, the cache, the batch plan and tokenizers."""

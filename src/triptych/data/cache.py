@@ -1,4 +1,4 @@
-"""Prepared data on disk, made once and found again as long as its files and options are unchanged."""
+"""Caches prepared data on disk, and reuses it as long as its files and options are unchanged."""
 
 import errno
 import gc
@@ -39,14 +39,14 @@ def cache_key(settings: Any, files: Iterable[Path] = ()) -> str:
 
 
 def shared_key(name: str, find: Callable[[], str]) -> str:
-    """What `find` gives or, if a live process has asked under the same name, what it gave that one.
+    """Returns the key that `find` computes, or the one that a live process has already computed under this name.
 
     Ranks need their data before they are connected, so they agree through the cache.
     """
     note = cache_root() / "launches" / cache_key(name)
     alive = FileLock(note.with_suffix(".alive"))
     with ExitStack() as turn:
-        # If the cache is read-only or the first process has failed, each looks for itself.
+        # If the cache is read-only or the first process has failed, each process computes its own key.
         with suppress(OSError):
             note.parent.mkdir(parents=True, exist_ok=True)
             turn.enter_context(FileLock(note.with_suffix(".lock")))
@@ -78,7 +78,7 @@ def naming_the_cache() -> Iterator[None]:
 
 
 def intact_folder(key: str) -> Path | None:
-    """The entry, if it is there and undamaged. Of a large one, only the files that have been touched are read."""
+    """Returns the cache entry if it exists and is undamaged. In a large one, only modified files are read to check."""
     folder = cache_root() / "prepared" / key
     try:
         seals = {name: Seal(*seal) for name, seal in json.loads((folder / _SEALS).read_bytes()).items()}
@@ -94,9 +94,10 @@ def intact_folder(key: str) -> Path | None:
 
 @naming_the_cache()
 def cached_folder(key: str, build: Callable[[Path], None], source: str | None = None) -> Path:
-    """The folder that `build` fills, again if it is damaged. Of several processes, one builds and the others wait.
+    """Returns the cache entry for `key`, and calls `build` to fill it if it is missing or damaged.
 
-    A build that fails leaves its shards to the next one with the same `source`, whose files may have been mended.
+    Among several processes, one builds and the others wait. A failed build leaves its finished shards to the next one
+    with the same `source`, whose files may have been mended.
     """
     if found := intact_folder(key):
         return found
@@ -115,7 +116,7 @@ def cached_folder(key: str, build: Callable[[Path], None], source: str | None = 
                 known = sealed_shards(partial)
                 seals = {name: known.get(name) or Seal.of(partial / name) for name in sorted(_files(partial))}
                 (partial / _SEALS).write_text(json.dumps(seals), encoding="utf-8")
-                gc.collect()  # Windows renames no folder while a file in it is mapped.
+                gc.collect()  # Windows cannot rename a folder while a file in it is memory-mapped.
                 partial.rename(folder)
                 _remove(folder / RECEIPTS)
             finally:

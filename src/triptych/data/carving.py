@@ -1,4 +1,4 @@
-"""Settles each example's split, so that no held-out example is a copy or a relative of one that is trained on."""
+"""Assigns each example to a split, so that no held-out example is a copy of a training one or shares its group."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -14,20 +14,20 @@ from triptych.errors import listing, require
 TRAIN, VALIDATION, TEST = range(len(SPLITS))
 UNUSED = -1
 COPIES = 5
-"""Data with this many copies of each example, on average, is made up to try the program."""
+"""Data with this many copies of each example, on average, is taken for toy data that only tries the program."""
 _ALLOW_SEEN = "Give new examples or, to score on these all the same, set --data.allow_seen true."
 
 
 @dataclass(frozen=True)
 class Rows:
-    """What splitting knows of each example."""
+    """Holds what splitting needs to know about each example."""
 
     keys: np.ndarray
-    """Its first mark."""
+    """Each example's first hash, which decides its split."""
     units: np.ndarray
-    """A number that copies, and the members of a group, share."""
+    """Copies of an example, and the members of a group, share a unit number. A unit stays in one split."""
     is_seen: np.ndarray
-    """Whether the model that the run starts from was trained on it."""
+    """It is true for the examples that the run's starting model was trained on."""
     has_seen_group: np.ndarray
     labels: sparse.csr_array
     classes: list[str]
@@ -59,14 +59,14 @@ def carve_missing(assigned: np.ndarray, rows: Rows, reader: Reader[Any]) -> list
     is_free = ~is_seen & (rows.labels @ too_small == 0)
 
     def hold_out(split: int, among: np.ndarray, share_of_free: float = 1.0) -> None:
-        """The test split is taken first, so nothing about validation can change it."""
+        """Moves examples from train to `split`. Test is taken first, so no validation setting can change it."""
         fraction = min(getattr(options, f"{SPLITS[split]}_fraction"), options.max_held_out / len(among))
         wanted = np.maximum(1, np.round(fraction * rows.labels[among].sum(0)))
         left = among[assigned[among] == TRAIN]
         if is_seen.any():
             wanted = np.minimum(wanted, np.ceil(share_of_free * rows.labels[left[is_free[left]]].sum(0)))
         chosen = carve(units[left], rows.labels[left], wanted, is_free[left])
-        require(chosen.any(), _why_not(SPLITS[split], among, int(is_seen[among].sum()), rows, reader))
+        require(chosen.any(), _why_no_split(SPLITS[split], among, int(is_seen[among].sum()), rows, reader))
         assigned[left[chosen]] = split
 
     trained = min(len(pool), options.max_train or len(pool))
@@ -86,12 +86,12 @@ def carve_missing(assigned: np.ndarray, rows: Rows, reader: Reader[Any]) -> list
 
 
 def _too_small(units: np.ndarray, labels: sparse.csr_array, splits: int) -> np.ndarray:
-    """True for each class that cannot give a unit to every split."""
+    """Returns True for each class that has too few units to give one to every split."""
     return np.diff(by_unit(units, labels).tocsc().indptr) <= splits
 
 
 def _keep_max_train(assigned: np.ndarray, units: np.ndarray, rows: Rows, reader: Reader[Any]) -> np.ndarray:
-    """Draws from what the test split has left. Every class keeps an example, since the model has an output for it."""
+    """Keeps data.max_train of what the test split has left. Each class keeps an example, since it has an output."""
     options, left = reader.options, np.flatnonzero(assigned == TRAIN)
     left = left[np.lexsort((rows.keys[left], units[left]))]
     labels, by_class = rows.labels[left], rows.labels[left].tocsc().sorted_indices()
@@ -104,7 +104,7 @@ def _keep_max_train(assigned: np.ndarray, units: np.ndarray, rows: Rows, reader:
     return np.flatnonzero(assigned == TRAIN)
 
 
-def _why_not(split: str, among: np.ndarray, seen: int, rows: Rows, reader: Reader[Any]) -> str:
+def _why_no_split(split: str, among: np.ndarray, seen: int, rows: Rows, reader: Reader[Any]) -> str:
     path = reader.options.path
     if seen:
         return (

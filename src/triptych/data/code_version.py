@@ -1,4 +1,4 @@
-"""A version of the code that prepares a data set, so that an edit to it prepares the data again."""
+"""Hashes the code that prepares a data set, so that an edit to that code prepares the data again."""
 
 import hashlib
 import os
@@ -13,14 +13,14 @@ from triptych._support.source_text import STARTED, require_module_unedited
 from triptych.errors import InputError
 
 _NOT_FOR_DATA = ("core", "testing", "inspection", "views", "training", "runs", "studies", "cli")
-"""Triptych's packages that take no part in preparing data. An edit to a mixer must not decode ImageNet again."""
+"""These packages take no part in preparing data. An edit to a mixer must not decode ImageNet again."""
 
-_loads: list[object] = []
-"""The specs of edited modules. Reloading makes a new one, and keeping them keeps their ids apart."""
+_edited_specs: list[object] = []
+"""Keeps the specs of edited modules alive, so that the new spec of a reloaded module gets another `id`."""
 
 
 def version_of(kinds: Iterable[type]) -> str:
-    """Changes with these classes' files and with all that those import, directly or not."""
+    """Returns a hash that changes with these classes' files, and with all that they import, directly or not."""
     parts, own, modules = list[object](), set[str](), set[Module]()
     for kind in kinds:
         parts.append(kind.__name__)
@@ -30,7 +30,7 @@ def version_of(kinds: Iterable[type]) -> str:
         elif top != "lightning" and top not in sys.stdlib_module_names:
             try:
                 code = (plugin := Plugin.of(kind)).load()
-            except InputError:  # Its text is unknown, so nothing that an earlier process prepared is trusted.
+            except InputError:  # The class's source is unknown, so no earlier process's data can be trusted.
                 parts.append([os.getpid(), STARTED, id(kind)])
                 continue
             parts.append(code.sha256)
@@ -61,6 +61,6 @@ def _version(module: Module) -> object:
         loaded = sys.modules.get(module.name)
         if loaded and module.is_users:
             require_module_unedited(loaded)
-        _loads.append(spec := getattr(loaded, "__spec__", None))
+        _edited_specs.append(spec := getattr(loaded, "__spec__", None))
         version += [os.getpid(), STARTED, id(spec)]
     return version

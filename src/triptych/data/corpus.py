@@ -1,4 +1,4 @@
-"""All of a data set's examples in one memory-mapped table, and the rows of each split."""
+"""Stores all of a data set's examples in one memory-mapped table, with the row numbers of each split."""
 
 import hashlib
 import io
@@ -35,11 +35,11 @@ _CHARACTERS_AT_ONCE = 1 << 20
 @dataclass(frozen=True)
 class Corpus:
     examples: datasets.Dataset
-    """Columns: `place`, `input` (text, an array's bytes, or the address of a `Stored` input), `target` (text, or label
-    keys) and `other_references`."""
+    """The columns are `place`, `input` (text, an array's bytes, or the address of a `Stored` input), `target` (text, or
+    label keys) and `other_references`."""
     splits: dict[str, np.ndarray]
     groups: np.ndarray | None = None
-    """A number for each example, which the members of a group share."""
+    """Each example has a group number, which the members of a group share."""
 
     @classmethod
     def open(cls, folder: Path) -> Self:
@@ -50,7 +50,7 @@ class Corpus:
         return self.examples[np.asarray(rows).tolist()][column].to_pylist()
 
     def stream(self, column: str, rows: np.ndarray | None = None) -> Iterator[Any]:
-        """Of the given rows, or of all."""
+        """Yields a column's values for the given rows, or for all."""
         rows = np.arange(len(self.examples)) if rows is None else rows
         for start in range(0, len(rows), _ROWS_AT_ONCE):
             yield from self.take(column, rows[start : start + _ROWS_AT_ONCE])
@@ -61,11 +61,11 @@ class CorpusFacts:
     carved: list[str]
     test_in_train: int
     fingerprint: dict[str, str]
-    """Of each split's examples in order, whatever file format they came in."""
+    """Each split has a hash of its examples in order, which does not depend on their file format."""
     label_counts: dict[str, dict[str, int]]
     grouped_by: list[str]
     test_in_trained_groups: int
-    """Only the data's own splits can part a group."""
+    """Counts the test examples whose group is also in train. Only splits that came with the data can have any."""
     seen_by_ancestors: int
 
 
@@ -81,7 +81,7 @@ def write_corpus(
 ) -> CorpusFacts:
     """Streams the reader's examples to disk, and carves out the splits that the data lacks.
 
-    No held-out example is one that `ancestors` holds.
+    No example that `ancestors` records as trained on is held out.
     """
     options, ancestors = reader.options, ancestors or TrainedOn()
     index = Index(marker, Groups(options.group_column or None), has_labels=target_type == pa.list_(pa.string()))
@@ -108,7 +108,7 @@ def write_corpus(
     contents, is_test = np.array(index.content), assigned == TEST
     return CorpusFacts(
         carved,
-        test_in_train=int((_is_held(trained, *index.marks, len(assigned)) & is_test).sum()),
+        test_in_train=int((_is_recorded(trained, *index.marks, len(assigned)) & is_test).sum()),
         fingerprint={name: hashlib.sha256(contents[own].tobytes()).hexdigest()[:16] for name, own in splits.items()},
         label_counts={
             name: dict(zip(classes, labels[own].sum(0).tolist(), strict=True)) for name, own in splits.items()
@@ -157,15 +157,15 @@ def _require_something_to_learn(labels: sparse.csr_array, keys: list[str], reade
 def _rows(index: Index, ancestors: TrainedOn, passages: Iterable[str]) -> Rows:
     count, own, of_groups = len(index.split), index.marks, index.groups.marks()
     units = find_units(count, *(np.concatenate(parts) for parts in zip(own, of_groups, strict=True)))
-    is_seen = _is_held(ancestors, *own, count)
+    is_seen = _is_recorded(ancestors, *own, count)
     if ancestors:
         is_seen[[row for row, passage in enumerate(passages) if ancestors.holds_part_of(passage)]] = True
-    has_seen_group = _is_held(ancestors, *of_groups, count)
+    has_seen_group = _is_recorded(ancestors, *of_groups, count)
     return Rows(index.keys, units, is_seen, has_seen_group, *index.labels(), index.groups.joining())
 
 
-def _is_held(record: TrainedOn, rows: np.ndarray, marks: np.ndarray, count: int) -> np.ndarray:
-    """True for each of `count` examples that has a mark in the record."""
+def _is_recorded(record: TrainedOn, rows: np.ndarray, marks: np.ndarray, count: int) -> np.ndarray:
+    """Returns True for each of `count` examples that has a hash in the record."""
     return np.bincount(rows[record.holds(marks)], minlength=count) > 0
 
 
@@ -184,13 +184,13 @@ def write_tokens(folder: Path, name: str, sequences: Iterable[Tokens]) -> TokenS
         for ids in sequences:
             append(np.array(ids, dtype=np.int32))
             lengths.append(len(ids))
-    np.save(saved := io.BytesIO(), lengths)  # numpy's own writing to a file does not say that the disk is full.
+    np.save(saved := io.BytesIO(), lengths)  # When numpy writes to a file itself, it does not report a full disk.
     (folder / f"{name}_lengths.npy").write_bytes(saved.getvalue())
     return TokenStore(folder, name)
 
 
 def encode_texts(tokenizer: Tokenizer, texts: Iterable[str]) -> Iterator[list[int]]:
-    """Only about a megabyte of text is in memory at once."""
+    """Tokenizes texts in chunks, so that only about a megabyte of them is in memory at once."""
     chunk, size = [], 0
     for text in texts:
         chunk.append(text)

@@ -1,4 +1,4 @@
-"""What the data decides about a model. It is saved with the run, and the user never types it."""
+"""Describes what the data decides about a model. It is saved with the run, and the user never types it."""
 
 import hashlib
 from dataclasses import asdict, dataclass, field
@@ -12,35 +12,35 @@ from triptych.nn.tokens import OWN_CONTROL, ControlTokens, Template
 
 @dataclass(frozen=True, kw_only=True)
 class Description:
-    """A task's own holds plain values, such as its classes or its image size."""
+    """Each task subclasses this with plain values, such as its classes or its image size."""
 
     reading: dict[str, Any] = field(default_factory=dict, hash=False)
-    """What training's tables settled, so that new ones are read alike."""
+    """Records how the training tables were read, so that new ones are read alike."""
 
     @property
     def input_columns(self) -> list[str]:
-        """The columns of training, which a table to predict on is expected to have too."""
+        """Returns the input columns of training, which a table to predict on is expected to have too."""
         return []
 
     @property
     def identity(self) -> dict[str, Any]:
-        """What of it changes the data of a run that starts from this model."""
+        """Returns the fields that affect how a run that starts from this model prepares its data."""
         return asdict(self)
 
     def inherited_options(self, options: Any) -> dict[str, Any]:
-        """The data settings that such a run takes from this model, given those that it has so far."""
+        """Returns the data settings that a run inherits when it starts from this model, given its `options` so far."""
         return {}
 
 
 @dataclass(frozen=True, kw_only=True)
 class TextDescription(Description):
-    """Of a model that has a tokenizer."""
+    """Describes a model that has a tokenizer."""
 
     vocabulary_size: int
     max_length: int
     control: ControlTokens = OWN_CONTROL
     positions: int | None = None
-    """How many tokens a published model can take, if that is more than the `max_length` that it is meant to read."""
+    """A published model can take this many tokens, if that is more than the `max_length` that it is meant to read."""
 
     @property
     def longest(self) -> int:
@@ -51,14 +51,14 @@ class TextDescription(Description):
         return self.control.template or self.own_template()
 
     def own_template(self) -> Template:
-        """That of a model whose tokenizer brings none."""
+        """Returns the template to use when the tokenizer brings none."""
         control = self.control
         before, after = ((token,) * control.frame_documents for token in (control.start, control.end))
         return Template(before=before, after=after, between=(control.end,) * control.separators, second_segment=1)
 
     @property
     def room(self) -> int:
-        """The most tokens of a text's own."""
+        """Returns how many tokens are left for the text once the template has added its own."""
         return self.max_length - self.template.added
 
     @property
@@ -72,7 +72,7 @@ class TextDescription(Description):
 
 @dataclass(frozen=True, kw_only=True)
 class WriterDescription(TextDescription):
-    """Of a model that writes tokens."""
+    """Describes a model that generates tokens."""
 
     generation: Generation = NO_RULES
 
@@ -83,12 +83,12 @@ class WriterDescription(TextDescription):
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """That of the model which a run starts from. New data must be prepared the same way."""
+    """Holds the preprocessing of the model that a run starts from, since new data must be prepared the same way."""
 
     description: Any
     tokenizer: Tokenizer | None
     trained_on: Path | None = field(default=None, kw_only=True)
-    """The file that records what it and its ancestors were trained on. A published model has none."""
+    """This file records what the model and its ancestors were trained on. A published model has none."""
 
     @property
     def identity(self) -> list[object]:

@@ -1,4 +1,4 @@
-"""The splits of a run that was stored in format 1 or 2, which it needs to resume and to be evaluated."""
+"""Reproduces the splits of a run stored in format 1 or 2, which needs them to resume and to be evaluated."""
 
 import numpy as np
 from scipy import sparse
@@ -12,7 +12,7 @@ from triptych.data.splits import by_unit, find_units
 def carve_as_formerly(
     assigned: np.ndarray, digests: np.ndarray, groups: np.ndarray, labels: sparse.csr_array, options: DataOptions
 ) -> list[str]:
-    """Only exact copies, and rows that share data.group_column, stay together. A group of 0 is none."""
+    """Splits as formats 1 and 2 did: only exact copies, and rows with the same nonzero group, stay together."""
     rows = np.flatnonzero(assigned == TRAIN)
     missing = [split for split in (VALIDATION, TEST) if split not in assigned]
     missing = [split for split in missing if split == TEST or options.carves_validation(len(rows))]
@@ -29,7 +29,7 @@ def carve_as_formerly(
 
 
 def _carve(units: np.ndarray, labels: sparse.csr_array, fractions: list[float], seed: int) -> np.ndarray:
-    """Gives each example a place in `fractions`, or -1. One shuffle of each class serves all the splits."""
+    """Gives each example an index into `fractions`, or -1 for train. One shuffle of each class serves all splits."""
     counts = by_unit(units, labels)
     by_class, totals = counts.tocsc(), counts.sum(0)
     is_free = counts @ (np.diff(by_class.indptr) <= len(fractions)) == 0

@@ -1,4 +1,4 @@
-"""Which examples belong together, such as a patient's notes. They share a split, and are resampled as one."""
+"""Finds the examples that belong together, such as a patient's notes. They share a split, and resample as one."""
 
 from array import array
 from collections import defaultdict
@@ -11,9 +11,9 @@ from triptych.data.marks import digest, folded
 from triptych.data.reader import Example
 from triptych.data.splits import find_units
 
-_NOBODY = {"", "-", "?", "na", "n/a", "nan", "none", "null", "unknown", "anonymous", "[deleted]"}
+_MISSING_VALUES = {"", "-", "?", "na", "n/a", "nan", "none", "null", "unknown", "anonymous", "[deleted]"}
 _FEWEST_GROUPS = 10
-"""With fewer values, a column names kinds of rows, as a store or a channel does."""
+"""A column with fewer values names kinds of rows, such as a store or a channel, and not groups."""
 _CHOSEN = ""
 
 
@@ -27,7 +27,7 @@ class _Column:
 
     @property
     def follows_the_label(self) -> bool:
-        """Whether each class lies within one group, as when the label is the author's name."""
+        """Tells whether each class lies within one group, as when the label is the author's name."""
         classes = len(np.unique(self.labels))
         return 1 < classes == np.unique([self.labels, self.marks], axis=1).shape[1]
 
@@ -43,7 +43,7 @@ class Groups:
     def add(self, example: Example, *, has_classes: bool) -> None:
         values = {_CHOSEN: example.group} if isinstance(example.group, str) else example.group
         for name, value in values.items():
-            if (text := folded(value)) and (name == _CHOSEN or text not in _NOBODY):
+            if (text := folded(value)) and (name == _CHOSEN or text not in _MISSING_VALUES):
                 column = self._columns[name]
                 column.rows.append(self.count)
                 column.marks.append(digest(text))
@@ -51,23 +51,24 @@ class Groups:
         self.count += 1
 
     def joining(self) -> list[str]:
-        """The names of the columns that put examples together."""
+        """Returns the names of the columns that group examples."""
         return [name or self._chosen or "group" for name in self._columns if self._joins(name)]
 
     def numbers(self) -> np.ndarray | None:
-        """A number for each example, which the members of a group share. None if there are no groups."""
+        """Returns each example's group number, or None if there are no groups."""
         rows, marks = self.marks()
         return find_units(self.count, rows, marks) if self.joining() else None
 
     def marks(self) -> tuple[np.ndarray, np.ndarray]:
-        """Example numbers, and the mark of a group that each is in. The marks are the same in any data set."""
+        """Returns example numbers, and the hash of a group that each is in. A group hashes alike in any data set."""
         parts = [(np.empty(0, np.int64), np.empty(0, np.uint64)), *self._marks()]
         return np.concatenate([rows for rows, _ in parts]), np.concatenate([marks for _, marks in parts])
 
     def _marks(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         for name, column in self._columns.items():
             entity = self._entity(name)
-            # A patient with one note here may have more in the data of a later run. A row's number means nothing there.
+            # A patient with one note here may have more in a later run's data, so known entities are kept even when
+            # they group nothing. Other unique ids may be row numbers, which mean nothing there.
             if self._joins(name) or (is_known_entity(entity) and column.distinct == len(column.rows)):
                 yield np.array(column.rows), np.array(column.marks) ^ np.uint64(digest(entity))
 

@@ -1,4 +1,4 @@
-"""The few numbers for each example that splitting needs, collected while the examples are written."""
+"""Collects the few numbers that splitting needs for each example, while the examples are written."""
 
 from array import array
 from functools import cached_property
@@ -19,7 +19,7 @@ class Index:
         self.marker, self.groups, self.has_labels = marker, groups, has_labels
         self.split, self.input, self.content = array("b"), array("Q"), array("Q")
         self.chosen_group = array("Q")
-        """As it is written in data.group_column, or 0."""
+        """Holds the hash of each example's value in data.group_column, or 0 if it has none."""
         self._label_ids, self._label_ends = array("i"), array("q", [0])
         self._classes: dict[str, int] = {}
         self._marks, self._mark_counts = array("Q"), array("q")
@@ -42,20 +42,20 @@ class Index:
             self._mark()
 
     def labels(self) -> tuple[sparse.csr_array, list[str]]:
-        """An (examples, classes) matrix, and the classes' keys in sorted order."""
+        """Returns an (examples, classes) matrix, and the classes' keys in sorted order."""
         matrix = sparse.csr_array((np.ones(len(self._label_ids), dtype=np.int32), self._label_ids, self._label_ends))
         keys = sorted(self._classes)
         return matrix[:, [self._classes[key] for key in keys]], keys
 
     @cached_property
     def marks(self) -> tuple[np.ndarray, np.ndarray]:
-        """Once all are added: example numbers in order, and a mark of each."""
+        """Returns example numbers in order, and a hash for each entry. Call it only once all examples are added."""
         self._mark()
         return np.repeat(np.arange(len(self.split)), self._mark_counts), np.array(self._marks)
 
     @property
     def keys(self) -> np.ndarray:
-        """Each example's first mark."""
+        """Returns each example's first hash."""
         rows, marks = self.marks
         return marks[rows.searchsorted(np.arange(len(self.split)))]
 

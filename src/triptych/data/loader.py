@@ -1,4 +1,4 @@
-"""Between a batch plan and Lightning: each rank gets its shard of every batch, from where training stands."""
+"""Serves a batch plan to Lightning: each rank gets its shard of every batch, from where training stands."""
 
 import itertools
 import logging
@@ -36,10 +36,10 @@ class PlannedData(LightningDataModule, ABC):
     """A LightningDataModule that serves one global batch plan. `DataModule` is the one for a single task."""
 
     task: ClassVar[str]
-    """The name or source of its task. `TaskSpec.build_data` does without it."""
+    """Names the task, or gives its source. It is not needed when `TaskSpec.build_data` builds the module."""
     options_type: ClassVar[type]
     unit: ClassVar[str] = "examples"
-    """What throughput is counted in."""
+    """Throughput is counted in this unit."""
 
     def __init__(
         self, options: Any = None, seed: int = 0, inherited: Preprocessing | None = None, **settings: Any
@@ -52,7 +52,7 @@ class PlannedData(LightningDataModule, ABC):
             options = self.options_type(**settings) if options is None else replace(options, **settings)
         self.options, self.seed, self.inherited = options, seed, inherited
         self.epoch = 0
-        """The epoch that the next pass over the training data is of, unless a Trainer is fitting this module."""
+        """The next pass over the training data is this epoch, unless a Trainer is fitting this module."""
         self.repeats_first_epoch = False
         """Serves the same batches in every epoch, for `trainer.overfit_batches`."""
 
@@ -63,7 +63,7 @@ class PlannedData(LightningDataModule, ABC):
     @property
     @abstractmethod
     def members(self) -> Mapping[str, Any]:
-        """The data of each task, by a shard's `task`. A single task's goes by the empty name."""
+        """Maps a shard's `task` to that task's data module. A single task has the name ""."""
 
     @property
     @abstractmethod
@@ -72,16 +72,16 @@ class PlannedData(LightningDataModule, ABC):
     @property
     @abstractmethod
     def summary(self) -> dict[str, Any]:
-        """What `triptych data` shows. It has at least a `fingerprint`."""
+        """Returns what `triptych data` shows, which includes at least a `fingerprint`."""
 
     @property
     @abstractmethod
     def record(self) -> dict[str, Any]:
-        """The part of the summary that results.json keeps."""
+        """Returns the part of the summary that results.json keeps."""
 
     @property
     def default_epochs(self) -> int:
-        """How long a run trains when its config sets neither epochs nor steps."""
+        """Returns how many epochs a run trains when its config sets neither epochs nor steps."""
         return min(member.default_epochs for member in self.members.values())
 
     @property
@@ -89,7 +89,7 @@ class PlannedData(LightningDataModule, ABC):
         return any(member.evaluation_shards("validation", 0, 1) for member in self.members.values())
 
     def share_preparation(self, trainer: Trainer) -> None:
-        """Has only one of the Trainer's ranks look at the data's files. Each rank calls it before it needs the data."""
+        """Lets only one of the Trainer's ranks scan the data's files. Each rank calls it before it needs the data."""
         launch = _launch_name(trainer) if trainer.world_size > 1 else None
         for member in self.members.values():
             member.launch = launch
@@ -111,7 +111,7 @@ class PlannedData(LightningDataModule, ABC):
         return self._evaluation_loader("validation", self._rank_and_ranks)
 
     def validation_batches(self) -> DataLoader[Batch]:
-        """All of them, whatever the rank."""
+        """Returns every validation batch, and not only this rank's."""
         return self._evaluation_loader("validation", lambda: (0, 1))
 
     def test_dataloader(self) -> DataLoader[Batch]:
@@ -159,7 +159,8 @@ class PlannedData(LightningDataModule, ABC):
         return self.plan.shards(self.seed, epoch, start=start, accumulate=accumulate, rank=rank, ranks=ranks)
 
     def _next_epoch(self, rank: int, ranks: int) -> Iterator[Shard]:
-        # A generator counts the epoch only once it is read. A loader with workers makes one that it never reads.
+        # As a generator, this counts the epoch only when it is read. A loader with workers also makes an iterator that
+        # it never reads.
         self.epoch += 1
         yield from self.plan.shards(self.seed, self.epoch - 1, rank=rank, ranks=ranks)
 
@@ -173,7 +174,7 @@ class PlannedData(LightningDataModule, ABC):
 
 
 class _Shards(DistributedSampler[Shard]):
-    """Asks for its shards only when iterated, by when a resumed run knows where it stands.
+    """A sampler that asks for its shards only when iterated, by which time a resumed run knows its position.
 
     Being a DistributedSampler tells Lightning that the ranks have their shards already.
     """
@@ -201,11 +202,13 @@ class _Batches(Dataset[Batch]):
         data = self.members[shard.task]
         with seeded_rng(shard.seed):
             batch = data.batch_of(shard) if self.training else {"examples": data.evaluation_examples(shard.rows)}
-        return {**batch, **shard._asdict(), "rows": shard.rows.tolist()}
+        fields = shard._asdict()
+        fields["shards"] = fields.pop("shards_per_step")
+        return {**batch, **fields, "rows": shard.rows.tolist()}
 
 
 def _launch_name(trainer: Trainer) -> str:
-    """The same on the ranks of one run, and not on any other live process that may share their cache."""
+    """Returns a name that the ranks of one run share, and that no other live process with the same cache has."""
     cluster = trainer.strategy.cluster_environment  # type: ignore[attr-defined]
     if isinstance(cluster, LightningEnvironment):  # The first rank of a node starts the others.
         place = [socket.gethostname(), os.getppid() if cluster.local_rank() else os.getpid()]

@@ -1,4 +1,4 @@
-"""Marks are 64-bit hashes of an example. Two examples that share one are copies of each other."""
+"""Computes marks, which are 64-bit hashes of an example. Two examples that share a mark count as copies."""
 
 import hashlib
 from collections.abc import Callable, Iterable, Sequence
@@ -26,7 +26,7 @@ def folded(text: str) -> str:
 
 
 def unordered(marks: Iterable[int]) -> int:
-    """One mark for several parts, in whatever order they come."""
+    """Combines several marks into one that does not depend on their order."""
     return digest(np.array(sorted(marks), np.uint64))
 
 

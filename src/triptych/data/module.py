@@ -1,3 +1,5 @@
+"""The base class of each task's DataModule, which prepares its data into the cache and serves batches."""
+
 import hashlib
 import json
 import logging
@@ -37,7 +39,7 @@ _PLENTY_OF_EXAMPLES, _LONGEST_STRETCH = 9000, 10
 
 
 class Length(NamedTuple):
-    """A number of steps, as far as these numbers of epochs allow it."""
+    """A run aims for `steps` steps, but stays between the fewest and the most epochs."""
 
     steps: int
     fewest_epochs: int
@@ -50,17 +52,17 @@ class DataModule(PlannedData, Generic[Options, Described]):
     reader_type: ClassVar[type[Reader[Any]]]
     input_type: ClassVar[pa.DataType] = pa.string()
     target_type: ClassVar[pa.DataType] = pa.string()
-    """How an example is stored. A list of strings holds classes, which the splits then keep in proportion."""
+    """Examples are stored in these Arrow types. A list of strings holds classes, which stratify the splits."""
     is_running_text: ClassVar[bool] = False
-    """Whether examples are cut from longer texts, at places that differ from file to file."""
+    """It is true if examples are cut from longer texts, at places that differ from file to file."""
     is_generated: ClassVar[bool] = False
-    """Whether training draws new examples at every step, and so has none to record."""
+    """It is true if training generates new examples at every step, and so has none to record."""
     epochs_on_plenty: ClassVar[int] = 6
     fine_tuning: ClassVar[Length | None] = None
-    """How long a run from a pretrained model is, if that differs."""
+    """A run from a pretrained model has this default length, if it is set."""
     options: Options
     launch: str | None = None
-    """Set by `share_preparation`."""
+    """Names the launch whose ranks share one preparation. `share_preparation` sets it."""
 
     def reader(self, description: Described | None = None) -> Reader[Options]:
         """Given a trained model's description, the reader gives examples that fit that model."""
@@ -74,14 +76,14 @@ class DataModule(PlannedData, Generic[Options, Described]):
 
     @abstractmethod
     def collate(self, rows: np.ndarray) -> Batch:
-        """A training batch, as tensors with one row an example."""
+        """Builds a training batch of tensors, with one row for each example."""
 
     def marks(self, examples: list[Example]) -> Iterable[Sequence[int]]:
-        """Hashes of each example, of which copies share one. A task adds those of what its model reads."""
+        """Returns each example's hashes, of which copies share one. A task adds hashes of what its model reads."""
         return input_marks(examples)
 
     def batch_of(self, shard: Shard) -> Batch:
-        """For a task whose batches depend on more than their rows, such as the epoch."""
+        """Builds a shard's batch. A task overrides it if batches depend on more than their rows, such as the epoch."""
         return self.collate(shard.rows)
 
     @cached_property
@@ -102,29 +104,29 @@ class DataModule(PlannedData, Generic[Options, Described]):
 
     @property
     def is_augmented(self) -> bool:
-        """Whether a training example may differ from what evaluation reads."""
+        """Tells whether a training example may differ from what evaluation reads."""
         return True
 
     @property
     def lengths(self) -> np.ndarray | None:
-        """Of each example in tokens, if that is known. Evaluation then batches similar ones."""
+        """Returns each example's length in tokens, if it is known. Evaluation then batches similar lengths."""
         return None
 
     @property
     def useful_workers(self) -> int:
-        """How many loading processes it takes to keep a GPU busy. Batches that are only looked up need few."""
+        """Returns how many loading processes keep a GPU busy. Batches that are only looked up need few."""
         return 2
 
     @property
     def preparation_settings(self) -> dict[str, Any]:
-        """The options that the prepared data depends on."""
+        """Returns the options that the prepared data depends on."""
         ignored = having_role(self.options, "batches")
         settings = {name: value for name, value in asdict(self.options).items() if name not in ignored}
-        return settings | {"path": None}  # The files speak for it.
+        return settings | {"path": None}  # The cache key covers the files themselves.
 
     @cached_property
     def folder(self) -> Path:
-        """The prepared data. Asking for it prepares it, if no process has yet."""
+        """Returns the folder of the prepared data, and prepares it if no process has yet."""
         reader, path = self.reader(), self.options.path
         code = version_of(kind for part in (self, reader) for kind in type(part).__mro__)
         settings = [code, self.preparation_settings, self.inherited and self.inherited.identity]
@@ -164,11 +166,11 @@ class DataModule(PlannedData, Generic[Options, Described]):
 
     @property
     def trained_on(self) -> Path | None:
-        """The record of what a model trains on here, and of what its ancestors did. Older runs kept none."""
+        """Returns the file that records what a model and its ancestors train on. Older runs kept none."""
         return None if self.is_generated or self.options.rules == 2 else self.folder / TRAINED_ON_FILE
 
     def examples(self, rows: np.ndarray) -> Iterator[Example]:
-        """The rows as the reader gave them."""
+        """Yields these rows as the examples that the reader gave."""
         columns = (self.corpus.stream(column, rows) for column in ("place", "input", "target", "other_references"))
         groups = [""] * len(rows) if self.corpus.groups is None else map(str, self.corpus.groups[rows])
         return (
@@ -177,13 +179,14 @@ class DataModule(PlannedData, Generic[Options, Described]):
         )
 
     def evaluation_examples(self, rows: np.ndarray) -> list[Example]:
-        """What the task's scorer takes for the rows of an evaluation shard."""
+        """Returns the examples that the task's scorer takes for the rows of an evaluation shard."""
         return list(self.examples(rows))
 
     def evaluation_shards(self, split: str, rank: int, ranks: int) -> list[Shard]:
         rows, lengths = self.corpus.splits[split], self.lengths
         if lengths is not None:
-            rows = rows[np.argsort(-lengths[rows], kind="stable")]  # Longest first: later batches fit in its memory.
+            # The longest come first, so that later batches fit in the memory of the first.
+            rows = rows[np.argsort(-lengths[rows], kind="stable")]
         return evaluation_shards(rows, _EVALUATION_BATCH, rank, ranks)
 
     def _write_corpus(self, folder: Path, reader: Any) -> CorpusFacts:
@@ -199,7 +202,7 @@ class DataModule(PlannedData, Generic[Options, Described]):
         report = reader.report
         if facts.test_in_train:
             report.warn(f"{facts.test_in_train:,} of {len(corpus.splits['test']):,} test examples also occur in train.")
-        elif count := facts.test_in_trained_groups * bool(facts.grouped_by):
+        elif facts.grouped_by and (count := facts.test_in_trained_groups):
             report.warn(
                 f"The data's own test split shares a {listing(facts.grouped_by)} with train, in {count:,} examples."
             )
@@ -225,7 +228,7 @@ class DataModule(PlannedData, Generic[Options, Described]):
         (folder / _DESCRIPTION).write_text(json.dumps(described), encoding="utf-8")
 
     def predict_dataloader(self) -> DataLoader[list[Any]]:
-        """The inputs of the test split."""
+        """Returns a loader of the test split's inputs."""
         inputs: Any = [example.input for example in self.examples(self.corpus.splits["test"])]
         return DataLoader(inputs, batch_size=_EVALUATION_BATCH, collate_fn=list)
 

@@ -14,7 +14,7 @@ Role = Literal["batches", "preparation", "model", "source", "table", "column", "
 
 
 def option(default: Any, *roles: Role, former: object = MISSING) -> Any:
-    """A field of the `data` section. A plain field says how to read examples, and is `kept`.
+    """Declares a field of the `data` section with its roles. A plain field says how to read examples, and is `kept`.
 
     - `batches`: it acts on training batches only, so changing it keeps the cache.
     - `preparation`: it acts on how training data is prepared. `evaluate` refuses these two.
@@ -23,7 +23,7 @@ def option(default: Any, *roles: Role, former: object = MISSING) -> Any:
     - `column`: new data has the column of training, or an obvious one of its own.
     - `kept`: new data is read with the run's value.
 
-    `former` is the value under which a run that was stored before this option existed reads its data as it did.
+    `former` is the value for runs that were stored before this option existed, so that they read their data as before.
     """
     return field(default=default, metadata={"roles": roles} | ({} if former is MISSING else {"former": former}))
 
@@ -33,7 +33,7 @@ def having_role(options: Any, *roles: Role) -> set[str]:
 
 
 def former_defaults(options: Any, prefix: str) -> Iterator[tuple[str, Any]]:
-    """For the options that a stored config lacks, the values under which its data is read as it was."""
+    """Yields the values for options that an older stored config lacks, so that its data is read as before."""
     for option in fields(options):
         if "former" in option.metadata:
             yield prefix + option.name, option.metadata["former"]
@@ -83,7 +83,7 @@ class DataOptions:
     """Processes that load training batches, for each device. Default: chosen from the device and the data."""
 
     def carves_validation(self, examples: int) -> bool:
-        """Whether so many training examples can spare some."""
+        """Tells whether this many training examples can spare some for validation."""
         return True
 
     def __post_init__(self) -> None:

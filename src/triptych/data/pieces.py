@@ -16,7 +16,7 @@ _CONTROL = ("</s>", "<pad>", "<unk>")
 _LANGUAGE = re.compile(r"(>>.*?<<)?", re.DOTALL)
 """A model that writes several languages is told which by a first token, such as >>fra<<."""
 _SPARE_TOKENS = 256
-"""Cutting a text changes no token that is further away than this."""
+"""Cutting a text changes no token that is more than this many tokens away from the cut."""
 
 
 class PieceTokenizer(Tokenizer):
@@ -85,7 +85,7 @@ class PieceTokenizer(Tokenizer):
             self.unknown if piece in _CONTROL else self.vocabulary.get(piece, self.unknown) for piece in pieces
         ], spans
 
-    def _settles(self, part: str, count: int, direction: int) -> bool:
+    def _is_unaffected_by_cut(self, part: str, count: int, direction: int) -> bool:
         return not count or len(self.encode([part])[0]) > count + _SPARE_TOKENS
 
     def decode(self, sequences: Sequence[Tokens]) -> list[str]:

@@ -1,4 +1,4 @@
-"""Which examples are in which batch. The plan is global: devices share its batches out, and never change them."""
+"""Plans which examples go in which batch. The plan is global: devices share its batches, and never change them."""
 
 import math
 from abc import ABC, abstractmethod
@@ -15,15 +15,15 @@ class Shard(NamedTuple):
 
     rows: np.ndarray
     scale: float
-    """What the rank's summed loss is multiplied by, so that a step's shards add up to its mean. 0 marks a filler."""
+    """The rank's summed loss is multiplied by this, so that a step's shards add up to its mean. 0 marks a filler."""
     units: int = 0
-    """Examples or target tokens in the whole batch."""
-    shards: int = 1
-    """How many the plan took an optimiser step to have: its ranks times its accumulated batches."""
+    """Counts the examples or target tokens in the whole batch."""
+    shards_per_step: int = 1
+    """The plan assumed this many shards in an optimiser step: the ranks times the accumulated batches."""
     seed: int = 0
-    """For the shard's augmentation and dropout."""
+    """Seeds the shard's augmentation and dropout."""
     task: str = ""
-    """In joint training, whose rows they are."""
+    """In joint training, this names the task that the rows belong to."""
     epoch: int = 0
 
 
@@ -36,7 +36,7 @@ class Plan(Protocol):
 
 
 class BatchPlan(ABC):
-    """A function of seed and epoch, with the same number of batches in every epoch."""
+    """Derives each epoch's batches from the seed and the epoch alone. Every epoch has the same number of batches."""
 
     def __init__(self, rows: np.ndarray, units: np.ndarray | None = None) -> None:
         """`units` holds, for each of `rows`, how many terms it adds to the loss. Default: one."""
@@ -48,12 +48,12 @@ class BatchPlan(ABC):
 
     @abstractmethod
     def _draw(self, random: np.random.Generator) -> list[np.ndarray]:
-        """Batches of positions in `rows`."""
+        """Draws one epoch's batches, as positions in `rows`."""
 
     def shards(
         self, seed: int, epoch: int, *, start: int = 0, accumulate: int = 1, rank: int = 0, ranks: int = 1
     ) -> Iterator[Shard]:
-        """A rank's shards of an epoch's batches from number `start`; `accumulate` batches make an optimiser step."""
+        """Yields a rank's shards of an epoch, from batch `start` on. `accumulate` batches make an optimiser step."""
         batches = self._draw(np.random.default_rng([seed, epoch]))
         units = [int(self.units[batch].sum()) for batch in batches]
         for number in range(start, len(batches)):
@@ -67,7 +67,7 @@ class BatchPlan(ABC):
 
 
 class ExamplePlan(BatchPlan):
-    """Batches of a fixed number of examples; given `lengths`, of similar lengths."""
+    """Makes batches of a fixed number of examples. Given `lengths`, it puts similar lengths together."""
 
     def __init__(
         self, rows: np.ndarray, batch_size: int, lengths: np.ndarray | None = None, units: np.ndarray | None = None
@@ -81,14 +81,14 @@ class ExamplePlan(BatchPlan):
     def _draw(self, random: np.random.Generator) -> list[np.ndarray]:
         order = random.permutation(len(self.rows))
         if self.lengths is not None:
-            # Sorting within pools, not overall, keeps an example's company different from epoch to epoch.
+            # Sorting within pools, and not overall, gives an example other batch mates in each epoch.
             pool = self.batch_size * min(_BATCHES_SORTED_TOGETHER, max(1, len(self) // 8))
             order = order[np.lexsort((self.lengths[order], np.arange(len(order)) // pool))]
         return _shuffled(np.split(order, range(self.batch_size, len(order), self.batch_size)), random)
 
 
 class TokenPlan(BatchPlan):
-    """Batches of similar lengths, each as many examples as fit in a budget of tokens, padding included."""
+    """Makes batches of similar lengths, each with as many examples as fit in a token budget, padding included."""
 
     def __init__(self, rows: np.ndarray, budget: int, lengths: np.ndarray, units: np.ndarray) -> None:
         super().__init__(rows, units)
@@ -109,7 +109,10 @@ class TokenPlan(BatchPlan):
 
 
 def evaluation_shards(rows: np.ndarray, batch_size: int, rank: int = 0, ranks: int = 1) -> list[Shard]:
-    """Whole batches dealt out in turn, so that each is the same on any number of ranks. Fillers even the counts."""
+    """Deals whole batches out to the ranks in turn, so that batches are the same on any number of ranks.
+
+    Filler shards give every rank the same number.
+    """
     batches = [rows[start : start + batch_size] for start in range(0, len(rows), batch_size)]
     mine = [Shard(batch, 1.0) for batch in batches[rank::ranks]]
     return mine + [Shard(rows[:1], 0.0)] * (math.ceil(len(batches) / ranks) - len(mine))

@@ -1,4 +1,4 @@
-"""From the files of a data set to a stream of examples, with a report of what was skipped."""
+"""Turns the files of a data set into a stream of examples, with a report of what was skipped."""
 
 import contextlib
 import itertools
@@ -31,22 +31,22 @@ _SHOWN = 5
 
 @dataclass
 class Report:
-    """What a reader used, ignored and skipped, so that nothing happens to the data in silence."""
+    """Records what a reader used, ignored and skipped, so that nothing happens to the data in silence."""
 
     skip_bad: bool = False
     columns: dict[str, list[str]] = field(default_factory=dict)
-    """The columns used, by role."""
+    """Maps each role, such as text or label, to the columns that were used for it."""
     ignored_columns: list[str] = field(default_factory=list)
     skipped: int = 0
     passed_over: set[str] = field(default_factory=set)
-    """The files among the data that were not read."""
+    """These files lie among the data, but were not read."""
     layout: dict[str, None] = field(default_factory=dict)
-    """Phrases on how the data was found to be laid out, in order."""
+    """These phrases describe the layout that was detected. The dict serves as an ordered set."""
     _messages: list[str] = field(default_factory=list)
     _kinds: Counter[str] = field(default_factory=Counter)
 
     def warn(self, message: str, kind: str | None = None) -> None:
-        """Of warnings that share a `kind`, the first few are kept and the rest counted."""
+        """Adds a warning. Among those that share a `kind`, the first few are kept and the rest are counted."""
         if message in self._messages:
             return
         if kind:
@@ -55,7 +55,7 @@ class Report:
             self._messages.append(message)
 
     def bad(self, place: str, cause: str) -> None:
-        """An example that cannot be used: an error, unless the user asked to skip such."""
+        """Reports an unusable example, which is an error unless data.skip_bad is set."""
         if not self.skip_bad:
             raise InputError(f"{place}: {cause}. Mend it, or skip such examples with --data.skip_bad true.")
         self.skipped += 1
@@ -83,13 +83,13 @@ class Stored(NamedTuple):
 
     address: str
     digest: int
-    """Of its content, as the model reads it."""
+    """The hash of the content as the model reads it."""
     source_digest: int
-    """Of what it was made from, which no setting changes."""
+    """The hash of the original input, which no setting changes."""
 
 
 Group = str | Mapping[str, str]
-"""What an example shares with its relatives, such as a patient's id. By column, it is only a guess."""
+"""A group is what related examples share, such as a patient's id. A mapping holds guesses, one for each column."""
 
 
 class Example(NamedTuple):
@@ -97,10 +97,10 @@ class Example(NamedTuple):
     """The file and line, for messages."""
     input: Any
     target: Any
-    """A text, or a list of label keys."""
+    """The target is a text, or a list of label keys."""
     group: Group = ""
     other_references: Sequence[str] = ()
-    """Further right answers. They count in BLEU and chrF, and are not trained on."""
+    """These are further right answers. They count in BLEU and chrF, and are not trained on."""
 
     @property
     def references(self) -> list[str]:
@@ -111,13 +111,13 @@ class Reader(ABC, Generic[Options]):
     """Streams a task's examples from wherever `options.path` points."""
 
     least_needed: ClassVar[str] = ""
-    """A sentence for when there are too few examples to split."""
+    """An error adds this sentence when there are too few examples to split."""
     files_read: ClassVar[str] = ""
-    """A sentence for when files are passed over."""
+    """A warning adds this sentence when some files are not read."""
     least_columns: ClassVar[int] = 1
-    """How many columns its examples need. In a table of no more, none can mark splits."""
+    """An example needs this many columns. In a table with no more, none is taken for a split column."""
     has_classes = True
-    """Whether a target that is a list names classes. It is known once the first example is."""
+    """It is true if a target that is a list names classes. It is settled once the first example is read."""
 
     def __init__(self, options: Options) -> None:
         require(options.path, "data.path is not set: give a file, a folder or a hub id with --data.path.")
@@ -131,12 +131,12 @@ class Reader(ABC, Generic[Options]):
             warn=self.report.warn,
         )
         self.familiar_columns: dict[str, Any] = {}
-        """By option, the columns of training. New data may use them, or have obvious ones of its own."""
+        """Maps options to the columns of training. New data may use them, or have obvious ones of its own."""
         self._used_files: set[str] = set()
         self._split_columns: dict[tuple[str, ...], SplitColumn | None] = {}
-        """By a table's name and columns."""
+        """Caches each table's split column, keyed by the table's name and columns."""
         self._is_preparing = False
-        """Whether the examples are for training, as opposed to scoring a trained model."""
+        """It is true if the examples are read for training, and not for scoring a trained model."""
         self._reads_marked_rows = False
 
     @cached_property
@@ -144,11 +144,11 @@ class Reader(ABC, Generic[Options]):
         return locate(self.options, self.reading)
 
     def files(self) -> Iterable[Path]:
-        """Every file whose change would change the examples."""
+        """Returns every file whose change would change the examples."""
         return self.source.files()
 
     def splits(self) -> Iterator[tuple[str, Iterator[Example]]]:
-        """Train comes first, and must be read before the next split is."""
+        """Yields each split with its examples. Train comes first, and must be consumed before the next split."""
         require("train" in self.source.parts, f"{self.options.path} has no training split: name one 'train'.")
         self._is_preparing = True
         for split in SPLITS:
@@ -161,13 +161,13 @@ class Reader(ABC, Generic[Options]):
 
     @abstractmethod
     def examples(self, split: str) -> Iterator[Example]:
-        """All of a split, from the files or tables in `self.source.parts[split]`."""
+        """Yields all of a split's examples, from the files or tables in `self.source.parts[split]`."""
 
     def read(self, split: str) -> Iterator[Example]:
         return self._drawn(split, type(self).examples)
 
     def read_marked(self, split: str) -> Iterator[Example]:
-        """The rows that a column of the training tables assigns to this held-out split."""
+        """Yields the rows of the training tables that a split column assigns to this held-out split."""
         whole = self.source
         sections = {split: whole.sections["train"]} if whole.sections else {}
         self.source = replace(whole, parts={**whole.parts, split: whole.parts["train"]}, sections=sections)
@@ -178,7 +178,7 @@ class Reader(ABC, Generic[Options]):
             self.source, self._reads_marked_rows = whole, False
 
     def find_marked_splits(self) -> list[str]:
-        """The held-out splits that a column of the training tables marks, before any are read."""
+        """Finds which held-out splits a column of the training tables marks, before any split is read."""
         examples = self._lookahead().examples("train")
         next(examples, None)
         if any(self._split_columns.values()):
@@ -190,7 +190,7 @@ class Reader(ABC, Generic[Options]):
         return [split for split in SPLITS[1:] if any(split in splits for splits in found)]
 
     def table_rows(self, split: str, **roles: str) -> Iterator[tuple[str, list[str], Group]]:
-        """For data in tables: each row's place, its text in the columns that `roles` name, and its group."""
+        """Yields each table row's place, its text in the columns that `roles` name, and its group."""
         for part in self.source.parts[split]:
             is_folder = isinstance(part, Path) and part.is_dir()
             for file in filter(is_table, data_entries(part)) if is_folder else [part]:  # type: ignore[arg-type]
@@ -200,7 +200,7 @@ class Reader(ABC, Generic[Options]):
                     yield row.place, [cell_text(row.cells.get(name)) for name in names.values()], group
 
     def _lookahead(self) -> Self:
-        """A reader of the same source for looking ahead, so that nothing is reported or counted twice."""
+        """Returns a second reader of this source for looking ahead, so that nothing is reported or counted twice."""
         reader = type(self)(self.options)
         reader.source, reader.report.skip_bad = self.source, True
         reader.reading.settled |= self.reading.settled
@@ -209,16 +209,17 @@ class Reader(ABC, Generic[Options]):
         return reader
 
     def _drawn(self, split: str, examples: Callable[[Self, str], Iterator[Example]]) -> Iterator[Example]:
-        """Those of `examples` that data.max_train or data.max_test leaves."""
+        """Yields the sample of `examples` that data.max_train or data.max_test keeps."""
         limit = getattr(self.options, f"max_{split}", None)
         found = examples(self, split)
         if limit is not None:
             ahead = self._lookahead()
             strata = (
-                str(e.target) * (isinstance(e.target, list) and ahead.has_classes) for e in examples(ahead, split)
+                str(e.target) if isinstance(e.target, list) and ahead.has_classes else ""
+                for e in examples(ahead, split)
             )
             chosen = draw(strata, limit, self.options.split_seed)
-            # A test split is carved from all the examples, and the draw then follows that.
+            # A missing test split is carved from all the examples, so in that case the sample is drawn afterwards.
             if split != "train" or not self._is_preparing or self.options.rules == 2 or ahead._has_test():
                 found = itertools.compress(found, chosen)
         yield from found
@@ -230,7 +231,10 @@ class Reader(ABC, Generic[Options]):
             self.report.warn(f"{count} not read for the {split} split ({listing(names, 3)}). {self.files_read}")
 
     def _has_test(self) -> bool:
-        """Once train has been read. A competition's test split has no labels, and gives no examples."""
+        """Tells whether the data has test examples. Call it once train has been read.
+
+        A competition's test split has no labels, and so gives no examples.
+        """
         return "test" in self._marked_splits() or ("test" in self.source.parts and any(self.examples("test")))
 
     def _was_unpacked(self, entry: Path) -> bool:
@@ -246,7 +250,7 @@ class Reader(ABC, Generic[Options]):
         """Counts the unread files in and below `paths`, and returns those that were not counted before."""
         unread = []
         for path in paths:
-            with contextlib.suppress(PermissionError):  # A closed folder beside the data is no reason to stop.
+            with contextlib.suppress(PermissionError):  # An unreadable folder beside the data is no reason to stop.
                 for file in walk(path, dotted=True):
                     if _identity(file) not in self._used_files and str(file) not in self.report.passed_over:
                         self.report.passed_over.add(str(file))
@@ -254,11 +258,11 @@ class Reader(ABC, Generic[Options]):
         return unread
 
     def _open(self, part: Part, hint: HeaderHint, split: str = "train") -> Table:
-        """The table or, if a column marks splits, its rows of this one."""
+        """Opens a table. If a column marks the splits, only this split's rows are kept."""
         if not isinstance(table := part, Table):
             section = self.source.sections.get(split, self.options.sheet if suffix_of(table) in WORKBOOKS else None)
             table = open_table(self._use(table), hint, self.reading, section)
-        if split != "train" and not self._reads_marked_rows:  # Its file's name has settled its split.
+        if split != "train" and not self._reads_marked_rows:  # The file's name has already decided its split.
             return table
         column = self._split_column(table)
         return column.rows_of(table, split) if column else table
@@ -272,17 +276,18 @@ class Reader(ABC, Generic[Options]):
             named = [name for choice in (*chosen, *self.familiar_columns.values()) for name in column_names(choice)]
             taken = {column for name in named for column in columns_meant(name, table.columns)}
             taken.update(obvious_columns(table, LABEL))
-            free = [name for name in table.columns if name not in taken] * (len(table.columns) > self.least_columns)
+            has_spare_columns = len(table.columns) > self.least_columns
+            free = [name for name in table.columns if name not in taken] if has_spare_columns else []
             self._split_columns[key] = find_split_column(table, str(options.split_column or ""), free)
         return self._split_columns[key]
 
     def _rows(self, table: Table, split: str, **roles: Sequence[str]) -> Iterator[tuple[Row, Group]]:
-        """The usable rows, each with its group. `roles` names the columns that the caller reads."""
+        """Yields the usable rows, each with its group. `roles` names the columns that the caller reads."""
         marks = self._split_columns.get((table.name, *table.columns))
         named = {role: list(names) for role, names in roles.items()} | {"split": list(marks.names) if marks else []}
         chosen = self._chosen_group(table, split)
         guessed = [] if self.options.group_column is not None else _likely_groups(table, named)
-        self.report.found(table.kind + " without a header" * (not table.has_header))
+        self.report.found(table.kind if table.has_header else f"{table.kind} without a header")
         self.report.use_columns(table.columns, **named, group=chosen)
         table.require_values(itertools.chain(*named.values(), chosen), self.reading)
         for row in table.rows():
@@ -294,7 +299,7 @@ class Reader(ABC, Generic[Options]):
                 yield row, {name: cell_text(row.cells.get(name)) for name in guessed}
 
     def _chosen_group(self, table: Table, split: str) -> list[str]:
-        """Only the tables that splits are carved from must have data.group_column."""
+        """Finds data.group_column in a table. Only the tables that splits are carved from must have it."""
         if not isinstance(name := self.options.group_column, str) or not name:
             return []
         if self._is_preparing and split == "train":
@@ -302,12 +307,14 @@ class Reader(ABC, Generic[Options]):
         return columns_meant(name, table.columns)[:1]
 
     def _require_no_groups(self) -> None:
-        for name in ("group_column", "split_column") if self._is_preparing else ():
+        if not self._is_preparing:
+            return
+        for name in ("group_column", "split_column"):
             require(not getattr(self.options, name), f"data.{name} needs a table, and {self.options.path} holds none.")
 
 
 def _likely_groups(table: Table, roles: Mapping[str, list[str]]) -> list[str]:
-    """Names the columns of ids, and a pair's premise or query, which has several hypotheses or passages."""
+    """Guesses the group columns: ids, and a pair's premise or query, which has several hypotheses or passages."""
     used = {name for names in roles.values() for name in names}
     ids = [name for name in table.columns if name not in used and entity_of(name)]
     return ids + [name for name in roles.get("text", []) if "pair" in roles and leads_several_pairs(name)]
@@ -318,6 +325,6 @@ def _identity(file: Path) -> str:
 
 
 def _short_name(file: Path, split: str) -> str:
-    """`test/1.png` must not be taken for the `1.png` of train."""
+    """Names a file for a message, with its folder if that is another split's, such as `test/1.png` beside train."""
     other, rest = folder_split(file.parent)
     return file.name if other in (None, split) or rest else f"{file.parent.name}/{file.name}"

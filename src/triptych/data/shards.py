@@ -1,4 +1,4 @@
-"""Slow preparation, in shards that several processes make at once and that outlive an interruption."""
+"""Runs slow preparation in shards, which several processes make at once and which survive an interruption."""
 
 import hashlib
 import itertools
@@ -30,11 +30,11 @@ Note = TypeVar("Note")
 
 
 class Seal(NamedTuple):
-    """What shows that a file of the cache is as it was written."""
+    """A file's size and checksum, which show that it is still as it was written."""
 
     size: int
     checksum: int
-    """CRC-32, which runs at about the speed of the disk."""
+    """The checksum is CRC-32, which runs at about the speed of the disk."""
 
     @classmethod
     def of(cls, path: Path) -> Self:
@@ -45,7 +45,7 @@ class Seal(NamedTuple):
             return cls(file.tell(), checksum)
 
     def holds(self, path: Path, sealed_at: int = 0) -> bool:
-        """A file of the right size is read only if it was modified after `sealed_at`, in nanoseconds."""
+        """Tells whether a file still matches. Its content is read only if it changed after `sealed_at`, in ns."""
         status = path.stat()
         return status.st_size == self.size and (0 < status.st_mtime_ns <= sealed_at or Seal.of(path) == self)
 
@@ -54,26 +54,26 @@ class Job(Protocol):
     """The work on one shard. It is pickled, and its module should be quick to import."""
 
     def identity(self) -> Iterable[bytes]:
-        """All that its outcome depends on."""
+        """Returns everything that the job's outcome depends on."""
 
     def run(self, file: BinaryIO) -> Any:
         """Writes the shard, and returns what the caller needs to know of it, as plain values."""
 
     def still_holds(self, result: Any) -> bool:
-        """Whether what failed in an earlier attempt fails again. Not every cause shows in the identity."""
+        """Tells whether an earlier result's failures would happen again, since not every cause is in the identity."""
 
 
 class Shards:
-    """Those of a folder that is being prepared. Each is named for its job, so one that is done is never done again."""
+    """Makes the shards of a folder in preparation. Each is named by its job's hash, so finished ones are reused."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.reused = 0
-        """How many shards were left by an earlier attempt."""
+        """Counts the shards that were reused from an earlier attempt."""
         self._used: set[str] = set()
 
     def make(self, jobs: Iterable[tuple[Job, Note]]) -> Iterator[tuple[str, Any, Note]]:
-        """Each job's shard name and result, in order, with the note that came with it."""
+        """Runs the jobs, and yields each one's shard name and result, in order, with the note that came with it."""
         for part in (SHARDS, RECEIPTS):
             (self.folder / part).mkdir(exist_ok=True)
         for (name, result, is_reused), note in _in_processes(self.folder, iter(jobs)):
@@ -82,14 +82,14 @@ class Shards:
             yield name, result, note
 
     def remove_unused(self) -> None:
-        """Once all are made: those of files that have changed since an earlier attempt, and those that hold nothing."""
+        """Deletes empty shards, and those of an earlier attempt that no job wanted. Call it once all are made."""
         for path in (self.folder / SHARDS).glob("*"):
             if path.name not in self._used or not path.stat().st_size:
                 path.unlink()
 
 
 def sealed_shards(folder: Path) -> dict[str, Seal]:
-    """By their path in the folder. They need not be read again to seal the whole."""
+    """Returns the recorded checksums of a folder's shards by path, so that they need not be read again."""
     names = [path.name for path in (folder / SHARDS).glob("*")]
     return {f"{SHARDS}/{name}": receipt[0] for name in names if (receipt := _receipt(folder, name))}
 
@@ -124,7 +124,7 @@ def _in_processes(folder: Path, jobs: Iterator[tuple[Job, Note]]) -> Iterator[tu
         yield from ((_make(folder, job), note) for job, note in jobs)
         return
     # Unlike the standard library's, these processes are neither forked nor made to run the user's script again.
-    pool = loky.ProcessPoolExecutor(count, initializer=_follow_parent, initargs=(os.getpid(),))
+    pool = loky.ProcessPoolExecutor(count, initializer=_exit_with_parent, initargs=(os.getpid(),))
     pending: deque[tuple[Any, Note]] = deque()
     try:
         while True:
@@ -142,8 +142,8 @@ def _in_processes(folder: Path, jobs: Iterator[tuple[Job, Note]]) -> Iterator[tu
         pool.shutdown(kill_workers=bool(pending))
 
 
-def _follow_parent(parent: int) -> None:
-    """Leaves Ctrl-C to the parent, and ends if that is killed."""
+def _exit_with_parent(parent: int) -> None:
+    """Makes a worker leave Ctrl-C to its parent, and exit if the parent is killed."""
 
     def watch() -> None:
         while os.getppid() == parent:

@@ -1,4 +1,4 @@
-"""What `--data.path` points at: a shipped sample, local files or a data set on the hub."""
+"""Resolves `--data.path` to a bundled sample, local files or a data set on the Hub."""
 
 import itertools
 import logging
@@ -36,13 +36,13 @@ class Source:
     parts: dict[str, Sequence[Part]]
     """The files, folders or tables of each split."""
     versions: Sequence[str] = ()
-    """What identifies the content of the tables, or the files that stand beside the parts."""
+    """These strings go into the cache key: the tables' fingerprints, or the names of the files beside the parts."""
     folder: Path | None = None
     """The folder in which the parts were found."""
     sections: Mapping[str, str] = field(default_factory=dict)
-    """If one file holds the splits, each one's sheet or key."""
+    """If one file holds all the splits, this maps each split to its sheet or key."""
     layout: Sequence[str] = ()
-    """Phrases for the summary."""
+    """These phrases describe the layout in the data's summary."""
 
     def files(self) -> Iterator[Path]:
         paths = (part for parts in self.parts.values() for part in parts if isinstance(part, Path))
@@ -52,7 +52,7 @@ class Source:
 def locate(
     options: DataOptions, reading: Reading, classes: Collection[str] | None = None, *, wrappers: bool = True
 ) -> Source:
-    """`classes` and `wrappers` are as for `innermost`."""
+    """Finds the parts of each split at `options.path`. `classes` and `wrappers` are passed to `innermost`."""
     path = options.path
     if path.startswith("sample:"):
         names = [entry.name for entry in data_entries(SAMPLES) if entry.is_dir()]
@@ -68,16 +68,16 @@ def locate(
         inner = innermost(local, reading, classes, wrappers=wrappers and options.detect_layout)
         source = _in_folder(inner, reading) if inner.is_dir() else _in_file(inner, options, reading)
         root = next((above for above in [inner, *inner.parents] if above.parent.parent == unpacked_root()), None)
-        # What stands beside a wrapper is passed over too.
+        # The outermost folder is kept, so that files beside a wrapper folder are reported as unread too.
         source = replace(source, folder=root or (local if local.is_dir() else None))
-        return replace(source, layout=[*["an archive"] * bool(root), *source.layout])
+        return replace(source, layout=["an archive", *source.layout]) if root else source
     looks_like_id = re.fullmatch(r"\w[\w.-]*/[\w.-]+", path) and not re.search(r"\.[a-z]{2,7}$", path, re.IGNORECASE)
     require(looks_like_id and not local.parent.exists(), f"{path} does not exist: check --data.path.")
     return _from_hub(path, options)
 
 
 def fetched(name: str, address: str, title: str, part: slice = slice(None)) -> Path:
-    """A file in the cache, with that `part` of the bytes at the address. It is downloaded once."""
+    """Downloads `address` into the cache once, keeping only that `part` of its bytes, and returns the file."""
     path = cache_root() / name
     if not path.is_file():
         import requests
@@ -97,7 +97,7 @@ def fetched(name: str, address: str, title: str, part: slice = slice(None)) -> P
 def _in_folder(folder: Path, reading: Reading) -> Source:
     parts = find_splits(folder, reading)
     beside = [file.name for file in entries(folder) if not file.is_dir()]
-    return Source(dict(parts), beside, layout=["splits by their names"] * (len(parts) > 1))
+    return Source(dict(parts), beside, layout=["splits by their names"] if len(parts) > 1 else [])
 
 
 def _in_file(file: Path, options: DataOptions, reading: Reading) -> Source:
@@ -114,7 +114,7 @@ def _in_file(file: Path, options: DataOptions, reading: Reading) -> Source:
 
 
 def _has_hub_card(folder: Path) -> bool:
-    """Whether a folder is a copy of a hub repository, whose README says which files make up each split."""
+    """Tells whether a folder is a copy of a Hub repository, whose README says which files make up each split."""
     card = folder / "README.md"
     return card.is_file() and bool(re.match(rb"---\s(?:(?!\n---).)*?\bconfigs:", card.read_bytes(), re.DOTALL))
 

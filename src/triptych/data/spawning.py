@@ -1,4 +1,4 @@
-"""Starting a loader's workers as new processes. A fork may hang on a lock that one of the parent's threads held."""
+"""Spawns a loader's workers as new processes, since a fork may hang on a lock that a parent's thread held."""
 
 import atexit
 import multiprocessing
@@ -24,11 +24,11 @@ _CAN_BLOCK = hasattr(signal, "pthread_sigmask")
 
 
 def loader_arguments(dataset: Dataset[Any], workers: int) -> dict[str, Any]:
-    """Those of a DataLoader that say where its batches are made."""
+    """Returns the DataLoader arguments that make batches in this process, or in `workers` spawned ones."""
     if not workers:
         return {"dataset": dataset}
     return {
-        "dataset": _Sent(dataset),
+        "dataset": _SharedDataset(dataset),
         "num_workers": workers,
         "multiprocessing_context": _Context(),
         "persistent_workers": True,
@@ -36,7 +36,7 @@ def loader_arguments(dataset: Dataset[Any], workers: int) -> dict[str, Any]:
     }
 
 
-class _Sent(Dataset[Any]):
+class _SharedDataset(Dataset[Any]):
     """Hands a dataset over through shared memory. Through a pipe, each worker would wait for the one before it."""
 
     def __init__(self, dataset: Dataset[Any]) -> None:
@@ -70,7 +70,7 @@ class _Worker(SpawnProcess):
 
 
 class _Context(SpawnContext):
-    """Not a fork server, under which torch's workers would not notice that their trainer has been killed."""
+    """Spawns workers directly. Under a fork server, torch's workers would not notice that the trainer was killed."""
 
     Process = _Worker
 
@@ -92,14 +92,14 @@ def _stop_signals_blocked() -> Iterator[None]:
 
 @cache
 def _exit_flag() -> Any:
-    """In shared memory. It is raised as this process exits, before multiprocessing terminates its children."""
+    """Returns a flag in shared memory, which is set as this process exits, before its children are terminated."""
     flag = multiprocessing.RawValue("b", 0)
     atexit.register(setattr, flag, "value", 1)
     return flag
 
 
 def _leave_signals_to_trainer(parent_exits: Any, _worker: int) -> None:
-    """Ctrl-C and schedulers signal every process. A worker must outlive that, until the trainer has saved."""
+    """Makes a worker outlive Ctrl-C and a scheduler's signals, which reach every process, until the trainer saves."""
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     # An exiting parent sends SIGTERM too, and would wait for ever for a worker that ignored it.
@@ -107,5 +107,5 @@ def _leave_signals_to_trainer(parent_exits: Any, _worker: int) -> None:
     if _CAN_BLOCK:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     parent = multiprocessing.parent_process()
-    if parent_exits.value or (parent and not parent.is_alive()):  # It ended during this worker's imports.
+    if parent_exits.value or (parent and not parent.is_alive()):  # The parent ended during this worker's imports.
         os._exit(0)

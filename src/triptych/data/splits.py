@@ -1,4 +1,4 @@
-"""Drawing part of a split, and carving a held-out split out of train."""
+"""Draws stratified samples, and carves a held-out split out of train."""
 
 from collections.abc import Iterable
 
@@ -8,19 +8,19 @@ from scipy.sparse.csgraph import connected_components
 
 
 def draw(strata: Iterable[str], count: int, seed: int) -> np.ndarray:
-    """True for `count` random examples, among which each stratum has its share."""
+    """Returns a mask of `count` random examples, among which each stratum has its share."""
     numbers: dict[str, int] = {}
     stratum = np.fromiter((numbers.setdefault(name, len(numbers)) for name in strata), np.int64)
     chosen = np.full(len(stratum), len(stratum) <= count)
     if len(stratum) > count:
-        # Evenly spaced picks from a list that is sorted by stratum, and shuffled within each.
+        # Evenly spaced picks keep the shares, since the list is sorted by stratum and shuffled within each.
         order = np.lexsort((np.random.default_rng(seed).random(len(stratum)), stratum))
         chosen[order[(2 * np.arange(count) + 1) * len(stratum) // (2 * count)]] = True
     return chosen
 
 
 def find_units(count: int, rows: np.ndarray, marks: np.ndarray) -> np.ndarray:
-    """A number for each of `count` examples, shared by those that marks link. Example `rows[i]` has `marks[i]`."""
+    """Numbers `count` examples so that those linked by marks share a unit. Example `rows[i]` has `marks[i]`."""
     distinct, places = np.unique(marks, return_inverse=True)
     nodes = count + len(distinct)
     links = sparse.coo_array((np.ones(len(rows), bool), (rows, count + places)), shape=(nodes, nodes))
@@ -30,7 +30,7 @@ def find_units(count: int, rows: np.ndarray, marks: np.ndarray) -> np.ndarray:
 def in_drawing_order(units: np.ndarray, keys: np.ndarray, seed: int) -> np.ndarray:
     """Numbers the units in a random order that follows from their own keys.
 
-    So the order of the rows changes no split, and an added example moves few others.
+    The order of the rows therefore changes no split, and an added example moves few others.
     """
     lowest = np.full(units.max() + 1, np.iinfo(np.uint64).max, np.uint64)
     np.minimum.at(lowest, units, keys)
@@ -42,13 +42,13 @@ def in_drawing_order(units: np.ndarray, keys: np.ndarray, seed: int) -> np.ndarr
 
 
 def by_unit(units: np.ndarray, labels: sparse.csr_array) -> sparse.csr_array:
-    """From (examples, classes) to (units, classes) counts."""
+    """Sums an (examples, classes) matrix into (units, classes) counts."""
     membership = sparse.csr_array((np.ones(len(units), dtype=np.int64), (units, np.arange(len(units)))))
     return sparse.csr_array(membership @ labels)
 
 
 def carve(units: np.ndarray, labels: sparse.csr_array, wanted: np.ndarray, is_free: np.ndarray) -> np.ndarray:
-    """True for the examples of the lowest units that give each class its `wanted` number.
+    """Returns a mask of the examples in the lowest-numbered units that give each class its `wanted` count.
 
     `labels` is (examples, classes). A unit is taken only if all its examples are free. Every class keeps an example.
     """

@@ -1,4 +1,4 @@
-"""Opening a tokenizer that a run has stored, of either kind."""
+"""Loads a stored tokenizer, whether it is a Hugging Face one or Marian's pair of SentencePiece models."""
 
 import json
 import re

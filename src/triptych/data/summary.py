@@ -1,4 +1,4 @@
-"""A data set's summary, for people."""
+"""Prints a data set's summary."""
 
 import logging
 from pathlib import Path
@@ -53,13 +53,15 @@ def _print_one(summary: dict[str, Any]) -> None:
 
 def _facts(summary: dict[str, Any]) -> list[str]:
     splits = (
-        f"{count:,} {name}{' (carved)' * (name in summary['carved'])}" for name, count in summary["splits"].items()
+        f"{count:,} {name}{' (carved)' if name in summary['carved'] else ''}"
+        for name, count in summary["splits"].items()
     )
     facts = [", ".join(splits)]
     if "tokens" in summary:
         facts = [f"{facts[0]} passages", f"{summary['tokens']['train']:,} training tokens"]
     if summary["labels"]:
-        facts.append(f"{len(summary['labels']):,} classes{', several an example' * summary['multilabel']}")
+        several = ", several an example" if summary["multilabel"] else ""
+        facts.append(f"{len(summary['labels']):,} classes{several}")
     if target := summary.get("target"):
         facts.append("a number to predict, from {lowest:g} to {highest:g} with a mean of {mean:g}".format(**target))
     if summary.get("source_lang"):

@@ -1,3 +1,5 @@
+"""Wraps a Hugging Face tokenizer, which is either trained on the data or taken from a published model."""
+
 import re
 from collections.abc import Iterable, Sequence
 from functools import cached_property
@@ -12,22 +14,22 @@ TOKENIZER_FILE = "tokenizer.json"
 ORIGINAL_FILE = "original_tokenizer.zip"
 SPACES_TO_CLEAN = {f" {end}": end for end in ".?!,"} | {" ' ": "'"}
 SPACES_TO_CLEAN |= {f" {end}": end for end in ("n't", "'m", "'s", "'ve", "'re")}
-"""What transformers replaces in a decoded text, for a tokenizer that sets clean_up_tokenization_spaces."""
+"""transformers makes these replacements in decoded text if a tokenizer sets clean_up_tokenization_spaces."""
 MAX_VOCABULARY = 1_000_000
 _MARGIN = 64
 """Cutting a text changes no token that is more than this many words away."""
 # A long word is divided from its start, so the end of a text must be read from the start of a word.
 _WORD_START = re.compile(r"(?<=\S)[ \t\n](?=\S)|[,.;/\uff0c\u3001\u3002](?=[^\W_])(?<=[^\W_].)")
 _LONGEST_WORD = 1 << 16
-"""Past so many characters without a space or a stop, a text is cut anywhere."""
+"""After this many characters without a space or punctuation, a text is cut anywhere."""
 SMALLEST_VOCABULARY = 256 + len(CONTROL_TOKENS)
 
 
 class Tokenizer:
-    """Text to ids and back, without control tokens. It is trained here, or comes with a pretrained model."""
+    """Converts text to ids and back, without control tokens. It is trained here, or comes with a pretrained model."""
 
     original: bytes | None = None
-    """A zip file of the published tokenizer's own files, which an export hands back."""
+    """Holds a zip of the published tokenizer's own files, which an export writes out again."""
 
     def __init__(self, backend: tokenizers.Tokenizer) -> None:
         self._backend = backend
@@ -39,7 +41,7 @@ class Tokenizer:
     def train(
         cls, texts: Iterable[str], vocabulary_size: int, *, lowercase: bool = False, keep_layout: bool = True
     ) -> Self:
-        """Byte-level BPE: it covers any script without an unknown token, and gives the same vocabulary every time.
+        """Trains byte-level BPE, which covers any script without an unknown token, and is deterministic.
 
         Without `keep_layout`, a word has the same tokens wherever it stands: each run of white space is one space, and
         a text starts with one.
@@ -66,7 +68,7 @@ class Tokenizer:
 
     @classmethod
     def of_units(cls, characters: Iterable[str] = (), *, lowercase: bool = False) -> Self:
-        """A token for each of the `characters`, and one for each byte of any other."""
+        """Builds a tokenizer with a token for each of the `characters`. Any other character is split into bytes."""
         tokens = [*CONTROL_TOKENS, *(f"<0x{byte:02X}>" for byte in range(256)), *sorted(characters)]
         vocabulary = {token: number for number, token in enumerate(tokens)}
         backend = tokenizers.Tokenizer(models.BPE(vocabulary, [], byte_fallback=True))
@@ -78,12 +80,12 @@ class Tokenizer:
 
     @property
     def language_codes(self) -> list[str] | None:
-        """Those that name the language to write, such as >>fra<<. None where such a code is ordinary text."""
+        """Returns the tokens that name a target language, such as >>fra<<, or None if those are ordinary text."""
         return None
 
     @property
     def for_targets(self) -> "Tokenizer":
-        """The one that encodes what the model writes. Only Marian has another for that."""
+        """Returns the tokenizer for the model's outputs. Only Marian has a separate one."""
         return self
 
     def to_json(self) -> str:
@@ -91,11 +93,11 @@ class Tokenizer:
 
     @cached_property
     def unknown(self) -> int | None:
-        """The id that stands for characters outside the vocabulary. Byte-level tokenizers have none."""
+        """Returns the id of the unknown token. Byte-level tokenizers have none."""
         return next((i for i in self._special if self._backend.id_to_token(i) in ("<unk>", "[UNK]")), None)
 
     def name(self, token: int) -> str:
-        """Its text. A control token, or part of a character, goes by its name in the vocabulary."""
+        """Returns a token's text. A control token, or part of a character, gives its name in the vocabulary."""
         (text,), piece = self.decode([[token]]), self._backend.id_to_token(token) or f"<{token}>"
         if token in self._special or "\ufffd" in text:
             return piece
@@ -103,13 +105,13 @@ class Tokenizer:
         return f" {text}" if piece[0] in "▁Ġ" and text[:1] not in (" ", piece[0]) else text or piece
 
     def find(self, piece: str) -> int | None:
-        """The id of a control token, or of SentencePiece's lone word mark."""
+        """Returns the id of a control token or of SentencePiece's lone word mark, and None for any other piece."""
         token = self._backend.token_to_id(piece)
         return token if token in self._special or piece == "▁" else None
 
     @cached_property
     def ordinary(self) -> list[int]:
-        """The ids that text is made of: not control tokens, nor the bytes that stand in for rare characters."""
+        """Returns the ids of ordinary text, without control tokens or the bytes that stand in for rare characters."""
         vocabulary = {token: i for token, i in self._backend.get_vocab().items() if i not in self._special}
         whole = [i for token, i in vocabulary.items() if not re.fullmatch("<0x..>", token)]
         return sorted(whole or (vocabulary[f"<0x{byte:02X}>"] for byte in range(32, 127)))
@@ -121,7 +123,7 @@ class Tokenizer:
         return [encoding.ids for encoding in self._backend.encode_batch_fast(list(texts), add_special_tokens=False)]
 
     def shorten(self, text: str, head: int = 0, tail: int = 0) -> str:
-        """A long text without its middle, which would cost time and memory to encode.
+        """Drops the middle of a long text, which would cost time and memory to encode.
 
         What is left has the same first `head` and last `tail` tokens, and more tokens than those.
         """
@@ -130,25 +132,25 @@ class Tokenizer:
             cut = _WORD_START.search(text, len(text) - size)
             rest = text[cut.start() :] if cut else text[-size:] if size > _LONGEST_WORD else ""
             start, end = text[:size] if head else "", rest if tail else ""
-            if self._settles(start, head, 1) and self._settles(end, tail, -1):
+            if self._is_unaffected_by_cut(start, head, 1) and self._is_unaffected_by_cut(end, tail, -1):
                 return start + end
             size *= 4
         return text
 
-    def _settles(self, part: str, count: int, direction: int) -> bool:
-        """Whether more than `count` tokens, from the part's uncut side, are out of the cut's reach."""
+    def _is_unaffected_by_cut(self, part: str, count: int, direction: int) -> bool:
+        """Tells whether the `count` tokens at the part's uncut end lie too far from the cut to be changed by it."""
         words = self._backend.encode(part, add_special_tokens=False).word_ids[::direction]
         return not count or len(set(words[count:])) > _MARGIN
 
     def encode_with_spans(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
-        """The ids, and where in the text each one starts and ends."""
+        """Returns the ids, and where in the text each one starts and ends."""
         encoding = self._backend.encode(text, add_special_tokens=False)
-        # SentencePiece's lone word mark is given the place of the letter after it.
+        # The backend gives SentencePiece's lone word mark the span of the next letter, so its span is emptied here.
         pairs = zip(encoding.tokens, encoding.offsets, strict=True)
         return encoding.ids, [(start, start if token == "▁" else end) for token, (start, end) in pairs]
 
     def decode_with_spans(self, ids: Sequence[int]) -> tuple[str, list[tuple[int, int]]]:
-        """The text, and each token's place in it. Tokens that hold part of a character all get the whole of it."""
+        """Returns the text, and each token's span in it. Tokens that share a character all span the whole of it."""
         text, spans = "", list[tuple[int, int]]()
         for count in range(1, len(ids) + 1):
             (so_far,) = self.decode([ids[:count]])

@@ -1,4 +1,4 @@
-"""What a model and its ancestors were trained on, as marks, so that a later run never scores on any of it."""
+"""Records hashes of what a model and its ancestors were trained on, so that no later run scores on any of it."""
 
 import hashlib
 import io
@@ -18,11 +18,11 @@ from triptych.data.marks import digest, folded
 from triptych.errors import InputError
 
 TRAINED_ON_FILE, REFERENCE_FILE = "trained_on.npz", "trained_on.json"
-_RUN = 256
-"""Running text is recorded as runs of this many bytes, and as the lines that are too short to hold one."""
+_WINDOW = 256
+"""Running text is recorded as windows of this many bytes, and as the lines that are too short to hold one."""
 _SHORTEST_LINE, _LONGEST_LINE = 24, 320
 _MOST_REPEATS = 2
-"""A line that occurs more often is a stock phrase, and shows no copy."""
+"""A line that occurs more often than this is a stock phrase, and no sign of a copy."""
 _SHARE_OF_A_PASSAGE = 0.1
 
 
@@ -41,7 +41,7 @@ class TrainedOn:
             raise InputError(f"{file} is damaged: delete it, and it is made again from that run's data.") from error
 
     def write(self, file: Path) -> None:
-        # numpy's own writing to a file does not say that the disk is full.
+        # When numpy writes to a file itself, it does not report a full disk.
         np.savez(saved := io.BytesIO(), marks=self.marks)
         with atomic.replacing(file) as opened:
             opened.write(saved.getbuffer())
@@ -50,21 +50,21 @@ class TrainedOn:
         return bool(len(self.marks))
 
     def holds(self, marks: np.ndarray) -> np.ndarray:
-        """True for each of the marks that is recorded."""
+        """Returns True for each of the marks that is recorded."""
         if not self:
             return np.zeros(len(marks), bool)
         return self.marks.take(self.marks.searchsorted(marks), mode="clip") == marks
 
     def holds_part_of(self, passage: str) -> bool:
-        """Whether more than about a tenth of it is recorded. Each file cuts running text at other places."""
-        runs, _ = _runs(content := folded(passage).encode(errors="replace"))
+        """Tells whether over a tenth of a passage is recorded. Whole passages seldom match, since cuts differ."""
+        windows, _ = _windows(content := folded(passage).encode(errors="replace"))
         lines, sizes = _lines(passage)
-        known = _RUN * self.holds(runs).sum() + sizes[self.holds(lines)].sum()
+        known = _WINDOW * self.holds(windows).sum() + sizes[self.holds(lines)].sum()
         return bool(known > _SHARE_OF_A_PASSAGE * len(content))
 
 
 def withhold_record(folder: Path) -> None:
-    """Moves a folder's record into the cache, and leaves its name. An export must not tell who is in the data."""
+    """Moves a folder's record into the cache, and leaves its hash. An export must not reveal who is in the data."""
     if not (record := folder / TRAINED_ON_FILE).is_file():
         return
     name = hashlib.sha256(content := record.read_bytes()).hexdigest()
@@ -89,27 +89,27 @@ def _withheld(name: str) -> Path:
 
 
 def passage_marks(passages: Iterable[str]) -> np.ndarray:
-    """What `holds_part_of` looks for: the short lines, and runs end to end that include each passage's last."""
+    """Returns the hashes that `holds_part_of` looks for: short lines, and windows that cover each passage."""
     kept, lines = array("Q"), array("Q")
     for passage in passages:
-        runs, starts = _runs(folded(passage).encode(errors="replace"))
-        _, firsts = np.unique(starts // _RUN, return_index=True)
-        kept.frombytes(runs[firsts].tobytes() + runs[-1:].tobytes())
+        windows, starts = _windows(folded(passage).encode(errors="replace"))
+        _, firsts = np.unique(starts // _WINDOW, return_index=True)
+        kept.frombytes(windows[firsts].tobytes() + windows[-1:].tobytes())
         lines.frombytes(_lines(passage)[0].tobytes())
     distinct, counts = np.unique(lines, return_counts=True)
     return np.concatenate([kept, distinct[counts <= _MOST_REPEATS]])
 
 
-def _runs(content: bytes) -> tuple[np.ndarray, np.ndarray]:
-    """Hashes of an eighth of the runs, and where they start. The hash itself picks them."""
-    runs = np.frombuffer(content, np.uint8).astype(np.uint64)
+def _windows(content: bytes) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the hashes and starts of about an eighth of the windows, which are picked by their hash."""
+    windows = np.frombuffer(content, np.uint8).astype(np.uint64)
     for half in (1, 2, 4, 8, 16, 32, 64, 128):  # Each pass joins the hashes of two halves.
-        runs = (runs[:-half] ^ (runs[:-half] >> 29)) * np.uint64(0x9E3779B97F4A7C15) + runs[half:]
-    starts = np.flatnonzero(runs >> 61 == 0)
-    return runs[starts], starts
+        windows = (windows[:-half] ^ (windows[:-half] >> 29)) * np.uint64(0x9E3779B97F4A7C15) + windows[half:]
+    starts = np.flatnonzero(windows >> 61 == 0)
+    return windows[starts], starts
 
 
 def _lines(passage: str) -> tuple[np.ndarray, np.ndarray]:
-    """The marks and lengths of its short lines."""
+    """Returns the marks and the lengths of a passage's short lines."""
     lines = [line for line in map(folded, passage.split("\n")) if _SHORTEST_LINE <= len(line) < _LONGEST_LINE]
     return np.array(list(map(digest, lines)), np.uint64), np.array(list(map(len, lines)), np.int64)

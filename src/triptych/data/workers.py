@@ -1,4 +1,4 @@
-"""How many processes load training batches, when data.num_workers does not say."""
+"""Chooses how many processes load training batches, when data.num_workers is not set."""
 
 import os
 import shutil
@@ -10,23 +10,23 @@ from lightning.pytorch.plugins.environments import SLURMEnvironment
 
 _SHARED_MEMORY = Path("/dev/shm")
 _BATCHES_HELD = 3
-"""By each worker: the two that it has ready, and one that is on its way."""
+"""Each worker holds this many batches: two that are ready, and one on its way."""
 
 
 def spare_cores(trainer: Trainer) -> int:
-    """Those of one device, less the one that drives it. It heeds the process's affinity and a container's quota."""
+    """Counts one device's cores, less the one that drives it. It heeds CPU affinity and a container's quota."""
     # A study's run does not inherit SLURM's own variables, but its job sets srun's.
     cores, allotted = loky.cpu_count(), _count("SLURM_CPUS_PER_TASK", "SRUN_CPUS_PER_TASK")
     if allotted and _ranks_are_tasks(trainer):
-        return min(cores, allotted) - 1  # Each may be bound to its own cores already.
+        return min(cores, allotted) - 1  # Each task may be bound to its own cores already.
     if allotted:
         cores = min(cores, allotted * _tasks_on_node())
     return max(0, cores // trainer.num_devices - 1)
 
 
 def fitting_in_shared_memory(batch_bytes: int, trainer: Trainer) -> int:
-    """Workers hand their batches over through /dev/shm, of which Docker gives 64 MB. They may take half of it."""
-    # Its size, and not what is free, since the other ranks are filling it at this moment.
+    """Returns how many workers' batches fit in half of /dev/shm, to which Docker gives only 64 MB."""
+    # The total size counts, and not the free space, since the other ranks are filling it at this moment.
     size = shutil.disk_usage(_SHARED_MEMORY).total if _SHARED_MEMORY.is_dir() else 0
     # A task that sees only its own GPU counts as a node of one device, but shares the real node's memory.
     ranks = max(trainer.num_devices, _tasks_on_node() if _ranks_are_tasks(trainer) else 1)
@@ -43,5 +43,5 @@ def _tasks_on_node() -> int:
 
 
 def _count(*variables: str) -> int:
-    """From the first that is set, or 0."""
+    """Returns the number in the first of these environment variables that holds one, or 0."""
     return next((int(text) for name in variables if (text := os.environ.get(name, "")).isdigit()), 0)

@@ -1,1 +1,1 @@
-"""File formats and folder layouts, whatever the task."""
+"""Reads file formats and folder layouts, for any task."""

@@ -1,4 +1,4 @@
-"""Compressed files, which are read as streams, and archives, which are unpacked into the cache."""
+"""Reads compressed files as streams, and unpacks archives into the cache."""
 
 import bz2
 import gzip
@@ -19,7 +19,7 @@ from triptych._support.places import cache_root
 from triptych.errors import InputError, require
 
 FREE_EXPANSION, MOST_EXPANSION = 512 << 20, 200
-"""A file may expand to so many bytes, or to so many times its size if that is more."""
+"""A file may expand to `FREE_EXPANSION` bytes, or to `MOST_EXPANSION` times its size if that is more."""
 _BYTES_OF_AN_ENTRY = 4096
 _DEEPEST_NESTING = 2
 _UTF8_FLAG = 0x800
@@ -42,7 +42,7 @@ _COMPRESSIONS: dict[str, tuple[str, Callable[[Path], Any]]] = {
 
 
 def plain_name(path: Path) -> str:
-    """Without the suffix of its compression."""
+    """Returns a file's name without a compression suffix such as .gz."""
     return re.sub(r"\.(gz|bz2|xz|zst)$", "", path.name, flags=re.IGNORECASE)
 
 
@@ -50,8 +50,8 @@ def is_archive(path: Path) -> bool:
     return bool(_ARCHIVE.search(path.name)) and path.is_file()
 
 
-class Allowance:
-    """The bytes that a file may still expand to."""
+class ExpansionLimit:
+    """Counts down the bytes that a file may still expand to, which stops a decompression bomb."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -66,10 +66,10 @@ class Allowance:
             )
 
 
-class _Expanding(io.RawIOBase):
+class _Decompressor(io.RawIOBase):
     def __init__(self, path: Path) -> None:
         self.kind, opener = _COMPRESSIONS[path.suffix.lower()]
-        self.allowance, self.stream = Allowance(path), opener(path)
+        self.allowance, self.stream = ExpansionLimit(path), opener(path)
 
     def readinto(self, buffer: Any) -> int:
         try:
@@ -99,7 +99,7 @@ class _Expanding(io.RawIOBase):
 
 
 def open_binary(path: Path) -> IO[bytes]:
-    return io.BufferedReader(_Expanding(path), 1 << 16) if path.suffix.lower() in _COMPRESSIONS else path.open("rb")
+    return io.BufferedReader(_Decompressor(path), 1 << 16) if path.suffix.lower() in _COMPRESSIONS else path.open("rb")
 
 
 def unpacked_root() -> Path:
@@ -107,12 +107,12 @@ def unpacked_root() -> Path:
 
 
 def as_packed(path: Path) -> Path:
-    """The name to show for an unpacked file: its archive's, and then its own in there."""
+    """Returns the path to show for an unpacked file: its archive's name, and then its path in the archive."""
     return Path(*path.relative_to(unpacked_root()).parts[1:]) if path.is_relative_to(unpacked_root()) else path
 
 
 def unpacked(archive: Path, is_former: bool = False) -> Path:
-    """The folder in the cache that holds its content, and has its name. `is_former` is as in `Reading`."""
+    """Unpacks an archive into the cache once, and returns that folder. `is_former` is `Reading.is_former`."""
     from filelock import FileLock
 
     from triptych.data.cache import cache_key, naming_the_cache
@@ -125,17 +125,17 @@ def unpacked(archive: Path, is_former: bool = False) -> Path:
                 shutil.rmtree(partial := home / ".partial", ignore_errors=True)
                 try:
                     if not folder.is_dir():
-                        _unpack(archive, partial, Allowance(archive), is_former)
+                        _unpack(archive, partial, ExpansionLimit(archive), is_former)
                         partial.rename(folder)
                 finally:
                     shutil.rmtree(partial, ignore_errors=True)
     return folder
 
 
-def _unpack(archive: Path, folder: Path, allowance: Allowance, is_former: bool, depth: int = 1) -> None:
-    """It writes plain files only, so no link or device can lead out of the folder."""
+def _unpack(archive: Path, folder: Path, allowance: ExpansionLimit, is_former: bool, depth: int = 1) -> None:
+    """Unpacks an archive as plain files only, so that no link or device can lead out of the folder."""
     folder.mkdir(parents=True, exist_ok=True)
-    name = str(allowance.path) + f" ({archive.name})" * (depth > 1)
+    name = f"{allowance.path} ({archive.name})" if depth > 1 else str(allowance.path)
     links, inner = {}, []
 
     def inside(member: str) -> Path:
@@ -154,7 +154,8 @@ def _unpack(archive: Path, folder: Path, allowance: Allowance, is_former: bool, 
                 continue
             with path.open("wb") as file:
                 shutil.copyfileobj(content, file)
-            inner += [path] * (depth < _DEEPEST_NESTING and is_archive(path) and not path.name.startswith("."))
+            if depth < _DEEPEST_NESTING and is_archive(path) and not path.name.startswith("."):
+                inner.append(path)
     except (*_DAMAGE, FileExistsError, NotADirectoryError, IsADirectoryError) as error:
         raise InputError(f"{name} cannot be unpacked ({error}): download it again, or unpack it yourself.") from error
     for path, original in links.items():
@@ -171,8 +172,8 @@ def _unpack(archive: Path, folder: Path, allowance: Allowance, is_former: bool, 
         shutil.rmtree(place, ignore_errors=True)
 
 
-def _members(archive: Path, allowance: Allowance, is_former: bool) -> Iterator[tuple[str, int, IO[bytes] | str]]:
-    """Each file's name, its size, and its content or the name that it links to."""
+def _members(archive: Path, allowance: ExpansionLimit, is_former: bool) -> Iterator[tuple[str, int, IO[bytes] | str]]:
+    """Yields each file's name, its size, and its content or the name that it links to."""
     if archive.suffix.lower() == ".zip":
         with zipfile.ZipFile(archive) as zipped:
             files = [entry for entry in zipped.infolist() if not entry.filename.endswith(("/", "\\"))]
@@ -182,11 +183,11 @@ def _members(archive: Path, allowance: Allowance, is_former: bool) -> Iterator[t
                 with zipped.open(entry) as content:
                     yield entry.filename if is_former else _zipped_name(entry), 0, content
         return
-    header = tarfile.TarInfo if is_former else _WholeHeader
+    header = tarfile.TarInfo if is_former else _StrictHeader
     with open_binary(archive) as file, tarfile.open(fileobj=file, mode="r|*", tarinfo=header) as stream:
         for member in stream:
             if member.islnk() or member.issym():
-                base = posixpath.dirname(member.name) * member.issym()
+                base = posixpath.dirname(member.name) if member.issym() else ""
                 yield member.name, 0, posixpath.normpath(posixpath.join(base, member.linkname))
             elif member.isfile() and (own := stream.extractfile(member)):
                 yield member.name, member.size, own
@@ -196,8 +197,8 @@ def _members(archive: Path, allowance: Allowance, is_former: bool) -> Iterator[t
                 raise tarfile.ReadError("there is more after its end")
 
 
-class _WholeHeader(tarfile.TarInfo):
-    """tarfile takes a missing or damaged header for the end of the archive."""
+class _StrictHeader(tarfile.TarInfo):
+    """Raises on a missing or damaged header, which tarfile would take for the end of the archive."""
 
     @classmethod
     def fromtarfile(cls, archive: tarfile.TarFile) -> Self:
@@ -210,7 +211,7 @@ class _WholeHeader(tarfile.TarInfo):
 
 
 def _zipped_name(entry: zipfile.ZipInfo) -> str:
-    """Linux and macOS write UTF-8 without the flag that says so, and zipfile then reads code page 437."""
+    """Decodes an entry's name. Linux and macOS write UTF-8 without its flag, and zipfile then reads code page 437."""
     try:
         return entry.filename if entry.flag_bits & _UTF8_FLAG else entry.filename.encode("cp437").decode()
     except UnicodeError:

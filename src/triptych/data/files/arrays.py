@@ -1,4 +1,4 @@
-"""NumPy's .npz files. Each array is a column, and a split in its name says which table it belongs to."""
+"""Reads NumPy's .npz files. Each array is a column, and a split in its name says which table it belongs to."""
 
 import re
 import zipfile
@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from triptych.data.files.archives import Allowance
+from triptych.data.files.archives import ExpansionLimit
 from triptych.data.files.layout import split_named
 from triptych.data.files.table import Row, Table, unique_names
 from triptych.errors import InputError, require
@@ -49,7 +49,7 @@ def _cell(value: Any) -> Any:
 
 
 def _section_and_column(key: str) -> tuple[str | None, str]:
-    """`x_train` and `trainImages` are both the images of train."""
+    """Parses an array's name into its split and its column: `x_train` and `trainImages` are both train's images."""
     words = re.findall(r"[a-z]+|\d+", re.sub(r"(?<=[a-zX])(?=[A-Z])|(?<=^[XY])(?=t|v)", " ", key).lower())
     rest = " ".join(word for word in words if not split_named(word))
     return next(filter(split_named, words), None), _USUAL_NAMES.get(rest, rest or key)
@@ -59,7 +59,7 @@ def _section_and_column(key: str) -> tuple[str | None, str]:
 def _opened(path: Path) -> Iterator[Any]:
     try:
         with zipfile.ZipFile(path) as zipped:
-            Allowance(path).spend(sum(entry.file_size for entry in zipped.infolist()))
+            ExpansionLimit(path).spend(sum(entry.file_size for entry in zipped.infolist()))
         with np.load(path, allow_pickle=False) as arrays:
             yield arrays
     except InputError:

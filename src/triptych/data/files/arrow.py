@@ -1,4 +1,4 @@
-"""Parquet files, Arrow files and hub data sets, which all arrive as Arrow batches."""
+"""Reads Parquet files, Arrow files and Hub data sets, which all arrive as Arrow batches."""
 
 import itertools
 import os
@@ -17,7 +17,7 @@ from triptych.errors import InputError
 
 _BATCH_ROWS = 256
 _END = b"\xff\xff\xff\xff\0\0\0\0"
-"""Ends an Arrow stream. pyarrow takes one that stops between two batches for whole."""
+"""These bytes end an Arrow stream. pyarrow does not notice a stream that is cut between two batches."""
 
 
 def open_parquet(path: Path) -> Table:
@@ -33,7 +33,7 @@ def open_parquet(path: Path) -> Table:
 
 
 def open_arrow(path: Path, reading: Reading) -> Table:
-    """A stream, as `save_to_disk` writes it, or a Feather file."""
+    """Opens an Arrow stream, as `save_to_disk` writes it, or a Feather file."""
 
     def read() -> Iterator[Any]:
         try:

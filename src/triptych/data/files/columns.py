@@ -1,4 +1,4 @@
-"""Choosing a table's columns. The names that make one obvious come most telling first."""
+"""Chooses a table's columns by their names. Each role lists its usual names in tiers, the most telling first."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -24,14 +24,14 @@ IMAGE = [
     ["pixels"],
 ]
 _PARTS_OF_A_TEXT = re.compile("subject|title|headline|answers?|response|reply|output|completion|solution")
-"""Columns that belong to the text beside them, however short they are."""
+"""Columns with these names belong to the text beside them, however short they are."""
 PAIRS = [
     *[("premise", "hypothesis"), ("query", "passage"), ("question", "passage"), ("question", "sentence")],
     *((f"{stem}{a}", f"{stem}{b}") for stem in ("sentence", "question", "text") for a, b in ("12", "ab")),
 ]
 
 Choice = str | int | list[str | int] | None
-"""Columns by their names or numbers: one, a list, or several with commas between them."""
+"""A user chooses columns by name or number: one, a list, or several with commas between them."""
 
 
 def header_hint(*obvious: Sequence[Sequence[str]], chosen: Iterable[str | None] = ()) -> HeaderHint:
@@ -46,14 +46,14 @@ def obvious_columns(table: Table, obvious: Sequence[Sequence[str]]) -> list[str]
 
 
 def obvious_pair(table: Table) -> list[str]:
-    """The two texts of entailment, paraphrase or relevance."""
+    """Finds the two text columns of an entailment, paraphrase or relevance table."""
     names = {plain(column): column for column in table.columns}
     found = ([names[name] for name in pair] for pair in PAIRS if names.keys() >= set(pair))
     return [] if "text" in names else next(found, [])
 
 
 def choose_column(table: Table, chosen: str | int | None, obvious: Sequence[Sequence[str]], option: str) -> str:
-    """The column that the user chose or, if none, the one obvious one."""
+    """Returns the column that the user chose or, without a choice, the only obvious one."""
     if chosen is not None:
         return match_column(str(chosen), table.columns, table.name, option)
     found = obvious_columns(table, obvious)
@@ -65,7 +65,7 @@ def choose_column(table: Table, chosen: str | int | None, obvious: Sequence[Sequ
 
 
 def unclear(table: Table, role: str, option: str, likely: Sequence[str] = ()) -> InputError:
-    """The error for a table in which no column is obvious. It shows those that are `likely`."""
+    """Builds the error for a table in which no column is obvious. It suggests those that are `likely`."""
     if table.has_header and not any(map(is_unnamed, table.columns)):
         found = f"{table.name} has no column {role!r}. Its columns are {listing(table.columns)}"
     else:
@@ -88,7 +88,10 @@ def choose_text_columns(
     pair_option: str | None = None,
     taken: Sequence[str] = (),
 ) -> list[str]:
-    """Those that the user chose, the obvious one, or those that plainly hold the texts. `taken` have another role."""
+    """Returns the text columns: the user's choice, the obvious one, or those whose cells plainly hold texts.
+
+    The `taken` columns already have another role.
+    """
     if chosen or chosen == 0:
         return chosen_columns(table, chosen, option)
     found = [choose_column(table, None, TEXT, option)] if obvious_columns(table, TEXT) else likely_texts(table)
@@ -115,7 +118,7 @@ def _other_ways(table: Table, texts: list[str], option: str, pair_option: str | 
 
 
 def column_names(chosen: Choice | list[str]) -> list[str]:
-    """Every name that a choice of columns may mean."""
+    """Returns every name that a choice of columns may mean."""
     if isinstance(chosen, list):
         return list(map(str, chosen))
     return [] if chosen is None else [str(chosen), *str(chosen).split(",")]

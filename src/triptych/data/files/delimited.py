@@ -1,4 +1,4 @@
-"""CSV and TSV, with whichever delimiter and quoting the file uses."""
+"""Reads CSV and TSV, with whichever delimiter and quoting the file uses."""
 
 import contextlib
 import csv
@@ -20,7 +20,7 @@ _MANY_LINES = 4
 
 
 def open_delimited(path: Path, usual: str, hint: HeaderHint, reading: Reading) -> Table:
-    """`usual` is the delimiter that the file's suffix promises."""
+    """Opens a CSV or TSV file, and detects its delimiter. `usual` is the one that the file's suffix promises."""
 
     def lines() -> Iterator[str]:
         return read_lines(path, reading)
@@ -30,7 +30,7 @@ def open_delimited(path: Path, usual: str, hint: HeaderHint, reading: Reading) -
         delimiter = declared[1]
     else:
         delimiter = max(
-            _DELIMITERS, key=lambda candidate: (*_fit(sample, candidate, hint, reading), candidate == usual)
+            _DELIMITERS, key=lambda candidate: (*_score_delimiter(sample, candidate, hint, reading), candidate == usual)
         )
     if reading.quoting is not None:
         reading.settle("quoted", quoted := reading.quoting)
@@ -66,8 +66,8 @@ def _records(lines: Iterable[str], delimiter: str, quoted: bool, name: str) -> I
         ) from error
 
 
-def _fit(lines: list[str], delimiter: str, hint: HeaderHint, reading: Reading) -> tuple[int, float]:
-    """How well a delimiter explains the lines: known names in the header, then the share of rows as wide as it."""
+def _score_delimiter(lines: list[str], delimiter: str, hint: HeaderHint, reading: Reading) -> tuple[int, float]:
+    """Scores a delimiter by the known names in its header, and then by the share of rows as wide as the header."""
     sample: list[Record] = []
     with contextlib.suppress(InputError):  # The sample may end inside a quoted cell.
         for record in _records(lines, delimiter, delimiter != "\t" and reading.quoting is not False, ""):
@@ -82,7 +82,7 @@ def _fit(lines: list[str], delimiter: str, hint: HeaderHint, reading: Reading) -
 
 
 def _require_no_swallowed_rows(lines: Callable[[], Iterator[str]], delimiter: str, name: str, reading: Reading) -> None:
-    """Two stray quotation marks make one cell of the rows between them. Each of its lines then looks like a row."""
+    """Refuses a file in which two stray quotation marks have joined the rows between them into one cell."""
     widths = Counter(len(cells) for _, cells in itertools.islice(_records(lines(), delimiter, True, name), SAMPLE_ROWS))
     gaps = max(widths.keys() - {0}, key=widths.__getitem__, default=1) - 1
     like_rows, like_prose = [], 0
@@ -104,7 +104,7 @@ def _require_no_swallowed_rows(lines: Callable[[], Iterator[str]], delimiter: st
 
 
 def _is_quoted_tsv(lines: Callable[[], Iterator[str]], name: str, reading: Reading) -> bool:
-    """Whether quotation marks in a TSV file are a spreadsheet's quoting, or only text."""
+    """Tells whether quotation marks in a TSV file are a spreadsheet's quoting, or only text."""
     shown, line = _quoting_shown(lines, reading.is_former)
     if shown is not None:
         reading.settle("quoted", shown)
@@ -118,9 +118,9 @@ def _is_quoted_tsv(lines: Callable[[], Iterator[str]], name: str, reading: Readi
 
 
 def _quoting_shown(lines: Callable[[], Iterator[str]], is_former: bool) -> tuple[bool | None, int]:
-    """That answer if the file gives one, and the first line with marks that no program would have needed.
+    """Returns whether a TSV file is quoted, or None if that is unclear, and the first line with needless quotes.
 
-    They are text if they do not parse, if they join cells or rows, or if a cell holds one without being quoted,
+    The marks are text if they do not parse, if they join cells or rows, or if a cell holds one without being quoted,
     which a program that quotes never writes.
     """
     line_widths, row_widths = Counter[int](), Counter[int]()

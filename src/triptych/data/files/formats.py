@@ -1,4 +1,4 @@
-"""Opening a table of any format, and finding the splits in a file that holds several."""
+"""Opens a table of any format, and finds the splits in a file that holds several."""
 
 import itertools
 import re
@@ -17,7 +17,7 @@ _LABEL = re.compile(r"(?<!\S)__label__(\S+)\s*")
 
 
 def open_table(path: Path, hint: HeaderHint, reading: Reading, section: str | None = None) -> Table:
-    """`section` is one of its `sections`."""
+    """Opens a table by its suffix. In a file of several tables, `section` is one of the names from `sections`."""
     refuse_unsupported([path])
     # The binary formats' libraries take a second to import, and most runs need none.
     match suffix := suffix_of(path):
@@ -47,7 +47,7 @@ def open_table(path: Path, hint: HeaderHint, reading: Reading, section: str | No
 
 
 def sections(path: Path, reading: Reading) -> list[str]:
-    """The names of the tables in one file: its sheets, its lists of records, or its sets of arrays."""
+    """Returns the names of the tables in one file: its sheets, its lists of records, or its sets of arrays."""
     if (suffix := suffix_of(path)) in WORKBOOKS:
         from triptych.data.files.workbook import sheet_names
 

@@ -1,4 +1,4 @@
-"""Telling a file's kind by its name."""
+"""Tells a file's kind by its name."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -35,7 +35,7 @@ _BY_ENDING = {ending: words for endings, words in _UNSUPPORTED.items() for endin
 
 
 def suffix_of(path: Path) -> str:
-    """In lower case, and from under that of a compression."""
+    """Returns the suffix in lower case, ignoring compression: `a.CSV.gz` gives ".csv"."""
     return Path(plain_name(path).lower()).suffix
 
 
@@ -49,7 +49,7 @@ def is_text_file(file: Path) -> bool:
 
 
 def refuse_unsupported(files: Iterable[Path]) -> None:
-    """Names the first of them whose format is known, and cannot be read."""
+    """Raises an error for the first file that has a known but unsupported format, or is an archive."""
     for file in files:
         if words := _unsupported(file):
             raise InputError(f"{file} is {words[0]}, and is not supported: {words[1]}.")

@@ -1,4 +1,4 @@
-"""Which files of a folder are data, and to which split each belongs."""
+"""Decides which files of a folder are data, and to which split each belongs."""
 
 import os
 import re
@@ -26,10 +26,10 @@ _FOLDER_WORDS = {
 }
 _FILLER = "(?:data|sets?|splits?|images?|imgs?|files?|folder|dir|samples?|docs?|texts?)*"
 _FOLDER_WORD = re.compile(f"{_FILLER}({'|'.join(_FOLDER_WORDS)}){_FILLER}")
-_LITTER = re.compile(
+_JUNK_FILES = re.compile(
     r"\..*|~\$.*|__macosx|__pycache__|thumbs\.db|desktop\.ini|cache-[0-9a-f]{16}.*\.arrow", re.IGNORECASE
 )
-_OF_TOOLS = re.compile(
+_TOOL_FOLDERS = re.compile(
     r"\.(_.*|git.*|hg|svn|dvc|idea|vscode|v?env|cache|.*_cache|ipynb_checkpoints|huggingface|thumbnails|trash.*|@.*"
     r"|appledouble|ds_store|spotlight.*|fseventsd|temporaryitems|documentrevisions.*)",
     re.IGNORECASE,
@@ -43,31 +43,32 @@ SCRIPTS = frozenset({".py", ".sh", ".yaml", ".yml", ".ipynb"})
 
 
 def entries(folder: Path) -> list[Path]:
-    """A folder's content by name, without hidden files and what operating systems leave behind."""
-    found = (entry for entry in without_runs(folder) if not _LITTER.fullmatch(entry.name))
+    """Lists a folder sorted by name, without hidden files and what operating systems leave behind."""
+    found = (entry for entry in without_runs(folder) if not _JUNK_FILES.fullmatch(entry.name))
     return sorted(found, key=lambda entry: os.path.normcase(entry.name))
 
 
 def dot_folders(folder: Path) -> list[Path]:
-    """The hidden folders that no known program leaves behind. A class may be called `.NET`."""
+    """Lists the hidden folders that no known program leaves behind, since a class may be called `.NET`."""
     hidden = (entry for entry in without_runs(folder) if entry.name.startswith("."))
-    return sorted(entry for entry in hidden if not _OF_TOOLS.fullmatch(entry.name) and entry.is_dir())
+    return sorted(entry for entry in hidden if not _TOOL_FOLDERS.fullmatch(entry.name) and entry.is_dir())
 
 
 def is_paperwork(file: Path) -> bool:
-    is_state = file.name == "state.json" and file.with_name("dataset_info.json").is_file()  # Of `save_to_disk`.
+    # `save_to_disk` writes both.
+    is_state = file.name == "state.json" and file.with_name("dataset_info.json").is_file()
     return is_state or bool(_PAPERWORK.fullmatch(file.name))
 
 
 def data_entries(folder: Path) -> list[Path]:
-    """As `entries`, also without a README or licence, nor the notes and scripts that stand beside other data."""
+    """Lists a folder as `entries` does, but without a README or licence, or notes and scripts beside other data."""
     content = [entry for entry in entries(folder) if entry.is_dir() or not is_paperwork(entry)]
     data = [entry for entry in content if entry.is_dir() or entry.suffix.lower() not in {".md", *SCRIPTS}]
     return data or [entry for entry in content if entry.suffix.lower() == ".md"] or content
 
 
 def walk(path: Path, dotted: bool = False, _above: frozenset[str] = frozenset()) -> Iterator[Path]:
-    """The file itself, or every file below a folder, by name. Links are followed, but not in a circle."""
+    """Yields the file itself, or every file below a folder, sorted by name. It follows links, but not in a circle."""
     if not path.is_dir():
         yield path
     elif (real := os.path.realpath(path)) not in _above:
@@ -76,23 +77,23 @@ def walk(path: Path, dotted: bool = False, _above: frozenset[str] = frozenset())
 
 
 def split_named(name: str) -> str | None:
-    """The split that a name such as `dev.csv` or `train-00001-of-00002.parquet` speaks of."""
+    """Returns the split that a name such as `dev.csv` or `train-00001-of-00002.parquet` mentions."""
     words = re.findall("[a-z]+", name.lower())
-    if words and words[-1] in ("sgm", "xml"):  # WMT's newstest2014, and IWSLT's tst2010.
+    if words and words[-1] in ("sgm", "xml"):  # WMT names its files like newstest2014, and IWSLT like tst2010.
         words = [re.sub("^news|^wmt", "", word).replace("tst", "test") for word in words]
     return next((_SPLIT_WORDS[word] for word in words if word in _SPLIT_WORDS), None)
 
 
 def sections_by_split(names: Iterable[str]) -> dict[str, str]:
-    """Of the sheets or keys in one file, those that are named for a split and for nothing else."""
+    """Maps each split to the sheet or key that is named for that split and for nothing else."""
     named = {found[0]: name for name in reversed(list(names)) if not (found := folder_split(Path(name)))[1]}
     return {split: named[split] for split in SPLITS if split in named}
 
 
 def innermost(path: Path, reading: Reading, classes: Collection[str] | None = (), *, wrappers: bool = True) -> Path:
-    """The data inside an archive and, with `wrappers`, inside folders that hold nothing but another.
+    """Descends into archives and, with `wrappers`, into folders that hold only another folder, to reach the data.
 
-    A folder that is named for one of the `classes` is no wrapper. Where a task has none, any folder may be.
+    A folder that is named for one of the `classes` is no wrapper. In a task without classes, any folder may be one.
     """
     is_unpacked = False
     for _ in range(_MOST_WRAPPERS):
@@ -119,13 +120,13 @@ def _is_wrapper(entry: Path, may_be_class: bool) -> bool:
 
 
 def without_companions(files: list[Path]) -> list[Path]:
-    """A finished competition ships `test_labels.csv` beside `test.csv`."""
+    """Leaves out files such as `test_labels.csv`, which a finished competition ships beside `test.csv`."""
     keys = {f"{Path(plain_name(file)).stem.lower()}_labels" for file in files}
     return [file for file in files if Path(plain_name(file)).stem.lower() not in keys]
 
 
 def folder_split(folder: Path) -> tuple[str | None, str]:
-    """The split that a folder's name speaks of, and what else it says: `TrainingSet` nothing, `seg_train` "seg"."""
+    """Returns the split in a folder's name, and the name's other words: "" for `TrainingSet`, "seg" for `seg_train`."""
     name = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", folder.name).lower()
     words = re.findall(r"[^\W\d_]+", re.sub(r"(?<=h[eo]ld)[ _-]out", "out", name))
     splits = [_FOLDER_WORDS[found[1]] for found in map(_FOLDER_WORD.fullmatch, words) if found]
@@ -135,7 +136,7 @@ def folder_split(folder: Path) -> tuple[str | None, str]:
 
 @lru_cache(256)
 def split_of_value(text: str) -> str | None:
-    """The split that a cell names, and nothing besides. A competition's public test set is its validation set."""
+    """Returns the split that a cell names, if it says nothing else. A competition's public test set is validation."""
     split, rest = folder_split(Path(text[:40].replace("/", " ")))
     if (split, rest) == ("test", "public"):
         return "validation"
@@ -143,7 +144,7 @@ def split_of_value(text: str) -> str | None:
 
 
 def find_splits(path: Path, reading: Reading) -> dict[str, list[Path]]:
-    """In a folder, the files or folders of each split. Data that comes in one piece is all `train`."""
+    """Finds the files or folders of each split in a folder. Data that comes in one piece is all `train`."""
     content = data_entries(path)
     require(content or dot_folders(path), f"{path} holds no data.")
     if len(content) == 1 and content[0].is_dir() and content[0].name.lower() in ("data", path.name.lower()):
@@ -160,7 +161,7 @@ def find_splits(path: Path, reading: Reading) -> dict[str, list[Path]]:
 
 
 def require_shards(paths: list[Path]) -> None:
-    """Several files are read as one split only if their names differ in numbers alone."""
+    """Refuses several files for one split, unless their names differ only in numbers, as those of shards do."""
     require(
         len({re.sub(r"\d+(-[0-9a-f]{16})?", "", path.name.lower()) for path in paths}) <= 1,
         f"{paths[0].parent} holds {listing(path.name for path in paths)}, and it is unclear which to read: "
@@ -174,7 +175,7 @@ def _by_split(paths: list[Path]) -> dict[str, list[Path]]:
 
 
 def _split_folders(content: list[Path]) -> dict[str, list[Path]]:
-    """The folders that are splits. A name alone is not enough, as "train" and "test tube" can be classes."""
+    """Finds the folders that are splits. A name alone is not enough, as "train" and "test tube" can be classes."""
     folders = [entry for entry in content if entry.is_dir()]
     exact = [folder for folder in folders if folder.name.lower() in _SPLIT_WORDS]
     usual = _by_split(exact) if any(map(_holds_a_split, exact)) else {}
@@ -182,7 +183,7 @@ def _split_folders(content: list[Path]) -> dict[str, list[Path]]:
     if ("train" in usual and len(usual) > 1) or any(map(is_table, content)):
         return usual
     named = {folder: name for folder in folders if (name := folder_split(folder))[0]}
-    # A name that says more needs a partner that says the same, as in `news-train` and `news-test`.
+    # A name with other words needs a partner with the same ones, as in `news-train` and `news-test`.
     sure = [
         folder
         for folder, (split, rest) in named.items()
@@ -199,14 +200,14 @@ def _split_folders(content: list[Path]) -> dict[str, list[Path]]:
 
 
 def _unwrapped(path: Path) -> Path:
-    """Unpacking an archive often doubles a folder: `training_set/training_set/cats`."""
+    """Skips a doubled folder, as in `training_set/training_set/cats`, which unpacking an archive often leaves."""
     content = data_entries(path) if path.is_dir() else []
     is_doubled = len(content) == 1 and content[0].is_dir() and content[0].name.lower() == path.name.lower()
     return content[0] if is_doubled else path
 
 
 def _holds_a_split(folder: Path) -> bool:
-    """Whether a folder holds classes, tables or the two sides of a corpus, and not simply examples."""
+    """Tells whether a folder holds classes, tables or the two sides of a corpus, and not simply examples."""
     content = data_entries(folder)
     is_corpus = len(content) == 2 and (len({suffix_of(entry) for entry in content}) == 2 or len(content[0].stem) == 2)
     return is_corpus or any(entry.is_dir() or is_table(entry) for entry in content)

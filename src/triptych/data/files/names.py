@@ -1,4 +1,4 @@
-"""What a column's or a file's name says about the rows that belong together."""
+"""Guesses from a column's or a file's name which rows belong together."""
 
 import re
 from pathlib import PurePath
@@ -16,7 +16,7 @@ _KINDS = {
     *("label", "class", "subclass", "category", "subcategory", "cat", "topic", "intent", "tag", "genre", "type"),
     *("status", "priority", "lang", "language", "target", "species", "breed", "annotator", "worker", "rater"),
 }
-"""Their ids name what a row is like, or who labelled it, and not where it comes from."""
+"""An id of one of these says what a row is like, or who labelled it, and not where it comes from."""
 _ID = "id|uuid|guid"
 _NUMBERED = re.compile(rf"({'|'.join(_ENTITIES_IF_NUMBERED)})({_ID}|key|code|no|nr|num|number|name)")
 _IN_FILE_NAME = re.compile(r"(?<![a-z])(patient|participant|subject|person|speaker)[ _-]?(?:id)?[ _-]?0*(\d+)")
@@ -28,7 +28,7 @@ def words(name: str) -> list[str]:
 
 
 def entity_of(column: str) -> str | None:
-    """What the column identifies, such as "patient" for `Patient ID`. None if its name suggests nothing."""
+    """Returns what a column identifies, such as "patient" for `Patient ID`, or None if its name suggests nothing."""
     parts = words(column)
     if numbered := _NUMBERED.fullmatch(name := "".join(parts)):
         return numbered[1]
@@ -39,7 +39,7 @@ def entity_of(column: str) -> str | None:
 
 
 def is_individual(entity: str) -> bool:
-    """Whether even a few of them must be kept apart. Two speakers, in contrast, may be "agent" and "customer"."""
+    """Tells whether even two values of this entity form groups. Two speakers may just be "agent" and "customer"."""
     return entity in _INDIVIDUALS | {"subject"}
 
 
@@ -48,10 +48,13 @@ def is_known_entity(entity: str) -> bool:
 
 
 def leads_several_pairs(column: str) -> bool:
-    """`question1` does not: it is the equal of `question2`, and such pairs link up into one chain."""
+    """Tells whether a column holds a text that recurs in several pairs, as a premise does.
+
+    `question1` does not count: it is the equal of `question2`, and grouping by it would link the pairs into one chain.
+    """
     return bool(re.fullmatch("premise|query|question|context|prompt|claim", column.strip().lower()))
 
 
 def groups_in_path(path: PurePath) -> dict[str, str]:
-    """For `patient07/slice3.png` or `person12_virus_4.jpeg`, the entity and its number."""
+    """Finds each entity and its number in a path such as `patient07/slice3.png` or `person12_virus_4.jpeg`."""
     return dict(_IN_FILE_NAME.findall(path.as_posix().lower()))

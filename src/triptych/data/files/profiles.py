@@ -1,4 +1,4 @@
-"""What a table's columns hold, for when their names do not say: whether it has a header, and which are texts."""
+"""Inspects a table's cells when its names do not tell whether it has a header, or which columns are texts."""
 
 import itertools
 import re
@@ -25,7 +25,7 @@ _FLAGS = {"0", "1", "0.0", "1.0", "true", "false"}
 class Profile:
     name: str
     values: Counter[str]
-    """Of its filled cells."""
+    """Counts the values of the column's filled cells."""
     rows: int
 
     def _share(self, holds: Callable[[str], object]) -> float:
@@ -37,12 +37,12 @@ class Profile:
 
     @property
     def is_quantity(self) -> bool:
-        """Numbers that cannot be ids."""
+        """Tells whether the column holds numbers that cannot be ids."""
         return self.is_number and self._share(str.isdigit) < 0.9
 
     @property
     def is_prose(self) -> bool:
-        """Texts that are longer than the name of a person or a place."""
+        """Tells whether the column holds texts that are longer than the name of a person or a place."""
         return self.is_text and self._share(lambda value: value.count(" ") > 2 or len(value.encode()) > 30) > 0.5
 
     @cached_property
@@ -65,15 +65,16 @@ class Profile:
 
 
 def profiles(table: Table, columns: Sequence[str], skip: int = 0, *, to_end: bool = True) -> list[Profile]:
-    """From the first rows. A column that never changes in those is read to its end, since it may be sorted."""
+    """Profiles columns from the first rows. One that is constant there is read to its end, as it may be sorted."""
     rows = itertools.islice((row.cells for row in table.rows() if not row.problem and not row.is_blank), skip, None)
     sample = list(itertools.islice(rows, _ROWS))
     found = {name: Counter(filter(None, (_text(cells.get(name)) for cells in sample))) for name in columns}
     constant = [name for name in columns if len(found[name]) == 1 and to_end]
-    for cells in rows if constant else ():
-        for name in constant:
-            if len(found[name]) <= _MOST_CATEGORIES and (value := _text(cells.get(name))):
-                found[name][value] += 1
+    if constant:
+        for cells in rows:
+            for name in constant:
+                if len(found[name]) <= _MOST_CATEGORIES and (value := _text(cells.get(name))):
+                    found[name][value] += 1
     return [Profile(name, values, len(sample)) for name, values in found.items()]
 
 
@@ -84,7 +85,10 @@ def _text(cell: Any) -> str:
 def opened(
     open_as: Callable[[HeaderHint], Table], hint: HeaderHint, reading: Reading, header: bool | None, usual: bool | None
 ) -> Table:
-    """With a header, without one or, by default, as its first row looks. `usual` is what training's table had."""
+    """Opens a table with or without a header. If `header` is None, the first row's look decides.
+
+    `usual` says whether the table of training had a header.
+    """
     table = open_as(replace(hint, present=header is not False))
     if header is not None or hint.matches(table.columns) >= min(2, len(table.columns)):
         return table
@@ -113,7 +117,7 @@ def _starts_with_names(table: Table, hint: HeaderHint, reading: Reading, usual: 
     new_labels = {cell: own for cell, own in columns if own.is_category}
     if not is_long:
         return is_above_numbers or usual is not False or bool(new_labels) or hint.matches(filled) > 0
-    # A form's questions are as long as its answers, so only the other columns can show them.
+    # A form's questions are as long as its answers, so only the other columns can show that they are a header.
     if is_above_numbers or hint.matches(filled) or any(map(_is_question, new_labels, new_labels.values())):
         return True
     if new_labels:
@@ -134,22 +138,22 @@ def is_unnamed(column: str) -> bool:
 
 
 def had_header(trained: Sequence[str]) -> bool | None:
-    """Whether training's table had one, which shows in the columns that a run has saved."""
+    """Tells from a run's saved column names whether its training table had a header."""
     return not any(re.fullmatch(r"column \d+", name) for name in trained) if trained else None
 
 
 def likely_texts(table: Table) -> list[str]:
-    """The one column of texts. If nothing is named, a few are taken for the parts of one, as a title and a body."""
+    """Finds the only text column. A few unnamed ones are taken for the parts of one text, like a title and a body."""
     found = [own.name for own in profiles(table, table.columns, to_end=False) if own.is_text]
     return found if len(found) == 1 or (len(found) <= _MOST_TEXTS_JOINED and all(map(is_unnamed, found))) else []
 
 
 def as_typed(table: Table, columns: Sequence[str]) -> str:
-    """As the value of an option."""
+    """Spells columns as a user would type them in an option."""
     return shlex.quote(",".join(c if table.has_header else str(table.columns.index(c) + 1) for c in columns))
 
 
 def shown(table: Table, columns: Sequence[str]) -> str:
-    """With how each starts."""
+    """Lists columns for a message, with the start of each one's first cell."""
     first = next(iter(table.sample(1)), {})
     return f"{listing(columns, 6)} (as in {listing((_text(first.get(name))[:30] for name in columns), 6)})"

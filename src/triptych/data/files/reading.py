@@ -1,4 +1,4 @@
-"""What all the files of a data set are read with, and what happens where they leave a question open."""
+"""Holds the settings that all the files of a data set are read with, and handles ambiguous files."""
 
 import logging
 from collections.abc import Callable
@@ -14,22 +14,22 @@ logger = logging.getLogger(__name__)
 class Reading:
     encoding: str | None = None
     quoting: bool | None = None
-    """What the user says of quotation marks."""
+    """The user's choice of whether quotation marks are quoting. With None, it is detected."""
     settled: dict[str, Any] = field(default_factory=dict)
-    """What training's first table showed, such as whether TSV is quoted. Later tables are read alike."""
+    """Remembers what the first table showed, such as whether TSV is quoted, so that later tables are read alike."""
     is_former: bool = False
-    """Whether the data is read as for a run of format 2, which guessed where a new run stops."""
+    """If true, the data is read as for a run of format 2, which guessed where a new run stops with an error."""
     prefix: str = "--data."
-    """How the command spells its reading options."""
+    """Messages put this before the name of a reading option."""
     note: Callable[[str], None] = logger.debug
     """Takes a phrase for the summary."""
     warn: Callable[[str], None] = logger.warning
 
     def settle(self, question: str, answer: Any) -> Any:
-        """The first answer that was given. A former run read each table by itself."""
+        """Records an answer, and returns the first one given. A run of format 2 reads each table by itself."""
         return answer if self.is_former else self.settled.setdefault(question, answer)
 
     def unsettled(self, message: str) -> None:
-        """Stops, since a guess could change what is learnt or scored. A former run goes on with its guess."""
+        """Refuses an ambiguous file, since a guess could change what is learnt or scored. A run of format 2 warns."""
         require(self.is_former, message)
         self.warn(f"{message} This run keeps the reading that it started with.")

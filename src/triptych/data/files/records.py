@@ -1,4 +1,4 @@
-"""JSON: a record on each line, a list of records, and the forms in which pandas writes a table."""
+"""Reads JSON tables: a record on each line, a list of records, and the forms that pandas writes."""
 
 import json
 from collections.abc import Callable, Collection, Iterator
@@ -12,14 +12,14 @@ from triptych.data.files.text import Unended, read_lines
 from triptych.errors import InputError, listing, require
 
 MAX_JSON_CHARACTERS = 1_000_000_000
-"""Of a file that is one value, and so is read whole."""
+"""This limits a file that holds one JSON value, since it is read whole."""
 
 
 def open_json(path: Path, reading: Reading, section: str | None = None) -> Table:
     def line_rows() -> Iterator[Row]:
         return (_line_row(f"{path}, line {n}", line) for n, line in enumerate(read_lines(path, reading), 1))
 
-    if (whole := _whole(path, reading)) is None:
+    if (whole := _read_single_value(path, reading)) is None:
         return _table(path, str(path), line_rows)
     name = f"{path} ({section})" if section else str(path)
     require(records := _records(whole[section] if section else whole, name), f"{name} is empty.")
@@ -31,12 +31,12 @@ def open_json(path: Path, reading: Reading, section: str | None = None) -> Table
 
 
 def json_sections(path: Path, reading: Reading) -> list[str]:
-    whole = _whole(path, reading, only="{")
+    whole = _read_single_value(path, reading, only="{")
     return _lists_in(whole) if isinstance(whole, dict) else []
 
 
-def _whole(path: Path, reading: Reading, only: str = "[{") -> Any:
-    """The file's one value, or None if it has one on each line."""
+def _read_single_value(path: Path, reading: Reading, only: str = "[{") -> Any:
+    """Returns the file's one JSON value, or None if it has one on each line."""
     lines = filter(str.strip, read_lines(path, reading, any_length=True))
     first, second = next(lines, "").strip(), next(lines, None)
     if not first.startswith(tuple(only)):
@@ -51,7 +51,7 @@ def _whole(path: Path, reading: Reading, only: str = "[{") -> Any:
     try:
         return json.loads("".join(pieces), strict=False)
     except (ValueError, RecursionError) as error:
-        if first[0] == "{" and second and second.startswith("{"):  # Lines, of which the first is faulty.
+        if first[0] == "{" and second and second.startswith("{"):  # It is JSON Lines with a faulty first line.
             return None
         raise InputError(f"{path} is neither a JSON list of objects nor one object a line ({error}).") from error
 
@@ -67,7 +67,7 @@ def _records(value: Any, name: str) -> list[Any]:
     if isinstance(value.get("columns"), list) and isinstance(value.get("data"), list):
         return [_by_position(unique_names(value["columns"]), row) for row in value["data"]]
     if parts and all(isinstance(part, dict) for part in parts):
-        # By column, each maps the same row names to cells. By row, the outer keys are the row names.
+        # pandas writes either {column: {row: cell}} or {row: {column: cell}}, and its row names are usually numbers.
         is_numbered = [all(map(str.isdigit, keys)) for keys in (value, parts[0])]
         if not is_numbered[1] and (is_numbered[0] or len(parts) > len(parts[0])):
             return parts
@@ -94,7 +94,7 @@ def _table(path: Path, name: str, parsed: Callable[[], Iterator[Row]], has_heade
     spelling = {plain(key): key for key in reversed(keys)}
 
     def spelt(own: Collection[str]) -> Collection[str]:
-        """A key in another case is the same column, unless one record has both."""
+        """Unifies the spelling of keys. A key in another case is the same column, unless one record has both."""
         names = [spelling.get(plain(key), key) for key in own]
         return names if len(set(names)) == len(names) else own
 

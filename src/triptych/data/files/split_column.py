@@ -1,4 +1,4 @@
-"""A column that marks each row's split: by name, as `subset` may, or as a flag, as `is_valid` does."""
+"""Finds a column that marks each row's split: by name, as `subset` may, or as a flag, as `is_valid` does."""
 
 import re
 from collections import Counter
@@ -24,11 +24,11 @@ _MOST_VALUES = 50
 @dataclass(frozen=True)
 class SplitColumn:
     names: Mapping[str, str | None]
-    """One column of names, with None, or each flag with the split that it marks."""
+    """Maps each flag column to the split that it marks. A single column of split names maps to None."""
     unmarked: str | None
-    """The split of a row that is blank, or has no flag set."""
+    """A row goes to this split if its cell is blank, or it has no flag set."""
     splits: frozenset[str] = frozenset()
-    """Those that some row is in."""
+    """These splits have at least one row."""
 
     def split_of(self, cells: Mapping[str, Any]) -> str | None:
         values = [(cell_text(cells.get(name)), flag) for name, flag in self.names.items()]
@@ -36,7 +36,7 @@ class SplitColumn:
         return self.unmarked if not found else found.pop() if len(found) == 1 else None
 
     def rows_of(self, table: Table, split: str) -> Table:
-        """That split's rows. The marks are emptied, so that nothing takes them for a label or a text."""
+        """Returns a split's rows, with the marking cells emptied so that nothing takes them for a label or a text."""
 
         def rows() -> Iterator[Row]:
             for row in table.rows():
@@ -52,7 +52,7 @@ class SplitColumn:
 
 
 def find_split_column(table: Table, chosen: str, free: Collection[str]) -> SplitColumn | None:
-    """The `chosen` one or else, among the `free` columns, one that plainly marks splits."""
+    """Returns the `chosen` column or else, among the `free` columns, one that plainly marks splits."""
     sample = table.sample()
     if chosen:
         candidates = [match_column(chosen, table.columns, table.name, OPTION)]
@@ -95,7 +95,9 @@ def _values(table: Table, names: list[str]) -> dict[str, Counter[str]]:
     """Counts each column's values over the whole table, which may be sorted by them."""
     counts = {name: Counter[str]() for name in names}
     for row in table.rows():
-        for name in () if row.problem or row.is_blank else names:
+        if row.problem or row.is_blank:
+            continue
+        for name in names:
             if len(counts[name]) <= _MOST_VALUES:
                 counts[name][cell_text(row.cells.get(name)).lower()] += 1
     return counts

@@ -1,4 +1,4 @@
-"""One shape for every kind of table, its column names, and finding the header of a grid of cells."""
+"""Gives every kind of table one interface, matches column names, and finds the header in a grid of cells."""
 
 import itertools
 import re
@@ -17,19 +17,19 @@ _MOST_TITLE_ROWS, _MOST_FULL_TITLE_ROWS = 30, 5
 
 
 def plain(name: object) -> str:
-    """A name without its case, spaces and punctuation: "Review Text" and "review_text" are the same."""
+    """Strips a name of case, spaces and punctuation, so that "Review Text" and "review_text" are the same."""
     return re.sub(r"[\W_]+", "", str(name).casefold()) or str(name)
 
 
 def columns_meant(name: str, columns: Sequence[str]) -> list[str]:
-    """By their name or, failing that, by their number from 1."""
+    """Returns the columns that `name` may mean: by name or, failing that, by number from 1."""
     named = [name] if name in columns else [column for column in columns if plain(column) == plain(name)]
     named = named or [column for column in columns if column == f"column {name}"]
     return named or ([columns[int(name) - 1]] if name.isdecimal() and 0 < int(name) <= len(columns) else [])
 
 
 def match_column(name: str, columns: Sequence[str], place: str, option: str | None = None) -> str:
-    """The column that `name` means. An error names `option` as the way out."""
+    """Returns the one column that `name` means. An error names `option` as the way out."""
     matches = columns_meant(name, columns)
     way_out = f": choose with {option}." if option else "."
     require(matches, f"{place} has no column {name!r}. Its columns are {listing(columns)}{way_out}")
@@ -38,14 +38,14 @@ def match_column(name: str, columns: Sequence[str], place: str, option: str | No
 
 
 Record = tuple[int, Sequence[Any]]
-"""A line number, and the cells that start there."""
+"""A record is a line number, and the cells that start there."""
 
 
 class Row(NamedTuple):
     place: str
     cells: dict[str, Any]
     problem: str | None = None
-    """Why the cells cannot be trusted."""
+    """Says why the cells cannot be trusted, if they cannot."""
 
     @property
     def is_blank(self) -> bool:
@@ -59,40 +59,41 @@ class Table:
     rows: Callable[[], Iterator[Row]]
     """Streams every row below the header, blank ones too."""
     folder: Path = Path()
-    """What relative paths in its cells start from."""
+    """Relative paths in the cells start from this folder."""
     class_names: dict[str, list[str]] = field(default_factory=dict)
-    """For columns that hold class numbers, the names that the file gives them."""
+    """Maps each column of class numbers to the class names that the file gives."""
     has_header: bool = True
     delimiter: str | None = None
-    """Set for CSV and TSV."""
+    """Only CSV and TSV have a delimiter."""
     kind: str = "a table"
-    """What the summary calls it."""
+    """The data's summary calls the table this."""
     uncalculated: dict[str, str] = field(default_factory=dict)
-    """For columns that have one, the first cell that holds a formula without its value."""
+    """Maps a column to its first cell that holds a formula without a computed value."""
 
     def require_values(self, columns: Iterable[str], reading: Reading) -> None:
-        for cell in [self.uncalculated[name] for name in columns if name in self.uncalculated][:1]:
+        cells = [self.uncalculated[name] for name in columns if name in self.uncalculated]
+        if cells:
             reading.unsettled(
-                f"{self.name}, cell {cell} holds a formula without its value: open the workbook in a spreadsheet "
+                f"{self.name}, cell {cells[0]} holds a formula without its value: open the workbook in a spreadsheet "
                 "program, and save it."
             )
 
     def sample(self, count: int = SAMPLE_ROWS) -> list[dict[str, Any]]:
-        """The cells of its first rows that are usable."""
+        """Returns the cells of the first usable rows."""
         usable = (row.cells for row in self.rows() if not row.problem and not row.is_blank)
         return list(itertools.islice(usable, count))
 
 
 @dataclass(frozen=True)
 class HeaderHint:
-    """What the caller knows of the header, to tell it from a title above it."""
+    """Holds what the caller knows about the header, which tells it from a title above it."""
 
     names: frozenset[str] = frozenset()
-    """Names that columns may have, as `plain` spells them."""
+    """The columns may have these names, spelt as `plain` spells them."""
     present: bool | None = True
-    """None: only if a row holds such names."""
+    """Says whether there is a header. With None, there is one only if a row holds the known names."""
     enough: int = 2
-    """How many of them make a row the header, in a table that has as many columns."""
+    """A row is the header if it has this many known names, or one for each column of a narrower table."""
 
     def matches(self, cells: Sequence[Any]) -> int:
         return len({plain(cell) for cell in cells if isinstance(cell, str) and len(cell) < 500} & self.names)
@@ -100,14 +101,14 @@ class HeaderHint:
 
 class Header(NamedTuple):
     position: int
-    """Among the records: the header's, or the first row's if there is none."""
+    """The index of the header among the records, or of the first row if there is no header."""
     present: bool
     matches: int
     width: int
 
 
 def find_header(sample: list[Record], hint: HeaderHint) -> Header | None:
-    """The first row that names known columns or, failing that, the first that is as wide as the data."""
+    """Finds the first row that names known columns or, failing that, the first that is as wide as the data."""
     rows = [(position, cells) for position, (_, cells) in enumerate(sample) if _width(cells)]
     if not rows:
         return None
@@ -119,7 +120,7 @@ def find_header(sample: list[Record], hint: HeaderHint) -> Header | None:
         wide = (row for row in top if _width(row[1]) >= usual and sum(map(_is_filled, row[1])) >= min(2, usual))
         position, cells = next(wide, top[0])
         if hint.present and hint.matches(top[0][1]) == _width(top[0][1]) == 1 and not hint.matches(cells):
-            position, cells = top[0]  # One column, whose texts happen to hold the delimiter.
+            position, cells = top[0]  # The table has one column, whose texts happen to hold the delimiter.
     present = named if hint.present is None else hint.present
     width = _width(cells) if present else max(_width(cells) for start, cells in rows if start >= position)
     return Header(position, present, hint.matches(cells), width)
@@ -128,7 +129,7 @@ def find_header(sample: list[Record], hint: HeaderHint) -> Header | None:
 def grid_table(
     name: str, records: Callable[[], Iterator[Record]], hint: HeaderHint, reading: Reading, unit: str, **details: Any
 ) -> Table:
-    """A table from rows of cells, as in a CSV file or a sheet. `unit` is what its rows are called."""
+    """Builds a table from rows of cells, as in a CSV file or a sheet. Messages call a row a `unit`."""
     sample = list(itertools.islice(records(), SAMPLE_ROWS))
     header = find_header(sample, hint)
     require(header, f"{name} is empty.")

@@ -1,4 +1,4 @@
-"""From a file's bytes to lines, and from a row's cells to a text."""
+"""Decodes a file's bytes into lines, and joins a row's cells into a text."""
 
 import io
 import re
@@ -14,11 +14,11 @@ from triptych.data.files.reading import Reading
 from triptych.errors import InputError, require
 
 MAX_CHARACTERS = 10_000_000
-"""The longest line, cell or document."""
-# The first that fits is taken. Left to choose, the detector takes some UTF-8 for Windows-1252, and that for Thai.
+"""No line, cell or document may be longer than this."""
+# The lowest rank that fits wins. Left to choose, the detector takes some UTF-8 for Windows-1252, and that for Thai.
 _ENCODINGS = {"utf_8": 0, "utf_16": 0, "cp1252": 1, "utf_16_le": 2, "utf_16_be": 2}
 _GIBBERISH, _DOUBTFUL = 3, 0.8
-"""On the detector's scale, on which Russian or Chinese that is read as Windows-1252 gets 1 or more."""
+"""These are thresholds of the detector's chaos score. Russian or Chinese read as Windows-1252 gets 1 or more."""
 _BLOCK = 1 << 16
 
 _HAN = re.compile("[\u3400-\u9fff]")
@@ -29,11 +29,11 @@ Warn = Callable[[str], None]
 
 
 class Unended(str):
-    """Part of a line, which goes on in the next."""
+    """A piece of an overlong line, which continues in the next piece."""
 
 
 def read_lines(path: Path, reading: Reading, *, any_length: bool = False) -> Iterator[str]:
-    """A file's lines, without their ends. U+2028 and a stray carriage return end no line, so sides stay aligned.
+    """Yields a file's lines without their ends. U+2028 and a stray CR end no line, so parallel files stay aligned.
 
     With `any_length`, a line past the limit comes in parts.
     """
@@ -81,7 +81,7 @@ def read_document(path: Path, encoding: str | None = None, reading: Reading | No
 
 
 def cell_text(value: object) -> str:
-    """A cell as text. Missing values are empty, a spreadsheet's 7.0 is "7", and a no-break space is a space."""
+    """Returns a cell as text. Missing values are empty, a spreadsheet's 7.0 is "7", and a no-break space is a space."""
     if value is None or (isinstance(value, float) and value != value):
         return ""
     if isinstance(value, float) and value.is_integer():
@@ -90,19 +90,19 @@ def cell_text(value: object) -> str:
 
 
 def join_fields(values: Iterable[object]) -> str:
-    """One document from its columns, a line apart."""
+    """Joins a row's cells into one document, with each on a line of its own."""
     return checked_text("\n".join(filter(None, map(cell_text, values))))
 
 
 def checked_text(text: str) -> str:
-    """A text that a tokenizer can take, with its white space as it is."""
+    """Refuses an overlong text, and replaces broken characters that no tokenizer takes. White space is kept."""
     if len(text) > MAX_CHARACTERS:
         raise InputError(f"A text of {len(text):,} characters is past the limit of {MAX_CHARACTERS:,}: {text[:40]!r}.")
     return _whole_characters(text)
 
 
 def one_line(text: object) -> str:
-    """A sentence with each run of white space as one space, so that it is one line of a file."""
+    """Collapses each run of white space to one space, so that a sentence fits on one line of a file."""
     return " ".join(join_fields([text]).split())
 
 
@@ -116,7 +116,7 @@ def _detect(path: Path, reading: Reading) -> str:
     with open_binary(path) as file:
         blocks = iter(lambda: file.read(_BLOCK), b"")
         sample = next((block for block in blocks if not block.isascii() or b"\0" in block), b"")
-        if b"\0" not in sample:  # It must not end inside a character.
+        if b"\0" not in sample:  # The sample must not end inside a character.
             sample += re.split(rb"[^\x80-\xbf]", file.read(3))[0]
     names = [name for name, rank in _ENCODINGS.items() if rank < 2 or b"\0" in sample]
     fits = charset_normalizer.from_bytes(sample, cp_isolation=names, threshold=_GIBBERISH, preemptive_behaviour=False)
@@ -134,7 +134,7 @@ def _detect(path: Path, reading: Reading) -> str:
 
 
 def fitting_bleu_tokenizer(texts: Iterable[str]) -> str:
-    """sacrebleu's `zh` for Chinese, `char` for Japanese and other scripts without spaces, else its default, `13a`."""
+    """Picks sacrebleu's `zh` for Chinese, `char` for Japanese and other scripts without spaces, and otherwise `13a`."""
     text = "".join(texts)
     han, others = len(_HAN.findall(text)), len(_KANA.findall(text)) + len(_THAI_LAO_TIBETAN_BURMESE_KHMER.findall(text))
     if han + others <= 0.2 * len(text):

@@ -1,4 +1,4 @@
-"""Excel workbooks."""
+"""Reads Excel workbooks."""
 
 import itertools
 import re
@@ -21,7 +21,7 @@ from triptych.errors import InputError, listing, require
 
 
 def open_workbook(path: Path, sheet: str | None, hint: HeaderHint, reading: Reading, *, formats: bool = False) -> Table:
-    """With `formats`, a number or date that has a format of its own comes as `Formatted`."""
+    """Opens a workbook's sheet. With `formats`, a number or date with a format of its own comes as `Formatted`."""
     with _opened(path) as workbook:
         samples = {s.title: list(itertools.islice(_records(s), SAMPLE_ROWS)) for s in workbook.worksheets}
     headers = {title: header for title, sample in samples.items() if (header := find_header(sample, hint))}
@@ -45,7 +45,7 @@ def open_workbook(path: Path, sheet: str | None, hint: HeaderHint, reading: Read
 
 
 def _uncalculated(path: Path, sheet: str) -> dict[int, str]:
-    """By column, the first formula without a value. Libraries store none, or 0 and a request to calculate."""
+    """Finds each column's first formula without a value. Libraries store none, or 0 and a request to calculate."""
     with open_binary(path) as file, zipfile.ZipFile(file) as parts:
         sheets = (parts.read(name) for name in parts.namelist() if "worksheets/" in name)
         if not any(re.search(rb"[<:]f[ >]", content) for content in sheets):
@@ -65,13 +65,13 @@ def _uncalculated(path: Path, sheet: str) -> dict[int, str]:
 
 
 def sheet_names(path: Path) -> list[str]:
-    """Of those that hold data."""
+    """Returns the names of the sheets that hold data."""
     with _opened(path) as workbook:
         return [sheet.title for sheet in workbook.worksheets if next(_records(sheet), None)]
 
 
 def _records(sheet: "openpyxl.worksheet.worksheet.Worksheet", formats: bool = False) -> Iterator[Record]:
-    """The rows up to the last that holds a value. Formatting alone can stretch a sheet to a million."""
+    """Yields the rows up to the last that holds a value. Formatting alone can stretch a sheet to a million rows."""
     sheet.reset_dimensions()  # Some programs store a wrong size, which would cut rows off.
     last = 0
     for number, row in filter(itemgetter(1), enumerate(sheet.iter_rows(values_only=not formats), 1)):
@@ -91,7 +91,8 @@ def _with_format(cell: Any) -> Any:
 def _opened(path: Path, *, values: bool = True) -> Iterator[openpyxl.Workbook]:
     with open_binary(path) as file:
         try:
-            with warnings.catch_warnings(action="ignore"):  # About styles and extensions, which hold no data.
+            # The warnings are about styles and extensions, which hold no data.
+            with warnings.catch_warnings(action="ignore"):
                 workbook = openpyxl.load_workbook(file, read_only=True, data_only=values)
             with closing(workbook):
                 yield workbook

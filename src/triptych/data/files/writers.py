@@ -1,4 +1,4 @@
-"""Tables that a spreadsheet opens safely: text stays text, and numbers stay numbers."""
+"""Writes tables that a spreadsheet opens safely: text stays text, and numbers stay numbers."""
 
 import contextlib
 import csv
@@ -130,7 +130,7 @@ def _parquet(file: BinaryIO, header: list[str]) -> Iterator[WriteRow]:
 
 
 def as_number(text: Any) -> Any:
-    """The number that a text file's cell spells, if a sheet shows it as it was typed: 12 or 0.5, not 007 or 1.10."""
+    """Converts a text cell to a number if a sheet would show it as it was typed: 12 or 0.5, but not 007 or 1.10."""
     pattern = r"0|-?[1-9][0-9]*|-?(0|[1-9][0-9]*)\.[0-9]*[1-9]"
     if not (isinstance(text, str) and re.fullmatch(pattern, text) and len(text) <= _EXCEL_DIGITS):
         return text
@@ -139,7 +139,7 @@ def as_number(text: Any) -> Any:
 
 
 def _encodable(cell: Any) -> Any:
-    """A cell without halves of surrogate pairs, which JSON can hold and UTF-8 cannot."""
+    """Replaces lone surrogates in a cell, which JSON can hold and UTF-8 cannot."""
     if isinstance(cell, dict):
         return {_encodable(key): _encodable(item) for key, item in cell.items()}
     if isinstance(cell, list):

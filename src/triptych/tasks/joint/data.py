@@ -83,7 +83,9 @@ class JointPlan:
             if number >= start:
                 # Tokens and examples do not add up, so a step is the mean of its batches' means.
                 in_step = min(accumulate, len(order) - (number - number % accumulate))
-                yield shard._replace(task=task, scale=shard.scale / in_step, units=1, shards=ranks * accumulate)
+                yield shard._replace(
+                    task=task, scale=shard.scale / in_step, units=1, shards_per_step=ranks * accumulate
+                )
 
     def _stream(self, task: str, seed: int, epoch: int, rank: int, ranks: int) -> Iterator[Shard]:
         plan = self.plans[task]
