@@ -24,17 +24,17 @@ TASKS = {
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class TaskSpec:
-    """The classes of a task. One that is given as `module.Name` is imported only when it is needed."""
+    """The classes of a task. A class that is given as `module.Name` is imported only when it is needed."""
 
     name: str
     data: type | str
-    """Its LightningDataModule: from files to batches."""
+    """The LightningDataModule turns files into batches."""
     module: type | str
-    """Its LightningModule: the loss."""
+    """The LightningModule holds the forward pass, the loss and the metrics."""
     predictor: type | str = ""
-    """From inputs to results, for `predict`, `attend`, `export` and the model card."""
+    """The predictor turns inputs into results, for `predict`, `attend`, `export` and the model card."""
     scorer: type | str = ""
-    """Its metrics, for validation, the test, `evaluate` and `heads`."""
+    """The scorer measures a model, for validation, the test, `evaluate` and `heads`."""
     config: type | str = ""
     """This names `module.config_type`, the `model` section of a config, so that it can be had without Lightning."""
     options: type | str = ""
@@ -46,7 +46,7 @@ class TaskSpec:
     description: type | str = ""
     """This names `predictor.description_type`, which holds what the data decides about the model."""
     families: Mapping[str, Any] = field(default_factory=dict)
-    """The published models that it reads, by the `model_type` of their config.json."""
+    """The task reads these published models, by the `model_type` of their config.json."""
     shares_encoder: bool = False
     """Whether its network takes an encoder stack as a third argument, as joint training needs."""
 
@@ -94,12 +94,12 @@ class TaskSpec:
 
     @cached_property
     def plugin(self) -> Plugin | None:
-        """How another process finds a user's task. None for a built-in one."""
+        """Tells another process how to find a user's task. It is None for a built-in task."""
         return None if self.name in TASKS and find_task(self.name) is self else Plugin.of(self)
 
     @property
     def stored(self) -> dict[str, Any]:
-        """The keys that name this task in a config, a checkpoint or a saved model."""
+        """Gives the keys that name this task in a config, a checkpoint or a saved model."""
         plugin = self.plugin
         return {"task": plugin.source if plugin else self.name, "task_sha256": plugin and plugin.sha256}
 
@@ -110,7 +110,7 @@ class TaskSpec:
 
 
 def find_task(name: str, sha256: str | None = None) -> TaskSpec:
-    """A built-in task by its name, or a user's by its source."""
+    """Finds a built-in task by its name, or a user's task by its source."""
     require(name in TASKS or "." in name, f"task must be one of {listing(TASKS)}, or FILE.py:SPEC, not {name!r}.")
     spec = Plugin(source=TASKS.get(name, name), sha256=sha256).find()
     require(isinstance(spec, TaskSpec), f"task: {name} is no TaskSpec.")
@@ -126,7 +126,7 @@ def built_in_tasks() -> list[TaskSpec]:
 
 
 def code_in(settings: Mapping[str, Any]) -> dict[str, Plugin]:
-    """The user's code that nested settings name, by the key of its section, such as `task` or `model.loss`.
+    """Finds the user's code that nested settings name, by the key of its section, such as `task` or `model.loss`.
 
     The entries of a mixer pattern are `model.core.mixer-0` and so on.
     """
@@ -147,7 +147,7 @@ def code_in(settings: Mapping[str, Any]) -> dict[str, Plugin]:
 
 
 def set_code(settings: dict[str, Any], key: str, source: str | None, sha256: str | None) -> None:
-    """Changes an entry of `code_in`, in place."""
+    """Sets the source and hash of the code that `code_in` lists under `key`, in place."""
     *parents, name = key.split(".")
     section = reduce(getitem, parents, settings)
     if key == "task":

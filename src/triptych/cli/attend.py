@@ -47,7 +47,7 @@ def main(arguments: list[str]) -> None:
     require(options.head is None or options.figure in (None, "heatmap"), "--head is for --figure heatmap.")
     if options.kind and options.figure == "attributions":
         logger.warning("--kind has no effect: it is for --figure heatmap or grid.")
-    layers = None if options.layers is None else _numbers(options.layers)
+    layers = None if options.layers is None else _layer_numbers(options.layers)
     model, *others = (
         triptych.load(run, options.device, task=options.task, trust_code=options.trust_code)
         for run in filter(None, [options.run, options.beside])
@@ -60,7 +60,7 @@ def main(arguments: list[str]) -> None:
     taken = [inspect.signature(own.subject).parameters.keys() for own in (model, *others)]
     for own, names in zip((model, *others), taken, strict=True):
         require(own.reader_type.takes_text == takes_text, "One of these models reads text, and the other images.")
-        # An option that only the other model takes is for that one.
+        # With --beside, an option that only one of the two models takes goes to that model alone.
         for_other = set().union(*taken) - names
         try:
             views.append(triptych.attend(own, item, layers=layers, **{k: chosen[k] for k in chosen.keys() - for_other}))
@@ -86,7 +86,7 @@ def _figure(view: Any, options: Any) -> Any:
     return view.heatmap(options.kind, head=options.head) if is_heatmap else view.figure()
 
 
-def _numbers(text: str) -> list[int]:
+def _layer_numbers(text: str) -> list[int]:
     ranges = [re.fullmatch(r"\s*(\d+)(?:\s*-\s*(\d+))?\s*", part) for part in text.split(",")]
     ends = [(int(match[1]), int(match[2] or match[1])) for match in ranges if match]
     is_valid = len(ends) == len(ranges) and all(first <= last < _MOST_LAYERS for first, last in ends)

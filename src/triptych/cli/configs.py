@@ -28,7 +28,7 @@ def config_parser(command: str, description: str) -> Parser:
 
 
 def read_layers(options: argparse.Namespace, stored: Path | None = None) -> list[dict[str, Any]]:
-    """`stored`, a run's config, and then each --config."""
+    """Reads `stored`, a run's config, and then each --config."""
     layers = [read_layer(stored, options.trust_code, is_stored=True)] if stored else []
     return layers + [read_layer(find_config(name), options.trust_code) for name in options.config]
 

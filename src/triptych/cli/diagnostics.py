@@ -57,7 +57,7 @@ def open_examples(
 
 
 def save_picture(figure: Any, options: argparse.Namespace) -> Path:
-    """Where --picture says or, without replacing a file of the user's, in the run or the working directory."""
+    """Saves to --picture, or else in the run or the working directory, where it replaces no file of the user's."""
     from triptych.views.canvas import as_bytes
     from triptych.views.view import save_figure
 
@@ -73,13 +73,13 @@ def require_not_data(picture: Path, data: str | None) -> None:
         return
     if picture.resolve().is_relative_to(Path(data).expanduser().resolve()):
         raise InputError(f"{picture} is among the data, and would be replaced: choose another --picture.")
-    # A table may name an image anywhere.
+    # A table may name images outside the data's folder, so only a figure from Matplotlib is replaced.
     with suppress(OSError), Image.open(picture) as image:
         is_figure = str(image.info.get("Software")).startswith("Matplotlib")
         require(is_figure, f"{picture} is no earlier figure, and may be among the data: choose another --picture.")
 
 
 def source_of(facts: dict[str, Any]) -> str:
-    """For a table's title: where the examples are from, and whether the model has seen some."""
+    """Says, for a table's title, where the examples are from and how many of them were also in training."""
     seen = f", {facts['overlap']:,} also in training" if facts["overlap"] else ""
     return f"{facts['path']} ({facts['split']}{seen})"

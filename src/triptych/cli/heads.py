@@ -39,7 +39,7 @@ def main(arguments: list[str]) -> None:
 
 
 def _survey(options: Any, data: Any, examples: list[Any]) -> Any:
-    """Prints every head's figures on the examples, and gives their picture."""
+    """Prints what is measured for each head on the examples, and returns the figure that shows it."""
     from triptych.evaluation.scorer import format_score
     from triptych.inspection.heads import pattern_scores
     from triptych.runs.evaluation import survey

@@ -25,7 +25,7 @@ class Parser(argparse.ArgumentParser):
         super().__init__(f"triptych {command}", description=description, allow_abbrev=False, add_help=add_help)
 
     def add_switch(self, name: str, purpose: str) -> None:
-        """It is None unless it is given, so that a model which does not take it can refuse it."""
+        """Adds a flag that is None unless it is given, so that a model which does not take it can refuse it."""
         self.add_argument(name, action="store_true", default=None, help=purpose)
 
     def parse_with_data_options(self, arguments: list[str], *others: str) -> tuple[argparse.Namespace, list[str]]:
@@ -33,14 +33,16 @@ class Parser(argparse.ArgumentParser):
         for flag in overrides:
             if flag.startswith("--") and not flag.startswith(("--data.", *others)):
                 raise InputError(f"{flag} is not an option of `{self.prog}`.")
-        return options, overrides + [f"--data.path={options.path}"] * (options.path is not None)
+        if options.path is not None:
+            overrides.append(f"--data.path={options.path}")
+        return options, overrides
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}. See `{self.prog} --help`.")
 
 
 def add_run_arguments(parser: Parser, *, device: bool = True) -> None:
-    """For the commands that open a trained model."""
+    """Adds the arguments that every command which opens a trained model has."""
     parser.add_argument("run", type=Path, metavar="RUN", help="a run, an export, or a Hugging Face id or folder")
     parser.add_argument("--task", help="which of a joint run's models")
     parser.add_argument("--trust_code", action="store_true", help="allow importing the code that the model names")
@@ -62,7 +64,7 @@ def _exiting_on_errors() -> Iterator[None]:
     try:
         yield
         sys.stdout.flush()
-    except BrokenPipeError:  # As under `| head`.
+    except BrokenPipeError:  # The reader has closed the pipe, as `| head` does.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
     except (InputError, OSError) as error:
@@ -79,17 +81,21 @@ def describe(error: BaseException) -> str:
 
 
 def command_line(*arguments: object) -> str:
-    """A triptych command that runs as typed, whether or not this environment is activated or has the package."""
+    """Spells a triptych command that runs as typed, even if this environment is not activated."""
     script, on_path = shutil.which("triptych", path=sysconfig.get_path("scripts")), shutil.which("triptych")
     if script and on_path and Path(script).samefile(on_path):
         program = ["triptych"]
     elif script:
-        program = [_short(script)]
+        program = [_relative_if_below_cwd(script)]
     else:
-        program = [_short(sys.executable), "-m", "src" if Path("src/train.py").is_file() else "triptych"]
+        program = [
+            _relative_if_below_cwd(sys.executable),
+            "-m",
+            "src" if Path("src/train.py").is_file() else "triptych",
+        ]
     words = [*program, *map(str, arguments)]
     return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
 
 
-def _short(path: str) -> str:
+def _relative_if_below_cwd(path: str) -> str:
     return str(Path(path).relative_to(Path.cwd())) if Path.cwd() in Path(path).parent.parents else path

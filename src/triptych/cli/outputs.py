@@ -30,7 +30,7 @@ Write = Callable[[Item, dict[str, Any]], None]
 
 
 def input_guard(path: Path | None, run: Path) -> Callable[[Path | int], None]:
-    """Gives a function that refuses an input which is also the output, by any name. The model's are checked now."""
+    """Gives a function that refuses an input which is also the output. The model's files are checked at once."""
     if path is None or not path.is_file():
         return lambda _: None
     output = path.stat()
@@ -63,7 +63,7 @@ def input_guard(path: Path | None, run: Path) -> Callable[[Path | int], None]:
 def result_writer(
     path: Path | None, suffix: str, inputs: Inputs, predictor: Predictor, options: dict[str, Any]
 ) -> Iterator[Write]:
-    """Gives a function of an input and its result. A file appears only once it is complete."""
+    """Gives a function that writes an input's result. A file appears only once it is complete."""
     names = predictor.result_columns(options)
     with _opened(path) as file:
         if suffix == ".jsonl":
@@ -102,7 +102,12 @@ def output_format(path: Path | None, as_json: bool, inputs: Inputs, any_suffix: 
         if suffix in _SUFFIXES[:4]:
             raise InputError(f"--json writes JSON Lines, and {path} is named as a table: drop one of them.")
         return ".jsonl"
-    is_corpus_side = any_suffix and suffix not in (".xls", ".ods", ".gz", ".json")  # Such as test.de.
+    is_corpus_side = any_suffix and suffix not in (
+        ".xls",
+        ".ods",
+        ".gz",
+        ".json",
+    )  # A translation may be saved as test.de.
     require(suffix in _SUFFIXES or is_corpus_side, f"{path}: --output can write {listing(_SUFFIXES)}.")
     return suffix if suffix in _SUFFIXES else ".txt"
 
@@ -125,19 +130,19 @@ def _text_line(cells: list[Any]) -> str:
 
 
 def _json_line(cells: dict[str, Any], result: dict[str, Any], inputs: Inputs) -> str:
-    source = {"row": _plain(cells)} if inputs.tables else {"path": cells["path"]} if "path" in cells else {}
-    # U+2028 and its kin are escaped, since many programs end a line at them. C1 codes would drive a terminal.
+    source = {"row": _json_safe(cells)} if inputs.tables else {"path": cells["path"]} if "path" in cells else {}
+    # Many programs end a line at U+2028 and U+2029, and a terminal obeys C1 control codes, so these are escaped.
     line = json.dumps(result | source, ensure_ascii=False, default=str)
     return re.sub("[\x7f-\x9f\u2028\u2029]", lambda found: f"\\u{ord(found[0]):04x}", line)
 
 
-def _plain(value: Any) -> Any:
-    """A cell without what JSON cannot hold: an image's bytes, and NaN."""
+def _json_safe(value: Any) -> Any:
+    """Returns a cell with None for what JSON cannot hold: an image's bytes, and NaN."""
     value = plain_value(value)
     if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
+        return {key: _json_safe(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_plain(item) for item in value]
+        return [_json_safe(item) for item in value]
     return None if isinstance(value, bytes) or (isinstance(value, float) and not math.isfinite(value)) else value
 
 
@@ -147,7 +152,7 @@ def _input_cells(item: Item, inputs: Inputs, suffix: str) -> list[Any]:
         return list(map(plain_value, values))
     if suffix == ".xlsx" and item.table and item.table.delimiter:  # CSV has no types.
         return [writers.as_number(value) for value in values]
-    return [value if isinstance(value, writers.Formatted) else _plain(value) for value in values]
+    return [value if isinstance(value, writers.Formatted) else _json_safe(value) for value in values]
 
 
 def _result_cells(predictor: Predictor, result: dict[str, Any], count: int) -> list[Any]:

@@ -9,11 +9,11 @@ from triptych.errors import require
 
 _SEARCH = ("n_best", "beam_size", "length_penalty", "no_repeat_ngram", "max_length", "prefix", "whole_lines")
 _SAMPLING = ("max_new_tokens", "temperature", "top_p", "seed")
-_FOR_THE_MODEL = ("top_k", "long_documents", "skip_bad", "average_flips", *_SEARCH, *_SAMPLING)
+_MODEL_OPTIONS = ("top_k", "long_documents", "skip_bad", "average_flips", *_SEARCH, *_SAMPLING)
 
 
 def add_model_options(parser: Parser) -> None:
-    """The options that `predict` and `evaluate` share."""
+    """Adds the options that `predict` and `evaluate` share."""
     add_run_arguments(parser)
     parser.add_argument("--batch_size", type=int, help="changes speed and memory; default: 64, or 128 to translate")
     parser.add_argument(
@@ -29,8 +29,8 @@ def add_model_options(parser: Parser) -> None:
 
 
 def chosen_options(options: argparse.Namespace, *more: str) -> dict[str, Any]:
-    """Those for the model that the user has set."""
-    return {name: value for name in (*_FOR_THE_MODEL, *more) if (value := getattr(options, name, None)) is not None}
+    """Returns the options for the model that the user has set. `more` names further ones."""
+    return {name: value for name in (*_MODEL_OPTIONS, *more) if (value := getattr(options, name, None)) is not None}
 
 
 def build_parser() -> Parser:

@@ -46,7 +46,7 @@ def require_outputs(paths: Sequence[Path], inputs: Sequence[str], *suffixes: str
 
 
 def read_inputs(model: Any, inputs: Sequence[str], encoding: str | None) -> list[str]:
-    """Texts, or the paths of images."""
+    """Returns each input as a text or, for a model of images, as its path."""
     takes_text = model.reader_type.takes_text
     require(inputs.count("-") <= 1, "Only one input can come from standard input.")
     if encoding and not (takes_text and any(given == "-" or _is_file(given) for given in inputs)):
@@ -84,5 +84,5 @@ def _text(given: str, encoding: str | None) -> str:
 
 
 def _is_file(given: str) -> bool:
-    # Unlike Path's, this is False for a sentence that is too long to be a name.
+    # Path.is_file would raise an error for a sentence that is too long to be a file's name.
     return os.path.isfile(os.path.expanduser(given))  # noqa: PTH111, PTH113

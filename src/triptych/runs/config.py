@@ -49,13 +49,13 @@ _COUNTS_OR_SHARES = {
     **{f"limit_{stage}_batches": int | float | None for stage in ("train", "val", "test", "predict")},
     "val_check_interval": int | float | str | timedelta | dict[str, int] | None,
 }
-"""Lightning's own hints can list float first, depending on what was imported before it, and 1 then becomes 1.0."""
+"""Lightning's own type hints may list float first, depending on the order of imports, which turns 1 into 1.0."""
 
 
 @dataclass(frozen=True)
 class Config:
     settings: dict[str, Any]
-    """Every setting as plain values: what config.yaml holds."""
+    """This holds every setting as a plain value, as config.yaml does."""
     model: TrainingConfig
     data: Any
     trainer: dict[str, Any]
@@ -63,9 +63,9 @@ class Config:
     wandb: WandbConfig
     panels: PanelConfig
     flagged: frozenset[str] = frozenset()
-    """The settings that flags changed."""
+    """Flags have changed these settings."""
     written: frozenset[str] = frozenset()
-    """Those that the user's own configs changed, as opposed to presets and stored runs."""
+    """The user's own configs have changed these settings. Presets and stored runs do not count."""
 
     @cached_property
     def spec(self) -> TaskSpec:
@@ -76,7 +76,7 @@ class Config:
         return default_settings(self.spec)
 
     def with_core(self, **changes: Any) -> Self:
-        """With other plain values under `model.core`."""
+        """Returns a copy with other plain values under `model.core`."""
         model: Any = self.model
         stored = self.settings["model"]
         settings = self.settings | {"model": stored | {"core": stored["core"] | changes}}
@@ -87,7 +87,7 @@ class Config:
         return self.model.core  # type: ignore[attr-defined]
 
     def build_data(self, run: RunFolder | None = None) -> PlannedData:
-        """`run` is the folder that it is to train in, if that is known."""
+        """Builds the DataModule. `run` is the folder that the model will train in, if that is known."""
         origin = None
         if name := self.settings["model"].get("pretrained"):
             check_origin(name, origin := open_origin(name, self.spec.name, run), self.model, self.data)
@@ -95,7 +95,7 @@ class Config:
         return self.spec.build_data(self.data, self.settings["seed_everything"], origin)
 
     def _with_record(self, name: str, origin: StoredModel, run: RunFolder | None) -> StoredModel:
-        """With the record of what it was trained on, which a run of an older format lacks."""
+        """Adds to `origin` the record of what it was trained on, which a run of an older format lacks."""
         is_resumed = run and run.last_checkpoint.is_file() and run.origin.is_dir()
         is_needless = self.data.rules == 2 or self.data.allow_seen or self.spec.data_type.is_generated  # type: ignore[attr-defined]
         if origin.trained_on or is_resumed or is_needless:
@@ -121,7 +121,7 @@ class Config:
 
 
 def _with_value(section: Any, path: list[str], value: Any) -> Any:
-    """A copy of nested dicts or dataclasses."""
+    """Returns a copy of nested dicts or dataclasses, with `value` at `path`."""
     if not path:
         return value
     name, *rest = path
@@ -197,9 +197,9 @@ def parse_config(
             set_by |= {key: layer for key, value in parsed.items() if value != before.get(key)}
             set_by |= dict.fromkeys(filter(_RULES.fullmatch, keys[number]), layer)  # Even an unchanged one is a choice.
         for key in [key for key in parsed.keys() if re.fullmatch(r"data\.(\w+\.)?path", key)]:  # noqa: SIM118
-            parsed[key] = _anchored(parsed[key])
+            parsed[key] = _absolute_if_local(parsed[key])
         if (name := parsed.get("model.pretrained")) and Path(name).expanduser().is_dir():
-            parsed.model.pretrained = _anchored(name)
+            parsed.model.pretrained = _absolute_if_local(name)
         parsed.update(jsonargparse.Namespace(spec.stored))
         _pin_code(parsed)
         parsed.trainer.max_time = _as_clock(parsed.trainer.max_time)
@@ -215,15 +215,15 @@ def parse_config(
 
 
 def _overridden(parser: jsonargparse.ArgumentParser, parsed: Any, layer: Collection[str]) -> Any:
-    """`layer` is a config's content, or flags."""
+    """Returns the parsed settings with `layer` applied, which is a config's content or a list of flags."""
     if isinstance(layer, dict):
         return parser.parse_object(dict(layer), namespace=parsed.clone())
     # A wandb agent spells null as Python does.
     return parser.parse_args([re.sub("=None$", "=null", flag) for flag in layer], namespace=parsed.clone())
 
 
-def _anchored(path: str) -> str:
-    """A local path in full, so that the run resumes from any directory."""
+def _absolute_if_local(path: str) -> str:
+    """Makes a local path absolute, so that the run resumes from any directory."""
     local = Path(path).expanduser()
     return str(local.resolve()) if path and (local.exists() or any(local.parent.glob(f"{local.name}.*"))) else path
 
@@ -240,7 +240,7 @@ def _pin_code(parsed: Any) -> None:
 
 
 def _pinned(source: str | None, key: str) -> tuple[str | None, str | None]:
-    """The source in full, and its hash."""
+    """Returns the source with an absolute path, and its hash."""
     if source is None:
         return None, None
     try:

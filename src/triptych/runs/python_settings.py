@@ -22,7 +22,7 @@ def as_flags(settings: Mapping[str, Any]) -> list[str]:
 
 
 def key_for(key: str, *values: object) -> str:
-    """A class may be given for a section, as well as for its `source`."""
+    """Adds `.source` to the key of a section, such as model.loss, if a class is given for the section itself."""
     return f"{key}.source" if key.rpartition(".")[2] in PLUGIN_SECTIONS and any(map(_is_code, values)) else key
 
 

@@ -43,7 +43,7 @@ class Preset(dict[str, Any]):
 
 
 class _Loader(yaml.SafeLoader):
-    """YAML 1.2's plain values: `no` is Norwegian, and 12:00:00:00 is not a number in base 60."""
+    """Reads plain values as YAML 1.2 does: `no` is Norwegian, and 12:00:00:00 is not a number in base 60."""
 
 
 _REPLACED = {f"tag:yaml.org,2002:{name}" for name in ("bool", "int", "float", "timestamp")}
@@ -60,7 +60,7 @@ for _name, _pattern in {
 
 
 def find_config(name: str) -> Path:
-    """A path or, failing that, a preset."""
+    """Finds the file of this name or, if there is none, the preset."""
     for path in (Path(name).expanduser(), PRESETS / name, PRESETS / f"{name}.yaml"):
         if path.is_file():
             return path
@@ -85,14 +85,14 @@ class _LoaderOfNames(_Loader):
 
 
 def _dotted(key: yaml.Node, value: yaml.Node, depth: int = 0) -> list[str]:
-    """The keys of the values under `key`. An alias may hold itself, so the depth is bounded."""
+    """Lists the dotted keys of the values under `key`. A YAML alias may hold itself, so the depth is bounded."""
     if not isinstance(value, yaml.MappingNode) or key.value == "<<" or depth == _DEEPEST_KEY:
         return [str(key.value)]
     return [f"{key.value}.{rest}" for inner, held in value.value for rest in _dotted(inner, held, depth + 1)]
 
 
 def read_yaml(path: Path, *, repeats: bool = True) -> Any:
-    """With `repeats`, the last of two equal keys counts."""
+    """Reads a YAML file. With `repeats`, the last of two equal keys counts. Without, they are refused."""
     try:
         return yaml.load(path.read_bytes(), _Loader if repeats else _LoaderOfNames)
     except yaml.reader.ReaderError as error:
@@ -134,7 +134,7 @@ def find_moved_code(settings: dict[str, Any], folder: Path) -> None:
 
 
 def is_at_hand(file: Path, folder: Path) -> bool:
-    """Whether the working directory has it. That wins over a file beside its config, which is in `folder`."""
+    """Tells whether the working directory has the file. That one wins over the one beside the config, in `folder`."""
     if file.is_file() and (folder / file).is_file() and not filecmp.cmp(file, folder / file, shallow=False):
         logger.warning(f"{file.resolve()} is used, and not {folder / file}, which differs: give a full path to choose.")
     return file.exists()
@@ -145,7 +145,7 @@ def _copy_of(plugin: Plugin, run: Path) -> Path:
 
 
 def flatten(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """{"a": {"b": 1}} → {"a.b": 1}."""
+    """Turns {"a": {"b": 1}} into {"a.b": 1}."""
     flat: dict[str, Any] = {}
     for key, value in settings.items():
         flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) and value else {f"{prefix}{key}": value}
@@ -160,7 +160,7 @@ def task_of(layers: Sequence[dict[str, Any]], overrides: Sequence[str]) -> str |
 
 
 def keys_of(layers: Sequence[dict[str, Any]], overrides: Sequence[str]) -> list[list[str]]:
-    """Those of each layer, and then those of the flags."""
+    """Lists the dotted keys of each layer, and then the keys of the flags."""
     flags = [match[1] for argument in overrides if (match := re.match(r"--([^=+]+)", argument))]
     return [*(list(flatten(layer)) for layer in layers), flags]
 
@@ -191,7 +191,7 @@ def without_empty_sections(layer: dict[str, Any], known: Sequence[str], prefix: 
 
 
 def foreign_code(settings: dict[str, Any]) -> str | None:
-    """The first value that may import code from outside Triptych and Lightning when the config is parsed.
+    """Finds the first value that may import code from outside Triptych and Lightning when the config is parsed.
 
     The parser also reads settings out of strings and files, so only plain words and Lightning's own classes pass.
     """
@@ -245,7 +245,7 @@ def relocate_data(settings: dict[str, Any], run: Path) -> None:
 
 
 def data_places(stored: str, run: Path) -> list[str]:
-    """Where a run's data may be: at its stored path, or at an end of that path, in a folder that holds the run."""
+    """Lists where a run's data may be: at its stored path, or at a tail of that path in a folder above the run."""
     path, run = Path(stored), run.resolve()
     if not path.is_absolute():
         return [stored]
@@ -264,7 +264,7 @@ def _holds_data(path: Path) -> bool:
 
 
 def named_configs(paths: Sequence[Path], trust_code: bool) -> dict[str, dict[str, Any]]:
-    """For a study, by the name that its runs' folder gets."""
+    """Reads a study's configs, each under the name that the folder of its runs gets."""
     configs = {path.parent.name if path.stem == "config" else path.stem: read_layer(path, trust_code) for path in paths}
     if len(configs) != len(paths):
         raise InputError("Two configs have the same name, and their runs would share a folder: rename one.")

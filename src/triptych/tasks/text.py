@@ -39,7 +39,7 @@ class TextDataModule(DataModule[Options, Described]):
 
     @cached_property
     def tokenizer(self) -> Tokenizer | None:
-        """An inherited one is passed on as it is, since the prepared data keeps none of its original files."""
+        """Reuses a pretrained model's tokenizer as it is, since the prepared data keeps none of its original files."""
         return self.inherited.tokenizer if self.inherited and self.inherited.tokenizer else super().tokenizer
 
     @cached_property
@@ -47,7 +47,7 @@ class TextDataModule(DataModule[Options, Described]):
         return super().summary | {"token_kind": self.options.tokens}
 
     def text_marks(self, texts: list[str], limit: int | None = None) -> list[list[int]]:
-        """Of each text, and of what the model reads of it: `limit` tokens, after its own normalising."""
+        """Hashes each text twice, to find copies: as a whole, and as the `limit` tokens that the model reads."""
         if tokenizer := self.inherited and self.inherited.tokenizer:
             from_end = self.control.template and self.control.template.keeps_end
             kept, counts = (slice(-limit, None), (0, limit)) if from_end and limit else (slice(limit), (limit or 0, 0))
@@ -78,15 +78,16 @@ class TextDataModule(DataModule[Options, Described]):
                 tokenizer = Tokenizer.train(texts, size, lowercase=options.lowercase, keep_layout=keep_layout)
             else:
                 characters = set[str]()
-                for text in texts if options.tokens == "characters" else ():
-                    characters.update(text.lower() if options.lowercase else text)
+                if options.tokens == "characters":
+                    for text in texts:
+                        characters.update(text.lower() if options.lowercase else text)
                 tokenizer = Tokenizer.of_units(characters, lowercase=options.lowercase)
         atomic.write_text(folder / TOKENIZER_FILE, tokenizer.to_json())
         return tokenizer
 
 
 def encode_column(tokenizer: Tokenizer, texts: Iterable[str], what: str, warn: Warn) -> Iterator[list[int]]:
-    """Warns at the end if a pretrained vocabulary cannot spell them."""
+    """Encodes the texts, and warns at the end if a pretrained vocabulary lacks many of their characters."""
     unknown = total = 0
     for ids in encode_texts(tokenizer, texts):
         unknown, total = unknown + (0 if tokenizer.unknown is None else ids.count(tokenizer.unknown)), total + len(ids)

@@ -16,7 +16,7 @@ from triptych.training.task_config import AddedMetrics
 def build_added_metrics(
     chosen: AddedMetrics, scorer: type[Scorer[Any, Any]], description: Any
 ) -> dict[str, torchmetrics.Metric]:
-    """Builds them under the names that they are logged by: `CohenKappa` becomes `cohen_kappa`."""
+    """Builds the chosen metrics under the names that they are logged by: `CohenKappa` becomes `cohen_kappa`."""
     metrics, own = {}, {metric.name for metric in scorer.metrics_for(description)}
     for name, arguments in (dict.fromkeys(chosen) if isinstance(chosen, list) else chosen or {}).items():
         kind, key = _find(name), re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", name).lower()
@@ -32,7 +32,7 @@ def build_added_metrics(
 
 
 def describe_metrics(config: Any, scorer: type[Scorer[Any, Any]], description: Any) -> list[Metric]:
-    """Lists those of a config, and refuses one that does not turn this task's outputs into one number."""
+    """Lists a config's added metrics, and refuses one that does not turn this task's outputs into one number."""
     found = []
     for name, metric in build_added_metrics(getattr(config, "metrics", None), scorer, description).items():
         try:

@@ -19,14 +19,16 @@ class Adapter(nn.Module):
         self.scale = config.alpha / config.rank if config.alpha else 2.0
         self.dropout = Dropout(config.dropout)
         self.down, self.up = nn.Linear(inputs, config.rank, bias=False), nn.Linear(config.rank, outputs, bias=False)
-        nn.init.zeros_(self.up.weight)  # So training starts from the pretrained function.
+        nn.init.zeros_(
+            self.up.weight
+        )  # The adapter adds nothing at first, so training starts from the pretrained function.
 
     def forward(self, x: Tensor) -> Tensor:
         return self.up(self.down(self.dropout(x)) * self.scale)
 
 
 class AdaptedLinear(Linear):
-    """Its own weights keep their names."""
+    """A linear layer with an adapter. The layer's own weights keep their names."""
 
     lora: Adapter
 
@@ -35,7 +37,7 @@ class AdaptedLinear(Linear):
 
 
 def add_adapters(network: nn.Module, config: LoraConfig, is_new: Callable[[str], bool]) -> None:
-    """To the blocks' pretrained linear layers that are not frozen. Afterwards only adapters and new parts train."""
+    """Adapts the blocks' pretrained linear layers that are not frozen. Then only adapters and new parts train."""
     layers = {
         f"{prefix}.{name}": layer
         for prefix, block in network.named_modules()
@@ -59,7 +61,7 @@ def _is_target(name: str, config: LoraConfig) -> bool:
 
 @torch.no_grad()
 def merge_adapters(network: nn.Module) -> None:
-    """In place. The sum is taken in fp64, so that it is the same on every device."""
+    """Adds each adapter into its layer's weight. The sum is taken in fp64, so it is the same on every device."""
     for layer in [part for part in network.modules() if isinstance(part, AdaptedLinear)]:
         up, down = (part.weight.cpu().double() for part in (layer.lora.up, layer.lora.down))
         layer.weight.copy_(torch.addmm(layer.weight.cpu().double(), up, down, alpha=layer.lora.scale).float())

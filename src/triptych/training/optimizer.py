@@ -30,7 +30,7 @@ def build_optimizer(
     is_pretrained: bool = False,
     new_parts: Sequence[str] = (),
 ) -> Optimizer:
-    """Each group's `lr_scale` is what the schedule's rate is multiplied by. The first group has the highest.
+    """Builds the optimiser. A group's `lr_scale` multiplies the schedule's rate, and is highest in the first.
 
     `others` are weights beside the network, such as a head that a subclass has added.
     """
@@ -86,7 +86,7 @@ def _from_source(kind: type[Optimizer], config: OptimizerConfig, groups: list[di
 
 
 def _hidden_matrices(network: nn.Module) -> set[torch.Tensor]:
-    """Those that neither read the input nor write the output. Outside the blocks, a module names its own."""
+    """Finds the matrices that neither read the input nor write the output. Outside blocks, a module names its own."""
     matrices: set[torch.Tensor] = set()
     for module in network.modules():
         if isinstance(module, Block):
@@ -108,7 +108,7 @@ def _rate_scales(
 
 
 def learning_rate(config: OptimizerConfig, step: int, total_steps: float) -> float:
-    """The rate of optimiser step `step`, counted from 0. It has no state, so there is none to resume."""
+    """Gives the rate of optimiser step `step`, counted from 0. It has no state, so there is none to resume."""
     warmup = max(1, round(config.warmup * total_steps if 0 < config.warmup < 1 else config.warmup))
     if step < warmup:
         return config.lr * (step + 1) / warmup
@@ -122,7 +122,7 @@ def learning_rate(config: OptimizerConfig, step: int, total_steps: float) -> flo
 
 
 class Combined(Optimizer):
-    """Several optimisers as one, since Lightning clips and accumulates only for one."""
+    """Presents several optimisers as one, since Lightning clips and accumulates only for one."""
 
     def __init__(self, *optimizers: Optimizer) -> None:
         super().__init__([group for optimizer in optimizers for group in optimizer.param_groups], {})
@@ -188,7 +188,7 @@ def set_rates(optimizer: Optimizer, config: OptimizerConfig, step: int, total: f
 
 
 def clip_gradients(parameters: Iterable[nn.Parameter], limit: float | None, algorithm: str | None) -> Tensor:
-    """Returns their norm before clipping. Lightning's own clipping does not, and refuses a fused optimiser in bf16."""
+    """Clips, and returns the norm before that. Lightning's clipping returns none, and refuses fused AdamW in bf16."""
     parameters = [parameter for parameter in parameters if parameter.grad is not None]
     gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
     norm = gather(nn.utils.get_total_norm(gradients))

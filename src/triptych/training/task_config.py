@@ -10,7 +10,7 @@ from triptych.nn.config import ModelConfig
 
 NO_SMOOTHING = {"label_smoothing": 0.0}
 AddedMetrics = list[str] | dict[str, dict[str, Any] | None] | None
-"""Names of classes, or each name with its arguments."""
+"""A config lists the names of torchmetrics classes, or gives each name with its arguments."""
 Target = Literal["query", "key", "value", "output", "feedforward"]
 _HIGHEST_PRETRAINED_RATE = 1e-4
 
@@ -20,11 +20,11 @@ class LoraConfig:
     """Train adapters, and leave the weights of model.pretrained as they are."""
 
     rank: int | None = None
-    """Of each adapter, such as 8. Default: no LoRA."""
+    """The rank of each adapter, such as 8. Default: no LoRA."""
     alpha: float | None = None
     """An adapter's output is multiplied by alpha / rank. Default: twice the rank."""
     dropout: float = 0.0
-    """On each adapter's input."""
+    """The dropout on each adapter's input."""
     targets: list[Target] | None = None
     """Some of attention's four projections, and both feed-forward matrices. Default: every linear layer of a block."""
 
@@ -118,4 +118,4 @@ class SmoothedConfig(TaskConfig):
 
     def __post_init__(self) -> None:
         require_range(self, "model.", "label_smoothing", low=0, high=1)
-        getattr(super(), "__post_init__", lambda: None)()  # That of a model's config, which comes after this class.
+        getattr(super(), "__post_init__", lambda: None)()  # The network's config is a later base class.

@@ -26,7 +26,7 @@ class Facts:
 
     @property
     def parts(self) -> Iterable[Sequence[object]]:
-        """The files or tables of each split. Generated data has none."""
+        """Gives the files or tables of each split. Generated data has none."""
         return self.data.reader().source.parts.values()
 
     @property
@@ -39,7 +39,7 @@ class Facts:
         return bool(holds_text and self.suffixes - BINARY_TABLES)
 
     def is_cut_short(self, limit: str, by: str) -> bool:
-        """Whether the flag `limit` asks for a longer run than the config's `by` allows. Two flags are meant so."""
+        """Tells whether the flag `limit` asks for a longer run than `by` allows, unless `by` is a flag too."""
         share = self["trainer.overfit_batches"] or self["trainer.limit_train_batches"] or 1.0
         per_epoch = math.ceil(limited_batches(len(self.data.plan), share) / self["trainer.accumulate_grad_batches"])
         steps = {"max_steps": self["trainer.max_steps"], "max_epochs": per_epoch * (self["trainer.max_epochs"] or 0)}
@@ -53,7 +53,7 @@ class Facts:
 
 class Rule(NamedTuple):
     keys: str
-    """A pattern for the settings that have no effect while `holds` is true."""
+    """This pattern matches the settings that have no effect while `holds` is true."""
     holds: Callable[[Facts], object]
     reason: str
     refuses: bool = False
@@ -61,7 +61,7 @@ class Rule(NamedTuple):
 
 
 def needs(keys: str, other: str, value: str | None = None, *, hint: str = "") -> Rule:
-    """For settings that act only if `other` has this value or, without one, any."""
+    """Makes a rule for settings that act only if `other` has this `value` or, without one, is set at all."""
     reason = f"it needs --{other} {value or ''}".rstrip() + hint
     return Rule(keys, lambda f: f[other] != value if value else not f.settings.get(other), reason, refuses=True)
 

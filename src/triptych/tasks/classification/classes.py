@@ -17,21 +17,21 @@ LAST_LAYER = ("head.output.weight", "head.output.bias")
 
 
 def label_key(label: Label) -> str:
-    """The text that identifies a label, so that 7 in a spreadsheet and "7" in a CSV file are one class."""
+    """Gives the text that identifies a label, so that 7 in a spreadsheet and "7" in a CSV file are one class."""
     return str(int(label)) if isinstance(label, float) and label.is_integer() else str(label)
 
 
 @dataclass(frozen=True)
 class Classes:
     labels: list[Label]
-    """As the data writes them, in the order of the model's outputs. A pretrained model without a head has none."""
+    """They are spelled as in the data, and ordered as the model's outputs. A model without a head has none."""
     counts: list[int]
-    """Training examples of each class."""
+    """This counts the training examples of each class."""
     examples: int
-    """Training examples in all."""
+    """This counts all training examples."""
     multilabel: bool
     scale: tuple[float, float] | None = None
-    """In regression, the mean and deviation of the target, which the one label names. The output is standardised."""
+    """In regression, the target's mean and deviation standardise the output. The one label names the target."""
     decimal: str | None = None
     unit: str | None = None
     """In regression, the decimal mark and the unit that training's numbers had, so that new data is read alike."""
@@ -48,22 +48,22 @@ class Classes:
         return {key: position for position, key in enumerate(self.keys)}
 
     def values(self, outputs: Tensor) -> Tensor:
-        """A regressor's outputs, in the target's own units."""
+        """Converts a regressor's outputs to the target's own units."""
         mean, deviation = self.scale or (0, 1)
         return outputs * deviation + mean
 
     def shown(self, value: float) -> str:
-        """With enough decimals to tell a ten-thousandth of the deviation."""
+        """Formats a regressor's value with enough decimals to show a ten-thousandth of the deviation."""
         return f"{value:.{max(0, 4 - math.floor(math.log10((self.scale or (0, 1))[1])))}f}"
 
     @cached_property
     def balanced_weights(self) -> Tensor:
-        """One label: weights whose mean over training is 1. Several: each class's odds against, for its positives."""
+        """Gives weights whose mean over training is 1 or, with several labels, each class's negatives per positive."""
         counts, examples = torch.tensor(self.counts).clamp(min=1), self.examples
         return (examples - counts).clamp(min=1) / counts if self.multilabel else examples / (len(counts) * counts)
 
     def targets(self, keys: list[list[str]]) -> Tensor:
-        """(examples, classes), True at each example's labels. In regression, the standardised targets."""
+        """Gives (examples, classes) booleans that mark each example's labels, or a regressor's standardised targets."""
         if self.scale:
             return torch.tensor([[(float(key) - self.scale[0]) / self.scale[1]] for (key,) in keys])
         targets = torch.zeros(len(keys), len(self), dtype=torch.bool)
@@ -77,14 +77,14 @@ def probabilities(logits: Tensor, multilabel: bool) -> Tensor:
 
 
 def decide(logits: Tensor, multilabel: bool) -> Tensor:
-    """The likeliest class or, with several labels, every class that is likelier than not."""
+    """Picks the likeliest class or, with several labels, every class that is likelier than not."""
     if multilabel:
         return logits > 0
     return torch.zeros_like(logits, dtype=torch.bool).scatter(1, logits.argmax(1, keepdim=True), True)
 
 
 def head_rows(old: Classes, new: Classes) -> list[int]:
-    """Each new class's row in the old head, if the two have the same names but for order and case. Else nothing."""
+    """Finds each new class's row in the old head. It finds none if the names differ by more than order and case."""
     for spelling in (str, str.casefold):
         rows = {spelling(key): row for row, key in enumerate(old.keys)}
         is_alike = (old.multilabel, len(old), not old.scale) == (new.multilabel, len(new), not new.scale)
@@ -106,7 +106,7 @@ def published_classes(model: Published) -> Classes:
 
 
 def publish_classes(draft: Draft) -> dict[str, Any]:
-    """Their options for config.json. The temperature goes into the last layer, so probabilities stay calibrated."""
+    """Gives the classes' options for config.json, and folds the calibrating temperature into the last layer."""
     classes = draft.description.classes
     require(classes, "This model has no classification head to export: train one, with --model.pretrained.")
     draft.weights |= {name: draft.weights[name] / draft.temperature for name in LAST_LAYER}
@@ -121,7 +121,7 @@ def publish_classes(draft: Draft) -> dict[str, Any]:
 
 
 def rescale(weights: dict[str, Tensor], old: tuple[float, float], new: tuple[float, float]) -> None:
-    """Has a regressor's last layer give the same values under another mean and deviation."""
+    """Changes a regressor's last layer so that it gives the same values under another mean and deviation."""
     matrix, bias = LAST_LAYER
     weights[matrix] = weights[matrix] * (old[1] / new[1])
     weights[bias] = ((weights[bias].double() * old[1] + old[0] - new[0]) / new[1]).float()

@@ -44,7 +44,7 @@ class EngineClassifier(OnEngine, Classifier[Any, Any]):
         return f"`{GRAPH_FILE}` is in int8. It takes {graph.usage}. It gives {graph.gives}, and then `features`."
 
     def prepare(self, inputs: Tensor) -> Tensor:
-        return inputs  # The graph does it.
+        return inputs  # The ONNX graph normalises its own inputs.
 
     def require_part(self, name: str) -> None:
         if name != "features":

@@ -21,7 +21,7 @@ _NO_LABEL = re.compile(r"unsup(ervised)?|unlabell?ed|-+|\?+|nan|null|#[a-z/0]+[!
 
 
 def _vector(cell: Any, separator: str | None) -> list[float] | None:
-    """The numbers of a list, or of a text such as `[1, 0]`, `[1. 0.]`, `True;False` or `1 0`."""
+    """Reads the numbers of a list, or of a text such as `[1, 0]`, `[1. 0.]`, `True;False` or `1 0`."""
     if isinstance(cell, str):
         inside = re.sub(r"^\w*[\[({]+|[\])}]+$", "", cell.strip())
         cell = re.findall(r"""[^\s,;|'"]+""", inside.replace(separator or " ", " "))
@@ -33,24 +33,24 @@ def _vector(cell: Any, separator: str | None) -> list[float] | None:
         return None
 
 
-def _form(key: str) -> str:
+def _normalised(key: str) -> str:
     folded = " ".join(unicodedata.normalize("NFKC", key).casefold().split())
     return re.sub(r"(?<=\d)[.,]0+$|\.$", "", folded)
 
 
 class LabelSet:
-    """The labels met so far."""
+    """Parses the cells of a label column, and collects the labels that it has met so far."""
 
     def __init__(self, separator: str | None) -> None:
         self.separator = separator
         self.multilabel = separator is not None
         self.places: list[Label] = []
-        """If cells are vectors of 0 and 1, the class that each place stands for."""
+        """If cells are vectors of 0 and 1, this holds the class that each position stands for."""
         self.quantity: str | None = None
-        """In regression, what the number is called."""
+        """In regression, this is the name of the number to predict."""
         self.decimal: str | None = None
         self.unit: str | None = None
-        """How its numbers are written, once a table has shown that."""
+        """`decimal` and `unit` say how the numbers are written, once a table has shown that."""
         self.written: dict[str, Label] = {}
         self._counts = Counter[str]()
         self._keys_by_form: dict[str, list[str]] = defaultdict(list)
@@ -72,7 +72,7 @@ class LabelSet:
         self.places = list(class_names if class_names and len(class_names) == width else range(width))
 
     def settle_notation(self, cells: Collection[Any], delimiter: str | None, place: str) -> None:
-        """The first table that shows a decimal mark or a unit sets it for all. A cell that is no text has no mark."""
+        """Takes the decimal mark and the unit from the first table that shows them. Only cells of text have a mark."""
         texts = [cell.strip() for cell in cells if isinstance(cell, str) and is_number(cell)]
         self.decimal = self.decimal or decimal_mark(texts)
         if not self.decimal and (marked := [text for text in texts if number(text, "point") != number(text, "comma")]):
@@ -94,7 +94,7 @@ class LabelSet:
         return number(cell_text(cell), self.decimal if isinstance(cell, str) else "point")
 
     def fault(self, cell: Any) -> str | None:
-        """Why a cell is not a number or a label vector like the others."""
+        """Says why a cell is not a number or a label vector like the others."""
         if self.quantity and (text := cell_text(cell)) and self._value(cell) is None:
             mark = f" with a decimal {self.decimal}, as the others are (see --data.decimal)" if is_number(text) else ""
             return f"its target {text[:30]!r} is not a number{mark}"
@@ -105,7 +105,7 @@ class LabelSet:
         return None if fits else f"its label is not a vector of {len(self.places)} zeros and ones, as the others are"
 
     def parse(self, cell: Any, class_names: Sequence[str] | None = None) -> list[Label] | None:
-        """A cell's labels, or None if it lacks one that it should have."""
+        """Returns a cell's labels, or None if it lacks a label that it should have."""
         if self.quantity:
             return None if (value := self._value(cell)) is None else [value]
         if self.places and (vector := _vector(cell, self.separator)):
@@ -115,7 +115,7 @@ class LabelSet:
         if isinstance(cell, list):
             self.multilabel = True
         elif self.separator and isinstance(cell, str):
-            if listed := re.fullmatch(r"\s*\[(.*)\]\s*", cell, re.DOTALL):  # As pandas writes a list into CSV.
+            if listed := re.fullmatch(r"\s*\[(.*)\]\s*", cell, re.DOTALL):  # pandas writes a list into CSV like this.
                 cell = [piece.strip().strip("'\"") for piece in listed[1].split(self.separator)]
             else:
                 cell = cell.split(self.separator)
@@ -128,24 +128,26 @@ class LabelSet:
         return labels if labels or self.separator or isinstance(cell, list) else None
 
     def add(self, labels: list[Label], place: str) -> None:
-        for label in [] if self.quantity else labels:
+        if self.quantity:
+            return
+        for label in labels:
             self._counts[key := label_key(label)] += 1
             if key not in self.written:
                 self.written[key] = label
-                self._keys_by_form[_form(key)].append(key)
+                self._keys_by_form[_normalised(key)].append(key)
         if len(self.written) > MAX_CLASSES:
             raise InputError(
                 f"{place}: this is past the limit of {MAX_CLASSES:,} classes. Is --data.label_column right?"
             )
 
     def as_known(self, label: Label) -> Label:
-        """The known label that this one differs from only in case or form, if there is just one."""
+        """Returns the known label that this one differs from only in case or form, if there is just one."""
         key = label_key(label)
-        alike = [] if key in self.written else self._keys_by_form.get(_form(key), [])
+        alike = [] if key in self.written else self._keys_by_form.get(_normalised(key), [])
         return self.written[alike[0]] if len(alike) == 1 else label
 
     def in_order(self) -> list[Label]:
-        """Numbers by value, then the rest by name, so that the order of the rows does not matter."""
+        """Sorts numbers by value and then the rest by name, so that the order of the rows does not matter."""
 
         def order(key: str) -> tuple[bool, float, str]:
             is_number = re.fullmatch(r"-?\d+(\.\d+)?", key)
@@ -158,11 +160,13 @@ class LabelSet:
         if marks := self._marks_of_no_label():
             flag = f"--data.exclude_classes={shlex.quote(','.join(marks))}"
             unsettled(f"{place}: {listing(marks)} may mean no label. To leave those out, set {flag}. {_AS_WRITTEN}")
-        for keys in [keys for keys in self._keys_by_form.values() if len(keys) > 1][:1]:
+        if keys := next((alike for alike in self._keys_by_form.values() if len(alike) > 1), None):
             unsettled(
                 f"{place}: the labels {listing(keys)} differ only in case or form. Spell them alike. {_AS_WRITTEN}"
             )
-        for separator in "" if self.multilabel else ",;|":
+        if self.multilabel:
+            return
+        for separator in ",;|":
             lists = [key for key in self.written if separator in key and not is_number(key)]
             pieces = Counter(piece.strip(" []'\"") for key in self.written for piece in set(key.split(separator)))
             if lists and max(pieces.values()) > 1:
@@ -172,7 +176,7 @@ class LabelSet:
                 )
 
     def _marks_of_no_label(self) -> list[str]:
-        """Such as `unsup`, or -1 beside 0, 1 and 2. On a scale from -1 to 1, it has its opposite, and is not rare."""
+        """Finds labels that may mean "no label": `unsup`, or a -1 beside 0, 1 and 2 that is rare or has no opposite."""
         whole = {int(form): keys[0] for form, keys in self._keys_by_form.items() if re.fullmatch(r"-?\d{1,9}", form)}
         negative, ordered = [value for value in whole if value < 0], sorted(whole)
         marks = list(filter(_NO_LABEL.fullmatch, self.written))

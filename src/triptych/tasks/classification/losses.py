@@ -25,7 +25,7 @@ def binary_cross_entropy(logits: Tensor, targets: Tensor, smoothing: float, weig
 
 
 def squared_error(outputs: Tensor, targets: Tensor) -> Tensor:
-    """Both are (batch, 1) standardised values."""
+    """Takes outputs and targets as (batch, 1) standardised values."""
     return F.mse_loss(outputs.float(), targets.float().view_as(outputs), reduction="sum")
 
 

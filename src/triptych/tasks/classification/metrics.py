@@ -31,7 +31,7 @@ def score_classes(
     predicted: Iterable[np.ndarray],
     top: np.ndarray | None = None,
 ) -> dict[str, float]:
-    """Takes each example's class numbers. `top` holds its likeliest ones, without which top-k is left out."""
+    """Computes the metrics from class numbers. Top-k needs `top`, which holds each example's likeliest classes."""
     metrics = {
         name: _for_whole_split(metric)
         for name, metric in metrics.items()
@@ -56,7 +56,7 @@ def score_numbers(metrics: Mapping[str, Metric], expected: np.ndarray, predicted
     for name, metric in metrics.items():
         _for_whole_split(metric).update(torch.from_numpy(predicted), torch.from_numpy(expected))
         scores[name] = float(metric.compute())
-    # A constant side orders nothing.
+    # A rank correlation is undefined if either side is constant, and counts as 0.
     if "spearman" in scores and not math.isnan(scores["rmse"]) and not (np.ptp(expected) and np.ptp(predicted)):
         scores["spearman"] = 0.0
     return scores
@@ -69,7 +69,7 @@ def quietly(build: type[Metric]) -> Metric:
 
 
 def _for_whole_split(metric: Metric) -> Metric:
-    """Every rank holds all the records, so there is nothing to synchronise."""
+    """Resets a metric to score a whole split in fp64. Every rank holds all the records, so nothing is synchronised."""
     metric.sync_on_compute = False
     metric.validate_args = False  # type: ignore[assignment]
     metric.set_dtype(torch.float64).reset()

@@ -34,13 +34,13 @@ def unit_of(text: str) -> str:
 
 
 def decimal_mark(texts: Collection[str]) -> str | None:
-    """The mark with which more of the texts are numbers."""
+    """Returns the mark with which more of the texts are numbers."""
     lead = sum((number(text, "point") is None) - (number(text, "comma") is None) for text in texts)
     return "comma" if lead > 0 else "point" if lead < 0 else None
 
 
 def plainly_has_points(texts: Collection[str], delimiter: str | None) -> bool:
-    """For texts that are numbers with either mark: `$1,200`, or a program's `3.142` between commas."""
+    """Tells whether numbers that fit either mark surely use a decimal point, as `$1,200` or a CSV's `3.142` do."""
     if all(re.fullmatch(r"-?[$£][\d,]+", text) for text in texts):
         return True
     is_bare = all(re.fullmatch(r"-?\d+\.\d{3}", text) for text in texts)
@@ -48,7 +48,7 @@ def plainly_has_points(texts: Collection[str], delimiter: str | None) -> bool:
 
 
 def is_quantity(counts: Counter[str], column: str) -> bool | None:
-    """Whether a column's values are a number to predict, or classes. None if they could be either."""
+    """Tells whether a column holds a number to predict, and not classes. It returns None if it could be either."""
     numbers = list(filter(is_number, counts))
     are_different = 2 * len(counts) > counts.total()
     if len(numbers) <= 4 * (len(counts) - len(numbers)):
@@ -72,15 +72,15 @@ def is_quantity(counts: Counter[str], column: str) -> bool | None:
         return False
     if is_many and not is_named and (are_different or places <= len(values) + fractions // 20):
         return True
-    # Codes lie anywhere, and come back. Shares and ratings are small, and a list of prices ends in the same cents.
-    are_anywhere = (
+    # Class codes are scattered and repeat. Shares and ratings are small, and listed prices end in the same cents.
+    are_scattered = (
         is_sparse and values[-1] > 10 and (not fractions or len({round(value % 1, 6) for value in values}) > 2)
     )
-    return False if are_anywhere and 10 * sum(counts[text] == 1 for text in numbers) <= len(numbers) else None
+    return False if are_scattered and 10 * sum(counts[text] == 1 for text in numbers) <= len(numbers) else None
 
 
 def was_quantity(cells: Sequence[Any]) -> bool:
-    """The same, as a run of format 2 guessed it from the first 1,000 cells."""
+    """Guesses whether a column holds a number to predict as a run of format 2 did, from the first 1,000 cells."""
     texts = list(filter(None, map(cell_text, cells)))
     numbers = set(filter(is_number, texts))
     if len(numbers) <= 4 * len(set(texts) - numbers):

@@ -35,14 +35,14 @@ class Classifier(Predictor[Config, Described, Any]):
 
     @abstractmethod
     def encode(self, inputs: list[Any], first: int = 1) -> list[Any]:
-        """Each input as the network needs it. A blank input is empty."""
+        """Converts each input to what the network needs. A blank input becomes empty."""
 
     @abstractmethod
     def features(self, encoded: Sequence[Any], batch_size: int = BATCH_SIZE, *, through: Any = None) -> Tensor:
-        """(inputs, width), on the model's device: the network's features, or what `through` gives for its input."""
+        """Gives the network's (inputs, width) features on the model's device, or else the output of `through`."""
 
     def prepare(self, inputs: Tensor) -> Tensor:
-        """From a batch as an ONNX graph takes it to the network's input."""
+        """Converts a batch, as an ONNX graph takes it, to the network's input."""
         return inputs
 
     @property
@@ -56,21 +56,21 @@ class Classifier(Predictor[Config, Described, Any]):
         )
 
     def require_part(self, name: str) -> None:
-        """A user's network may have nothing but `forward`."""
+        """Refuses a network that lacks this attribute. A user's network may have nothing but `forward`."""
         require(
             hasattr(self.network, name), f"This needs the network's `{name}`: subclass {self.network_type.__name__}."
         )
 
     def logits(self, encoded: Sequence[Any], batch_size: int = BATCH_SIZE, **options: Any) -> Tensor:
-        """(inputs, classes), on the CPU and not calibrated."""
+        """Gives uncalibrated (inputs, classes) logits on the CPU."""
         self.require_head()
         with torch.no_grad(), full_precision(self.device):
-            if self.has_own_forward:  # Training has called the user's own.
+            if self.has_own_forward:  # Training called the user's `forward`, so prediction must too.
                 return self.features(encoded, batch_size, through=self.network, **options).cpu()
             return self.checked(self.network.head(self.features(encoded, batch_size, **options)).cpu())
 
     def embed(self, inputs: Iterable[Any], *, batch_size: int = BATCH_SIZE, **options: Any) -> Tensor:
-        """(inputs, width): the vectors that the classification head is given."""
+        """Returns the (inputs, width) vectors that the classification head is given."""
         self._require_known(options)
         for name in options:
             require(name not in ("top_k", "skip_bad"), f"{name} is for predictions, and does not apply to embed.")
@@ -82,7 +82,7 @@ class Classifier(Predictor[Config, Described, Any]):
         return torch.cat(parts) if parts else torch.empty(0, self.config.core.width)
 
     def describe(self, logits: Tensor, top_k: int | None = None) -> list[dict[str, Any]]:
-        """The result for each row of logits."""
+        """Gives the result for each row of logits."""
         if self.classes.scale:
             return [{"value": value} for value in self.classes.values(logits[:, 0].double()).tolist()]
         require(top_k is None or top_k >= 1, f"top_k must be at least 1, not {top_k}.")
@@ -152,7 +152,7 @@ class Classifier(Predictor[Config, Described, Any]):
     def _subject(
         self, item: Any, inputs: Tensor, labels: Labels, readout: Tensor, without: Callable[[list[Tensor]], Tensor]
     ) -> Subject:
-        """`without` gives the network's inputs once the tokens of each mask are removed."""
+        """Builds what inspection needs. `without` gives the network's inputs with each mask's tokens removed."""
         multilabel = self.classes.multilabel
 
         def predict() -> str:
@@ -180,7 +180,7 @@ class Classifier(Predictor[Config, Described, Any]):
         return replace(subject, explained=explained, without=None if self.classes.scale else probabilities_without)
 
     def _calibrated(self) -> nn.Module:
-        """For ONNX: from inputs to calibrated probabilities, or to a regressor's values."""
+        """Wraps the network for ONNX, so that it gives calibrated probabilities or a regressor's values."""
         self.require_head()
         network, temperature, classes, prepare = self.network, self.temperature, self.classes, self.prepare
 

@@ -17,7 +17,7 @@ from triptych.tasks.classification.classes import decide
 from triptych.tasks.classification.predictor import Classifier
 
 STRENGTHS = (1.0, 10.0, 100.0)
-"""scikit-learn's C, for centred features of length 1."""
+"""These are values of scikit-learn's C, for centred features of length 1."""
 _FOLDS, _ITERATIONS = 5, 60
 _MOST_EXAMPLES, _FEWEST_IN_A_CLASS = 5000, 10
 _LOGITS_FOR_ALL_FOLDS, _MOST_LOGITS = 300_000, 20_000_000
@@ -33,11 +33,11 @@ class Probe(NamedTuple):
     bias: Tensor
     strength: float
     accuracy: float
-    """Of the held-out folds."""
+    """It is measured on the held-out folds."""
 
 
 def probe_rows(data: DataModule[Any, Any]) -> np.ndarray:
-    """The training rows, or enough of them."""
+    """Draws the training rows that a probe is fitted on: all of them, or a sample if there are many."""
     rows, classes = data.corpus.splits["train"], len(data.description.classes)
     count = min(len(rows), max(_MOST_EXAMPLES, _FEWEST_IN_A_CLASS * classes))
     require(count * classes <= _MOST_LOGITS, f"a probe for {classes:,} classes would take too much time and memory.")
@@ -45,7 +45,7 @@ def probe_rows(data: DataModule[Any, Any]) -> np.ndarray:
 
 
 def features_of(predictor: Classifier[Any, Any], examples: Iterable[Example]) -> Tensor:
-    """(examples, width), on the CPU."""
+    """Computes the examples' (examples, width) features, and returns them on the CPU."""
     remaining, parts = iter(examples), []
     while chunk := [example.input for example in itertools.islice(remaining, _EXAMPLES_AT_ONCE)]:
         parts.append(predictor.features(predictor.encode(chunk)).cpu())
@@ -55,7 +55,7 @@ def features_of(predictor: Classifier[Any, Any], examples: Iterable[Example]) ->
 def fit_probe(
     features: Tensor, targets: Tensor, multilabel: bool, class_weights: Tensor | None = None, *, soft: bool = False
 ) -> Probe:
-    """From (examples, width) features and (examples, classes) booleans.
+    """Fits logistic regression to (examples, width) features and (examples, classes) booleans.
 
     Its logits are calibrated on the held-out folds. `soft` ones are smaller, with the same decisions: a head that is
     sure of every training example would leave fine-tuning nothing to learn from.
@@ -69,8 +69,8 @@ def fit_probe(
             return F.binary_cross_entropy_with_logits(logits, wanted, reduction="sum", pos_weight=class_weights)
         return F.cross_entropy(logits, wanted, class_weights, reduction="sum")
 
-    def path(rows: Tensor, strengths: Iterable[float]) -> Iterable[Tensor]:
-        """The solution at each strength, with the bias as its last column. Each starts from the one before."""
+    def solutions(rows: Tensor, strengths: Iterable[float]) -> Iterable[Tensor]:
+        """Yields the weights at each strength, with the bias as last column. Each fit starts from the last."""
         inputs, wanted = F.pad(x[rows], (0, 1), value=1), y[rows]
         matrix = x.new_zeros(y.shape[1], inputs.shape[1], requires_grad=True)
         for strength in strengths:
@@ -91,7 +91,7 @@ def fit_probe(
     held = fold < (_FOLDS if y.numel() <= _LOGITS_FOR_ALL_FOLDS else 1)
     logits, is_known = torch.zeros(len(STRENGTHS), *y.shape), held.clone()
     for own in (fold == number for number in fold[held].unique()):
-        logits[:, own] = torch.stack([F.linear(x[own], m[:, :-1], m[:, -1]) for m in path(~own, STRENGTHS)])
+        logits[:, own] = torch.stack([F.linear(x[own], m[:, :-1], m[:, -1]) for m in solutions(~own, STRENGTHS)])
         is_known[own] = ~targets[own][:, ~targets[~own].any(0)].any(1)  # The other folds may lack a class.
     # Each strength is judged at its best temperature, or the weakest penalty would win by confidence alone.
     doubt = 2 / (int(is_known.sum()) + 2)
@@ -100,7 +100,7 @@ def fit_probe(
     best, gain = divmod(int(losses.argmin()), len(_GAINS))
     accuracy = float((decide(logits[best, held], multilabel) == targets[held]).all(1).double().mean())
 
-    *_, matrix = path(fold >= 0, STRENGTHS[: best + 1])
+    *_, matrix = solutions(fold >= 0, STRENGTHS[: best + 1])
     if soft:
         shares, fitted = y.mean(0).clamp(1e-6, 1 - 1e-6), F.linear(x, matrix[:, :-1], matrix[:, -1])
         least = _SOFT_LOSS * loss((shares.logit() if multilabel else shares.log()).expand_as(y), y)
@@ -110,7 +110,7 @@ def fit_probe(
 
 
 def fit_ridge(features: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, float]:
-    """For (examples, 1) numbers: the weight, the bias, and the RMSE when each example is left out in turn."""
+    """Fits ridge regression to (examples, 1) numbers. Returns the weight, the bias and the leave-one-out RMSE."""
     from sklearn.linear_model import RidgeCV
 
     x = features.double()
@@ -128,7 +128,7 @@ def pass_through(head: nn.Sequential, features: Tensor) -> Tensor:
         hidden: Any = head.hidden
         x = head[: names.index("hidden")](features)
         gain = _HIDDEN_DEVIATION / (x - x.mean(0)).std().clamp(min=1e-6)
-        # tanh is nearly linear around 0, and the others to the right of it.
+        # tanh is nearly linear around 0, and ReLU and GELU are so above 0.
         shift = 0 if isinstance(head.activation, nn.Tanh) else 2 * _HIDDEN_DEVIATION
         hidden.weight.copy_(gain * torch.eye(len(hidden.weight)))
         hidden.bias.copy_(shift - gain * x.mean(0))

@@ -29,7 +29,7 @@ from triptych.tasks.classification.numbers import decimal_mark, is_number, is_qu
 from triptych.tasks.classification.tables import LabelledTables
 
 _ROWS_THAT_SHOW_LABELS, _FEW_CLASSES = 1000, 10
-_ABOUT_IMAGES = {"annotations", "labels", "masks", "segmentations"}
+_ANNOTATION_FOLDERS = {"annotations", "labels", "masks", "segmentations"}
 _CLASS_IN_NAME = re.compile(r"(.*?[^\W\d_])[\s._(-]*\d+\)?|(\d{1,3})[_.-]\d+")
 _NO_CLASS = re.compile(r"im(a?ge?)?|dsc\w?|pxl|photo|pic(ture)?|screenshot|frame|file|doc|train|test", re.IGNORECASE)
 
@@ -62,14 +62,14 @@ class ClassificationReader(LabelledTables[Options]):
 
     @abstractmethod
     def _row_input(self, table: Table, values: list[Any]) -> Any:
-        """An example's input, from the cells of its input columns."""
+        """Builds an example's input from the cells of its input columns."""
 
     @abstractmethod
     def _is_example(self, file: Path) -> bool: ...
 
     @abstractmethod
     def _load(self, raw: Any) -> Any:
-        """From what `_row_input` gave, or a class folder's file. Raises InputError with the cause if it is unusable."""
+        """Loads what `_row_input` gave, or a class folder's file. If it is unusable, an InputError says why."""
 
     def read(self, split: str) -> Iterator[Example]:
         is_training = not self.is_closed and split == "train"
@@ -84,14 +84,14 @@ class ClassificationReader(LabelledTables[Options]):
                 self.report.bad(
                     place, f"the label {unseen[0]!r} is not among training's {listing(self.labels.written, 6)}"
                 )
-            elif (loaded := self._guarded(place, raw)) is not None:
+            elif (loaded := self._load_or_report(place, raw)) is not None:
                 self.labels.add(labels, place)
                 yield Example(place, loaded, keys, group)
         if is_training:
             self._settle_classes()
 
     def examples(self, split: str) -> Iterator[Example]:
-        """Examples whose input is not loaded yet, and whose target is a list of labels or None."""
+        """Yields examples whose input is not loaded yet, and whose target is a list of labels or None."""
         for part in self._parts(split):
             if isinstance(part, Path) and part.is_dir():
                 yield from self._from_class_folders(part, split)
@@ -112,7 +112,7 @@ class ClassificationReader(LabelledTables[Options]):
         return found
 
     def _settle_classes(self) -> None:
-        """Once train is read."""
+        """Completes and checks the list of classes, once the training split has been read."""
         self.labels.add([label for label in self.labels.places if not self._is_excluded(label)], self.options.path)
         chosen = self.options.exclude_classes or []
         if isinstance(chosen, str):
@@ -126,7 +126,7 @@ class ClassificationReader(LabelledTables[Options]):
             self.labels.require_classes(self.options.path, self.reading.unsettled)
 
     def _parts(self, split: str) -> list[Part]:
-        """The split's tables if it has any, else its folders of classes."""
+        """Returns the split's tables if it has any, else its folders of classes."""
         parts = list[Part]()
         for part in self.source.parts[split]:
             content = data_entries(part) if isinstance(part, Path) and part.is_dir() else []
@@ -142,13 +142,13 @@ class ClassificationReader(LabelledTables[Options]):
         return [part for part in parts if isinstance(part, Table) or part in paths]
 
     def _may_be_classes(self, folders: list[Path]) -> bool:
-        """Splits are none, and nor are `images_part_1` and `images_part_2`."""
+        """Tells whether these folders could be classes. Splits cannot, nor can `images_part_1` and `images_part_2`."""
         own = [folder for folder in folders if not folder_split(folder)[0] and any(map(self._is_example, walk(folder)))]
         stems = {re.sub(r"\d+", "", folder.name.lower()) for folder in own}
         return len(own) > 1 and (len(stems) > 1 or not re.search("part|batch|ima?g", stems.pop()))
 
     def _names_its_columns(self, file: Path, split: str) -> bool:
-        """Beside class folders, a table holds the data only if its labels need no guess."""
+        """Tells whether a table's labels need no guess. Only then is it read in place of class folders beside it."""
         if any(getattr(self.options, name) is not None for name in having_role(self.options, "column")):
             return True
         reader = self._lookahead()
@@ -195,7 +195,7 @@ class ClassificationReader(LabelledTables[Options]):
         return {self.input_role: inputs}
 
     def _detect_labels(self, table: Table, name: str, class_names: list[str] | None, split: str) -> None:
-        """Whether the column holds vectors, or a number to predict."""
+        """Finds out whether the label column holds vectors, a number to predict, or plain classes."""
         labels, options, place = self.labels, self.options, f"{table.name}: the column {name!r}"
         if labels.places or not (
             labels.quantity or ((split == "train" or self.is_closed) and not options.literal_labels)
@@ -223,7 +223,7 @@ class ClassificationReader(LabelledTables[Options]):
                 self.report.found("numbers as the names of classes (see --data.regression)")
         elif options.regression:
             labels.quantity = labels.quantity or name
-        if labels.quantity and self.reading.is_former:  # It read each table by itself.
+        if labels.quantity and self.reading.is_former:  # Format 2 chose a decimal mark for each table.
             labels.decimal = options.decimal or decimal_mark([cell for cell in first if isinstance(cell, str)])
         elif labels.quantity:
             kept = (
@@ -253,8 +253,9 @@ class ClassificationReader(LabelledTables[Options]):
         if not any(self._is_example(file) for class_folder in classes for file in walk(class_folder)):
             refuse_unsupported(walk(folder))
         is_unlabelled = not classes and any(map(self._is_example, data_entries(folder)))
-        why = " Nor do its files' names show a class, as cat.1.jpg would. If one is a table, give its own path."
-        why *= is_unlabelled
+        why = ""
+        if is_unlabelled:
+            why = " Nor do its files' names show a class, as cat.1.jpg would. If one is a table, give its own path."
         require(
             classes,
             f"{folder} holds neither a table (CSV, TSV, JSON Lines, Parquet, xlsx) nor a folder per class.{why}",
@@ -282,7 +283,7 @@ class ClassificationReader(LabelledTables[Options]):
                 yield Example(str(file), self._use(file), self.labels.parse(class_folder.name), groups)
 
     def _dot_classes(self, folder: Path) -> list[Path]:
-        """`.NET` is a class. A hidden folder in lower case, as programs name theirs, may be one."""
+        """Finds hidden class folders, such as `.NET`. One in lower case may be a program's, so the user must decide."""
         hidden = [] if self.reading.is_former else dot_folders(folder)
         found = [own for own in hidden if any(map(self._is_example, walk(own)))]
         for own in found:
@@ -295,7 +296,7 @@ class ClassificationReader(LabelledTables[Options]):
         return found
 
     def _classes_in_names(self, folder: Path, split: str) -> dict[Path, str]:
-        """As in `cat.0.jpg` and `great_dane_12.jpg`, if every example is named so."""
+        """Reads classes from names such as `cat.0.jpg` and `great_dane_12.jpg`, if every example is named so."""
         files = [file for file in data_entries(folder) if self._is_example(file)]
         matches = [_CLASS_IN_NAME.fullmatch(file.stem) for file in files]
         names = [match[1] or match[2] for match in matches if match]
@@ -315,12 +316,13 @@ class ClassificationReader(LabelledTables[Options]):
         named = {path: name[0] for path in classes if (name := folder_split(path))[0] and not name[1]}
         shared = sorted(set.intersection(*inner.values())) if len(classes) > 1 else []
         names, literal = {plain(path.name): path for path in classes}, "--data.literal_labels true"
-        if (pictures := names.get("images")) and names.keys() & _ABOUT_IMAGES:
+        if (pictures := names.get("images")) and names.keys() & _ANNOTATION_FOLDERS:
             raise InputError(
                 f"{folder}: {listing(path.name for path in classes)} do not look like classes. Give {pictures} as "
                 f"--data.path or, if they are classes, set {literal}."
             )
-        for path in [own / name for own in classes for name in inner[own] if plain(name) in _ABOUT_IMAGES][:1]:
+        if annotations := [own / name for own in classes for name in inner[own] if plain(name) in _ANNOTATION_FOLDERS]:
+            path = annotations[0]
             self.reading.unsettled(f"{path} may hold no examples of its class. Move it away, or set {literal}.")
         how = "Splits are folders named train, validation and test, each with a folder per class."
         splits = [path for path in named if any(inner[path] & inner[own] for own in classes if own != path)]
@@ -330,7 +332,7 @@ class ClassificationReader(LabelledTables[Options]):
                 f"{folder}: {doubtful} could be splits or classes. {how} For classes, set {literal}."
             )
 
-    def _guarded(self, place: str, raw: Any) -> Any:
+    def _load_or_report(self, place: str, raw: Any) -> Any:
         try:
             return self._load(raw)
         except InputError as error:

@@ -21,13 +21,13 @@ _MOST_POINTS = 1000
 
 
 class Estimate(NamedTuple):
-    """In the target's own units."""
+    """An example's expected and predicted value, both in the target's own units."""
 
     expected: float
     predicted: float
 
 
-def _of_resample(expected: np.ndarray, predicted: np.ndarray) -> dict[str, float]:
+def _score_resample(expected: np.ndarray, predicted: np.ndarray) -> dict[str, float]:
     """Gives the module's metrics quickly. A resample is full of ties, which torchmetrics ranks one by one."""
     errors = predicted - expected
     first, second = (ranks - ranks.mean() for ranks in map(rankdata, (expected, predicted)))
@@ -60,7 +60,7 @@ class RegressionScorer(HeadScorer[Model]):
         (expected, predicted), (_, deviation) = _columns(records), self._scale
 
         def measure(rows: Any) -> dict[str, float]:
-            found = _of_resample(expected[rows], predicted[rows])
+            found = _score_resample(expected[rows], predicted[rows])
             return found | {"loss": (found["rmse"] / deviation) ** 2}
 
         return measure

@@ -36,7 +36,7 @@ logger = logging.getLogger(__name__)
 
 
 def majority(classes: Classes, examples: int) -> list[np.ndarray]:
-    """Always the commonest training class or, with several labels, those that most training examples have."""
+    """Predicts the commonest training class or, with several labels, those that most training examples have."""
     margin = torch.tensor([classes.counts]) - classes.examples / 2
     return class_numbers(decide(margin, classes.multilabel)) * examples
 
@@ -49,13 +49,13 @@ class Scored(NamedTuple):
     record: Any
     place: str
     text: str | None
-    """Its start, to show among the mistakes."""
+    """The start of the example's text is kept to show among the mistakes."""
     outputs: Tensor | None
-    """Its logits, which are kept only for the metrics that a config adds."""
+    """The example's logits are kept only for the metrics that a config adds."""
 
 
 class HeadScorer(Scorer[Model, Scored]):
-    """What scoring classes and scoring a number share."""
+    """The base class of the scorers for classes and for a number."""
 
     @abstractmethod
     def _records(self, outputs: Tensor, targets: list[list[str]]) -> Sequence[Any]: ...
@@ -76,7 +76,7 @@ class HeadScorer(Scorer[Model, Scored]):
         return {name: self.compute_metric(metric, predictions, targets) for name, metric in self.added_metrics.items()}
 
     def records(self, examples: list[Example], features: Tensor | None = None) -> list[Scored]:
-        """`features` are the examples', if those are known already."""
+        """Scores each example. If their `features` are known already, only the head is run."""
         predictor, labels = self.predictor, [example.target for example in examples]
         predictor.require_head()
         options = {name: value for name, value in self.chosen.items() if name in predictor.options}
@@ -93,7 +93,7 @@ class HeadScorer(Scorer[Model, Scored]):
         return list(map(Scored, records, (example.place for example in examples), texts, outputs))
 
     def baselines(self, data: EvaluationData, count: int) -> dict[str, Any]:
-        """By name, what each predicts for the `count` examples."""
+        """Returns what each baseline predicts for the `count` examples, by the baseline's name."""
         if data.pretrained and not self.chosen.get("no_baseline"):
             try:
                 return {"linear_probe": self._probe(data, *self._probe_inputs(data, data.pretrained))}
@@ -105,7 +105,7 @@ class HeadScorer(Scorer[Model, Scored]):
     def _probe(self, data: EvaluationData, known: Tensor, targets: Tensor, unseen: Tensor) -> Any: ...
 
     def _probe_inputs(self, data: EvaluationData, name: str) -> tuple[Tensor, Tensor, Tensor]:
-        """The features are those of the model that the run started from, scaled to length 1."""
+        """Gives training features, their targets and test features, from the model that the run started from."""
         own, origin = data.own, open_model(name, self.predictor.task)
         rows, description = probe_rows(own), self.predictor.description
         logger.info(f"Fitting a linear probe on {name}; --no_baseline skips it.")

@@ -32,18 +32,18 @@ class Record(NamedTuple):
     """What scoring needs of one example."""
 
     expected: np.ndarray
-    """The numbers of its classes."""
+    """This holds the numbers of the example's true classes."""
     guess: np.ndarray
-    """The numbers of the predicted classes or, where that is smaller, a bit for every class."""
+    """This holds the numbers of the predicted classes or, where that is smaller, a bit for every class."""
     top: np.ndarray
-    """The numbers of its likeliest classes."""
+    """This holds the numbers of the likeliest classes."""
     loss: float
     confidence: float
-    """The calibrated probability of its surest wrong decision, or 0."""
+    """This is the calibrated probability of the surest wrong decision, or 0 if none is wrong."""
     expected_logit: float
-    """Summed over its classes."""
+    """This is the sum of the logits of the true classes."""
     logits: np.ndarray
-    """For fitting the temperature: all of them or, with very many classes, the mean in each bin of their histogram."""
+    """The temperature is fitted on these: all logits or, with very many classes, the bin means of their histogram."""
     bin_sizes: np.ndarray | None
 
     @property
@@ -57,7 +57,7 @@ def has_top_k(classes: Classes) -> bool:
 
 
 def record_batch(logits: Tensor, targets: Tensor, multilabel: bool, temperature: float = 1.0) -> list[Record]:
-    """From (examples, classes) logits and boolean targets."""
+    """Reduces (examples, classes) logits and boolean targets to one record for each example."""
     # Large temporaries between the records would leave holes in the heap that are never filled.
     if len(logits) > (rows := max(1, _LOGITS_AT_ONCE // logits.shape[1])):
         parts = zip(logits.split(rows), targets.split(rows), strict=True)
@@ -76,23 +76,23 @@ def record_batch(logits: Tensor, targets: Tensor, multilabel: bool, temperature:
 
 
 def class_numbers(decisions: Tensor) -> list[np.ndarray]:
-    """Of each row of (examples, classes) booleans, the places that are True."""
+    """Lists the positions that are True in each row of (examples, classes) booleans."""
     return [np.flatnonzero(row).astype(np.int32) for row in decisions.numpy()]
 
 
 def indicator(rows: Sequence[Sequence[int] | np.ndarray], classes: int) -> sparse.csr_array:
-    """(examples, classes), with a 1 at each of a row's class numbers."""
+    """Builds a sparse (examples, classes) matrix with a 1 at each of a row's class numbers."""
     places, ends = np.concatenate(rows).astype(np.int32), np.cumsum([0, *map(len, rows)])
     return sparse.csr_array((np.ones(len(places), np.int8), places, ends), shape=(len(rows), classes))
 
 
 class _Tally(NamedTuple):
     hits: Tensor
-    """For each class, as are the next two."""
+    """`hits`, `guessed` and `true` hold a count for each class."""
     guessed: Tensor
     true: Tensor
     is_right: np.ndarray
-    """For each example."""
+    """This says of each example whether its prediction is right."""
 
 
 class Scores:
@@ -155,7 +155,7 @@ class Scores:
         return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
     def confusion(self, limit: int = 40) -> tuple[np.ndarray, list[str]] | None:
-        """Counts by true class (rows) and predicted class, with their names. Past `limit`, the rarest classes merge."""
+        """Counts examples by true class (rows) and predicted class. Past `limit` classes, the rarest are merged."""
         if self.classes.multilabel:
             return None
         names, place = self.classes.keys, np.arange(len(self.classes))
@@ -167,7 +167,7 @@ class Scores:
         return np.bincount(cells, minlength=len(names) ** 2).reshape(len(names), -1), names
 
     def mistakes(self, count: int) -> dict[int, dict[str, Any]]:
-        """The most confident ones first, by their place among the records."""
+        """Lists the most confident mistakes first, by their position among the records."""
         ranked = sorted(enumerate(self.records), key=lambda pair: -pair[1].confidence)[:count]
         return {
             row: {
@@ -180,7 +180,7 @@ class Scores:
         }
 
     def temperature(self) -> float:
-        """The divisor of the logits that fits held-out data best (Guo et al., 2017). It changes no decision."""
+        """Fits the divisor of the logits to held-out data (Guo et al., 2017). It changes no decision."""
         records, multilabel = self.records, self.classes.multilabel
         # As in Platt scaling, n examples never justify more certainty than about 1 - 1/n.
         doubt = 2 / (len(records) + 2)
@@ -229,7 +229,7 @@ def _ratio(part: Tensor, whole: Tensor) -> Tensor:
 
 
 def _histograms(logits: Tensor) -> tuple[np.ndarray, np.ndarray]:
-    """Each row's logits in bins of equal width: the bins' means, and their sizes."""
+    """Sorts each row's logits into bins of equal width, and returns the bins' means and sizes."""
     low, high = logits.amin(1, keepdim=True), logits.amax(1, keepdim=True)
     bins = (logits - low).mul_(_BINS / (high - low)).nan_to_num_(0).clamp_(0, _BINS - 1).long()
     empty = logits.new_zeros(len(logits), _BINS)

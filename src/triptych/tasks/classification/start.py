@@ -24,9 +24,9 @@ class ClassifierStart(Start):
     few_shot_preset: ClassVar[str]
     _wants_probe = False
     _features: Tensor | None = None
-    """Those of the training split, by row, if they never change."""
+    """This holds the training split's features by row, if the frozen network never changes them."""
     _held_out: dict[int, Tensor] | None = None
-    """The same for the validation batches so far, by their first row."""
+    """This holds the features of the validation batches so far, by each batch's first row."""
 
     def adapt_weights(self, weights: dict[str, Tensor], origin: ClassifierDescription) -> str:
         module, classes = self.module, self.module.description.classes
@@ -65,8 +65,8 @@ class ClassifierStart(Start):
             facts = {"cross_validated_rmse": (rmse := rmse * classes.scale[1])}
             score = f"an RMSE of {rmse:.4g}"
         else:
-            goes_on = not self._trains_head_alone
-            probe = fit_probe(inputs, targets, classes.multilabel, self.module.class_weights, soft=goes_on)
+            is_fine_tuned = not self._trains_head_alone
+            probe = fit_probe(inputs, targets, classes.multilabel, self.module.class_weights, soft=is_fine_tuned)
             weight, bias = probe.weight, probe.bias
             facts = {"C": probe.strength, "cross_validated_accuracy": probe.accuracy}
             score = f"an accuracy of {probe.accuracy:.1%}"
@@ -102,7 +102,7 @@ class ClassifierStart(Start):
 
     @property
     def _has_plain_network(self) -> bool:
-        """Whether its logits are known to be `head` of `features`."""
+        """Tells whether the network's logits are known to be its `head` applied to its `features`."""
         network, usual = self.module.network, self.module.spec.network_type
         return type(network).forward is usual.forward and isinstance(network.head, nn.Sequential)
 
@@ -126,7 +126,7 @@ class ClassifierStart(Start):
             self._features[rows], self._held_out = features, {}
 
     def _frozen_features(self, data: DataModule[Any, Any], rows: np.ndarray) -> Tensor:
-        """Every rank and every resumption takes the same batches, so that the rounding is the same."""
+        """Computes features in the same batches on every rank and on resuming, so that they round alike."""
         module = self.module
         was_training, place = module.network.training, module.device
         predictor = module.to(module.trainer.strategy.root_device).eval().predictors()[""]

@@ -12,19 +12,19 @@ from triptych.tasks.classification.reader import ClassificationReader
 
 _IMBALANCE = 5
 _FAR_OUT = 20
-"""In interquartile ranges from the median."""
+"""A target this many interquartile ranges from the median is warned of."""
 
 
 def describe_classes(
     reader: ClassificationReader[Any], corpus: Corpus, facts: CorpusFacts
 ) -> tuple[Classes, dict[str, Any]]:
-    """The classes, and what the summary says of them."""
+    """Returns the classes, and what the data's summary says of them."""
     if name := reader.labels.quantity:
         return _describe_quantity(name, reader, corpus)
     labels, multilabel = reader.labels.in_order(), reader.labels.multilabel
     keys = list(map(label_key, labels))
     counts = {split: [found.get(key, 0) for key in keys] for split, found in facts.label_counts.items()}
-    # A carved split has every class that is large enough, so only the data's own can show that one is amiss.
+    # A carved split has every large class, so only a split that came with the data can reveal a missing one.
     held_out = next(
         (split for split in ("test", "validation") if split not in facts.carved and len(corpus.splits[split])), None
     )

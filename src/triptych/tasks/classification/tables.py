@@ -26,11 +26,11 @@ class LabelledTable(NamedTuple):
     table: Table
     inputs: list[str]
     labels: list[str]
-    """One column, or one for each class. A competition's test set has none."""
+    """The labels are in one column, or in one for each class. A competition's test set has none."""
 
 
 class LabelledTables(Reader[Options]):
-    """What training's first table was found to have, the other splits are expected to have too."""
+    """Reads labelled tables, and expects every split to have the columns of the first training table."""
 
     input_role: str
     least_columns = 2
@@ -53,7 +53,7 @@ class LabelledTables(Reader[Options]):
     def _input_columns(self, table: Table) -> list[str]: ...
 
     def _shaped(self, table: Table) -> Table:
-        """With each input in the form that `_input_columns` expects."""
+        """Returns the table with each input in the form that `_input_columns` expects."""
         return table
 
     def _lookahead(self) -> Self:
@@ -75,9 +75,9 @@ class LabelledTables(Reader[Options]):
         else:
             inputs = self._input_columns(table)
             found = LabelledTable(table, inputs, self._label_columns(table, inputs))
-        for label in set(found.labels) & set(found.inputs):
+        if both := set(found.labels) & set(found.inputs):
             raise InputError(
-                f"The column {label!r} cannot be both the {self.input_role} and the label. The columns are "
+                f"The column {min(both)!r} cannot be both the {self.input_role} and the label. The columns are "
                 f"{listing(table.columns)}: choose with --data.{self.input_role}_column and {_OPTION}."
             )
         table.require_values(found.labels, self.reading)
@@ -93,7 +93,7 @@ class LabelledTables(Reader[Options]):
         return [] if self.options.label_column is not None else columns.obvious_columns(table, columns.LABEL)
 
     def _named_labels(self, table: Table) -> list[str]:
-        """Those that an option, a name or training settles."""
+        """Returns the label columns if an option, an obvious name or the training data settles them."""
         if (chosen := self._chosen("label_column", table)) is not None:
             return columns.chosen_columns(table, chosen, _OPTION)
         familiar = self._first.labels if self._first else self.known.keys if self.known else []
@@ -121,7 +121,7 @@ class LabelledTables(Reader[Options]):
         elif len(likely := likely or quantities or targets) != 1:
             raise columns.unclear(table, "label", _OPTION, list(dict.fromkeys([*likely, *quantities])))
         rivals = [name for name in targets if name not in likely]
-        # Two flags may as well be a label and a feature.
+        # Two columns of 0 and 1 may be two labels, or a label and a feature.
         if not self.is_closed and (rivals or len(likely) == 2):
             choices = " or ".join(f"{_OPTION} {as_typed(table, [name])}" for name in [*likely, *rivals][:4])
             several = f", or {_OPTION} {as_typed(table, likely)} for several labels an example" if likely[1:] else ""
@@ -153,7 +153,7 @@ class LabelledTables(Reader[Options]):
 
 
 def _may_be_target(column: Profile) -> bool:
-    """Whether it holds numbers that are no ids. Whole ones are ids if they have no name, or if they only rise."""
+    """Tells whether a column holds numbers that are not ids. Whole numbers are ids if they are unnamed or only rise."""
     values = list(column.values)
     if len(values) < 3 or 10 * sum(map(is_number, values)) <= 9 * len(values) or _ID.search(column.name.lower()):
         return False

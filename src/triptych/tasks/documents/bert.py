@@ -52,7 +52,7 @@ _BERT_SIZES = {
 }
 _DISTILBERT_SIZES = {"width": "dim", "heads": "n_heads", "layers": "n_layers", "feedforward": "hidden_dim"}
 _EPSILON = 1e-12
-_OF_PRETRAINING = r"cls\.(predictions|seq_relationship)\..*|vocab_(transform|layer_norm|projector)\..*|lm_head\..*"
+_PRETRAINING_HEADS = r"cls\.(predictions|seq_relationship)\..*|vocab_(transform|layer_norm|projector)\..*|lm_head\..*"
 
 
 def _skipped_positions(kind: str, pad: int) -> int:
@@ -94,7 +94,7 @@ def _convert(kind: str, weights: Weights, config: DocumentClassifierConfig, data
         weights.pair(POSITIONS, positions)
         block, blocks, head = _DISTILBERT_BLOCK, "transformer.layer", ("pre_classifier", "classifier")
     else:
-        # The first segment's vector is part of every position's, and the second is kept as its difference from that.
+        # Here the first segment's vector is added to every position's, and the second is stored relative to it.
         count = 1 + bool(config.segments)
         weights.link(
             [POSITIONS, SEGMENT][:count],
@@ -113,7 +113,7 @@ def _convert(kind: str, weights: Weights, config: DocumentClassifierConfig, data
         weights.move({"head.hidden": head[0]})
     if data.classes:
         weights.move({"head.output": head[1]})
-    weights.drop(rf"embeddings\.position_ids|pooler\.dense\..*|{_OF_PRETRAINING}")
+    weights.drop(rf"embeddings\.position_ids|pooler\.dense\..*|{_PRETRAINING_HEADS}")
 
 
 def _publish(kind: str, draft: Draft) -> dict[str, Any]:

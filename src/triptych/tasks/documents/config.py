@@ -21,9 +21,9 @@ class DocumentClassifierConfig(TextModelConfig):
     global_cls: bool = True
     """Whether the CLS token has no position, and sees and is seen past any window."""
     head_norm: bool | Literal["last"] = True
-    """Normalise that vector before the head's hidden layer or, with last, after its activation."""
+    """Normalise the pooled vector before the head's hidden layer or, with last, after its activation."""
     head_activation: Literal["tanh", "relu", "gelu"] = "tanh"
-    """Of the head's hidden layer."""
+    """The activation of the head's hidden layer."""
     bigram_buckets: int = 0
     """Rows in a hashed table of token pairs, such as 262144, whose vectors are added to the tokens'."""
     embedding_offset: float = 0.0

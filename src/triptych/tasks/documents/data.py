@@ -35,7 +35,7 @@ NEWSGROUPS = "sklearn:20newsgroups"
 
 
 def newsgroups_source() -> Source:
-    """20 Newsgroups, split by date and with its headers, as published scores use it."""
+    """Opens 20 Newsgroups, split by date and with its headers, as published scores use it."""
     return Source({split: [_newsgroups_table(split)] for split in ("train", "test")}, [NEWSGROUPS])
 
 
@@ -57,7 +57,7 @@ def _newsgroups_table(split: str) -> Table:
 class DocumentReader(ClassificationReader[DocumentOptions]):
     input_role = "text"
     reads_pairs: bool | None = None
-    """None until the model or the first table has settled it."""
+    """It is None until the model or the first table has settled it."""
 
     @cached_property
     def source(self) -> Source:
@@ -74,7 +74,7 @@ class DocumentReader(ClassificationReader[DocumentOptions]):
         return reader
 
     def _input_columns(self, table: Table) -> list[str]:
-        """The last is the second text, if it `reads_pairs`."""
+        """Chooses the text columns. If the model reads pairs, the last one holds the second text."""
         chosen, second = (self._chosen(name, table) for name in ("text_column", "pair_column"))
         may_pair = self.reads_pairs is not False and self.options.detect_layout
         if may_pair and chosen is None and second is None and (pair := columns.obvious_pair(table)):
@@ -208,7 +208,7 @@ class DocumentData(TextDataModule[DocumentOptions, DocumentDescription]):
             require(description.room >= 4, "data.max_length leaves no room for both texts of a pair.")
             texts = (side for text in texts for side in text.split("\t"))
         if prompt := description.template.prompt:
-            step = 2 if description.pair_column else 1  # A pair's second text gets none.
+            step = 2 if description.pair_column else 1  # A pair's second text gets no prompt.
             texts = (text if number % step else prompt + text for number, text in enumerate(texts))
         encoded = encode_column(tokenizer, texts, "texts", reader.report.warn)
         if description.pair_column:

@@ -19,9 +19,9 @@ from triptych.tasks.classification.classes import ClassifierDescription
 from triptych.tasks.documents.config import DocumentClassifierConfig, LongDocuments
 
 _ROW_WIDTH = 8
-"""Narrow, since the optimiser passes over the whole table at every step."""
+"""The table of bigrams is narrow, since the optimiser passes over all of it at every step."""
 _HASH_PRIME = 1_000_003
-"""Stored models depend on it."""
+"""Stored models depend on this value, so it must never change."""
 SEGMENT = "embedding_segment"
 _HEAD_ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "gelu": nn.GELU}
 VECTOR_ACTIVATIONS = {kind.__name__: kind for kind in (nn.Identity, nn.Tanh, nn.ReLU, nn.GELU, nn.SiLU, nn.Sigmoid)}
@@ -57,9 +57,9 @@ class DocumentDescription(TextDescription, ClassifierDescription):
     long_documents: LongDocuments
     text_columns: list[str]
     pair_column: str | None = None
-    """Set if each input is a pair of texts."""
+    """It is set if each input is a pair of texts."""
     vector_steps: tuple[VectorStep, ...] = ()
-    """They make a published model's embeddings. In fine-tuning, the head takes their place."""
+    """These steps make a published model's embeddings. In fine-tuning, the head takes their place."""
 
     @property
     def input_columns(self) -> list[str]:
@@ -67,7 +67,7 @@ class DocumentDescription(TextDescription, ClassifierDescription):
 
     @property
     def may_read_pairs(self) -> bool:
-        """A published model does not say whether it was trained on them."""
+        """A published model does not say whether it was trained on pairs, so it may be given them."""
         return bool(self.pair_column) or (self.control.frame_documents and not self.classes.examples)
 
     def batch(self, documents: Sequence[Tokens]) -> Tensor:
@@ -129,13 +129,13 @@ class DocumentClassifier(nn.Module):
         )
 
     def forward(self, tokens: Tensor, noise: Tensor | None = None) -> Tensor:
-        """Padded (batch, tokens) ids → (batch, classes) logits."""
+        """Takes padded (batch, tokens) ids, and gives (batch, classes) logits."""
         return self.head(self.features(tokens, noise))
 
     def features(self, tokens: Tensor, noise: Tensor | None = None) -> Tensor:
-        """Padded (batch, tokens) ids → (batch, width).
+        """Takes padded (batch, tokens) ids, and gives (batch, width) features.
 
-        `noise` is added to the embeddings, that of CLS included, in units of the norm of all of a document's.
+        `noise` is added to the embeddings, CLS included. It is scaled by the norm of all the document's embeddings.
         """
         if self.adds_cls:
             tokens = F.pad(tokens, (1, 0), value=self.control.start)
@@ -157,7 +157,7 @@ class DocumentClassifier(nn.Module):
         return (x * real[..., None]).sum(1) / real.sum(1, keepdim=True).clamp(min=1)
 
     def _in_second_segment(self, tokens: Tensor) -> Tensor:
-        """A row is a pair if more follows its first text than the tokens that close every input."""
+        """Marks the tokens of each pair's second text. A row is a pair if more than closing tokens follow its first."""
         template, real = self.template, (tokens != self.control.pad).long()
         if template.second_segment is None:
             return torch.zeros_like(tokens, dtype=torch.bool)

@@ -77,7 +77,7 @@ def _convert(weights: Weights, config: DocumentClassifierConfig, data: DocumentD
     weights.move(norms, bias=core.norm_bias)
     if data.classes:
         weights.move({"head.output": "classifier"})
-    weights.drop(r"decoder\.(weight|bias)")  # Of pre-training.
+    weights.drop(r"decoder\.(weight|bias)")  # Only pre-training uses this head.
 
 
 def _publish(draft: Draft) -> dict[str, Any]:

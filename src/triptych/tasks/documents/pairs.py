@@ -13,12 +13,12 @@ from triptych.nn.tokens import ControlTokens, Tokens
 class Pair(str):
     @classmethod
     def of(cls, cells: Sequence[Any]) -> "Pair":
-        """The last cell is the second text."""
+        """Joins cells into a pair. The last cell is the second text, and the others make the first."""
         return cls("\t".join(join_fields(side).replace("\t", " ") for side in (cells[:-1], cells[-1:])))
 
 
 def separators(control: ControlTokens) -> tuple[int, ...]:
-    """The first is always the end token."""
+    """Gives the tokens that stand between a pair's two texts. The first is always the end token."""
     found = control.template.between if control.template else (control.end,) * control.separators
     require(
         found,
@@ -33,7 +33,7 @@ def joined(first: Iterable[int], second: Iterable[int], control: ControlTokens) 
 
 
 def kept_places(tokens: Tokens, room: int, control: ControlTokens) -> np.ndarray:
-    """The places that stay when a pair is cut to `room` tokens. The longer text is cut first, as in transformers."""
+    """Gives the positions that stay when a pair is cut to `room`. The longer text is cut first, as in transformers."""
     middle, between = int(np.flatnonzero(np.asarray(tokens) == control.end)[0]), len(separators(control))
     start, room = middle + between, room - between
     sizes = middle, len(tokens) - start

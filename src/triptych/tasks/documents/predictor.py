@@ -29,7 +29,7 @@ from triptych.tasks.documents.pairs import Pair, joined, kept_places, separators
 logger = logging.getLogger(__name__)
 
 
-class _Start(list[int]):
+class _TruncatedTokens(list[int]):
     """The tokens that truncation keeps of a long document, with its text for the modes that read further."""
 
     def __init__(self, tokens: list[int], text: str) -> None:
@@ -93,17 +93,17 @@ class DocumentPredictor(Classifier[DocumentClassifierConfig, DocumentDescription
         def tokens(text: str, sides: list[str]) -> list[int]:
             if sides[1:]:
                 return joined(next(encoded), next(encoded), self.description.control)
-            return next(encoded) if len(sides[0]) == len(text) else _Start(next(encoded), text)
+            return next(encoded) if len(sides[0]) == len(text) else _TruncatedTokens(next(encoded), text)
 
         return list(map(tokens, (sides[0] for sides in whole), starts))
 
     def _sides(self, text: str) -> list[str]:
-        """The one text or the two, behind the model's prompt. A blank text stays blank."""
+        """Returns the text, or both texts of a pair, behind the model's prompt. A blank text stays blank."""
         first, *second = text.split("\t") if isinstance(text, Pair) else [text]
         return [text and self.description.template.prompt + first, *second]
 
     def embed(self, inputs: Iterable[Any], *, batch_size: int = BATCH_SIZE, **options: Any) -> Tensor:
-        """A sentence-transformers model gives the vectors that it gives there."""
+        """Embeds texts. A sentence-transformers model gives the same vectors as in that library."""
         vectors = super().embed(inputs, batch_size=batch_size, **options)
         if not self.description.vector_steps:
             return vectors
@@ -111,7 +111,7 @@ class DocumentPredictor(Classifier[DocumentClassifierConfig, DocumentDescription
             return self.network.pool(vectors.to(self.device)).cpu()
 
     def needed_text(self, text: str, mode: str) -> str:
-        """As much of a document as gives the same `windows`."""
+        """Cuts off the part of a document that the model will not read, so that it need not be tokenised."""
         size = self.description.room
         if mode == "truncate" and self.description.template.keeps_end:
             return self.tokenizer.shorten(text, tail=size)
@@ -137,8 +137,8 @@ class DocumentPredictor(Classifier[DocumentClassifierConfig, DocumentDescription
         return torch.stack([group.mean(0) for group in torch.stack(vectors).split(list(map(len, windows)))])
 
     def windows(self, tokens: Tokens, mode: str) -> Sequence[Tokens]:
-        """The runs of tokens that the network is given for a document."""
-        if isinstance(tokens, _Start) and mode != "truncate":
+        """Gives the runs of tokens that the network is given for a document."""
+        if isinstance(tokens, _TruncatedTokens) and mode != "truncate":
             (tokens,) = self.tokenizer.encode([self.needed_text(tokens.text, mode)])
         size, control = self.description.room, self.description.control
         if len(tokens) <= size or control.end not in tokens:
@@ -167,7 +167,7 @@ class DocumentPredictor(Classifier[DocumentClassifierConfig, DocumentDescription
         return [self.description.template.cut(tokens, size)]
 
     def text_of(self, item: object, number: int = 1) -> str:
-        """A `Pair` if it is one."""
+        """Returns an input's text, as a `Pair` if the input holds two texts."""
         data = self.description
         if isinstance(item, Mapping):
             names = data.input_columns or ["text"]

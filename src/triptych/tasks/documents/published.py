@@ -20,9 +20,9 @@ from triptych.tasks.documents.model import SEGMENT, DocumentDescription
 from triptych.tasks.documents.sentences import SentenceSettings
 
 _UNFRAMED = "triptych_unframed"
-"""Marks a tokenizer that does not put both a start and an end token around a text."""
+"""This key of config.json marks a tokenizer that does not put both a start and an end token around a text."""
 MEAN_BLOCK = "triptych_mean_block"
-"""Marks a model whose last block only takes the mean."""
+"""This key of config.json marks a model whose last block only takes the mean."""
 _SMALL, _HEAVY = 2.0**-12, 2.0**24
 _PROMPT = "triptych_prompt"
 
@@ -30,7 +30,7 @@ _PROMPT = "triptych_prompt"
 def describe_documents(
     model: Published, sentences: SentenceSettings, positions: int, pad: int | None = None
 ) -> tuple[DocumentDescription, Tokenizer]:
-    """`pad` is given for a model that counts its `positions` from that id."""
+    """Reads a published encoder's description and tokenizer. `pad` is given if positions count from that id."""
     require(
         not model.config.get(_UNFRAMED) or model.name == DRAFT,
         f"{model.name} was exported for transformers from a model with its own vocabulary: open its run instead.",
@@ -43,7 +43,7 @@ def describe_documents(
     if prompt and not sentences.pools_prompt:
         unpooled = len(template.before) + len(tokenizer.encode([prompt])[0]) + max(0, len(template.after) - 1)
     vocabulary = replace(vocabulary, template=replace(template, prompt=prompt, unpooled=unpooled))
-    # Padding is told by its id, so that must be one which no input holds.
+    # The model recognises padding by its id, so that must be an id which no input holds.
     choices = [roles.get("pad"), *map(tokenizer.find, ("[PAD]", "<pad>")), *roles.values()] if pad is None else [pad]
     free = [own for own in choices if own is not None and own not in {*template.tokens, roles.get("unk")}]
     require(free, f"{model.name}: its tokenizer has no pad_token that is used for nothing else.")
@@ -136,7 +136,8 @@ def pool_in_a_block(draft: Draft) -> dict[str, Any]:
 def undo_mean_block(weights: Reading, names: Mapping[str, str], last: str, added: str) -> None:
     """Takes the block of `pool_in_a_block` out again, since no training would leave it working.
 
-    `names` are a block's published ones, `last` is our prefix of the block before it, and `added` is its own.
+    `names` maps a block's parts to their published names. `added` is the published prefix of that block, and `last`
+    is our prefix of the block before it.
     """
     norm, value = (added + names[part] for part in ("feedforward.norm", "self_attention.sublayer.value"))
 

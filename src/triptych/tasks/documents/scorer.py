@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 _FEW_CLASSES, _MOST_NUMBERS, _ROWS_AT_ONCE = 100, 50_000_000, 4096
 
 
-class _OnDocuments(HeadScorer[DocumentPredictor]):
+class _DocumentBaselines(HeadScorer[DocumentPredictor]):
     options = ("long_documents", "no_baseline")
 
     def baselines(self, data: EvaluationData, count: int) -> dict[str, Any]:
@@ -44,11 +44,11 @@ class _OnDocuments(HeadScorer[DocumentPredictor]):
         return baselines
 
 
-class DocumentRegressionScorer(_OnDocuments, RegressionScorer[DocumentPredictor]):
+class DocumentRegressionScorer(_DocumentBaselines, RegressionScorer[DocumentPredictor]):
     pass
 
 
-class DocumentScorer(_OnDocuments, ClassificationScorer[DocumentPredictor]):
+class DocumentScorer(_DocumentBaselines, ClassificationScorer[DocumentPredictor]):
     @classmethod
     def suited_to(cls, description: DocumentDescription) -> type[HeadScorer[DocumentPredictor]]:
         return DocumentRegressionScorer if description.classes.scale else cls
@@ -62,7 +62,7 @@ def tfidf_linear(
     *,
     spaced: bool = True,
 ) -> Any:
-    """A linear SVM, or ridge regression, on TF-IDF of 1- and 2-grams of words or, if not `spaced`, of characters."""
+    """Fits a linear SVM or ridge regression on TF-IDF 1- and 2-grams: of words if `spaced`, else of characters."""
     # Importing scikit-learn takes a second, and training never needs it.
     from sklearn.feature_extraction.text import TfidfVectorizer
     from sklearn.linear_model import Ridge

@@ -15,8 +15,8 @@ from triptych.tasks.documents.model import VECTOR_ACTIVATIONS, VectorStep
 
 _MODEL_FILE = "config_sentence_transformers.json"
 _ENCODER_FILES = [f"sentence_{kind}_config.json" for kind in ("bert", "roberta", "distilbert", "xlm-roberta")]
-_OF_NO_EFFECT = ("modality_config", "module_output_name", "unpad_inputs", "backend", "trust_remote_code")
-_ON_THE_VECTOR = dict.fromkeys(["module_input_name", "module_output_name"], "sentence_embedding")
+_IGNORED_OPTIONS = ("modality_config", "module_output_name", "unpad_inputs", "backend", "trust_remote_code")
+_POOLED_VECTOR_OPTIONS = dict.fromkeys(["module_input_name", "module_output_name"], "sentence_embedding")
 
 
 @dataclass(frozen=True)
@@ -30,15 +30,15 @@ class SentenceSettings:
 
 
 def read_sentence_settings(model: Published) -> SentenceSettings:
-    """A classifier's folder may hold those of the encoder that it was made from, which no longer apply."""
+    """Reads a model's settings. A classifier's folder may hold those of its original encoder, which are ignored."""
     kind = model.read(_MODEL_FILE).get("model_type") or "SentenceTransformer"
     if model.is_classifier and kind != "CrossEncoder":
         return SentenceSettings()
     model.require_options({"model_type": "CrossEncoder" if model.is_classifier else "SentenceTransformer"}, _MODEL_FILE)
     settings, modules = replace(_encoder_settings(model), prompt=_prompt(model)), _modules(model)
     if model.is_classifier:
-        for name, _ in modules[1:]:
-            model.refuse(MODULES_FILE, f"has a {name} module after a classifier")
+        if len(modules) > 1:
+            model.refuse(MODULES_FILE, f"has a {modules[1][0]} module after a classifier")
         return settings
     file = f"{modules[1][1]}/config.json" if modules else POOLING_FILE
     if not (options := model.read(file)):
@@ -58,7 +58,7 @@ def read_sentence_settings(model: Published) -> SentenceSettings:
 
 
 def step_weights(model: Published) -> dict[str, Tensor]:
-    """Those of the modules after the pooling, under their names in a DocumentClassifier."""
+    """Reads the weights of the modules after the pooling, under their names in a DocumentClassifier."""
     steps = [(name, path) for name, path in _modules(model)[2:] if name != "Dropout" and not model.is_classifier]
     weights: dict[str, Tensor] = {}
     for number, (name, path) in enumerate(steps):
@@ -72,7 +72,7 @@ def step_weights(model: Published) -> dict[str, Tensor]:
 
 
 def _modules(model: Published) -> list[tuple[str, str]]:
-    """The class and the folder of each, in order."""
+    """Lists the class and the folder of each sentence-transformers module, in order."""
     modules = []
     for module in model.read(MODULES_FILE):
         is_theirs = module["type"].startswith("sentence_transformers.")
@@ -95,7 +95,7 @@ def _encoder_settings(model: Published) -> SentenceSettings:
     length = options.pop("model_max_length", length)
     task = "sequence-classification" if model.is_classifier else "feature-extraction"
     for option, value in options.items():
-        if option not in _OF_NO_EFFECT and value not in (None, {}) and (option, value) != ("transformer_task", task):
+        if option not in _IGNORED_OPTIONS and value not in (None, {}) and (option, value) != ("transformer_task", task):
             model.refuse(file, f"sets {option} to {value!r}")
     if "message" in options.get("modality_config", ()):
         model.refuse(file, "has a modality_config that reads texts through a chat template")
@@ -117,7 +117,7 @@ def _step(model: Published, name: str, path: str) -> VectorStep:
     file = f"{path}/config.json"
     if name not in ("Normalize", "Dense", "LayerNorm"):
         model.refuse(MODULES_FILE, f"has a {name} module")
-    model.require_options(_ON_THE_VECTOR | {"use_residual": False}, file)
+    model.require_options(_POOLED_VECTOR_OPTIONS | {"use_residual": False}, file)
     if name == "Normalize":
         return VectorStep("normalise")
     require(options := model.read(file), f"{model.name} has no {file}, which describes its {name} module.")

@@ -13,14 +13,14 @@ from triptych.tasks.images.pixels import ImageFormat, open_original, to_pixels
 
 
 def crop_originals(originals: Iterable[bytes], image: ImageFormat, least_area: float) -> Tensor:
-    """Image files of any shape → a random part of each, as uint8 (batch, channels, size, size)."""
+    """Crops a random part from each image file, and gives uint8 (batch, channels, size, size)."""
     interpolation = v2.InterpolationMode("bilinear" if image.resize.startswith("bilinear") else "bicubic")
     crop = v2.RandomResizedCrop(image.size, scale=(least_area, 1.0), interpolation=interpolation)
     return torch.from_numpy(np.stack([to_pixels(crop(open_original(file, image.channels))) for file in originals]))
 
 
 def augment(pixels: Tensor, targets: Tensor, image: ImageFormat, options: Augmentation) -> tuple[Tensor, Tensor]:
-    """uint8 (batch, channels, size, size) and (batch, classes) → normalised images, and targets mixed to match."""
+    """Augments and normalises uint8 images. With mixup or CutMix, the (batch, classes) targets are mixed too."""
     if options.crop_scale < 1:
         pixels = _each(v2.RandomResizedCrop(image.size, scale=(options.crop_scale, 1.0)), pixels)
     if options.crop_padding:

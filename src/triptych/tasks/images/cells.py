@@ -19,7 +19,7 @@ _NO_SPLIT = "none"
 
 
 class ImageCells:
-    """A path starts from the table's folder. What is not there is sought below it, with or without its suffix."""
+    """Finds the images of a table. A path starts from its folder, or is sought below it, with or without a suffix."""
 
     def __init__(self, table: Table) -> None:
         self.table = table
@@ -41,7 +41,7 @@ class ImageCells:
         return found[0] if found else path
 
     def column(self, option: str) -> str:
-        """The obvious one, or the one whose cells are images or name them."""
+        """Chooses the column with an obvious name, or else the one whose cells are images or name them."""
         if columns.obvious_columns(self.table, columns.IMAGE):
             return columns.choose_column(self.table, None, columns.IMAGE, option)
         rows = self.table.sample()
@@ -69,7 +69,7 @@ class ImageCells:
 
     @cached_property
     def _files(self) -> dict[str, list[Path]]:
-        """By their names, with and without the suffix."""
+        """Indexes the images below the table's folder by their names, with and without the suffix."""
         found = defaultdict(list)
         for file in _images_below(self.table.folder, _DEEPEST_SEARCH):
             found[file.name].append(file)
@@ -87,7 +87,7 @@ class ImageCells:
 
     @cached_property
     def _split(self) -> str | None:
-        """If the splits' folders use the same names, as in `train/1.jpg` and `test/1.jpg`, the one that is meant."""
+        """Names the split that the table means, if splits share file names, as `train/1.jpg` and `test/1.jpg` do."""
         if all(len(set(map(self._split_of, files))) == 1 for files in self._files.values() if files[1:]):
             return None
         name = Path(self.table.name).name

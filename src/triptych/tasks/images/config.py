@@ -20,9 +20,9 @@ class VisionTransformerConfig(ModelConfig):
     stem_depth: int = 1
     """Residual convolutions that follow each pooling of the convolutional stem."""
     stem_full_resolution: bool = False
-    """One more convolution before that stem's first pooling, which keeps fine texture."""
+    """Add one more convolution before the convolutional stem's first pooling, to keep fine texture."""
     stem_whitening: bool = False
-    """Start that stem with fixed filters that whiten the training images' patches. Short runs learn faster."""
+    """Start the convolutional stem with fixed filters that whiten the images' patches. Short runs learn faster."""
     registers: int = 0
     """Learned tokens that attention can use as scratch space, and that the head never reads."""
     pooling: Literal["cls", "mean", "attention", "cls_and_mean"] = "cls"

@@ -55,7 +55,7 @@ class ImageData(DataModule[ImageOptions, ImageDescription]):
     @property
     def useful_workers(self) -> int:
         changes = self.options.augmentation
-        if changes.crop_scale < 1 or changes.randaugment or changes.erasing:  # These go image by image.
+        if changes.crop_scale < 1 or changes.randaugment or changes.erasing:  # These are slow: they go image by image.
             return 16
         return 4 if self.description.image.size >= _LARGE_SIZE else super().useful_workers
 

@@ -18,7 +18,7 @@ from triptych.tasks.images.config import VisionTransformerConfig
 from triptych.tasks.images.pixels import ImageFormat
 
 _NOISE_FLOOR = 5e-4
-"""Added to each variance, so that whitening does not blow up a direction which holds only noise."""
+"""This is added to each variance, so that whitening does not blow up a direction which holds only noise."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,7 +26,7 @@ class ImageDescription(ClassifierDescription):
     image: ImageFormat
     image_column: str | None
     trained_with_flips: bool | None = None
-    """None where that is not recorded, as for a published model."""
+    """It is None where that is not recorded, as for a published model."""
 
     @property
     def input_columns(self) -> list[str]:
@@ -63,7 +63,7 @@ class ResidualConvolution(nn.Sequential):
 
 
 class Whitening(nn.Module):
-    """The principal components of 2 by 2 patches at unit variance, with both signs, through a GELU (Jordan, 2024)."""
+    """Projects 2 by 2 patches on their whitened principal components, with both signs, then a GELU (Jordan, 2024)."""
 
     filters: Tensor
 
@@ -119,7 +119,7 @@ class ConvolutionalStem(nn.Sequential):
         return super().forward(images.clone(memory_format=torch.channels_last))
 
     def hidden_matrices(self) -> list[Tensor]:
-        """Muon trains these: all but the one that reads the pixels."""
+        """Lists the weights that Muon trains: every convolution but the one that reads the pixels."""
         return [layer.weight for layer in self.modules() if isinstance(layer, nn.Conv2d) and layer is not self[0]]
 
 
@@ -136,7 +136,7 @@ def _prime_factors(number: int) -> list[int]:
 
 
 class ImageEmbedding(nn.Module):
-    """Patches with their positions, behind `leading` learned tokens: CLS and registers."""
+    """Embeds patches with their positions, behind `leading` learned tokens: CLS and registers."""
 
     def __init__(self, core: CoreConfig, patches: nn.Module, grid: tuple[int, int], leading: int) -> None:
         """`patches` turns images into (batch, width, *grid)."""
@@ -148,7 +148,7 @@ class ImageEmbedding(nn.Module):
         self.leading = nn.Parameter(torch.randn(1, leading, core.width) * 0.02) if leading else None
 
     def forward(self, images: Tensor) -> Tensor:
-        """(batch, channels, size, size) → (batch, tokens, width)."""
+        """Takes (batch, channels, size, size) images, and gives (batch, tokens, width) vectors."""
         x = self.positions(self.patches(images).flatten(2).transpose(1, 2))
         return x if self.leading is None else torch.cat([self.leading.expand(x.shape[0], -1, -1), x], dim=1)
 
@@ -190,11 +190,11 @@ class VisionTransformer(nn.Module):
         self.head = nn.Sequential(OrderedDict(output=output))
 
     def forward(self, images: Tensor) -> Tensor:
-        """Normalised (batch, channels, size, size) → (batch, classes) logits."""
+        """Takes normalised (batch, channels, size, size) images, and gives (batch, classes) logits."""
         return self.head(self.features(images))
 
     def features(self, images: Tensor) -> Tensor:
-        """Normalised (batch, channels, size, size) → (batch, width)."""
+        """Takes normalised (batch, channels, size, size) images, and gives (batch, width) features."""
         visibility = self.embedding.visibility
         is_cls_alone = self.has_cls and not self._has_both
         x = self.encoder(self.embedding(images), visibility, outputs=1 if is_cls_alone else None)
@@ -206,6 +206,6 @@ class VisionTransformer(nn.Module):
 
 
 def resized_grid(table: Tensor, side: int) -> Tensor:
-    """A square grid's position vectors, interpolated to another side (Dosovitskiy et al., 2021)."""
+    """Interpolates a square grid's position vectors to a grid of another side (Dosovitskiy et al., 2021)."""
     grid = table.unflatten(0, (math.isqrt(len(table)), -1)).permute(2, 0, 1)[None]
     return F.interpolate(grid, size=side, mode="bicubic")[0].flatten(1).T.contiguous()

@@ -23,7 +23,7 @@ _PLANES_ARE_SMOOTHER = 0.8
 
 
 def with_pictures(table: Table, label: columns.Choice = None, reading: Reading | None = None) -> Table:
-    """The table with an image file's bytes in place of each row's numbers, if it has such."""
+    """Returns the table with an image file's bytes in place of each row's pixel values, if its rows hold those."""
     if names := _pixel_columns(table, label):
         kind = "a column for each pixel"
     else:
@@ -96,7 +96,7 @@ def _pixel_columns(table: Table, label: columns.Choice) -> list[str]:
 
 
 def _encoder(sample: list[np.ndarray], name: str, reading: Reading) -> Callable[[np.ndarray], bytes]:
-    """The first images settle the scale of all, and whether flat colours come pixel by pixel or plane by plane."""
+    """Gives a function from pixel values to a TIFF file. The first images settle the scale and the order of colours."""
     low, high = min((a.min() for a in sample), default=0), max((a.max() for a in sample), default=0)
     is_eight_bit = reading.settle("eight_bit", bool(low >= 0 and high <= 255))
     factor = 255 if is_eight_bit and high <= 1 else 1
@@ -121,7 +121,7 @@ def _encoder(sample: list[np.ndarray], name: str, reading: Reading) -> Callable[
 
 
 def _shaped(array: np.ndarray, in_planes: bool) -> np.ndarray:
-    """(height, width), or (height, width, channels)."""
+    """Reshapes pixel values to (height, width), or to (height, width, channels)."""
     if array.ndim < 2:
         channels = 1 if math.isqrt(array.size) ** 2 == array.size else 3
         side = math.isqrt(array.size // channels)

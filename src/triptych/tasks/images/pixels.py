@@ -22,13 +22,13 @@ if TYPE_CHECKING:  # The processes that decode images start faster without torch
     from torch import Tensor
 
 MAX_PIXELS = 250_000_000
-# Named so that Pillow never tries a format that starts another program, as EPS does.
+# The formats are listed so that Pillow never tries one that starts another program, as EPS does.
 _FORMATS = ["PNG", "JPEG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF", "HEIF"]
 _GREY_MODES = frozenset({"1", "L", "LA", "I", "I;16", "I;16B", "I;16L", "F"})
 _PIXELS_AT_ONCE, _LONGEST_ASPECT = 1 << 22, 100
 _START_OF_SCAN = b"\xff\xda"
 _ORIGINAL_SIDES = 4
-"""With a shorter side of this many times the model's, a crop of 8% of the area is hardly ever enlarged."""
+"""A kept original's shorter side is at most this many times the model's, so small crops are rarely enlarged."""
 
 # Pillow warns above this value and refuses above twice it, before decoding anything.
 Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2
@@ -38,9 +38,9 @@ Resize = Literal["quick", "bilinear", "bicubic", "bilinear_then_crop", "bicubic_
 """quick is bicubic, from a large JPEG decoded at a fraction of its size. The others are a pretrained model's, and the
 last two take a centre crop in the two steps, and with the rounding, of transformers."""
 ValueRange = tuple[float, float]
-"""The values of a 16-bit, 32-bit or floating-point image that become black and white."""
+"""These two values of a 16-bit, 32-bit or floating-point image become black and white."""
 Box = tuple[float, float, float, float]
-"""Left, top, right and bottom, in pixels."""
+"""A box gives its left, top, right and bottom edge, in pixels."""
 
 
 class NamedImage(NamedTuple):
@@ -59,16 +59,16 @@ class ImageFormat:
     deviation: tuple[float, ...]
     resize: Resize = "quick"
     value_range: ValueRange | None = None
-    """None if the model was not trained with one. Each deep image then gets the usual range of its type."""
+    """It is None if the model was trained without one. An image of over 8 bits then gets its type's usual range."""
     center_crop: float | None = None
-    """The share of an image's shorter side that the square is cut from. None squashes the whole image into it."""
+    """The square is cut from this share of an image's shorter side. None squashes the whole image into it."""
 
     @property
     def channels(self) -> int:
         return len(self.mean)
 
     def normalise(self, pixels: "Tensor") -> "Tensor":
-        """uint8 (batch, channels, size, size) → the floats that the model takes."""
+        """Converts uint8 (batch, channels, size, size) pixels to the floats that the model takes."""
         x = pixels.float() / 255
         return (x - x.new_tensor(self.mean)[:, None, None]) / x.new_tensor(self.deviation)[:, None, None]
 
@@ -78,17 +78,17 @@ class Measures(NamedTuple):
     height: int
     channels: int
     extremes: ValueRange | None
-    """The lowest and highest value, if the image has more than 8 bits."""
+    """These are the lowest and highest value, if the image has more than 8 bits."""
 
 
 def measure(source: ImageSource) -> Measures:
-    """Of an 8-bit image, only the header is read."""
+    """Measures an image's size, channels and extreme values. For an 8-bit image it reads only the header."""
     with _opened(source) as image:
         return Measures(*image.size, 1 if image.mode in _GREY_MODES else 3, _extremes(image))
 
 
 def fitting_range(extremes: Sequence[ValueRange]) -> ValueRange:
-    """One range for a set of images, so that a brighter image stays brighter.
+    """Chooses one range of values for a set of images, so that a brighter image stays brighter.
 
     It starts at 0 and ends at 1, 255 or 65,535, unless that would clip values or waste half of the grey levels.
     """
@@ -106,7 +106,7 @@ def load_pixels(
     value_range: ValueRange | Literal["own"] | None = "own",
     center_crop: float | None = None,
 ) -> np.ndarray:
-    """uint8 (channels, size, size): upright, transparency on white, and resized whole unless there is a `center_crop`.
+    """Loads uint8 (channels, size, size) pixels: upright, on white, and resized whole or cut by `center_crop`.
 
     `value_range` is a model's, as in ImageFormat. Without a model, an image gets the range that fits it alone.
     """
@@ -124,7 +124,7 @@ def load_pixels(
 
 
 def keep_original(source: ImageSource, size: int, channels: int, value_range: ValueRange | None) -> bytes:
-    """A JPEG or PNG file to take random crops from: upright, in its own shape, and reduced only if it is very large."""
+    """Gives a JPEG or PNG file to crop from at random. It is upright, keeps its shape, and is reduced if very large."""
     side = _ORIGINAL_SIDES * size
     with _opened(source) as image:
         kind = None if image is source else image.format
@@ -144,10 +144,10 @@ def keep_original(source: ImageSource, size: int, channels: int, value_range: Va
 
 
 def content_digest(source: ImageSource) -> int:
-    """A hash of the picture that neither its tags, its file's compression nor any setting changes."""
+    """Hashes a picture, so that neither its tags, its file's compression nor any setting changes the result."""
     with _opened(source) as image:
         digest = hashlib.sha256(repr(image.size).encode())
-        if image.format == "JPEG" and image is not source:  # Its last scan stands for it, and spares decoding it.
+        if image.format == "JPEG" and image is not source:  # Hashing the last scan spares decoding it.
             content = source if isinstance(source, bytes) else Path(source).read_bytes()  # type: ignore[arg-type]
             digest.update(content[content.rfind(_START_OF_SCAN) :])
         else:
@@ -162,7 +162,7 @@ def open_original(content: bytes, channels: int) -> Image.Image:
 
 
 def _upright(image: Image.Image, source: ImageSource, enough: int | None) -> Image.Image:
-    """A JPEG is decoded at a fraction of its size if that leaves `enough` pixels a side. The user's own is copied."""
+    """Turns an image upright, but never changes a caller's own. A JPEG is decoded smaller, down to `enough` a side."""
     if image is source:
         return ImageOps.exif_transpose(image)
     if enough:
@@ -172,7 +172,7 @@ def _upright(image: Image.Image, source: ImageSource, enough: int | None) -> Ima
 
 
 def _center_box(image: Image.Image, size: int, shorter: int) -> Box:
-    """What torchvision's Resize(shorter) and CenterCrop(size) keep, with their rounding."""
+    """Gives the box that torchvision's Resize(shorter) and CenterCrop(size) keep, with their rounding."""
     edges = []
     for length in image.size:
         resized = int(shorter * length / min(image.size))
@@ -190,7 +190,7 @@ def _resized(
     resize: Resize,
     value_range: ValueRange | Literal["own"] | None,
 ) -> Image.Image:
-    """The box, as an opaque 8-bit image of this width and height."""
+    """Resizes the `box` of an image to an opaque 8-bit image of this width and height."""
     if not isinstance(value_range, tuple):
         extremes = _extremes(image)
         value_range = extremes and (fitting_range([extremes]) if value_range else _usual_range(image, extremes[1]))
@@ -207,19 +207,19 @@ def _resized(
 
 
 def with_margin(pixels: np.ndarray, center_crop: float | None) -> np.ndarray:
-    """A square, with white around it in place of what the centre crop cuts off."""
+    """Pads a square with white, in place of what the centre crop cuts off."""
     margin = int(pixels.shape[-1] / (center_crop or 1)) - pixels.shape[-1]
     sides = round(margin / 2), margin - round(margin / 2)
     return np.pad(pixels, [(0, 0), sides, sides], constant_values=255)
 
 
 def to_pixels(image: Image.Image) -> np.ndarray:
-    """A picture → uint8 (channels, height, width)."""
+    """Converts a PIL image to uint8 (channels, height, width)."""
     return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1).copy()
 
 
 def to_image(pixels: np.ndarray) -> Image.Image:
-    """uint8 (channels, height, width) → a picture."""
+    """Converts uint8 (channels, height, width) to a PIL image."""
     return Image.fromarray(pixels[0] if len(pixels) == 1 else pixels.transpose(1, 2, 0))
 
 
@@ -232,12 +232,12 @@ def _strips(image: Image.Image) -> Iterator[Image.Image]:
         yield image.crop((0, top, image.width, min(top + rows, image.height)))
 
 
-def _is_deep(image: Image.Image) -> bool:
+def _has_over_8_bits(image: Image.Image) -> bool:
     return image.mode == "F" or image.mode.startswith("I")
 
 
 def _extremes(image: Image.Image) -> ValueRange | None:
-    if not _is_deep(image):
+    if not _has_over_8_bits(image):
         return None
     finite = (values[np.isfinite(values)] for values in map(np.asarray, _strips(image)))
     ends = [float(end) for values in finite if values.size for end in (values.min(), values.max())]
@@ -252,7 +252,7 @@ def _usual_range(image: Image.Image, highest: float) -> ValueRange:
 
 def _eight_bit(image: Image.Image, value_range: ValueRange | None) -> Image.Image:
     """Scales 16-bit and floating-point images, which `convert` would clip to white or black."""
-    if value_range is None or not _is_deep(image):
+    if value_range is None or not _has_over_8_bits(image):
         return image
     low, high = value_range
     values = np.nan_to_num(np.asarray(image, dtype=np.float32), nan=low).clip(low, high)

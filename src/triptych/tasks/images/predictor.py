@@ -109,7 +109,7 @@ class ImagePredictor(Classifier[VisionTransformerConfig, ImageDescription]):
         through: Any = None,
         average_flips: bool = False,
     ) -> Tensor:
-        """The head is linear, so the mean of two images' features gives the mean of their logits."""
+        """Gives the images' features. The head is linear, so averaging over flips here averages their logits too."""
         self.check_options({"average_flips": average_flips})
         image, network = self.description.image, through or self.network.features
         blank = np.zeros((image.channels, image.size, image.size), np.uint8)

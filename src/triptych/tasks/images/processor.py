@@ -45,7 +45,7 @@ def read_processor(model: Published) -> ImageFormat:
 
 
 def _side(size: Any) -> int | None:
-    """Of a square."""
+    """Returns the side of an image processor's size, or None if that is not a square."""
     if isinstance(size, dict):
         return size.get("height") if size.get("height") == size.get("width") else None
     return size

@@ -32,26 +32,26 @@ from triptych.tasks.images.store import Decoder, Decoding, Measuring, address, i
 
 logger = logging.getLogger(__name__)
 
-_BY_FLAG = {"train": {"train": True}, "test": {"train": False}}
-_TWO = {"train": {"split": "train"}, "test": {"split": "test"}}
+_BY_TRAIN_FLAG = {"train": {"train": True}, "test": {"train": False}}
+_TWO_SPLITS = {"train": {"split": "train"}, "test": {"split": "test"}}
 
 _LARGEST_CHOSEN_SIZE = 64
 _FEWEST_GREY_LEVELS = 8
 _SECONDS_BETWEEN_REPORTS = 30
 
 
-_THREE = {**_TWO, "validation": {"split": "val"}}
+_THREE_SPLITS = {**_TWO_SPLITS, "validation": {"split": "val"}}
 _SPLIT_ARGUMENTS: dict[str, dict[str, Any]] = {
-    **dict.fromkeys(["MNIST", "FashionMNIST", "KMNIST", "QMNIST", "USPS", "CIFAR10", "CIFAR100"], _BY_FLAG),
-    **dict.fromkeys(["SVHN", "STL10", "Food101", "GTSRB"], _TWO),
-    **dict.fromkeys(["Flowers102", "DTD", "FGVCAircraft"], _THREE),
+    **dict.fromkeys(["MNIST", "FashionMNIST", "KMNIST", "QMNIST", "USPS", "CIFAR10", "CIFAR100"], _BY_TRAIN_FLAG),
+    **dict.fromkeys(["SVHN", "STL10", "Food101", "GTSRB"], _TWO_SPLITS),
+    **dict.fromkeys(["Flowers102", "DTD", "FGVCAircraft"], _THREE_SPLITS),
     "OxfordIIITPet": {"train": {"split": "trainval"}, "test": {"split": "test"}},
     "EuroSAT": {"train": {}},
 }
 
 
 def built_in_source(path: str) -> Source | None:
-    """The set that `torchvision:CIFAR10` names, or plain `cifar10` if no such path exists."""
+    """Opens the set that `torchvision:CIFAR10` names, or plain `cifar10` if no such path exists."""
     name = {plain(name): name for name in _SPLIT_ARGUMENTS}.get(plain(path.removeprefix("torchvision:")))
     if path.startswith("torchvision:"):
         require(name, f"{path} is not known. The torchvision sets are {listing(_SPLIT_ARGUMENTS, 20)}.")
@@ -87,7 +87,7 @@ class ImageReader(ClassificationReader[ImageOptions]):
     _last_cells: ImageCells | None = None
 
     def fit(self, image: ImageFormat) -> None:
-        """Has images read as a trained model takes them."""
+        """Makes this reader prepare images in the format that a trained model takes."""
         self.shape, self.resize = (image.size, image.channels), image.resize
         self.center_crop = image.center_crop
         if self.is_closed or (image.value_range and self.options.fit_value_range):
@@ -115,7 +115,7 @@ class ImageReader(ClassificationReader[ImageOptions]):
                 yield file
 
     def _named_files(self) -> Iterator[Path]:
-        """Those that tables name. A table that holds all its images is large, so that is noted and not found anew."""
+        """Yields the files that tables name. The cache notes a table that holds all its images, to spare reading it."""
         reader, options = self._lookahead(), self.options
         for split, part in ((name, own) for name in self.source.parts for own in self._parts(name)):
             if isinstance(part, Path) and part.is_dir():
@@ -143,7 +143,7 @@ class ImageReader(ClassificationReader[ImageOptions]):
 
     @cached_property
     def shape(self) -> tuple[int, int]:
-        """The size and channels that suit the training images."""
+        """Chooses the size and channels that suit the training images."""
         sides, channels = np.sqrt(self._measures[:, 0]), int(self._measures[:, 1].max(initial=1))
         # A multiple of 4 has several patch sizes that divide it.
         size = min(_LARGEST_CHOSEN_SIZE, 4 * math.ceil(np.median(sides if len(sides) else [1]) / 4))
@@ -153,7 +153,7 @@ class ImageReader(ClassificationReader[ImageOptions]):
 
     @cached_property
     def value_range(self) -> ValueRange | None:
-        """Of the training images that have more than 8 bits, if there are any."""
+        """Gives the range of values of the training images that have more than 8 bits, if there are any."""
         extremes = self._measures[~np.isnan(self._measures[:, 2]), 2:].tolist()
         if not extremes or not self.options.fit_value_range:
             return None
@@ -171,14 +171,14 @@ class ImageReader(ClassificationReader[ImageOptions]):
 
     @cached_property
     def _measures(self) -> np.ndarray:
-        """A row for each training image: its area, its channels, and its lowest and highest value if it is deep."""
+        """Gives each training image's area and channels and, if it has over 8 bits, its lowest and highest value."""
         jobs = (Measuring(group) for group in in_groups(self._survey("train"), lambda source: source))
         if self.shards:
             made = self._with_progress(self.shards.make((job, job.sources) for job in jobs), "Measured", "train")
             found = (rows for _, rows, _ in made)
         else:
             found = (job.run() for job in jobs)
-        # An image that has none is reported when it is decoded.
+        # An image that cannot be measured is reported when it is decoded.
         measured = ([row for row in rows if not isinstance(row, str)] for rows in found)
         return np.concatenate([np.empty((0, 4)), *(np.reshape(rows, (-1, 4)) for rows in measured)])
 

@@ -13,21 +13,21 @@ from triptych.tasks.images.pixels import to_image, with_margin
 from triptych.tasks.images.predictor import ImagePredictor
 
 
-class _OnImages(HeadScorer[ImagePredictor]):
+class _ImageScoring(HeadScorer[ImagePredictor]):
     @classmethod
     def options_for(cls, data: Any) -> tuple[str, ...]:
         return ("average_flips", "no_baseline") if data.pretrained else ("average_flips",)
 
     def shown(self, item: np.ndarray) -> Image.Image:
-        # A run keeps some as files to predict on, which must not be cropped a second time.
+        # A run saves some images as files to predict on. The margin keeps them from being cropped a second time.
         return to_image(with_margin(item, self.predictor.description.image.center_crop))
 
 
-class ImageRegressionScorer(_OnImages, RegressionScorer[ImagePredictor]):
+class ImageRegressionScorer(_ImageScoring, RegressionScorer[ImagePredictor]):
     pass
 
 
-class ImageScorer(_OnImages, ClassificationScorer[ImagePredictor]):
+class ImageScorer(_ImageScoring, ClassificationScorer[ImagePredictor]):
     reports_top_k = True
     constant_metrics = (TOP_K_ACCURACY,)
 

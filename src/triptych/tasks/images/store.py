@@ -23,7 +23,7 @@ _IMAGES_IN_SHARD, _SOURCE_BYTES_IN_SHARD = 256, 1 << 24
 _SCHEMA = pa.schema({"pixels": pa.binary(), "original": pa.binary(), "original_digest": pa.binary()})
 _MOST_OPEN_SHARDS = 30_000
 """Linux lets a process map about 65,000 files."""
-_FAULTS_OF_THE_FILE = (
+_BAD_FILE_ERRNOS = (
     None,
     errno.EINVAL,
     errno.EACCES,
@@ -33,7 +33,7 @@ _FAULTS_OF_THE_FILE = (
     errno.ELOOP,
     errno.ENAMETOOLONG,
 )
-"""Pillow's own errors have no number, and a damaged header can make it seek to an invalid place."""
+"""These errors mean a bad image. Pillow's own have no number, and a damaged header can make a seek fail."""
 
 Item = TypeVar("Item")
 
@@ -61,7 +61,7 @@ def _name(source: ImageSource) -> str:
 
 
 def in_groups(items: Iterable[Item], source_of: Callable[[Item], ImageSource | None]) -> Iterator[list[Item]]:
-    """A shard's worth at a time. Images that come inside a table are in memory until their shard is done."""
+    """Groups items into shards. Images from inside a table stay in memory until then, so their bytes count too."""
     group, size = [], 0
     for item in items:
         group.append(item)
@@ -81,12 +81,12 @@ def _versions(sources: Iterable[ImageSource | None]) -> Iterator[bytes]:
 
 
 def _attempt(read: Callable[[Any], Item], source: ImageSource | None) -> Item | str:
-    """What `read` gives, or why the image is bad. A failure of the file system says nothing of it, and is raised."""
+    """Returns what `read` gives, or why the image is bad. A failure of the file system is raised instead."""
     try:
         return read(source)
     except (InputError, OSError) as error:
         cause = error.__cause__ or error
-        if isinstance(cause, OSError) and cause.errno not in _FAULTS_OF_THE_FILE:
+        if isinstance(cause, OSError) and cause.errno not in _BAD_FILE_ERRNOS:
             raise InputError(
                 f"{source!s} cannot be read ({cause.strerror}): run the command again to continue."
             ) from error
@@ -153,7 +153,7 @@ class Decoding:
         if not self.keeps_originals:
             return square, b"", b""
         original = self.decoder.original(source)
-        # Its pixels count, since the file's bytes also change with its tags and with the library that compressed it.
+        # The pixels are hashed, since the file's bytes also change with its tags and the library that compressed it.
         image = pixels.open_original(original, self.decoder.channels)
         return square, original, _digest(repr(image.size).encode() + image.tobytes())
 
@@ -177,11 +177,11 @@ class ImageStore:
         return type(self), (self.folder, self.size)
 
     def pixels(self, address: str) -> np.ndarray:
-        """uint8 (channels, size, size)."""
+        """Returns the image as uint8 (channels, size, size)."""
         return np.frombuffer(self._cell("pixels", address), np.uint8).reshape(-1, self.size, self.size)
 
     def original(self, address: str) -> bytes:
-        """The content of an image file."""
+        """Returns the bytes of the original image's file."""
         return self._cell("original", address)
 
     def fingerprint_of_originals(self, addresses: Iterable[str]) -> str:

@@ -64,8 +64,9 @@ def _convert(weights: Weights, config: VisionTransformerConfig, data: ImageDescr
     for layer in range(core.layers):
         ours, theirs = f"encoder.blocks.{layer}.", f"encoder.layer.{layer}."
         weights.move(_ATTENTION | dict(zip(_OTHERS, names, strict=True)), ours, theirs)
-        for own, other in {} if core.layer_scale is None else _SCALES.items():
-            weights.pair(ours + own, theirs + other)
+        if core.layer_scale is not None:
+            for own, other in _SCALES.items():
+                weights.pair(ours + own, theirs + other)
     if data.classes:
         weights.move({"head.output": "classifier"})
     weights.drop(r"pooler\.dense\..*|embeddings\.mask_token")  # A ViT's classifier reads the CLS token itself.

@@ -27,9 +27,9 @@ from triptych.tasks.language_model.model import LanguageModelDescription, inputs
 from triptych.tasks.text import TextDataModule
 
 STARTS, CONTINUES = "starts", "continues"
-"""A passage's target: its place in its document."""
+"""A passage's target says whether it starts its document or continues it."""
 _PASSAGE = 1000
-# Just before white space, where tokenizers cut anyway, so that passages have the tokens of the whole text.
+# Passages are cut before white space, where tokenizers cut anyway, so they have the tokens of the whole text.
 _CUTS = [re.compile(r"(?<=\S)[^\S\n]*\n"), re.compile(r"(?<=\S)\s")]
 
 _CODE = set(
@@ -37,20 +37,20 @@ _CODE = set(
     .ex .sh .sql .css .scss""".split()  # noqa: SIM905
 )
 _PROSE = {".md", ".markdown", ".rst", ".txt", ".toml", ".yaml", ".yml", ".cfg", ".html", ".cs", ".pl", ".ml"}
-"""What is read with source code. The last three are also the codes of languages, and so do not show a tree of it."""
+"""These files are read with source code. The last three are also language codes, so they are no sign of code."""
 _CODE_LAYOUT = "a tree of source code"
 
 SHAKESPEARE = "github:tiny-shakespeare"
 _ADDRESS = "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt"
 _SHAKESPEARE_SPLITS = {"train": slice(1_003_854), "test": slice(1_003_854, None)}
-"""nanoGPT's. Its published losses are on the last tenth, so that is the test split."""
+"""These are nanoGPT's splits. Its published losses are on the last tenth, so that is the test split."""
 
 END_OF_TEXT = "<|endoftext|>"
 _TOKENS_IN_EVALUATION_BATCH = 8192
 
 
 def passages(lines: Iterable[str]) -> Iterator[str]:
-    """Pieces of 1,000 to 3,000 characters, cut at a line's end if there is one. Joined, they are the stripped text."""
+    """Cuts a text into pieces of 1,000 to 3,000 characters, at a line's end if it can. No inner character is lost."""
     text, gap = "", ""
     for line in lines:
         text, start = f"{text}{gap}{line}" if text else line.lstrip(), 0
@@ -71,7 +71,7 @@ class TextReader(Reader[LanguageOptions]):
 
     @cached_property
     def source(self) -> Source:
-        """In a tree of source code, `tests/` and `train.py` are no splits."""
+        """Locates the data. In a tree of source code, `tests/` and `train.py` are not splits."""
         if self.options.path == SHAKESPEARE:
             download = partial(fetched, address=_ADDRESS, title="Tiny Shakespeare")
             parts = _SHAKESPEARE_SPLITS.items()
@@ -144,7 +144,7 @@ class TextReader(Reader[LanguageOptions]):
 
 
 def _holds_lines(table: Table, names: list[str]) -> bool:
-    """As the hub's WikiText does: each row is one line with its end, or is empty."""
+    """Tells whether each row is one line with its line break, or is empty, as in the hub's WikiText."""
     cells = [row.cells.get(names[0]) or "" for row in itertools.islice(table.rows(), SAMPLE_ROWS)]
     lines = [cell for cell in cells if not isinstance(cell, str) or cell.strip()]
     are_lines = all(isinstance(line, str) and line.find("\n") == len(line) - 1 for line in lines)
@@ -152,7 +152,7 @@ def _holds_lines(table: Table, names: list[str]) -> bool:
 
 
 def _is_code(files: list[Path]) -> bool:
-    """Whether there is more of it than of other text. Markdown counts as such only beside a script or two."""
+    """Tells whether the files hold more code than other text. Markdown is other text only beside a script or two."""
     code = [file for file in files if suffix_of(file) in _CODE]
     kinds = {"", ".txt", ".raw", ".tokens", *[".md"] * (len(code) < 3)}
     others = [file for file in files if (is_table(file) or suffix_of(file) in kinds) and not is_paperwork(file)]
@@ -222,7 +222,7 @@ class LanguageData(TextDataModule[LanguageOptions, LanguageModelDescription]):
         return evaluation_shards(self._window_rows(split), per_batch, rank, ranks)
 
     def evaluation_examples(self, rows: np.ndarray) -> list[Example]:
-        """Windows, none of whose predictions are context only."""
+        """Returns these windows as examples in which every token is scored."""
         return [Example("", window, 0) for window in self.windows.take(rows)]
 
     def collate(self, rows: np.ndarray) -> Batch:
@@ -230,7 +230,7 @@ class LanguageData(TextDataModule[LanguageOptions, LanguageModelDescription]):
         return dict(zip(("inputs", "targets"), inputs_and_targets(windows), strict=True))
 
     def _shifted(self, rows: np.ndarray) -> list[np.ndarray]:
-        """Each window moves a random way into the next. The last of the training split has none, and stays."""
+        """Shifts each window a random way into the next. The last window of the training split stays as it is."""
         following, windows = np.minimum(rows + 1, self._last_training_window), []
         for own, after, moves in zip(*map(self.windows.take, (rows, following)), following > rows, strict=True):
             shift = int(torch.randint(len(after) - 1, ())) * moves

@@ -17,16 +17,14 @@ from triptych.nn.tokens import Tokens
 from triptych.storage.model_folder import StoredModel
 from triptych.tasks.language_model.predictor import LanguagePredictor
 
-_COMPARED_PROMPT = 64
-"""In tokens."""
-_COMPARED_TEXT = 20_000
-"""In characters."""
-_DRAWING = threading.Lock()
+_COMPARED_PROMPT_TOKENS = 64
+_COMPARED_CHARACTERS = 20_000
+_SAMPLING_LOCK = threading.Lock()
 """The engine has one seed for the whole process."""
-_COLDEST = 1e-10
+_LOWEST_TEMPERATURE = 1e-10
 
 Drawn = list[tuple[int, float]]
-"""Tokens with their log-probabilities."""
+"""A continuation lists its tokens with their log-probabilities."""
 
 
 class EngineLanguageModel(OnCTranslate2, LanguagePredictor):
@@ -50,13 +48,13 @@ class EngineLanguageModel(OnCTranslate2, LanguagePredictor):
 
     @staticmethod
     def answers_to_compare(model: LanguagePredictor, inputs: Sequence[Any]) -> list[Any]:
-        """The token after each of evenly spaced tokens of the texts, so that a few long texts give many comparisons.
+        """Predicts the next token at evenly spaced points of the texts, so a few long texts give many comparisons.
 
         Text would hide differences: every token that holds only part of a character decodes to the same sign.
         """
         opening = model.description.opening
-        room = min(_COMPARED_PROMPT, model.description.max_length - len(opening))
-        texts = model.tokenizer.encode([text[:_COMPARED_TEXT] for text in inputs if text and text.strip()])
+        room = min(_COMPARED_PROMPT_TOKENS, model.description.max_length - len(opening))
+        texts = model.tokenizer.encode([text[:_COMPARED_CHARACTERS] for text in inputs if text and text.strip()])
         starts = np.cumsum([0, *map(len, texts)])
         prompts: dict[int, Tokens] = {}
         for place in np.linspace(0, starts[-1] - 1, min(COMPARED, starts[-1]), dtype=int).tolist():
@@ -70,13 +68,13 @@ class EngineLanguageModel(OnCTranslate2, LanguagePredictor):
         if config.is_greedy:
             return self._continued(prompts, config)
         stream = np.random.default_rng(None if config.seed is None else [config.seed, *numbers])
-        with _DRAWING:  # It draws for a whole batch from one stream.
+        with _SAMPLING_LOCK:  # The engine samples a whole batch from one random stream.
             import_engine(self.engine, "ctranslate2").set_random_seed(int(stream.integers(2**31)))
             return list(self._continued(prompts, config))
 
     def _continued(self, prompts: Sequence[Tokens], config: SamplingConfig) -> Iterator[Hypothesis]:
         longest_prompt = self.description.max_length + 1 - config.max_new_tokens
-        # The engine treats a batch with a prompt of one token otherwise, so that goes alone too.
+        # A prompt of one token changes how the engine treats its batch, so it is continued alone, as a long one is.
         plain = {row: prompt for row, prompt in enumerate(prompts) if 1 < len(prompt) <= longest_prompt}
         drawn = dict(zip(plain, self._draw(list(plain.values()), config.max_new_tokens, config), strict=True))
         for row, prompt in enumerate(prompts):
@@ -84,7 +82,7 @@ class EngineLanguageModel(OnCTranslate2, LanguagePredictor):
             yield Hypothesis(sum(score for _, score in own) / len(own), [t for t, _ in own if t not in self._ends])
 
     def _draw_alone(self, context: list[int], config: SamplingConfig) -> Drawn:
-        """Once the model's length is used up, it goes on from the later half, as the original does."""
+        """Continues one prompt. When the context is full, its later half is kept, as the original model does."""
         size, drawn = self.description.max_length, Drawn()
         while (left := config.max_new_tokens - len(drawn)) and not (drawn and drawn[-1][0] in self._ends):
             (new,) = self._draw([context], min(left, size + 1 - len(context)), config)
@@ -96,7 +94,7 @@ class EngineLanguageModel(OnCTranslate2, LanguagePredictor):
         drawing = {
             "sampling_topk": min(config.top_k or 0, self.description.vocabulary_size),
             "sampling_topp": config.top_p or 1,
-            "sampling_temperature": max(config.temperature or 1, _COLDEST),
+            "sampling_temperature": max(config.temperature or 1, _LOWEST_TEMPERATURE),
         }
         self._generator.generate_batch(
             list(map(named, prompts)),

@@ -16,7 +16,7 @@ from triptych.tasks.language_model.model import LanguageModelDescription
 from triptych.tasks.language_model.published import describe_language_model
 
 _NORMS = {"self_attention.norm": "ln_1", "feedforward.norm": "ln_2"}
-# Their matrices are stored transposed, and one holds three of ours.
+# GPT-2 stores these matrices transposed, and c_attn holds three of ours.
 _LINEAR = {
     tuple(f"self_attention.sublayer.{part}" for part in ("query", "key", "value")): "attn.c_attn",
     ("self_attention.sublayer.output",): "attn.c_proj",
@@ -52,7 +52,7 @@ def _convert(weights: Weights, config: LanguageModelConfig, _data: LanguageModel
             for part in ("weight", "bias"):
                 weights.pair([f"{ours}{name}.{part}" for name in names], f"{theirs}{source}.{part}", torch.t, torch.t)
     weights.drop_copies("wte.weight", "lm_head.weight")
-    weights.drop(r"h\.\d+\.attn\.(masked_)?bias")  # The causal mask.
+    weights.drop(r"h\.\d+\.attn\.(masked_)?bias")  # These buffers hold the causal mask.
 
 
 def _publish(draft: Draft) -> dict[str, Any]:

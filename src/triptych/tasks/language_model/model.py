@@ -25,7 +25,7 @@ class LanguageModelDescription(WriterDescription):
 
     @property
     def opening(self) -> list[int]:
-        """What every document and prompt starts with: the start token, for a model that was trained so."""
+        """Gives the tokens that open every document and prompt: the start token, if the model was trained with it."""
         return list(self.template.before)
 
     def own_template(self) -> Template:
@@ -49,7 +49,7 @@ class LanguageModel(nn.Module):
         self.output = None if config.tie_embeddings else nn.Linear(core.width, data.vocabulary_size, bias=False)
 
     def forward(self, tokens: Tensor, head: Head = F.linear) -> Tensor:
-        """(batch, tokens) ids → logits of each one's successor, (batch, tokens, vocabulary), or what `head` gives."""
+        """Takes (batch, tokens) ids, and gives (batch, tokens, vocabulary) next-token logits, or `head`'s output."""
         return head(self.features(tokens), self.output_table)
 
     def features(self, tokens: Tensor, cache: KeyValueCache | None = None) -> Tensor:
@@ -102,5 +102,5 @@ def pack(
 
 
 def inputs_and_targets(windows: Sequence[Tokens]) -> tuple[Tensor, Tensor]:
-    """Each (batch, tokens). Padding comes last, where the causal mask hides it, and its target is UNSCORED."""
+    """Gives (batch, tokens) inputs and targets. Padding comes last, behind the causal mask, and is UNSCORED."""
     return pad([window[:-1] for window in windows]), pad([window[1:] for window in windows], ControlTokens(UNSCORED))

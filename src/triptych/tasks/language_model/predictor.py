@@ -39,9 +39,9 @@ _REPEATS, _LONGEST_REPEAT = 8, 25
 
 class WindowRecord(NamedTuple):
     context: int
-    """How many of the window's first predictions are not scored, since an earlier window has scored their tokens."""
+    """This many of the window's first predictions are not scored, since an earlier window has scored them."""
     losses: np.ndarray
-    """The negative log-likelihood of each token after those."""
+    """This holds the negative log-likelihood of each token after those."""
 
 
 class LanguagePredictor(Predictor[LanguageModelConfig, LanguageModelDescription, LanguageModel]):
@@ -72,7 +72,7 @@ class LanguagePredictor(Predictor[LanguageModelConfig, LanguageModelDescription,
         """Continues each prompt. Its number, with the seed, decides its draws."""
 
         def run(batch: list[int]) -> Iterator[Hypothesis]:
-            # A row is stepped through what its prompt has beyond the shortest, so only similar ones go together.
+            # Tokens past a batch's shortest prompt are fed one at a time, so only similar lengths go together.
             for _, group in itertools.groupby(batch, lambda number: len(prompts[number]) // _SIMILAR_LENGTHS):
                 numbers = list(group)
                 yield from self.continue_batch([prompts[number] for number in numbers], numbers, config)
@@ -90,7 +90,7 @@ class LanguagePredictor(Predictor[LanguageModelConfig, LanguageModelDescription,
     def record_windows(
         self, windows: Sequence[Tokens], batch_size: int = BATCH_SIZE, context: int = 0
     ) -> list[WindowRecord]:
-        """The loss of each window's tokens, but for its first `context` predictions."""
+        """Computes the loss of each window's tokens, except for its first `context` predictions."""
         size = max(1, min(batch_size, _TOKENS_AT_ONCE // self.description.max_length))
         found = self.in_batches(windows, size, lambda batch: self.batch_losses(batch, context))
         return [WindowRecord(context, losses) for losses in found]
@@ -157,7 +157,7 @@ class LanguagePredictor(Predictor[LanguageModelConfig, LanguageModelDescription,
         return Answers.of_tokens(self.tokenizer)
 
     def repeated_tokens(self) -> tuple[Tensor, int] | None:
-        """No token occurs twice within a half, so each has exactly one earlier copy."""
+        """Gives random sequences that repeat once, and their period. No token occurs twice within a half."""
         data, random = self.description, np.random.default_rng(0)
         ordinary = [token for token in self.tokenizer.ordinary if token < data.vocabulary_size]
         period = min(_LONGEST_REPEAT, len(ordinary), (data.max_length - 1) // 2)

@@ -8,7 +8,7 @@ from triptych.pretrained.published import Published
 from triptych.pretrained.vocabulary import read_vocabulary
 from triptych.tasks.language_model.model import LanguageModelDescription
 
-# The markers of a chat are not among these, so that a prompt can hold them.
+# A chat's markers are not control tokens, so that a prompt can hold them.
 _CONTROL = r"<\|(endoftext|begin_of_text|end_of_text)\|>|<(s|/s|unk|pad)>"
 
 

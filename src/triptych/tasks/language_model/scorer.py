@@ -34,7 +34,7 @@ class LanguageScorer(Scorer[LanguagePredictor, WindowRecord]):
     metrics = (Metric("perplexity", higher_is_better=False, decimals=2, per_token=True), TOKEN_LOSS)
     options = ("stride",)
     _bytes = 0
-    """Of the text that `prepare` has seen."""
+    """This counts the bytes of the text that `prepare` has seen."""
 
     @property
     def stride(self) -> int:
@@ -76,7 +76,7 @@ class LanguageScorer(Scorer[LanguagePredictor, WindowRecord]):
         metric.sync_on_compute = False  # Every rank holds all the records.
         for start in range(0, len(records), _WINDOWS_AT_ONCE):
             losses = np.concatenate([record.losses for record in records[start : start + _WINDOWS_AT_ONCE]])
-            # A record keeps no logits. The right token against all the others has the same probability.
+            # A record keeps no logits, so two stand in: the right token's, and one for all other tokens together.
             right = -torch.from_numpy(losses).double().clamp(0, _LARGEST_EXPONENT)
             logits = torch.stack([right, torch.log1p(-right.exp())], dim=-1)
             metric.update(logits[None], torch.zeros(1, len(right), dtype=torch.long))
@@ -131,12 +131,12 @@ class LanguageScorer(Scorer[LanguagePredictor, WindowRecord]):
 
 
 def _sums(records: Sequence[WindowRecord]) -> np.ndarray:
-    """Each window's summed loss, and its number of scored tokens."""
+    """Gives each window's summed loss, and its number of scored tokens."""
     return np.array([(record.losses.sum(dtype=np.float64), len(record.losses)) for record in records])
 
 
 def _by_position(records: Sequence[WindowRecord]) -> list[dict[str, Any]]:
-    """The mean loss at each position of a window. At position n, a token is predicted from the n before it."""
+    """Gives the mean loss at each position of a window. At position n, a token is predicted from the n before it."""
     sums, counts = np.zeros((2, max(context + len(losses) for context, losses in records)))
     for context, losses in records:
         sums[context : context + len(losses)] += losses
@@ -145,7 +145,7 @@ def _by_position(records: Sequence[WindowRecord]) -> list[dict[str, Any]]:
 
 
 def _prompt_and_rest(window: list[int], separator: int, tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
-    """Of the first document that starts in a window or, if none does, of the window. Cut between words if it can be."""
+    """Splits a window's first new document, or else the window, into a prompt and the rest, between words if it can."""
     starts_here = separator in window[:-1]
     text = window[window.index(separator) + 1 :] if starts_here else window
     text = text[: text.index(separator, 1)] if separator in text[1:] else text

@@ -49,7 +49,7 @@ class ProbeReader(Reader[ProbeOptions]):
 
 
 class FreshPlan(BatchPlan):
-    """A row is the seed of one example, so a batch is the same on any number of devices. A batch has one length."""
+    """Plans new examples each epoch. A row is an example's seed, so devices change no batch. A batch has one length."""
 
     def __init__(self, probe: Probe, batch_size: int, batches: int) -> None:
         self.batch_size, self.lengths = batch_size, np.resize(probe.trained_lengths[::-1], batches)

@@ -28,7 +28,7 @@ class ProbeDescription(Description):
     length: int
     symbols: int
     max_length: int
-    """Tokens in the longest held-out example."""
+    """The longest held-out example has this many tokens."""
 
     @cached_property
     def probe(self) -> Probe:
@@ -43,7 +43,7 @@ class ProbeModel(nn.Module):
         self.decoder = Stack(config.core, decoder=True)
 
     def forward(self, tokens: Tensor, head: Head = F.linear) -> Tensor:
-        """(batch, tokens) ids → logits of the answer at each, (batch, tokens, symbols), or what `head` gives."""
+        """Takes (batch, tokens) ids, and gives (batch, tokens, symbols) logits of the answers, or `head`'s output."""
         features = self.decoder(self.embedding(tokens), Visibility(causal=True))
         return head(features, self.embedding.tokens.weight[: self.symbols])
 
@@ -62,12 +62,14 @@ class ProbePredictor(Predictor[TextModelConfig, ProbeDescription, ProbeModel]):
         return tokens
 
     def logits(self, sequences: list[np.ndarray], batch_size: int) -> list[Tensor]:
-        """For each, (tokens, symbols). Nothing is padded, so an overflow at one length cannot spoil another."""
+        """Gives each one's (tokens, symbols) logits. Nothing is padded, so one length's overflow spoils no other."""
 
         def run(batch: list[np.ndarray]) -> list[Tensor]:
             alike = (pad(list(group)) for _, group in itertools.groupby(batch, len))
             rows = (row for tokens in alike for row in self.network(tokens.to(self.device)).cpu())
-            return [row[: len(tokens)] for row, tokens in zip(rows, batch, strict=True)]  # An empty input has none.
+            return [
+                row[: len(tokens)] for row, tokens in zip(rows, batch, strict=True)
+            ]  # An empty input has no logits.
 
         return self.in_batches(sequences, batch_size, run)
 

@@ -11,15 +11,15 @@ from triptych.errors import InputError, listing, require
 
 NO_ANSWER = -100
 LONGER = (2, 4)
-"""Held-out examples are also so many times as long as the longest in training."""
+"""Some held-out examples are this many times as long as the longest in training."""
 
 
 class Probe(ABC):
-    """`length` is the most that it is trained at, and `symbols` is how many answers there are."""
+    """A generated problem. `length` is its longest training length, and `symbols` is how many answers there are."""
 
     default_symbols: ClassVar[int]
     unit: ClassVar[str] = "tokens"
-    """What a length counts."""
+    """A length is counted in this unit."""
 
     def __init__(self, length: int, symbols: int | None = None) -> None:
         self.length, self.symbols = length, symbols or self.default_symbols
@@ -27,17 +27,17 @@ class Probe(ABC):
     @property
     @abstractmethod
     def vocabulary(self) -> list[str]:
-        """The answers come first."""
+        """Lists the symbols, with those that can be answers first."""
 
     @abstractmethod
     def draw(self, random: np.random.Generator, length: int) -> np.ndarray: ...
 
     @abstractmethod
     def answers(self, tokens: np.ndarray) -> np.ndarray:
-        """One for each token: a symbol, or NO_ANSWER where nothing is asked."""
+        """Gives each token's answer: a symbol, or NO_ANSWER where nothing is asked."""
 
     def scored(self, tokens: np.ndarray) -> np.ndarray:
-        """The answers that count in a held-out example."""
+        """Gives the answers that count in a held-out example."""
         return self.answers(tokens)
 
     def length_of(self, tokens: np.ndarray) -> int:
@@ -49,7 +49,7 @@ class Probe(ABC):
 
     @property
     def accuracies(self) -> dict[int, str]:
-        """By each length of the held-out examples, the name of its metric. The trained length comes first."""
+        """Names the metric for each length of the held-out examples. The trained length comes first."""
         shorter = {length: f"accuracy_at_{length}" for length in self.trained_lengths[:-1]}
         return {self.length: "accuracy"} | {n * self.length: f"accuracy_{n}x" for n in LONGER} | shorter
 
@@ -148,7 +148,7 @@ class StateTracking(Probe):
     @property
     @abstractmethod
     def products(self) -> list[list[int]]:
-        """By the state so far and the next element. Element 0 is the identity."""
+        """Gives the group's table, indexed by the state so far and the next element. Element 0 is the identity."""
 
     def draw(self, random: np.random.Generator, length: int) -> np.ndarray:
         return random.integers(self.symbols, size=length)
@@ -158,7 +158,7 @@ class StateTracking(Probe):
         return np.array(list(itertools.accumulate(tokens.tolist(), lambda a, b: products[a][b])), dtype=np.int64)
 
     def scored(self, tokens: np.ndarray) -> np.ndarray:
-        """The later half. The first few answers need no state, and a long example begins like a short one."""
+        """Scores only the later half. The first answers need no state, and a long example begins like a short one."""
         return np.where(np.arange(len(tokens)) < len(tokens) // 2, NO_ANSWER, self.answers(tokens))
 
 

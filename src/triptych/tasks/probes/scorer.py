@@ -46,6 +46,6 @@ class ProbeScorer(Scorer[ProbePredictor, ProbeRecord]):
         for length, name in probe.accuracies.items():
             _, answers, right, loss = table[table[:, 0] == length].sum(0).tolist()
             if answers:
-                accuracy = math.nan if math.isnan(loss) else right / answers  # The largest of NaNs is no answer.
+                accuracy = math.nan if math.isnan(loss) else right / answers  # The argmax of NaNs means nothing.
                 scores |= {name: accuracy} | ({LOSS.name: loss / answers} if length == probe.length else {})
         return scores

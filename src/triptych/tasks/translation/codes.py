@@ -10,19 +10,19 @@ _CODE = re.compile(r"(>>[^<>\s]+<<)?\s*(.*)", re.DOTALL)
 
 
 def split_code(text: str) -> tuple[str, str]:
-    """The code that a text starts with, if any, and the rest."""
+    """Returns the code that a text starts with, if any, and the rest."""
     code, rest = _CODE.fullmatch(text).groups()  # type: ignore[union-attr]
     return (code, rest) if code else ("", text)
 
 
 def source_text(prefix: str, line: str) -> str:
-    """The line behind its prefix. A code of its own takes the place of the prefix's."""
+    """Puts the prefix before a line. If both have a language code, the line's replaces the prefix's."""
     (code, text), (usual, rest) = split_code(line), split_code(prefix.strip())
     return with_prefix(f"{code} {rest}", text) if code and usual else with_prefix(prefix, line)
 
 
 def require_known_code(tokenizer: Tokenizer, source: str, place: str) -> None:
-    """The model would read any other as an unknown token, and write a language of its own choice."""
+    """Refuses a code that the model lacks. It would read an unknown token, and write a language of its own choice."""
     code, known = split_code(source)[0], tokenizer.language_codes
     if code and known is not None and code not in known:
         alike = sorted(known, key=lambda own: not own.startswith(code[:4]))

@@ -49,7 +49,7 @@ class TranslationOptions(TextOptions):
     bleu_tokenizer: Literal["13a", "intl", "zh", "char", "none"] | None = option(None, "model")
     """sacrebleu's tokenizer. Default: the one that fits the target's script."""
     prefix: str | None = option(None, "model")
-    """Put before every source. Default: none or, starting from T5, its own for the two languages."""
+    """Text to put before every source. Default: none or, starting from T5, its own for the two languages."""
     batch_tokens: int = option(2048, "batches")
     """Tokens in a batch on the longer side, padding included, over all devices together."""
 

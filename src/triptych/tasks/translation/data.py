@@ -22,7 +22,7 @@ from triptych.tasks.translation.languages import code, english_name, with_prefix
 from triptych.tasks.translation.model import USUAL_LENGTH_LIMIT, TranslationDescription
 from triptych.tasks.translation.reader import TranslationReader
 
-_SPARE = 1.5
+_LENGTH_MARGIN = 1.5
 
 
 class TranslationData(TextDataModule[TranslationOptions, TranslationDescription]):
@@ -52,7 +52,7 @@ class TranslationData(TextDataModule[TranslationOptions, TranslationDescription]
         return self.sides[0].lengths
 
     def marks(self, examples: list[Example]) -> list[list[int]]:
-        """A pair is a copy of one with its source, and of its own reverse."""
+        """Hashes each pair to find copies: pairs that share a source, or of which one is the other's reverse."""
         sources = self.text_marks([example.input for example in examples])
         targets = (digest(folded(example.target)) for example in examples)
         return [[*source, unordered([source[0], target])] for source, target in zip(sources, targets, strict=True)]
@@ -110,15 +110,15 @@ class TranslationData(TextDataModule[TranslationOptions, TranslationDescription]
             yield text
 
     def _pair_lengths(self, sources: TokenStore, targets: TokenStore) -> np.ndarray:
-        """The length of each pair's longer side, with its control tokens."""
+        """Gives the length of each pair's longer side, with its control tokens."""
         added = self.control.template.added if self.control.template else 1
         return np.maximum(sources.lengths + added, targets.lengths + 1)
 
     def _length_limit(self, sources: np.ndarray, targets: np.ndarray) -> tuple[float, int]:
-        """Fits every training target with room to spare, so that only a translation that runs on reaches it."""
+        """Chooses a length limit well above every training target, so that only a runaway translation reaches it."""
         ratio, extra = self.inherited.description.length_limit if self.inherited else USUAL_LENGTH_LIMIT
-        ratio = max(ratio, round(_SPARE * float(targets.sum() / max(1, sources.sum())), 2))
-        return ratio, max(extra, math.ceil((_SPARE * (targets + 1) - ratio * sources).max()))
+        ratio = max(ratio, round(_LENGTH_MARGIN * float(targets.sum() / max(1, sources.sum())), 2))
+        return ratio, max(extra, math.ceil((_LENGTH_MARGIN * (targets + 1) - ratio * sources).max()))
 
     def _prefix(self, reader: TranslationReader) -> str:
         earlier = self.inherited.description if self.inherited else None

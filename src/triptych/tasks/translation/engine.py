@@ -14,12 +14,12 @@ from triptych.tasks.translation.predictor import TranslationPredictor
 _SENTENCES_FOR_A_WORKER = 16
 """Small batches side by side stay in the processor's cache, and are up to twice as fast as one on all threads."""
 _PATIENCE = 1.4
-"""The engine ends a search once it has so many ended translations for each place in the beam. At 1 it loses BLEU."""
+"""The engine stops once it has this many finished translations for each beam. At 1 it loses BLEU."""
 
 
 class EngineTranslator(OnCTranslate2, TranslationPredictor):
     compared = "translations"
-    least_agreement = 0.5  # One other word makes another translation.
+    least_agreement = 0.5  # A single different word already counts as disagreement.
 
     def __init__(self, model: StoredModel, folder: Path) -> None:
         super().__init__(model, folder)
@@ -83,5 +83,5 @@ class EngineTranslator(OnCTranslate2, TranslationPredictor):
 
 
 def _adds_end(data: TranslationDescription) -> bool:
-    """Whether a source only gets the end token, which the engine then adds itself."""
+    """Tells whether a source gets only the end token, which the engine then adds itself."""
     return (data.template.before, data.template.after) == ((), (data.control.end,))

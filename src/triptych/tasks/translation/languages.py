@@ -30,7 +30,7 @@ _LANGUAGES = """
 
 
 def sentences(line: str, language: str | None = None) -> Iterator[str]:
-    """The sentences of `one_line`'s result. Where a full stop may belong to a word, as in "Dr.", none ends."""
+    """Splits a line into sentences. A full stop that may belong to a word, as in "Dr.", ends none."""
     start, is_lower = 0, line.islower()
     for end in _SENTENCE_END.finditer(line):
         following = end["next"] or ""
@@ -51,7 +51,7 @@ def sentences(line: str, language: str | None = None) -> Iterator[str]:
 
 
 def with_prefix(prefix: str, sentence: str) -> str:
-    """A space apart, whether or not the prefix was typed with one. A blank sentence stays blank."""
+    """Joins a prefix and a sentence with exactly one space. A blank sentence stays blank."""
     return f"{prefix.strip()} {sentence}".lstrip() if sentence else ""
 
 
@@ -63,13 +63,13 @@ def code(name: str) -> str:
 
 
 def english_name(language: str) -> str | None:
-    """Of a language's code. In each entry above, that is the first name of more than three letters."""
+    """Gives the English name for a language's code: the first name of over three letters in its entry above."""
     names = [name for name, its_code in CODES.items() if its_code == language and len(name) > 3]
     return names[0].title() if names and language not in ("source", "target") else None
 
 
 def group_references(names: Sequence[str], chosen: Sequence[str | None]) -> dict[str, list[str]]:
-    """Each side's files or columns: `de`, `de1` and `de.ref2` are one side, and so are `ref0` and `ref1`.
+    """Groups files or columns by side: `de`, `de1` and `de.ref2` are one side, and so are `ref0` and `ref1`.
 
     A numbered name that the user has chosen stands alone.
     """
@@ -88,7 +88,7 @@ def group_references(names: Sequence[str], chosen: Sequence[str | None]) -> dict
 def choose_sides(
     names: Sequence[str], source: str | None, target: str | None, place: str, *, ordered: bool
 ) -> tuple[str, str]:
-    """Which of a table's columns (`ordered`) or of a corpus's file suffixes are the source and the target."""
+    """Chooses the source and the target among a table's columns (`ordered`) or a corpus's file suffixes."""
     how = "choose with --data.source_lang and --data.target_lang"
     sides = [_named(names, wanted, default) for wanted, default in ((source, "source"), (target, "target"))]
     for wanted, found in zip((source, target), sides, strict=True):

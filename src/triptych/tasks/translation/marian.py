@@ -86,7 +86,7 @@ def _convert(weights: Weights, config: TranslatorConfig, _data: TranslationDescr
                 inputs = {own: f"{theirs}{name}.{other}" for own, other in _PROJECTIONS.items()}
                 sublayer(ours + part, inputs, f"{theirs}{name}.out_proj", f"{theirs}{name}_layer_norm")
             sublayer(f"{ours}feedforward", {"input": f"{theirs}fc1"}, f"{theirs}fc2", f"{theirs}final_layer_norm")
-    weights.drop(r"(en|de)coder\.embed_positions\.weight")  # The sinusoids.
+    weights.drop(r"(en|de)coder\.embed_positions\.weight")  # These are sinusoids, which the core computes.
 
 
 def _publish(draft: Draft) -> dict[str, Any]:

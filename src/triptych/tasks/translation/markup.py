@@ -18,20 +18,20 @@ from triptych.errors import InputError, require
 SUFFIXES = (".sgm", ".sgml", ".xml")
 _LANGUAGE = "{http://www.w3.org/XML/1998/namespace}lang"
 _NATIVE_CODE = {"bpt", "ept", "it", "ph", "ut"}
-"""These hold the formatting of the original file, and no text."""
+"""These TMX elements hold the formatting of the original file, and no text."""
 _SEGMENT = re.compile(r"<seg\b[^<>]*>((?:(?!<seg\b).)*?)</seg>", re.IGNORECASE | re.DOTALL)
 _BREAK = re.compile(r"</?(br|p|div|li|t[dhr]|h\d)\b|\\(par|line|tab)\b", re.IGNORECASE)
 
 
 def segments(path: Path, encoding: str | None, warn: Warn) -> Iterator[str]:
-    """Of one side. WMT's SGML is not well-formed XML, so no parser would take it."""
+    """Reads the sentences of one side's file. WMT's SGML is not well-formed XML, so no parser would take it."""
     found = _SEGMENT.findall("\n".join(read_lines(path, Reading(encoding, warn=warn))))
     require(found, f"{path} holds no <seg> elements, as a test set of WMT or IWSLT does.")
     return (" ".join(html.unescape(text).split()) for text in found)
 
 
 def holds_pairs(path: Path) -> bool:
-    """Whether a file has both sides, as TMX does and WMT's test sets do since 2021."""
+    """Tells whether a file has both sides, as TMX does and WMT's test sets do since 2021."""
     if suffix_of(path) != ".xml" or not path.is_file():
         return suffix_of(path) == ".tmx"
     with open_binary(path) as file:
@@ -39,14 +39,14 @@ def holds_pairs(path: Path) -> bool:
 
 
 def open_pairs(path: Path, chosen: Collection[str | None] = (), is_former: bool = False) -> Table:
-    """A column for each language, with the source's first, and a numbered one for each further reference."""
+    """Opens a file as a table with a column for each language, the source first, and one for each further reference."""
     sources: dict[str, None] = {}
 
     def units() -> Iterator[dict[str, str]]:
         for element in _elements(path):
             sources[element.get("srclang", "").lower()] = None
             if element.tag == "doc":
-                yield from _of_document(element)
+                yield from _document_units(element)
             elif element.tag == "tu":
                 yield {_tag(own): _segment(own.find("seg"), is_former) for own in element.iter("tuv")}
 
@@ -76,7 +76,7 @@ def _language(tag: str) -> str:
 
 
 def _elements(path: Path) -> Iterator[ElementTree.Element]:
-    """The header, and each unit or document, which is dropped once it has been read."""
+    """Yields the header and each unit or document, and frees each once it has been read."""
     try:
         with open_binary(path) as file:
             above: list[ElementTree.Element] = []
@@ -92,7 +92,7 @@ def _elements(path: Path) -> Iterator[ElementTree.Element]:
 
 
 def _segment(element: ElementTree.Element | None, is_former: bool) -> str:
-    """A code that stands for something, such as a line break, parts the words around it. Bold type does not."""
+    """Gives a segment's text. Markup for a line break or a placeholder separates words, and bold type does not."""
     return re.sub(r"(?<=\S)\0+(?=\w)", "" if is_former else " ", _text(element)).replace("\0", "")
 
 
@@ -104,12 +104,14 @@ def _text(element: ElementTree.Element | None) -> str:
     return (element.text or "") + "".join(_text(child) + (child.tail or "") for child in element)
 
 
-def _of_document(document: ElementTree.Element) -> Iterator[dict[str, str]]:
-    """A test suite among the documents has no reference, and is left out."""
+def _document_units(document: ElementTree.Element) -> Iterator[dict[str, str]]:
+    """Yields a WMT document's sentences by language. A test suite has no reference, and is left out."""
     sides: dict[str, dict[str | None, str]] = {}
     for side in (*document.findall("src"), *document.findall("ref")):
         language = side.get("lang", side.tag)
         name = next(name for n in itertools.count() if (name := f"{language}{n or ''}") not in sides)
         sides[name] = {segment.get("id"): _segment(segment, False) for segment in side.iter("seg")}
-    for number in next(iter(sides.values())) if len(sides) > 1 else ():
+    if len(sides) < 2:
+        return
+    for number in next(iter(sides.values())):
         yield {name: texts.get(number, "") for name, texts in sides.items()}

@@ -25,13 +25,13 @@ class TranslationDescription(WriterDescription):
     target_lang: str | None
     bleu_tokenizer: str
     prefix: str = ""
-    """What is put before every source, such as T5's "translate English to German: "."""
+    """This is put before every source, as T5's "translate English to German: " is."""
     by_sentence: bool = False
     """Whether it is a published model that has learnt from single sentences."""
     length_limit: tuple[float, int] = USUAL_LENGTH_LIMIT
     """A translation may have this many tokens for each of its source's, and this many more."""
     source_length: int | None = None
-    """The most tokens that a published model is meant to read, if that is fewer than it can write."""
+    """A published model is meant to read at most this many tokens, if that is fewer than it can write."""
 
     @property
     def room(self) -> int:
@@ -70,7 +70,7 @@ class Translator(nn.Module):
         self.register_buffer("output_bias", torch.zeros(data.vocabulary_size) if config.output_bias else None)
 
     def forward(self, source: Tensor, target: Tensor, head: Head = F.linear) -> Tensor:
-        """Logits of each target token's successor, (batch, target tokens, vocabulary), or what `head` gives.
+        """Gives (batch, target tokens, vocabulary) logits of each target token's successor, or `head`'s output.
 
         Ids are padded on the right.
         """

@@ -32,9 +32,9 @@ from triptych.tasks.translation.model import TranslationDescription, Translator,
 logger = logging.getLogger(__name__)
 
 BATCH_SIZE = 128
-"""More than for the other tasks: a step reads one token of each, and sentences leave as they end."""
+"""It is larger than for other tasks: a step reads one token of each sentence, and finished ones leave."""
 MAX_SENTENCES = 1000
-"""Of one input."""
+"""One input is cut to this many sentences."""
 
 
 class SourceInputs(InputReader):
@@ -56,7 +56,7 @@ class SourceInputs(InputReader):
         return markup.segments(file, self.encoding, self.warn) if is_marked_up else super().lines_of(file)
 
     def from_cells(self, table: Table, place: str, cells: list[Any]) -> str:
-        if isinstance(cells[0], dict):  # The hub's `translation` records.
+        if isinstance(cells[0], dict):  # The hub's `translation` column holds a dict by language.
             source = self.description.source_lang
             require(source in cells[0], f"{place} has no side {source!r}, only {listing(cells[0])}.")
             cells = [cells[0][source]]
@@ -94,7 +94,7 @@ class TranslationPredictor(Predictor[TranslatorConfig, TranslationDescription, T
     card = Card("translation", "A translator", '"A sentence to translate."')
 
     def encode(self, inputs: list[Any], first: int = 1, prefix: str | None = None) -> list[list[int]]:
-        """Each input as one source."""
+        """Encodes each input as one source, without splitting it into sentences."""
         return self._sources(list(enumerate(_lines(inputs), first)), prefix)
 
     def _sources(self, numbered: list[tuple[int, str]], prefix: str | None) -> list[list[int]]:
@@ -112,14 +112,14 @@ class TranslationPredictor(Predictor[TranslatorConfig, TranslationDescription, T
 
     def _check_code(self, source: str, number: int) -> None:
         own, known = split_code(source)[0], self.tokenizer.language_codes or []
-        if own != split_code(self.description.prefix.strip())[0]:  # Training has taught it that one.
+        if own != split_code(self.description.prefix.strip())[0]:  # Training has taught it the prefix's code.
             require_known_code(self.tokenizer, source, f"Input {number}")
         if source and not own and known[1:] and self.warns and not self._has_warned_of_code:
             self._has_warned_of_code = True
             logger.warning(f"This model writes several languages: name one with --prefix, such as '{known[0]}'.")
 
     def _needed_text(self, text: str) -> str:
-        """As much of a source as gives the tokens that the model reads."""
+        """Cuts off the part of a source that the model will not read, so that it need not be tokenised."""
         side = "tail" if self.description.template.keeps_end else "head"
         return self.tokenizer.shorten(text, **{side: self.description.room})
 
@@ -140,7 +140,7 @@ class TranslationPredictor(Predictor[TranslatorConfig, TranslationDescription, T
     def search(
         self, sources: Sequence[Tokens], config: SearchConfig, batch_size: int = BATCH_SIZE
     ) -> list[list[tuple[str, float]]]:
-        """Each source's translations with their scores, best first."""
+        """Gives each source's translations with their scores, best first."""
         return self._texts(self.hypotheses(sources, config, batch_size))
 
     def _texts(self, found: list[list[Hypothesis]]) -> list[list[tuple[str, float]]]:
@@ -159,12 +159,12 @@ class TranslationPredictor(Predictor[TranslatorConfig, TranslationDescription, T
         def run(batch: list[Tokens]) -> list[list[Hypothesis]]:
             return self.search_batch(batch, [self._limit(source, config) for source in batch], config)
 
-        return self.in_batches([self._fitted(source) for source in sources], batch_size, run)
+        return self.in_batches([self._truncated(source) for source in sources], batch_size, run)
 
     def _limit(self, source: Tokens, config: SearchConfig) -> int:
-        """The most tokens in the source's translation, with the end token."""
+        """Gives the most tokens in the source's translation, with the end token."""
         ratio, extra = self.description.length_limit
-        return min(self.description.max_length, config.max_length or int(ratio * len(self._fitted(source))) + extra)
+        return min(self.description.max_length, config.max_length or int(ratio * len(self._truncated(source))) + extra)
 
     @torch.inference_mode()
     def search_batch(
@@ -177,9 +177,9 @@ class TranslationPredictor(Predictor[TranslatorConfig, TranslationDescription, T
     def losses(
         self, sources: Sequence[Tokens], targets: Sequence[Tokens], batch_size: int = BATCH_SIZE
     ) -> list[tuple[float, int]]:
-        """Each target's negative log-likelihood, and the number of tokens that it sums over."""
+        """Gives each target's negative log-likelihood, and the number of tokens that it sums over."""
         cut = (target[: self.description.max_length - 1] for target in targets)
-        pairs = list(zip(map(self._fitted, sources), cut, strict=True))
+        pairs = list(zip(map(self._truncated, sources), cut, strict=True))
         return self.in_batches(pairs, batch_size, lambda batch: self.batch_losses(*zip(*batch, strict=True)))
 
     def batch_losses(self, sources: Sequence[Tokens], targets: Sequence[Tokens]) -> list[tuple[float, int]]:
@@ -190,7 +190,7 @@ class TranslationPredictor(Predictor[TranslatorConfig, TranslationDescription, T
         losses = self.network(source, fed, partial(sequence_losses, targets=expected, ignored=control.pad))
         return list(zip(losses.tolist(), (expected != control.pad).sum(1).tolist(), strict=True))
 
-    def _fitted(self, source: Tokens) -> Tokens:
+    def _truncated(self, source: Tokens) -> Tokens:
         return self.description.template.cut(source, self.description.room)
 
     def predict_chunk(
@@ -207,7 +207,7 @@ class TranslationPredictor(Predictor[TranslatorConfig, TranslationDescription, T
         config = replace(self.config.search, **search)
         if n_best is not None and not 1 <= n_best <= config.beam_size:
             raise InputError(f"n_best must be from 1 to the beam size ({config.beam_size}), not {n_best}.")
-        # A model that learnt from sentences drops some of a paragraph's. T5's other tasks, such as summaries, need all.
+        # A model trained on sentences drops parts of a paragraph. T5's other tasks, such as summaries, need it whole.
         instruction = self.description.prefix if prefix is None else prefix
         by_sentence = self.description.by_sentence or self.description.control == OWN_CONTROL
         splits = not whole_lines and (by_sentence or "translat" in instruction.lower())
@@ -253,7 +253,7 @@ class TranslationPredictor(Predictor[TranslatorConfig, TranslationDescription, T
         """A `target` is followed in place of the model's own translation."""
         data, tokenizer, room = self.description, self.tokenizer, self.description.max_length - 1
         template = data.template
-        source, line = self._fitted(self.encode([item], prefix=prefix)[0]), one_line(item)
+        source, line = self._truncated(self.encode([item], prefix=prefix)[0]), one_line(item)
         whole = source_text(data.prefix if prefix is None else prefix, line)
         text = self._needed_text(whole)
         every_span = encode_spans(tokenizer, text)[1]
@@ -309,7 +309,7 @@ class TranslationPredictor(Predictor[TranslatorConfig, TranslationDescription, T
         return Answers.of_tokens(self.tokenizer.for_targets)
 
     def _sentences(self, line: str, number: int) -> list[str]:
-        """Each gets the language code that the line starts with."""
+        """Splits a line into sentences, each of which gets the language code that the line starts with."""
         language, text = split_code(line)
         found = list(itertools.islice(sentences(text, self.description.source_lang), MAX_SENTENCES + 1))
         if len(found) > MAX_SENTENCES:
@@ -323,7 +323,7 @@ def _lines(inputs: list[Any]) -> list[str]:
 
 
 def _best_joined(beams: list[list[tuple[str, float]]], count: int) -> list[tuple[str, float]]:
-    """The best ways to take one translation of each sentence, by the mean of their scores."""
+    """Finds the best ways to take one translation of each sentence, by the mean of their scores."""
     best = beams[0][:count] if beams else []
     for beam in beams[1:]:
         pairs = heapq.nlargest(count, itertools.product(best, beam), key=lambda pair: pair[0][1] + pair[1][1])

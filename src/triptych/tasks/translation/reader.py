@@ -28,11 +28,11 @@ _NAMES = {"train": "train", "validation": "val", "test": "test_2016_flickr"}
 _ELEMENT = re.compile(r"<[/?!]?([a-z]\w*)(?:\s[^<>]*)?/?>(?:(.*)</\1>)?", re.IGNORECASE)
 _LANGUAGE_TAG = re.compile(r"(?!id|no|nr)[a-z]{2}(-[a-z]{2,4})*", re.IGNORECASE)
 _CORPUS_TAGS = {"xml", "mteval", "srcset", "refset", "doc", "url", "talkid", "seg", "chapter", "speaker", "keywords"}
-"""What IWSLT, WMT and Europarl put between sentences. Other tags may be the text of a translated web page."""
+"""IWSLT, WMT and Europarl put these between sentences. Other tags may be the text of a translated web page."""
 
 
 def multi30k_source() -> Source:
-    """Multi30k as its makers lower-cased and tokenised it, which is what published BLEU scores use."""
+    """Opens multi30k as its makers lower-cased and tokenised it, which is what published BLEU scores use."""
     return Source({split: [_fetched(split, side) for side in ("en", "de")] for split in _NAMES})
 
 
@@ -50,7 +50,7 @@ class TranslationReader(Reader[TranslationOptions]):
 
     @cached_property
     def source(self) -> Source:
-        """Beside the usual sources, one side of a corpus or the stem of both: `corpus/train.en`, `corpus/train`."""
+        """Locates the data. The path may also name one side of a corpus, `data/train.en`, or its stem, `data/train`."""
         if self.options.path == MULTI30K:
             return multi30k_source()
         path = Path(self.options.path).expanduser()
@@ -190,7 +190,7 @@ class TranslationReader(Reader[TranslationOptions]):
         return table.columns[source], table.columns[target]
 
     def _sides(self, names: list[str], place: str, *, ordered: bool) -> tuple[str, ...]:
-        """The source, the target and any further references. The first split settles the direction for the others."""
+        """Chooses the source, the target and any further references. The first split settles the direction."""
         chosen = self.source_lang, self.target_lang
         groups = group_references(names, chosen)
         source, target = choose_sides(list(groups), *chosen, place, ordered=ordered)
@@ -229,7 +229,7 @@ class TranslationReader(Reader[TranslationOptions]):
                 return markup.segments(path, self.options.encoding, self.report.warn)
             return read_lines(path, self.reading)
 
-        # Counted first: one missing line shifts all later pairs, and that is the error to name.
+        # Lines are counted first: one missing line shifts all later pairs, and that is the error to name.
         counts = [max((n for n, line in enumerate(lines(path), 1) if line.strip()), default=0) for path in files]
         for file, count in zip(files, counts, strict=True):
             require(
@@ -251,7 +251,7 @@ class TranslationReader(Reader[TranslationOptions]):
 
 
 def _starts_with_names(pairs: list[tuple[str, str]]) -> bool:
-    """Whether the first pair names sides, as `English text` does, or is two short names above whole sentences."""
+    """Tells whether the first pair is a header: it names sides, as `English text` does, or is short above sentences."""
     words = [re.findall(r"[^\W_]+", side.lower()) for side in pairs[0]]
     if any(len(own) > 3 for own in words) or any(side.endswith(tuple(".!?。")) for side in pairs[0]):
         return False
@@ -264,7 +264,7 @@ def _has_both_sides(file: Path) -> bool:
 
 
 def _stem_and_side(file: Path) -> tuple[str, str]:
-    """`train.en`, `train.en.txt` and `train_en.txt` → ("train", "en"); `en.txt` → ("", "en")."""
+    """Splits `train.en`, `train.en.txt` or `train_en.txt` into ("train", "en"), and `en.txt` into ("", "en")."""
     name = re.sub(r"\.txt$", "", plain_name(file), flags=re.IGNORECASE)
     if suffix_of(file) in markup.SUFFIXES and "." in Path(name).stem:  # As in newstest2014-deen-src.en.sgm.
         name = re.sub(r"-(src|ref)(?=\.)", "", Path(name).stem)
@@ -279,6 +279,6 @@ def _stem_and_side(file: Path) -> tuple[str, str]:
 
 
 def _nested(table: Table) -> tuple[str, dict[str, Any]] | None:
-    """The hub's `translation` column and its first record, if the table has one."""
+    """Returns the hub's `translation` column and its first record, if the table has one."""
     first = next((row.cells for row in table.rows() if row.cells), {})
     return next(((k, v) for k, v in first.items() if plain(k) == "translation" and isinstance(v, dict)), None)

@@ -34,7 +34,7 @@ class TranslationScores(NamedTuple):
 
 
 def _scoring_in_floats(metric: Any) -> Any:
-    """sacrebleu cannot average resamples of which some score 0, a float, and others a float32."""
+    """Makes a metric give Python floats, since sacrebleu cannot average resamples that mix those with float32."""
     compute = metric._compute_score_from_stats
 
     def as_float(stats: Any) -> Any:
@@ -76,7 +76,7 @@ class Translated(NamedTuple):
     text: str
     references: list[str]
     loss: float
-    """Of the first reference, summed over its tokens."""
+    """This is the first reference's loss, summed over its tokens."""
     tokens: int
 
 
@@ -142,7 +142,7 @@ class TranslationScorer(Scorer[TranslationPredictor, Translated]):
         return self.predictor.subject(example.input, example.target)
 
     def panel(self, sample: Sample) -> tuple[Subject, str]:
-        """It follows the reference, so that its pictures have the same rows from step to step."""
+        """Follows the reference translation, so that the pictures have the same rows from step to step."""
         return self.predictor.subject(sample["input"], sample["expected"]), sample["predicted"]
 
     def _sacrebleu(self, records: Sequence[Translated], resamples: int = 1) -> TranslationScores:

@@ -87,8 +87,11 @@ def _convert(shares_bias: bool, weights: Weights, config: TranslatorConfig, _dat
     weights.drop_copies("shared.weight", "encoder.embed_tokens.weight", "decoder.embed_tokens.weight", "lm_head.weight")
     for stack, layers in (("encoder", core.layers), ("decoder", config.decoder_layers or core.layers)):
         _convert_stack(weights, core, stack, layers)
-        for group in [range(layers)] if shares_bias else [[layer] for layer in range(layers)]:
-            _link_bias(weights, stack, group, core.head_width**0.5)
+        if shares_bias:
+            _link_bias(weights, stack, range(layers), core.head_width**0.5)
+        else:
+            for layer in range(layers):
+                _link_bias(weights, stack, [layer], core.head_width**0.5)
     weights.drop(r"decoder\.block\.0\.layer\.1\.EncDecAttention\.relative_attention_bias\.weight")  # T5 never reads it.
 
 
@@ -111,7 +114,7 @@ def _convert_stack(weights: Weights, core: CoreConfig, stack: str, layers: int) 
 
 
 def _link_bias(weights: Weights, stack: str, layers: Sequence[int], gain: float) -> None:
-    """These layers share one position bias. Here each gets a copy, as the first of an image's two axes."""
+    """Maps the position bias that these T5 layers share. Here each has a copy, in a table with a spare second axis."""
 
     def write(*tables: Tensor) -> list[Tensor]:
         require(all(map(tables[0].equal, tables)), "T5's layers share their position bias, and this model's do not.")
