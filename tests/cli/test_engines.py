@@ -103,7 +103,14 @@ def test_several_threads_give_the_results_of_one_in_order(exported, task):
 def test_a_poor_agreement_is_a_warning(trained, tmp_path, monkeypatch):
     from triptych.export import ctranslate2
 
-    monkeypatch.setattr(ctranslate2, "_array", lambda tensor: tensor.detach().numpy()[::-1].copy())
+    convert = ctranslate2.decoder_spec
+
+    def broken(*arguments, **options):
+        spec = convert(*arguments, **options)
+        spec.projection.weight = spec.projection.weight[::-1].copy()
+        return spec
+
+    monkeypatch.setattr(ctranslate2, "decoder_spec", broken)
     given = tiny.write_table(tmp_path / "inputs.csv", tiny.pairs(20), ("en", "de"))
     outcome = triptych(
         "export", trained("translation"), tmp_path / "out", *FORMATS["translation"], "--compare_on", given
