@@ -1,11 +1,12 @@
 import itertools
+from types import SimpleNamespace
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from triptych.nn.beam import SearchConfig, _best_extensions, beam_search
+from triptych.nn.beam import SearchConfig, beam_search
 from triptych.nn.tokens import OWN_CONTROL
 
 END, WORDS = OWN_CONTROL.end, [3, 4, 5]
@@ -69,13 +70,14 @@ def test_the_batch_never_changes_a_result(sentences, beam_size):
 
 @pytest.mark.parametrize("vocabulary", [3, 64, 65, 130, 1000])
 def test_searching_blocks_finds_what_sorting_everything_does(vocabulary):
-    scores, log_probs = torch.randn(4, 3), torch.randn(12, vocabulary)
-    log_probs[0, -1] = 9
-    best, rows, tokens = _best_extensions(scores, log_probs, 10)
-    expected, places = (scores.view(-1, 1) + log_probs).view(4, -1).sort(descending=True)
-    assert torch.equal(best, expected[:, :10])
-    assert torch.equal(rows % 3 * vocabulary + tokens, places[:, :10])
-    assert (rows // 3 == torch.arange(4)[:, None]).all()
+    table = torch.randn(vocabulary, vocabulary)  # A token's successor depends on that token alone.
+    table[:, END], table[OWN_CONTROL.start, -1 if vocabulary > 3 else 0] = -torch.inf, 9
+    bigrams = SimpleNamespace(step=lambda tokens: table[tokens], select=lambda rows: None)
+    found = beam_search(bigrams, [2] * 4, SearchConfig(beam_size=4, length_penalty=0), torch.device("cpu"))
+    scores, firsts = table[OWN_CONTROL.start].topk(min(4, vocabulary))
+    best, places = (scores[:, None] + table[firsts]).flatten().topk(4)
+    tokens = [[int(firsts[place // vocabulary]), place % vocabulary] for place in places.tolist()]
+    assert found == [list(zip(best.tolist(), tokens, strict=True))] * 4
 
 
 @pytest.mark.parametrize("size", [1, 2])

@@ -125,10 +125,14 @@ def test_an_edit_to_a_file_that_a_mechanism_imports_renews_its_runs(planned, tmp
     [("visibility.py", ["softmax", "gla", "none"]), ("gla.py", ["gla"]), ("mamba2.py", []), ("verdicts.py", [])],
 )
 def test_an_edit_to_triptych_renews_the_runs_that_it_may_change(planned, monkeypatch, file, renewed):
-    arms, read = planned("gla", "--tasks=documents")[0].values(), Path.read_text
-    before = list(map(bench._code_of, arms))
-    monkeypatch.setattr(Path, "read_text", lambda path, **more: read(path, **more) + "#" * (path.name == file))
-    assert [arm.variant.name for arm, code in zip(arms, before, strict=True) if bench._code_of(arm) != code] == renewed
+    def folders():
+        return {name: arm.folder for (_, name), arm in planned("gla", "--tasks=documents")[0].items()}
+
+    before, read = folders(), Path.read_text
+    monkeypatch.setattr(
+        Path, "read_text", lambda path, *args, **more: read(path, *args, **more) + "#" * (path.name == file)
+    )
+    assert [name for name, folder in folders().items() if folder != before[name]] == renewed
 
 
 def test_a_subclass_is_treated_as_its_parent(planned, tmp_path):

@@ -7,7 +7,7 @@ from torch import profiler
 
 from triptych.core import CoreConfig, Mixer, Stack, Visibility
 from triptych.core.mixers import MIXERS
-from triptych.studies.cost import measure_costs, peak_bytes
+from triptych.studies.cost import count_operations, measure_costs, peak_bytes
 
 CPU, WIDTH, HIDDEN, LAYERS = torch.device("cpu"), 16, 24, 2
 LENGTHS = [64, 128]
@@ -27,9 +27,12 @@ def test_softmax_costs_what_its_formula_says(backend):
         assert 1 <= held / (LAYERS * 2 * n * WIDTH * 4) < 1.35
 
 
-def test_the_same_products_count_the_same_in_tiles_as_in_a_fused_kernel(monkeypatch):
-    monkeypatch.setattr("triptych.core.attention._QUERIES_AT_ONCE", 16)
-    assert cost(mixer="sigmoid").operations == cost().operations
+def test_the_same_products_count_the_same_in_tiles_as_in_a_fused_kernel():
+    def operations(mixer):
+        stack = Stack(CoreConfig(width=WIDTH, heads=2, layers=1, mixer=mixer), decoder=True).eval()
+        return count_operations(lambda: stack(torch.randn(1, 1100, WIDTH), Visibility(causal=True)))
+
+    assert operations("sigmoid") == operations("softmax")
 
 
 def test_a_recurrent_mixers_state_and_operations_do_not_grow():
