@@ -15,8 +15,7 @@ from triptych.studies.audit import departures, device_notes
 def train(run):
     run.folder.path.mkdir(parents=True)
     write_run_config(plan := run.folder.path / ".planned.yaml", run.settings)
-    outcome = triptych("train", "-c", plan, "--run_dir", run.folder.path, "--trust_code")
-    (run.folder.path / "train.log").write_text(outcome.err, encoding="utf-8")
+    triptych("train", "-c", plan, "--run_dir", run.folder.path, "--trust_code")
 
 
 @pytest.fixture
@@ -50,7 +49,8 @@ def test_a_run_on_data_that_was_edited_after_planning_fails(study, tmp_path):
 
 def test_a_fallback_to_the_cpu_is_reported(study, monkeypatch):
     def break_gpu():
-        monkeypatch.setattr("triptych.runs.trainer.why_gpu_is_unusable", lambda: "The driver is old.")
+        for module in ("triptych.runs.trainer", "triptych._support.hardware"):
+            monkeypatch.setattr(f"{module}.why_gpu_is_unusable", lambda: "The driver is old.")
 
     outcome, markdown, table = study(break_gpu, "--trainer.accelerator", "auto")
     assert (outcome.code, "warning: Some runs fell back" in outcome.err) == (0, True)

@@ -18,7 +18,7 @@ from triptych.errors import InputError, require
 from triptych.registry import code_in
 from triptych.storage.config_files import flatten, foreign_code
 from triptych.storage.run_folder import RunFolder
-from triptych.studies.process import watch_for_stop
+from triptych.studies.process import is_planned, record_cpu_fallback, record_divergence, watch_for_stop
 
 if TYPE_CHECKING:
     from triptych.runs.run import Run
@@ -45,6 +45,7 @@ def main(arguments: list[str]) -> None:
     config = load_config(parser, options, overrides, read_layers(options, stored))
     name = Path(options.config[0]).stem if options.config else None
     run = api.prepare_run(config, options.resume or options.run_dir, name)
+    _tell_study_of_fallback(run)
     try:
         results = run.execute()
     except BaseException as error:
@@ -53,12 +54,28 @@ def main(arguments: list[str]) -> None:
         _print_summary(run, results)
 
 
+def _study_folder(run: "Run") -> Path | None:
+    """Returns the run's folder if a study planned the run, and only on the rank that reports to it."""
+    return run.run_dir if run.run_dir and run.trainer.is_global_zero and is_planned(run.run_dir) else None
+
+
+def _tell_study_of_fallback(run: "Run") -> None:
+    from triptych._support.hardware import why_gpu_is_unusable
+
+    folder = _study_folder(run)
+    if folder and run.config.trainer["accelerator"] == "auto" and (cause := why_gpu_is_unusable()):
+        record_cpu_fallback(folder, cause)
+
+
 def _fail(run: "Run", error: BaseException) -> NoReturn:
     """Says once why the run has ended, and ends every rank."""
     from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 
+    from triptych.runs.callbacks import DivergedError
     from triptych.training.ranks import AgreedError, Interrupted
 
+    if isinstance(error, DivergedError) and (folder := _study_folder(run)):
+        record_divergence(folder)
     trainer: Any = run.trainer
     code, message = _explain(run, error)
     is_agreed = isinstance(error, Interrupted | AgreedError)

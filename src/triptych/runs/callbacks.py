@@ -144,6 +144,10 @@ class Progress(Callback):
         console.print(f"{timedelta(seconds=round(self.checkpoints.seconds))}  {line}")
 
 
+class DivergedError(AgreedError):
+    """The loss or the weights have become NaN or infinite."""
+
+
 class Divergence(Callback):
     """Stops a run whose loss stays NaN, and lets no weights that are not finite be validated or saved."""
 
@@ -175,7 +179,7 @@ class Divergence(Callback):
         stop, steps_ago = all_reduce_max(trainer, has_diverged, trainer.global_step - int(self._last_finite_step))
         if stop:
             wider = ", or with --trainer.precision 32-true" if "16" in str(trainer.precision) else ""
-            raise AgreedError(
+            raise DivergedError(
                 f"Training diverged: the loss or the weights have been NaN or infinite since step "
                 f"{trainer.global_step - max(0, steps_ago - 1)}. No checkpoint was overwritten. "
                 f"Start a new run with a lower --model.optimizer.lr{wider}."

@@ -21,6 +21,7 @@ from triptych.errors import InputError, require
 from triptych.registry import code_in
 from triptych.storage.run_folder import RunFolder
 from triptych.testing.checker import broken_invariants
+from triptych.testing.invariants import CAUSALITY, CAUSALITY_IN_BF16, Violation
 from triptych.testing.leaks import SHORT, batch_leak, network_leaks, own_randomness
 from triptych.training.module import TaskModule
 from triptych.training.optimizer import build_optimizer
@@ -110,9 +111,9 @@ def check_before_training(
     network, attention = module.seeded_network(), module.config.core.attention
     _warn_of_blind_class_token(module, network)
     failures = _broken_invariants(module, network, _length(module))
-    leaking = ("causality:", "causality in bf16:") if "bf16" in trainer.precision else ("causality:",)
-    leaks = [f"{name} breaks {text}" for name, text in failures if text.startswith(leaking)]
-    others = [f"{name} breaks {text}" for name, text in failures if not text.startswith(leaking)]
+    leaking = (CAUSALITY, CAUSALITY_IN_BF16) if "bf16" in trainer.precision else (CAUSALITY,)
+    leaks = [f"{name} breaks {violation}" for name, violation in failures if violation.invariant in leaking]
+    others = [f"{name} breaks {violation}" for name, violation in failures if violation.invariant not in leaking]
     # Only a warning: the class may break one on purpose, or need a GPU, which the check does not use.
     for failure in others:
         logger.warning(f"{failure}. Its scores may not mean what they seem to.")
@@ -141,11 +142,11 @@ def check_changed_model(module: TaskModule[Any, Any]) -> None:
     """Checks a trained model that has been given code of the user's, before it is scored."""
     check_plugins(module)
     leaks = network_leaks(module.network, _length(module), module.device)
-    for name, text in _broken_invariants(module, module.network, _length(module)):
-        if text.startswith("causality:"):
-            leaks.append(f"{name} breaks {text}")
+    for name, violation in _broken_invariants(module, module.network, _length(module)):
+        if violation.invariant == CAUSALITY:
+            leaks.append(f"{name} breaks {violation}")
         else:
-            logger.warning(f"{name} breaks {text}. Its scores may not mean what they seem to.")
+            logger.warning(f"{name} breaks {violation}. Its scores may not mean what they seem to.")
     if leaks:
         message = f"The model leaks the future, so its scores measure no prediction: {leaks[0]}."
         require(
@@ -193,7 +194,7 @@ def _users(network: nn.Module) -> list[Mixer]:
     return [part for part in network.modules() if isinstance(part, Mixer) and getattr(part, "has_own_step", False)]
 
 
-def _broken_invariants(module: TaskModule[Any, Any], network: nn.Module, length: int) -> list[tuple[str, str]]:
+def _broken_invariants(module: TaskModule[Any, Any], network: nn.Module, length: int) -> list[tuple[str, Violation]]:
     """Checks the user's step and mixers, and gives each failure with the name of its class."""
     core = module.config.core
     checked: list[tuple[Any, dict[str, Any], list[Any]]] = []

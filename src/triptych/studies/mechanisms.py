@@ -1,4 +1,4 @@
-"""What `triptych bench` is given: finding a mechanism, checking it, and fitting it to a task."""
+"""Finds the mechanisms that `triptych bench` is given, checks them, and fits them to a task."""
 
 import inspect
 import logging
@@ -14,7 +14,7 @@ from triptych.errors import InputError, listing, require
 from triptych.runs.config import Config
 from triptych.studies.variants import Variant, read_variants
 from triptych.testing.checker import LENGTHS, broken_invariants
-from triptych.testing.invariants import EVERYWHERE
+from triptych.testing.invariants import CAUSALITY, EVERYWHERE
 
 logger = logging.getLogger(__name__)
 
@@ -28,10 +28,11 @@ def known_mechanisms() -> dict[str, Variant]:
 
 
 def find_mechanisms(given: Sequence[str | Variant]) -> list[Variant]:
-    """Those beside the baseline and the control, each once."""
+    """Returns each given mechanism once, without the baseline and the control."""
     known, found = known_mechanisms(), dict[str, Variant]()
     for entry in given:
-        for variant in [entry] if isinstance(entry, Variant) else _find(entry, known):
+        variants = [entry] if isinstance(entry, Variant) else _find(entry, known)
+        for variant in variants:
             if variant.name in (BASELINE, CONTROL):
                 is_plain = not variant.own_label and variant.own in ({}, {_MIXER: variant.name})
                 is_plain |= variant == known[variant.name]
@@ -68,7 +69,7 @@ def _find(name: str, known: dict[str, Variant]) -> list[Variant]:
 
 
 def check_mechanism(variant: Variant, config: Config) -> None:
-    """The user's classes, at lengths beyond those that a run checks. One that leaks the future is refused."""
+    """Checks a user's classes at greater lengths than a run does, and refuses one that leaks the future."""
     core = config.core
     mixers = dict.fromkeys(find_mixer(entry) for entry in core.mixers if entry.source not in MIXERS)
     checked: list[tuple[Any, dict[str, Any], Collection[str]]] = [(m, args_for(m, core), m.kinds) for m in mixers]
@@ -76,13 +77,13 @@ def check_mechanism(variant: Variant, config: Config) -> None:
         checked.append((step.find(), step.args, step.kinds or EVERYWHERE))
     for found, args, kinds in checked:
         for failure in broken_invariants(found, args, core, kinds, length=LENGTHS[-1]):
-            if failure.startswith("causality:"):
+            if failure.invariant == CAUSALITY:
                 raise InputError(f"{variant.name} leaks the future, so it would get no verdict. It breaks {failure}.")
             logger.warning(f"{variant.name} breaks {failure}. Its scores may not mean what they seem to.")
 
 
 def fitted(variant: Variant, config: Config, without_rotary: str) -> Config:
-    """With what the task's own settings would otherwise refuse it, or give it in excess."""
+    """Adapts a task's config to a mixer that cannot take its rotary positions, or that would get two convolutions."""
     core, mixers = config.core, {find_mixer(entry) for entry in config.core.mixers} - {NoMixing}
     cannot_rotate = mixers and not any("rotary" in mixer.honours for mixer in mixers)
     if cannot_rotate and core.positions == "rotary" and "model.core.positions" not in variant.own:

@@ -1,10 +1,9 @@
-"""A planned run as a process of its own, which saves when it is asked to stop.
+"""Runs a planned run as a process of its own, which saves a checkpoint when it is asked to stop.
 
 The request is a file and not a signal, since on Windows a process cannot handle the signal that ends it.
 """
 
 import os
-import re
 import secrets
 import signal
 import subprocess
@@ -15,6 +14,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from triptych._support import atomic
 from triptych.storage.config_files import write_run_config
 from triptych.studies.launcher import Launcher
 
@@ -22,16 +22,18 @@ LOG_FILE = "train.log"
 SECONDS_BETWEEN_POLLS = 0.1
 _PLAN_FILE = ".planned.yaml"
 _STOP_VARIABLE = "TRIPTYCH_STOP_FILE"
-_FALLBACK = re.compile(r"^warning: (.*) Training on .*CPU.*--trainer\.accelerator cpu\.$", re.MULTILINE)
+_DIVERGED_FILE, _CPU_FALLBACK_FILE = ".diverged", ".cpu-fallback"
+"""A planned run leaves these files in its folder, to tell its study what happened."""
 
 
 def write_plan(folder: Path, settings: dict[str, Any]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
+    (folder / _DIVERGED_FILE).unlink(missing_ok=True)
     write_run_config(folder / _PLAN_FILE, settings)
 
 
 def python_path() -> str:
-    """Lets another process import Triptych, and a class that is named by its module, as this one does."""
+    """Returns a PYTHONPATH with which another process imports Triptych and a user's modules as this one does."""
     return os.pathsep.join([str(Path(__file__).parents[2]), *filter(None, sys.path)])
 
 
@@ -60,7 +62,7 @@ class RunProcess:
             self._process.terminate()
 
     def poll(self) -> int | None:
-        """The exit code, once it has ended."""
+        """Returns the exit code, or None while the run goes on."""
         if (code := self._process.poll()) is not None:
             self._stop_file.unlink(missing_ok=True)
         return code
@@ -79,15 +81,32 @@ def watch_for_stop() -> None:
         threading.Thread(target=watch, args=[Path(name)], daemon=True).start()
 
 
+def is_planned(folder: Path) -> bool:
+    """Tells whether a study planned the run in `folder`."""
+    return (folder / _PLAN_FILE).is_file()
+
+
+def record_cpu_fallback(folder: Path, cause: str) -> None:
+    atomic.write_text(folder / _CPU_FALLBACK_FILE, cause)
+
+
 def why_on_cpu(folder: Path) -> str | None:
-    """Why a run has passed over its machine's GPU. Unlike results.json, the log covers every attempt."""
-    log = folder / LOG_FILE
-    warning = _FALLBACK.search(log.read_text(encoding="utf-8", errors="replace")) if log.is_file() else None
-    return warning[1] if warning else None
+    """Says why a run fell back from its machine's GPU in any of its attempts. results.json knows only the last one."""
+    record = folder / _CPU_FALLBACK_FILE
+    return record.read_text(encoding="utf-8") if record.is_file() else None
+
+
+def record_divergence(folder: Path) -> None:
+    (folder / _DIVERGED_FILE).touch()
+
+
+def has_diverged(folder: Path) -> bool:
+    """Tells whether the run's latest attempt ended because its loss or weights were no longer finite."""
+    return (folder / _DIVERGED_FILE).is_file()
 
 
 def explain_exit(folder: Path, code: int) -> str:
-    """Why a run has failed, and where its log is."""
+    """Says why a run has failed, and where its log is."""
     log = folder / LOG_FILE
     lines = log.read_text(encoding="utf-8", errors="replace").splitlines() or [""]
     return f"{lines[-1].removeprefix('error: ')} (exit {code}; see {log})"

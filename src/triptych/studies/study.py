@@ -1,4 +1,4 @@
-"""A study from its plan to its report."""
+"""Takes a study from its plan to its report."""
 
 import itertools
 import logging
@@ -14,9 +14,10 @@ from triptych.studies.audit import departures, device_notes
 from triptych.studies.executors import Executor
 from triptych.studies.formats import write_report
 from triptych.studies.plan import Arm, Design, Trial, plan_study
+from triptych.studies.process import has_diverged
 from triptych.studies.records import Record, read_scores, record_arm
 from triptych.studies.report import Report
-from triptych.studies.tuning import Search, choose_rate, has_diverged, search_trials
+from triptych.studies.tuning import Search, choose_rate, search_trials
 from triptych.studies.variants import Variant
 from triptych.studies.verdicts import rematches_due
 
@@ -54,18 +55,18 @@ def study_folder(folder: Path) -> Path:
 
 
 class Study:
-    """Making one checks the runs that are already in the folder. A signal stops it with `Interrupted`."""
+    """Trains a study's arms, after checking the runs that its folder already holds. A signal raises `Interrupted`."""
 
     def __init__(self, arms: Sequence[Arm], design: Design, executor: Executor, folder: Path) -> None:
         self.arms, self.design, self.executor, self.folder = arms, design, executor, folder
         self.failures: dict[str, str] = {}
-        """By run, why it failed and where its log is."""
+        """Maps each failed run to the cause and the path of its log."""
         self._searched = {arm: search_trials(arm, design.tune) for arm in arms}
         self._trials = {arm: [] if design.tune else list(map(arm.trial, range(design.seeds))) for arm in arms}
         self._searches: dict[Arm, Search] = {}
 
     def run(self) -> list[Record]:
-        """The caller holds the folder's lock."""
+        """Trains every run, and returns a record for each arm. The caller must hold the folder's lock."""
         if self.design.tune:
             self._search()
         # Seeds vary slowest, so that a study which is cut short has a little of everything.
@@ -84,10 +85,16 @@ class Study:
         failures = self.executor.run(trials, self.folder) if trials else {}
         return failures | departures([trial for trial in trials if trial.name not in failures])
 
+    def _train_allowing_divergence(self, trials: Sequence[Trial]) -> dict[str, str]:
+        """Returns every failure. Diverging at a rate is a result, so only other failures count against the study."""
+        failures = self._train(trials)
+        diverged = {trial.name for trial in trials if has_diverged(trial.folder.path)}
+        self.failures |= {name: why for name, why in failures.items() if name not in diverged}
+        return failures
+
     def _search(self) -> None:
         logger.info("Searching for each variant's learning rate")
-        failures = self._train([trial for trials in self._searched.values() for trial in trials.values()])
-        self.failures |= {name: why for name, why in failures.items() if not has_diverged(why)}
+        self._train_allowing_divergence([trial for trials in self._searched.values() for trial in trials.values()])
         for arm, trials in self._searched.items():
             if any(trial.name in self.failures for trial in trials.values()):
                 continue
@@ -107,8 +114,7 @@ class Study:
         trials = {key: self._new_seeds(*key) for key in due}
         if due:
             logger.info("Training the losers of clear comparisons again, at the winners' rates")
-        failures = self._train(list(itertools.chain.from_iterable(trials.values())))
-        self.failures |= {name: why for name, why in failures.items() if not has_diverged(why)}
+        failures = self._train_allowing_divergence(list(itertools.chain.from_iterable(trials.values())))
         for (arm, rate), loser in due.items():
             finished = [trial for trial in trials[arm, rate] if trial.name not in failures]
             loser.rematches[rate] = read_scores(arm, finished, self.design.split)

@@ -1,4 +1,4 @@
-"""The same search over learning rates for every variant, on validation data, with a seed that is not used again."""
+"""Searches the same learning rates for every variant, on validation data, with a seed that is not used again."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -18,12 +18,12 @@ def factors_of(tune: bool | Sequence[float] | None) -> Sequence[float]:
 class Search:
     metric: str
     scores: dict[float, float | None]
-    """By rate, from the lowest. None where training diverged."""
+    """Maps each rate, from the lowest, to its score, or to None if training diverged."""
     best: float | None
 
     @property
     def edge(self) -> str | None:
-        """`lowest` or `highest`, if that rate is the best and scores better than its neighbour."""
+        """Returns `lowest` or `highest`, if that rate is the best and scores better than its neighbour."""
         rates = list(self.scores)
         for side, (rate, neighbour) in {"lowest": rates[:2], "highest": rates[:-3:-1]}.items():
             if rate == self.best and self.scores[rate] != self.scores[neighbour]:
@@ -36,13 +36,8 @@ def search_trials(arm: Arm, factors: Sequence[float]) -> dict[float, Trial]:
     return {rate: arm.trial(0, rate, is_tested=False) for rate in rates}
 
 
-def has_diverged(failure: str) -> bool:
-    """That is a result of the search. After any other failure, the search is incomplete."""
-    return failure.startswith("Training diverged")
-
-
 def choose_rate(arm: Arm, trials: Mapping[float, Trial]) -> Search:
-    """By the metric that picks a run's best checkpoint.
+    """Chooses the learning rate by the metric that picks a run's best checkpoint.
 
     A tie goes to a rate inside the grid, since one at its edge may be a step from failing, and then to the loss.
     """

@@ -15,6 +15,7 @@ from triptych.core.steps import is_flex, own_step
 from triptych.errors import InputError, listing, require
 from triptych.testing.invariants import (
     CAUSALITY,
+    CAUSALITY_IN_BF16,
     FOLLOW_FROM_A_LEAK,
     MIXER_CHECKS,
     RUNNING,
@@ -23,15 +24,19 @@ from triptych.testing.invariants import (
     WINDOW_CHECKS,
     WINDOWED,
     Check,
+    Checks,
+    Invariant,
+    Pairs,
+    Violation,
     reach,
 )
 from triptych.testing.layers import Layer, MixerLayer, StepLayer
 from triptych.testing.leaks import CAUSAL, SHORT, mode_of, own_randomness, unrounded
 
 LENGTHS = (SHORT, 32, 67, 263, 521)
-"""One fills the usual chunks exactly, and the longer ones leave a part of a chunk over."""
+"""The checks run at these lengths. One fills the usual chunks exactly, and the longer ones end in a partial chunk."""
 _MOST_SCORES = 2**25
-"""In one example's attention matrices, which a class may well build. It limits the checker's length."""
+"""A class may build one example's whole attention matrices, so the checks stay short enough for this many scores."""
 _TURNED_ON = {"rotary": "rotary", "position_bias": "alibi", "key_value_heads": 1, "attention_dropout": 0.5}
 _TURNED_ON |= {"qk_norm": True, "gated_output": True, "attention_sinks": True, "score_cap": 0.5}
 
@@ -45,8 +50,8 @@ def broken_invariants(
     *,
     length: int,
     every_option: bool = False,
-) -> list[str]:
-    """Of a user's class or function. One that returns the wrong thing leaves nothing to check, and is an InputError.
+) -> list[Violation]:
+    """Lists the invariants that a user's class or function breaks. A wrong return type or shape is an InputError.
 
     With `every_option`, a mixer is checked under each option that it honours, though `core` has it off.
     """
@@ -57,19 +62,18 @@ def broken_invariants(
             options = [
                 name for name in OPTIONS if name in found.honours and (every_option or OPTIONS[name].is_on(core))
             ]
-            return _of_mixer(found, args, without_declined(found, core), kinds, options, tolerance, length)
+            return _check_mixer(found, args, without_declined(found, core), kinds, options, tolerance, length)
         kinds = set(kinds) - {"cross"} if is_flex(found) else kinds
         step = StepLayer(own_step(found, core, args), core, kinds, tolerance)
         has_window = core.window is not None and set(kinds) != {"cross"}
-        failures = _failures(
-            step, {name: c for name, c in STEP_CHECKS.items() if has_window or name != WINDOWED}, length
-        )
+        checks = {invariant: check for invariant, check in STEP_CHECKS.items() if has_window or invariant != WINDOWED}
+        failures = _failures(step, checks, length)
         if set(kinds) != {"cross"} and not failures:
             return _ignored_biases(step, core, CAUSAL if set(kinds) == {"decoder"} else Visibility())
     return list(failures.values())
 
 
-def _ignored_biases(step: StepLayer, core: CoreConfig, plain: Visibility) -> list[str]:
+def _ignored_biases(step: StepLayer, core: CoreConfig, plain: Visibility) -> list[Violation]:
     """Tries each kind of bias that `core` would hand to the step."""
     biased = {}
     if OPTIONS["position_bias"].is_on(core):
@@ -78,7 +82,7 @@ def _ignored_biases(step: StepLayer, core: CoreConfig, plain: Visibility) -> lis
         biased["score bias"] = replace(plain, score_bias=_by_distance)
     inputs = step.inputs(1, SHORT)
     return [
-        f"{name}: it is ignored"
+        Violation(Invariant(name, "it is ignored"))
         for name, visibility in biased.items()
         if torch.equal(step(*inputs, visibility), step(*inputs, plain))
     ]
@@ -88,7 +92,7 @@ def _by_distance(queries: Tensor, keys: Tensor) -> Tensor:
     return (queries[:, None] - keys).abs()[None, None] / -2
 
 
-def _of_mixer(
+def _check_mixer(
     mixer: type[Mixer],
     args: dict[str, Any],
     core: CoreConfig,
@@ -96,7 +100,7 @@ def _of_mixer(
     options: Collection[str],
     tolerance: float,
     length: int,
-) -> list[str]:
+) -> list[Violation]:
     def layer(kind: str, **changes: Any) -> MixerLayer:
         torch.default_generator.manual_seed(0)
         own = replace(core, **changes)
@@ -104,54 +108,68 @@ def _of_mixer(
 
     used = [kind for kind in mixer.kinds if kind in kinds]
     require(used, f"{mixer.__name__} is for {listing(mixer.kinds)} only, so there is nothing to check.")
-    failures: dict[str, str] = {}
+    failures: dict[Invariant, Violation] = {}
     for kind in used:
         failures = _failures(layer(kind), MIXER_CHECKS, length) | failures
         if "window" in options:
             failures = _failures(layer(kind, window=WINDOW), WINDOW_CHECKS, 67) | failures
-    for option in [] if failures else [option for option in options if option != "window"]:
+    if failures:
+        return list(failures.values())
+    for option in options:
+        if option == "window":
+            continue
         setting, off, _ = OPTIONS[option]
         try:
             plain, turned_on = (layer(used[0], **{setting: value}) for value in (off, _TURNED_ON[option]))
-        except InputError:  # It does not go with the rest of `core`.
+        except InputError:  # The option conflicts with another setting of `core`.
             continue
         (x,), visibility = plain.inputs(1, SHORT), Visibility(causal=used[0] == "decoder")
         is_same = torch.equal(plain(x, visibility), turned_on(x, visibility))
         if is_same and reach(plain, x, visibility, 0, -1) and (option, core.heads) != ("key_value_heads", 1):
-            failures[option] = f"honours: it lists {option}, and ignores it"
-        for kind in used * (setting == "positions" and _TURNED_ON[option] != core.positions):
-            failures = _failures(layer(kind, positions=_TURNED_ON[option]), MIXER_CHECKS, SHORT) | failures
+            ignored = Invariant("honours", f"it lists {option}, and ignores it")
+            failures[ignored] = Violation(ignored)
+        if setting == "positions" and _TURNED_ON[option] != core.positions:
+            for kind in used:
+                failures = _failures(layer(kind, positions=_TURNED_ON[option]), MIXER_CHECKS, SHORT) | failures
     return list(failures.values())
 
 
-def _failures(step: Layer, checks: dict[str, tuple[Sequence[str], Check]], length: int) -> dict[str, str]:
-    chosen = {name: check for name, (used_in, check) in checks.items() if set(used_in) & set(step.kinds)}
+def _failures(step: Layer, checks: Checks, length: int) -> dict[Invariant, Violation]:
+    chosen = {invariant: check for invariant, (used_in, check) in checks.items() if set(used_in) & set(step.kinds)}
     longest = max(2, min(length, int((_MOST_SCORES / step.core.heads) ** 0.5)))
-    failures: dict[str, str] = {}
+    failures: dict[Invariant, Violation] = {}
     for tokens in sorted({min(tokens, longest) for tokens in LENGTHS} | {longest}):
         inputs = step.inputs(3 if tokens < 100 else 1, tokens)
         for training in (False, True):
             step.module.train(training)
-            for name, check in chosen.items():
-                if name not in failures and (fault := _fault(check, step, inputs)):
-                    # Only a change in an output shows a leak, and an error does not.
-                    name = RUNNING if fault.startswith("it raised") and name.startswith("causality") else name
-                    failures.setdefault(name, f"{name} ({fault}, {mode_of(step.module)} at length {tokens})")
+            for invariant, check in chosen.items():
+                if invariant not in failures and (found := _violation(invariant, check, step, inputs)):
+                    evidence = f"{found.evidence}, {mode_of(step.module)} at length {tokens}"
+                    failures.setdefault(found.invariant, Violation(found.invariant, evidence))
     if CAUSALITY in failures:
-        failures = {name: text for name, text in failures.items() if chosen.get(name) not in FOLLOW_FROM_A_LEAK}
-    return {name: failures[name] for name in (*chosen, RUNNING) if name in failures}
+        failures = {broken: found for broken, found in failures.items() if chosen.get(broken) not in FOLLOW_FROM_A_LEAK}
+    return {invariant: failures[invariant] for invariant in (*chosen, RUNNING) if invariant in failures}
 
 
-def _fault(check: Check, step: Layer, inputs: Sequence[Tensor]) -> str | None:
+def _violation(invariant: Invariant, check: Check, step: Layer, inputs: Sequence[Tensor]) -> Violation | None:
     try:
-        result = check(step, *inputs)
-        if result is None or isinstance(result, str):
-            return result
-        # Large outputs round coarsely, so a gap counts relative to them.
-        gaps = [((found - wanted).abs().max() / wanted.abs().max().clamp(min=1)).detach() for found, wanted in result]
+        evidence = _evidence(check(step, *inputs), step.tolerance)
     except InputError:
         raise
     except Exception as error:
-        return f"it raised {error!r}"
+        # Only a change in an output shows a leak, and an error does not.
+        broken = RUNNING if invariant in (CAUSALITY, CAUSALITY_IN_BF16) else invariant
+        return Violation(broken, f"it raised {error!r}")
+    return Violation(invariant, evidence) if evidence else None
+
+
+def _evidence(result: Pairs | str | None, tolerance: float) -> str | None:
+    """Says what a check found wrong, or returns None if it passed."""
+    if result is None or isinstance(result, str):
+        return result
+    # Large outputs round coarsely, so a gap counts relative to them.
+    gaps = [((found - wanted).abs().max() / wanted.abs().max().clamp(min=1)).detach() for found, wanted in result]
     gap = torch.stack([torch.zeros(()), *gaps]).max()
-    return "the output is NaN" if gap.isnan() else f"by up to {gap:.2g}" if gap > step.tolerance else None
+    if gap.isnan():
+        return "the output is NaN"
+    return f"by up to {gap:.2g}" if gap > tolerance else None

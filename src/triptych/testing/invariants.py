@@ -1,7 +1,8 @@
-"""What every attention step and mixer must keep to, and the check of each."""
+"""Defines the invariants that every attention step and mixer must keep, and a check for each."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,24 +17,43 @@ EVERYWHERE: tuple[Kind, ...] = ("encoder", "decoder", "cross")
 _BF16_TOLERANCE = 0.05
 WINDOW = 2
 
+
+class Invariant(NamedTuple):
+    name: str
+    rule: str
+
+
+class Violation(NamedTuple):
+    """Records that a layer breaks an invariant."""
+
+    invariant: Invariant
+    evidence: str = ""
+
+    def __str__(self) -> str:
+        text = f"{self.invariant.name}: {self.invariant.rule}"
+        return f"{text} ({self.evidence})" if self.evidence else text
+
+
 Pairs = Iterator[tuple[Tensor, Tensor]]
-"""Outputs that must be equal."""
+"""A check yields pairs of outputs that must be equal."""
 Check = Callable[..., Pairs | str | None]
-"""From the layer and its inputs, gives the outputs to compare, or says what is wrong."""
+"""A check takes the layer and its inputs. It yields outputs to compare, or says what is wrong."""
+Checks = dict[Invariant, tuple[Sequence[str], Check]]
+"""Maps each invariant to the kinds of attention that must keep it, and to its check."""
 
 
-def _cut(x: Tensor) -> int:
+def _split_point(x: Tensor) -> int:
     return x.shape[2] * 7 // 12
 
 
 def _real_tokens(key: Tensor) -> Tensor:
-    return torch.arange(key.shape[2]) < torch.tensor([_cut(key), key.shape[2], 1])[: len(key), None]
+    return torch.arange(key.shape[2]) < torch.tensor([_split_point(key), key.shape[2], 1])[: len(key), None]
 
 
 # Random draws depend on the shape. So a random step is only compared with itself on other inputs of the same shape.
 
 
-def _batch(step: Layer, *inputs: Tensor) -> Pairs:
+def _batch_independence(step: Layer, *inputs: Tensor) -> Pairs:
     inputs = tuple(x if len(x) > 1 else torch.cat([x, x]) for x in inputs)
     for visibility in [CAUSAL] * ("decoder" in step.kinds) + [Visibility()] * (set(step.kinds) != {"decoder"}):
         (is_random, is_unseeded), first = step.randomness(*inputs, visibility), step(*inputs, visibility)[:1]
@@ -43,14 +63,16 @@ def _batch(step: Layer, *inputs: Tensor) -> Pairs:
             yield first, step(*(x[:1] for x in inputs), visibility)
 
 
-def _padding(step: Layer, *inputs: Tensor) -> Pairs:
+def _padding_invariance(step: Layer, *inputs: Tensor) -> Pairs:
     visibility = Visibility(key_mask=(real := _real_tokens(inputs[0])))
     is_random, is_unseeded = step.randomness(*inputs, visibility)
     padded, kept = step(*inputs, visibility), real[:, None, :, None]
     if not is_unseeded:
         changed = step(*(x.where(kept, step.redrawn(x, 0)) for x in inputs), visibility)
         yield padded.where(kept, 0), changed.where(kept, 0)
-    for row, length in enumerate([] if is_random else real.sum(1).tolist()):
+    if is_random:
+        return
+    for row, length in enumerate(real.sum(1).tolist()):
         yield padded[None, row, :, :length], step(*(x[None, row, :, :length] for x in inputs), Visibility())
 
 
@@ -64,27 +86,27 @@ def _finite_empty_row(step: Layer, x: Tensor) -> Pairs:
     yield 0 * step(x, Visibility(torch.zeros_like(_real_tokens(x)))), torch.zeros(())
 
 
-def _future(step: Layer, *inputs: Tensor, tolerance: float | None = None) -> str | None:
+def _causality(step: Layer, *inputs: Tensor, tolerance: float | None = None) -> str | None:
     batch, _, length, _ = inputs[0].shape
-    slowdown = 30 if tolerance else 1  # In bf16.
+    slowdown = 30 if tolerance else 1  # The caller gives a tolerance only in bf16, which a CPU runs slowly.
     cost = 4 * batch * step.core.heads * length**2 * (step.core.head_width + 25) * slowdown
     stepwise = partial(step.in_pieces, ends=range(1, length + 1))
     return find_leak(step, lambda *x: step(*x, CAUSAL), stepwise, inputs, cost, tolerance or step.tolerance)
 
 
-def _bf16_future(step: Layer, *inputs: Tensor) -> str | None:
+def _causality_in_bf16(step: Layer, *inputs: Tensor) -> str | None:
     if not step.module.training or inputs[0].shape[2] <= 256:  # Up to here, bf16 holds each position exactly.
         return None
     with step.in_bf16(mixed=True):
-        return _future(step, *step.rounded(inputs, mixed=True), tolerance=_BF16_TOLERANCE)
+        return _causality(step, *step.rounded(inputs, mixed=True), tolerance=_BF16_TOLERANCE)
 
 
-def _cache(step: Layer, *inputs: Tensor) -> Pairs:
+def _cached_decoding(step: Layer, *inputs: Tensor) -> Pairs:
     if step.module.training or step.randomness(*inputs, CAUSAL)[0]:
         return
-    # A prompt and then single tokens or many, and single tokens from the start.
-    # Against the same prefix, so that a leak is not blamed on the cache too.
-    cut, length = _cut(inputs[0]), inputs[0].shape[2]
+    # This decodes single tokens after a prompt, many tokens after a prompt, and single tokens from the start.
+    # Each is compared with a full pass over the same prefix, so that a leak is not blamed on the cache too.
+    cut, length = _split_point(inputs[0]), inputs[0].shape[2]
     for ends in (range(cut, min(cut + 4, length) + 1), (cut, length), range(1, min(4, length) + 1)):
         prefix = [x[:, :, : ends[-1]] for x in inputs]
         yield (
@@ -93,10 +115,10 @@ def _cache(step: Layer, *inputs: Tensor) -> Pairs:
         )
 
 
-def _rows(step: MixerLayer, x: Tensor) -> Pairs:
+def _row_selection(step: MixerLayer, x: Tensor) -> Pairs:
     if step.module.training or len(x) < 3 or step.randomness(x, CAUSAL)[0]:
         return
-    cut = _cut(x)
+    cut = _split_point(x)
     for rows in map(torch.tensor, ([2, 0, 1], [2], [1, 1, 0, 2, 2])):
 
         def resumed(x: Tensor, rows: Tensor = rows) -> Tensor:
@@ -112,7 +134,7 @@ def _rows(step: MixerLayer, x: Tensor) -> Pairs:
 
 
 def reach(step: Layer, x: Tensor, visibility: Visibility, source: int, target: int) -> float:
-    """How much one token changes another's output."""
+    """Measures how much the token at `source` changes the output at `target`."""
     changed = x.clone()
     changed[:, :, source] = step.draw(*x[:, :, source].shape)
     return float((step(x, visibility) - step(changed, visibility))[:, :, target].detach().abs().max())
@@ -133,17 +155,19 @@ def _both_ways(step: Layer, x: Tensor) -> str | None:
     return "it ignores visibility.causal" if is_one_way else None
 
 
-def _cross(step: Layer, query: Tensor, key: Tensor, value: Tensor) -> Pairs:
-    query, rest = query[:, :, : _cut(key)], (key, value, Visibility())
+def _query_independence(step: Layer, query: Tensor, key: Tensor, value: Tensor) -> Pairs:
+    query, rest = query[:, :, : _split_point(key)], (key, value, Visibility())
     (is_random, is_unseeded), together = step.randomness(query, *rest), step(query, *rest)
     if not is_unseeded:
         yield step(step.redrawn(query, 1), *rest)[:, :, :1], together[:, :, :1]
-    for place in () if is_random else (0, -1):
+    if is_random:
+        return
+    for place in (0, -1):
         yield step(query[:, :, place, None], *rest), together[:, :, place, None]
 
 
-def _window(step: Layer, *inputs: Tensor) -> Pairs:
-    near, cut = Visibility(window=WINDOW), _cut(inputs[0])
+def _outside_window(step: Layer, *inputs: Tensor) -> Pairs:
+    near, cut = Visibility(window=WINDOW), _split_point(inputs[0])
     if isinstance(step, MixerLayer):  # It takes its window from the config.
         near = Visibility(causal="decoder" in step.kinds)
     if cut > WINDOW and not step.randomness(*inputs, near)[1]:
@@ -162,9 +186,11 @@ def _visibilities(step: Layer, x: Tensor) -> list[Visibility]:
     return [CAUSAL] * ("decoder" in step.kinds) + [padded] * (set(step.kinds) != {"decoder"})
 
 
-def _gradients(step: Layer, *inputs: Tensor) -> str | None:
+def _finite_gradients(step: Layer, *inputs: Tensor) -> str | None:
+    if not step.module.training:
+        return None
     empty = [Visibility(torch.zeros_like(_real_tokens(inputs[0])))] * (set(step.kinds) != {"decoder"})
-    for visibility in (_visibilities(step, inputs[0]) + empty) * step.module.training:
+    for visibility in _visibilities(step, inputs[0]) + empty:
         leaves = [x.detach().requires_grad_() for x in inputs]
         output = step(*leaves, visibility)
         # An empty row whose output is not finite is another invariant's fault.
@@ -176,7 +202,7 @@ def _gradients(step: Layer, *inputs: Tensor) -> str | None:
     return None
 
 
-def _bf16(step: Layer, *inputs: Tensor) -> str | None:
+def _runs_in_bf16(step: Layer, *inputs: Tensor) -> str | None:
     for visibility in _visibilities(step, inputs[0]):
         for precision in ("bf16-mixed", "bf16-true"):
             with step.in_bf16(mixed=precision == "bf16-mixed"):
@@ -189,31 +215,44 @@ def _bf16(step: Layer, *inputs: Tensor) -> str | None:
     return None
 
 
-CAUSALITY = "causality: a later token changes an earlier output"
-RUNNING = "causal calls: they must run"
-WINDOWED = "window: a key outside the window changes the output"
-_SHARED: dict[str, tuple[Sequence[str], Check]] = {
-    "batch independence: an example's output depends on the other examples": (EVERYWHERE, _batch),
-    "padding invariance: a padded example differs from the same one alone": (("encoder", "cross"), _padding),
-    CAUSALITY: (("decoder",), _future),
-    "causality in bf16: a later token changes an earlier output": (("decoder",), _bf16_future),
-    "cached decoding: the last queries alone differ from a full pass": (("decoder",), _cache),
-    "gradients: they must be finite": (EVERYWHERE, _gradients),
-    "bf16: it must run, and give finite outputs": (EVERYWHERE, _bf16),
+CAUSALITY = Invariant("causality", "a later token changes an earlier output")
+CAUSALITY_IN_BF16 = Invariant("causality in bf16", "a later token changes an earlier output")
+RUNNING = Invariant("causal calls", "they must run")
+WINDOWED = Invariant("window", "a key outside the window changes the output")
+_SHARED: Checks = {
+    Invariant("batch independence", "an example's output depends on the other examples"): (
+        EVERYWHERE,
+        _batch_independence,
+    ),
+    Invariant("padding invariance", "a padded example differs from the same one alone"): (
+        ("encoder", "cross"),
+        _padding_invariance,
+    ),
+    CAUSALITY: (("decoder",), _causality),
+    CAUSALITY_IN_BF16: (("decoder",), _causality_in_bf16),
+    Invariant("cached decoding", "the last queries alone differ from a full pass"): (("decoder",), _cached_decoding),
+    Invariant("gradients", "they must be finite"): (EVERYWHERE, _finite_gradients),
+    Invariant("bf16", "it must run, and give finite outputs"): (EVERYWHERE, _runs_in_bf16),
 }
-STEP_CHECKS: dict[str, tuple[Sequence[str], Check]] = _SHARED | {
-    "empty rows: a query that sees no key must give zeros": (("encoder", "cross"), _empty_row),
-    "cross-attention: a query's output depends on the other queries": (("cross",), _cross),
-    WINDOWED: (EVERYWHERE, _window),
+STEP_CHECKS: Checks = _SHARED | {
+    Invariant("empty rows", "a query that sees no key must give zeros"): (("encoder", "cross"), _empty_row),
+    Invariant("cross-attention", "a query's output depends on the other queries"): (("cross",), _query_independence),
+    WINDOWED: (EVERYWHERE, _outside_window),
 }
-MIXER_CHECKS: dict[str, tuple[Sequence[str], Check]] = _SHARED | {
-    "empty rows: an example that is all padding must give finite outputs": (("encoder",), _finite_empty_row),
-    "rows of the state: reordering, dropping or repeating them changes the output": (("decoder",), _rows),
-    "both ways: in an encoder, a token must reach those before it too": (("encoder",), _both_ways),
+MIXER_CHECKS: Checks = _SHARED | {
+    Invariant("empty rows", "an example that is all padding must give finite outputs"): (
+        ("encoder",),
+        _finite_empty_row,
+    ),
+    Invariant("rows of the state", "reordering, dropping or repeating them changes the output"): (
+        ("decoder",),
+        _row_selection,
+    ),
+    Invariant("both ways", "in an encoder, a token must reach those before it too"): (("encoder",), _both_ways),
 }
-WINDOW_CHECKS: dict[str, tuple[Sequence[str], Check]] = {
-    WINDOWED: (EVERYWHERE, _window),
-    "window: a key inside the window is hidden": (EVERYWHERE, _window_edge),
-    "window: cached decoding differs from a full pass": (("decoder",), _cache),
+WINDOW_CHECKS: Checks = {
+    WINDOWED: (EVERYWHERE, _outside_window),
+    Invariant("window", "a key inside the window is hidden"): (EVERYWHERE, _window_edge),
+    Invariant("window", "cached decoding differs from a full pass"): (("decoder",), _cached_decoding),
 }
-FOLLOW_FROM_A_LEAK = (_cache, _rows, _bf16_future)
+FOLLOW_FROM_A_LEAK = (_cached_decoding, _row_selection, _causality_in_bf16)
