@@ -1,4 +1,4 @@
-"""The transformer that every task shares. It needs torch alone.
+"""This package is the transformer that every task shares. It needs only torch.
 
 Read it in this order: visibility, attention, steps, mixer, multihead, stack. The other files plug into those.
 """

@@ -1,4 +1,4 @@
-"""Attention itself: one function, with an explicit back end and one on `scaled_dot_product_attention`."""
+"""Computes attention, either from explicit scores or with torch's fused `scaled_dot_product_attention`."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
@@ -17,17 +17,17 @@ from triptych.core.visibility import Visibility, places
 Places = tuple[Tensor, Tensor]
 """Holds the indices of some queries, and of some keys, within the sequence."""
 
-_SHORT = 64
-"""On a CPU, the fused kernel spends more on setting up each head than on so few keys."""
-_SHORT_IN_BF16 = 512
-"""That kernel gains nothing from bf16 instructions, as plain products do. Past this, their scores take much memory."""
+_FEW_KEYS = 64
+"""Up to this many keys, explicit attention is faster on a CPU, where the fused kernel is slow to set up each head."""
+_FEW_KEYS_IN_BF16 = 512
+"""The limit is higher in bf16, which speeds up plain products but not the fused kernel. Memory sets this bound."""
 _FEW_QUERIES, _MANY_HEADS = 8, 256
 
 _SMALLEST_TILE = 64
 _QUERIES_AT_ONCE = 512
 
 skips_later_keys = ContextVar("skips_later_keys", default=True)
-"""Off while operations are counted, since a fused kernel is charged for the hidden half too."""
+"""Counting operations turns this off, since a fused kernel is charged for the masked half of the scores too."""
 
 
 def attend(
@@ -40,7 +40,7 @@ def attend(
     dropout: float = 0.0,
     backend: Backend = "auto",
 ) -> tuple[Tensor, Tensor | None]:
-    """softmax(scale · QKᵀ) V over the visible keys (Vaswani et al., 2017).
+    """Computes softmax(scale · QKᵀ) V over the visible keys (Vaswani et al., 2017).
 
     Takes (batch, heads, tokens, head width) tensors. Returns the output and, from the explicit back end, the
     (batch, heads, queries, keys) weights. `scale` defaults to 1/√(head width). A query that sees no key gives zeros.
@@ -55,7 +55,7 @@ def attend(
 
 
 def dot_product_attention(embeddings: Tensor) -> tuple[Tensor, Tensor]:
-    """Attention with nothing to train: each of the (tokens, width) vectors is its own query, key and value.
+    """Attends without trainable weights: each of the (tokens, width) vectors is its own query, key and value.
 
     Returns the (tokens, width) context vectors and the (tokens, tokens) weights. Scores are not scaled.
     """
@@ -71,10 +71,12 @@ def _is_faster_explicitly(query: Tensor, key: Tensor, visibility: Visibility) ->
         return False
     if query.requires_grad:
         gains_by_bf16 = query.dtype == torch.bfloat16 and visibility.window is None
-        return key.shape[-2] <= (_SHORT_IN_BF16 if gains_by_bf16 else _SHORT)
-    # In a step of a search. torch multiplies matrices of under 400 terms without its BLAS, and slowly.
-    is_step = query.shape[-2] <= _FEW_QUERIES < key.shape[-2] <= _SHORT and query.shape[:-2].numel() >= _MANY_HEADS
-    return is_step and query.shape[-2] * key.shape[-2:].numel() >= 400
+        return key.shape[-2] <= (_FEW_KEYS_IN_BF16 if gains_by_bf16 else _FEW_KEYS)
+    # Beam search asks few queries of many heads. Below 400 terms, torch multiplies without its BLAS, and slowly.
+    is_decoding_step = (
+        query.shape[-2] <= _FEW_QUERIES < key.shape[-2] <= _FEW_KEYS and query.shape[:-2].numel() >= _MANY_HEADS
+    )
+    return is_decoding_step and query.shape[-2] * key.shape[-2:].numel() >= 400
 
 
 def masked_softmax(scores: Tensor, mask: Tensor | None) -> Tensor:
@@ -124,7 +126,9 @@ def fused_attention(
     avoids_cudnn = visibility.grid is None and _may_use_cudnn(query)
     with without_cudnn() if avoids_cudnn else nullcontext():
         if visibility.window is not None or visibility.score_bias is not None:
-            outputs = [_masked(*tile, visibility, scale, dropout) for tile in tiles(query, key, value, visibility)]
+            outputs = [
+                _fused_with_mask(*tile, visibility, scale, dropout) for tile in tiles(query, key, value, visibility)
+            ]
             return torch.cat(outputs, dim=-2)
         if visibility.position_bias is None and visibility.key_mask is None:
             # is_causal aligns to the top left, which is wrong once keys are cached. One new query sees them all.
@@ -132,16 +136,19 @@ def fused_attention(
                 return F.scaled_dot_product_attention(query, key, value, dropout_p=dropout, scale=scale)
             if query.shape[-2] == key.shape[-2]:
                 return F.scaled_dot_product_attention(query, key, value, dropout_p=dropout, is_causal=True, scale=scale)
-        return _masked(query, key, value, places(query, key), visibility, scale, dropout)
+        return _fused_with_mask(query, key, value, places(query, key), visibility, scale, dropout)
 
 
 def _may_use_cudnn(query: Tensor) -> bool:
-    """Its kernel takes 16 bits only."""
+    """Tells whether torch might choose cuDNN's attention kernel, which takes only 16-bit tensors on a GPU."""
     return query.is_cuda and (query.dtype != torch.float32 or torch.is_autocast_enabled("cuda"))
 
 
 def without_cudnn() -> AbstractContextManager[object]:
-    """In eager mode, a caller's own `sdpa_kernel` still narrows the choice, and may ask for cuDNN alone."""
+    """Rules out cuDNN's attention kernel.
+
+    In eager mode, a caller's own `sdpa_kernel` still narrows the choice, and may ask for cuDNN alone.
+    """
     kernels = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
     if not torch.compiler.is_compiling():
         cuda = torch.backends.cuda
@@ -150,7 +157,7 @@ def without_cudnn() -> AbstractContextManager[object]:
     return sdpa_kernel(kernels)
 
 
-def _masked(
+def _fused_with_mask(
     query: Tensor, key: Tensor, value: Tensor, where: Places, visibility: Visibility, scale: float, dropout: float
 ) -> Tensor:
     mask, bias = visibility.mask(*where), visibility.bias(*where)
@@ -166,13 +173,16 @@ def _masked(
 
 
 Tile = tuple[Tensor, Tensor, Tensor, Places]
-"""Queries, the keys and values that they may see, and the places of both."""
+"""A tile holds some queries, the keys and values that they may see, and the indices of both."""
 
 
 def tiles(query: Tensor, key: Tensor, value: Tensor, visibility: Visibility) -> Iterator[Tile]:
-    """Runs of queries, so that no matrix holds every score. With a window, each meets only the keys near it."""
+    """Splits the queries into tiles, so that no matrix holds every score.
+
+    With a window, a tile gets only the keys near it.
+    """
     if visibility.window is None:
-        yield from _rows(query, key, value, visibility.causal)
+        yield from _query_tiles(query, key, value, visibility.causal)
         return
     length, leading = key.shape[-2], visibility.global_tokens
     reach = visibility.window * (1 if visibility.grid is None else visibility.grid[1] + 1)
@@ -195,7 +205,7 @@ def tiles(query: Tensor, key: Tensor, value: Tensor, visibility: Visibility) -> 
         yield queries[tile], near_keys, near_values, (where[tile], torch.cat([where[i] for i in near]))
 
 
-def _rows(query: Tensor, key: Tensor, value: Tensor, causal: bool) -> Iterator[Tile]:
+def _query_tiles(query: Tensor, key: Tensor, value: Tensor, causal: bool) -> Iterator[Tile]:
     queries, keys = places(query, key)
     if torch.compiler.is_compiling():
         yield query, key, value, (queries, keys)

@@ -1,4 +1,4 @@
-"""Logging a scalar, and adding a loss, from inside any module. Outside a training step both do nothing."""
+"""Lets any module log a scalar or add a loss. Outside a training step, both do nothing."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,7 +9,7 @@ from torch import Tensor
 
 @dataclass
 class Auxiliary:
-    """What the modules of one forward pass have reported, as (name, mean) in order.
+    """Holds what the modules reported during one forward pass, as (name, mean) pairs in order.
 
     Each mean is taken at once: a value may be a weight, whose memory FSDP2 frees after its block.
     """
@@ -18,7 +18,7 @@ class Auxiliary:
     scalars: list[tuple[str, Tensor | float]] = field(default_factory=list)
 
 
-# A plain list, since torch.compile can trace appending to one.
+# This is a plain list, since torch.compile can trace appending to one.
 _OPEN: list[Auxiliary] = []
 
 
@@ -36,7 +36,10 @@ def log_scalar(name: str, value: Tensor | float) -> None:
 
 @contextmanager
 def collect_auxiliary() -> Iterator[Auxiliary]:
-    """Wrap the forward pass only. Activation checkpointing repeats it in the backward pass, which must not count."""
+    """Collects the losses and scalars that modules report.
+
+    It must wrap only the forward pass, since activation checkpointing repeats that pass during the backward one.
+    """
     _OPEN.append(Auxiliary())
     try:
         yield _OPEN[-1]

@@ -1,4 +1,4 @@
-"""What the layers keep between decoding steps, so that a step costs one token."""
+"""Keeps the layers' states between decoding steps, so that a step processes only the new token."""
 
 from typing import Any
 
@@ -6,19 +6,19 @@ from torch import Tensor, nn
 
 
 class State(dict[Any, Any]):
-    """One layer's. It starts empty, and holds tensors with the batch first, or lists or tuples of those.
+    """Holds one layer's decoding state: tensors with the batch first, or lists or tuples of them. It starts empty.
 
-    A part that a mixer may have several of, such as a convolution, is its own key.
+    A part that a mixer may have several of, such as a convolution, uses itself as its key.
     """
 
     length = 0
-    """Tokens that came before those of this call."""
+    """This many tokens were decoded before the current call."""
 
     def extend(self, name: str, new: Tensor) -> Tensor:
         """Appends a (batch, ..., tokens, width) tensor in place, and returns all the tokens so far."""
         start, end, buffer = self.length, self.length + new.shape[-2], self.get(name)
         if buffer is None or buffer.shape[-2] < end:
-            # Little room ahead, since beam search copies all of it at each step.
+            # The buffer grows only a little, since beam search copies all of it at each step.
             larger = self[name] = new.new_empty(*new.shape[:-2], end + 4 + end // 4, new.shape[-1])
             if buffer is not None:
                 larger[..., :start, :] = buffer[..., :start, :]
@@ -32,7 +32,7 @@ class State(dict[Any, Any]):
 
 
 def start_of(state: State | None) -> int:
-    """The place of a call's first token."""
+    """Returns the position of the first token of the current call."""
     return 0 if state is None else state.length
 
 
@@ -43,13 +43,13 @@ def _selected(held: Any, rows: Tensor) -> Any:
 
 
 class KeyValueCache:
-    """The states of a stack's layers. Keys and values are written in place, so no gradient passes through it."""
+    """Holds the states of a stack's layers. Keys and values are written in place, so no gradient passes through."""
 
     def __init__(self) -> None:
         self.length = 0
-        """Tokens decoded so far. The stack advances it."""
+        """This many tokens have been decoded so far. The stack advances the count."""
         self.memories: dict[nn.Module, tuple[Tensor, Tensor]] = {}
-        """Each cross-attention's keys and values. Several rows in sequence, such as a beam, may share one row here."""
+        """Holds each cross-attention's keys and values. The rows of one beam may share a single row here."""
         self.states: dict[nn.Module, State] = {}
 
     def state(self, layer: nn.Module) -> State:

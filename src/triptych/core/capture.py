@@ -1,4 +1,4 @@
-"""Watching attention from outside. The model runs as it always does, and weights are worked out beside it."""
+"""Records attention through hooks. The model runs unchanged, and the weights are computed separately."""
 
 import inspect
 from collections.abc import Callable, Collection, Iterator
@@ -20,7 +20,7 @@ from triptych.errors import require
 
 @dataclass(frozen=True, eq=False)
 class AttentionCall:
-    """One use of an attention step. It holds no matrix of queries by keys, so a long input's calls are small."""
+    """Records one call of an attention step. It holds no matrix of scores, so it stays small for a long input."""
 
     name: str
     kind: str
@@ -32,7 +32,7 @@ class AttentionCall:
     visibility: Visibility
     output: Tensor
     gates: tuple[Any, ...] = ()
-    """What else the step was given, such as a recurrence's decays."""
+    """Holds the step's further arguments, such as a recurrence's decays."""
 
     @property
     def size(self) -> int:
@@ -40,17 +40,21 @@ class AttentionCall:
 
     @torch.no_grad()
     def weights(self) -> Tensor:
-        """(batch, heads, queries, keys)."""
+        """Computes the (batch, heads, queries, keys) attention weights."""
         is_decoding = any(isinstance(gate, State) for gate in self.gates)
         require(not is_decoding, "A recurrent mixer keeps no keys while it decodes: watch a whole pass instead.")
         inputs: tuple[Any, ...] = self.query, self.key, self.value, self.visibility, *self.gates
-        # `forward`, since a call of the module would be recorded too.
+        # Calling `forward` directly skips the hook, which would record this call too.
         step = partial(attend, backend="explicit") if type(self.step) is SoftmaxAttention else self.step.forward
         result = step(*inputs)
-        return result[1] if isinstance(result, tuple) and result[1:] and result[1] is not None else self._probed()
+        return (
+            result[1]
+            if isinstance(result, tuple) and result[1:] and result[1] is not None
+            else self._recovered_weights()
+        )
 
-    def _probed(self) -> Tensor:
-        """For a step that gives no weights: with a unit vector as each value, its output is the weights."""
+    def _recovered_weights(self) -> Tensor:
+        """Recovers the weights of a step that returns none: with one-hot values, its output is its weights."""
         keys, width = self.value.shape[-2:]
         parts = []
         identity = torch.eye(keys, keys + -keys % width, dtype=self.value.dtype, device=self.value.device)
@@ -67,11 +71,11 @@ class AttentionCall:
 
 @contextmanager
 def record_attention(model: nn.Module) -> Iterator[list[AttentionCall]]:
-    """Collects every call in order. Unless gradients are off, each one's output can be differentiated by."""
+    """Collects every attention call in order. With gradients on, one can differentiate with respect to its output."""
     calls: list[AttentionCall] = []
 
     def keep(call: AttentionCall) -> None:
-        if torch.is_grad_enabled() and not call.output.requires_grad:  # As below a frozen layer.
+        if torch.is_grad_enabled() and not call.output.requires_grad:  # The layers so far are frozen.
             call.output.requires_grad_()
         calls.append(call)
 
@@ -109,13 +113,13 @@ def _watching(model: nn.Module, watcher: Callable[[AttentionCall], None]) -> Ite
 
     with ExitStack() as hooks:
         for name, mixer, step in attention_steps(model):
-            # First, so that it sees the step's own output where an intervention replaces that.
+            # This hook runs first, so that it sees the step's output before an intervention replaces it.
             hooks.enter_context(step.register_forward_hook(partial(hook, name, mixer), prepend=True, with_kwargs=True))
         yield
 
 
 def attention_steps(model: nn.Module) -> Iterator[tuple[str, Mixer, nn.Module]]:
-    """Each mixer, with its name and its step."""
+    """Yields each mixer's name, the mixer and its attention step."""
     for name, module in model.named_modules():
         if not isinstance(module, Mixer):
             continue

@@ -51,7 +51,7 @@ class CoreConfig:
     mixer_args: dict[str, Any] = field(default_factory=dict)
     """Keyword arguments, each for the mixers that take it."""
     mixer_sha256: list[str | None] | None = None
-    """Of the file of each mixer of your own. A run fills it in."""
+    """The hash of the file of each mixer of your own. A run fills it in."""
     attention_width: int | None = None
     """Size of all heads together. Default: the width."""
     feedforward: int | None = None
@@ -59,7 +59,7 @@ class CoreConfig:
     positions: Literal["sinusoidal", "learned", "rotary", "alibi", "relative", "none"] = "sinusoidal"
     """How tokens know where they are."""
     rotary_base: float | list[float] | None = None
-    """Of rotary's wavelengths. A list repeats over the layers. Default: 10000 for text and 100 for images."""
+    """The base of rotary's wavelengths. A list repeats over the layers. Default: 10000 for text, 100 for images."""
     rotary_scaling: Literal["yarn", "llama3"] = "yarn"
     """Whose rule yarn_factor follows: YaRN's, or that of Llama 3.1."""
     yarn_factor: float | None = None
@@ -67,7 +67,7 @@ class CoreConfig:
     yarn_length: int | None = None
     """The length that the model was first trained at."""
     key_value_heads: int | None = None
-    """Fewer than the heads is grouped-query attention, and 1 is multi-query. Default: as many."""
+    """Heads for keys and values. Fewer than `heads` is grouped-query attention, and 1 multi-query. Default: `heads`."""
     qk_norm: bool = False
     """RMS-normalise each head's queries and keys."""
     window: int | list[int | None] | None = None
@@ -93,7 +93,7 @@ class CoreConfig:
     norm_placement: Literal["pre", "post"] = "pre"
     """Normalise before each sublayer and once at the end, or after each residual sum."""
     activation: Literal["relu", "gelu", "gelu_tanh", "silu", "relu_squared", "swiglu", "geglu", "geglu_exact"] = "gelu"
-    """Of the feed-forward layer. gelu_tanh and geglu use GPT-2's approximation. The GLUs have a third matrix."""
+    """The feed-forward layer's activation. gelu_tanh and geglu use GPT-2's approximation. GLUs add a third matrix."""
     layer_scale: float | None = None
     """Scale each sublayer's output by a learned vector that starts at this value."""
     bias: bool = True
@@ -142,13 +142,13 @@ class CoreConfig:
 
     @property
     def mixers(self) -> list[Plugin]:
-        """The pattern. A built-in mixer's source is its name."""
+        """Lists the mixers that repeat over the layers. A built-in mixer's source is its name."""
         names = entries(self.mixer)
         hashes = self.mixer_sha256 or [None] * len(names)
         return [Plugin(source=name, sha256=sha256) for name, sha256 in zip(names, hashes, strict=True)]
 
     def at_layer(self, layer: int) -> Self:
-        """With the window and the rotary base of that layer alone."""
+        """Returns a copy in which the window and the rotary base are those of one layer."""
         patterns = {name: value for name in ("window", "rotary_base") if isinstance(value := getattr(self, name), list)}
         return replace(self, **{name: own[layer % len(own)] for name, own in patterns.items()}) if patterns else self
 

@@ -9,7 +9,7 @@ from triptych.errors import require
 
 
 class ShortConvolution(nn.Module):
-    """Each channel is a weighted sum over a token and the `size - 1` before it and, in an encoder, after it."""
+    """Convolves each channel over a token and the `size - 1` before it. In an encoder, it reaches as far ahead too."""
 
     def __init__(self, channels: int, size: int, kind: Kind, *, bias: bool = False) -> None:
         super().__init__()
@@ -20,7 +20,7 @@ class ShortConvolution(nn.Module):
         self.bias = nn.Parameter(torch.zeros(channels)) if bias else None
 
     def forward(self, x: Tensor, visibility: Visibility, state: State | None = None) -> Tensor:
-        """(batch, tokens, channels) → the same."""
+        """Maps (batch, tokens, channels) to the same shape."""
         weight = self.weight[:, : self.size] if visibility.causal else self.weight
         x = visibility.without_padding(x)
         if state is not None and self in state:
@@ -29,6 +29,6 @@ class ShortConvolution(nn.Module):
             padded = F.pad(x, (0, 0, self.size - 1, weight.shape[1] - self.size))
         if state is not None:
             state[self] = padded[:, x.shape[1] :].clone()
-        # As an image of one row with its channels last, it needs no copy.
+        # Treating the sequence as a channels-last image of one row saves a copy.
         row = padded.transpose(1, 2)[:, :, None]
         return F.conv2d(row, weight[:, None, None], self.bias, groups=len(weight))[:, :, 0].transpose(1, 2)

@@ -1,4 +1,4 @@
-"""The interface of a mixer: the layer that moves information between tokens."""
+"""Defines the interface of a mixer, which is the layer that moves information between tokens."""
 
 from collections.abc import Collection
 from typing import ClassVar
@@ -17,27 +17,30 @@ class Mixer(nn.Module):
     """Takes the place of self-attention. It owns its projections and its decoding state."""
 
     honours: ClassVar[Collection[str]] = ()
-    """Those of `mixers.OPTIONS` that it acts on. A config that asks it for another is refused."""
+    """Names the `mixers.OPTIONS` that this mixer implements. A config that turns on another is refused."""
     kinds: ClassVar[Collection[Kind]] = ("encoder", "decoder")
-    """Where it can be used."""
+    """Names the kinds of stack that can use this mixer."""
     exports: ClassVar[bool] = False
-    """Whether one ONNX graph of it serves every length."""
+    """This is True if one ONNX graph of the mixer serves every input length."""
     adds_score_bias: ClassVar[bool] = False
-    """Whether it hands its step a `Visibility.score_bias`, which a user's step must then honour."""
+    """This is True if the mixer passes a `Visibility.score_bias` to its step. A user's step must then apply it."""
 
     def __init__(self, core: CoreConfig, kind: Kind = "encoder", layer: int = 0) -> None:
         super().__init__()
         self.kind, self.layer = kind, layer
 
     def forward(self, x: Tensor, visibility: Visibility, *, state: State | None = None) -> Tensor:
-        """(batch, tokens, width) → the same.
+        """Maps (batch, tokens, width) to the same shape.
 
         While decoding, `x` holds the tokens that follow the first `state.length`, and `state` is updated in place.
         """
         raise NotImplementedError
 
     def select_rows(self, state: State, rows: Tensor) -> None:
-        """Beam search and sampling keep, repeat and reorder rows. Override it if a state's batch is not first."""
+        """Keeps, repeats or reorders the state's rows for a search.
+
+        Override it if a tensor's batch axis is not first.
+        """
         state.select(rows)
 
 
@@ -53,7 +56,7 @@ def checked_mixer_output(mixer: nn.Module, output: object, x: Tensor) -> Tensor:
 
 
 def require_size(name: str, value: object, multiple: int = 1) -> None:
-    """For an entry of `mixer_args`."""
+    """Refuses an entry of `mixer_args` that is not a valid size."""
     is_valid = isinstance(value, int) and 0 < value <= MAX_SIZE and value % multiple == 0
     wanted = "a whole number" if multiple == 1 else f"a multiple of {multiple}"
     require(is_valid, f"model.core.mixer_args.{name} must be {wanted} from 1 to {MAX_SIZE}, not {value}.")

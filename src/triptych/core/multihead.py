@@ -1,4 +1,4 @@
-"""Attention with its projections: one head, and then several."""
+"""Adds trainable projections to attention, first for one head and then for several."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -18,7 +18,7 @@ from triptych.errors import require
 
 
 class SelfAttention(nn.Module):
-    """One head with trainable query, key and value projections: the step between dot products and several heads."""
+    """Computes one head of self-attention, with trainable query, key and value projections."""
 
     def __init__(self, input_width: int, output_width: int, *, bias: bool = False) -> None:
         super().__init__()
@@ -27,14 +27,14 @@ class SelfAttention(nn.Module):
         self.value = nn.Linear(input_width, output_width, bias)
 
     def forward(self, x: Tensor, visibility: Visibility | None = None) -> Tensor:
-        """(batch, tokens, input width) → (batch, tokens, output width)."""
+        """Maps (batch, tokens, input width) to (batch, tokens, output width)."""
         x = x[:, None]
         output, _ = attend(self.query(x), self.key(x), self.value(x), visibility)
         return output[:, 0]
 
 
 class MultiHeadMixer(Mixer):
-    """What most mixers share: queries, keys and values for several heads, a `step` on those, and an output layer."""
+    """Gives a mixer query, key and value projections for several heads, a `step` on those, and an output layer."""
 
     def __init__(self, config: CoreConfig, kind: Kind = "encoder", layer: int = 0) -> None:
         super().__init__(config, kind, layer)
@@ -57,7 +57,7 @@ class MultiHeadMixer(Mixer):
         return softmax_step(config)
 
     def split(self, x: Tensor) -> Tensor:
-        """(batch, tokens, width) → (batch, heads, tokens, head width)."""
+        """Reshapes (batch, tokens, width) to (batch, heads, tokens, head width)."""
         return x.unflatten(-1, (-1, self.head_width)).transpose(1, 2)
 
     def repeat(self, x: Tensor) -> Tensor:
@@ -65,13 +65,13 @@ class MultiHeadMixer(Mixer):
         return x if self.group == 1 else x.repeat_interleave(self.group, dim=1)
 
     def merge(self, heads: Tensor, x: Tensor) -> Tensor:
-        """The heads' outputs → the layer's. `x` is its input."""
+        """Joins the heads' outputs and applies the output layer. `x` is the mixer's input, which the gate reads."""
         output = heads.transpose(1, 2).flatten(2)
         return self.output(self.gate(output, x) if self.gate else output)
 
 
 class MultiHeadAttention(MultiHeadMixer):
-    """Self-attention, or cross-attention when given a memory. `Visibility` makes it causal."""
+    """Computes self-attention, or cross-attention when given a memory. `Visibility` makes it causal."""
 
     honours: ClassVar[Collection[str]] = {
         *("attention", "attention_dropout", "attention_sinks", "score_cap", "window"),
@@ -103,7 +103,7 @@ class MultiHeadAttention(MultiHeadMixer):
         *,
         state: State | None = None,
     ) -> Tensor:
-        """(batch, tokens, width) → the same. Keys and values come from `memory` if given, else from `x`."""
+        """Maps (batch, tokens, width) to the same shape. Keys and values come from `memory`, or else from `x`."""
         state = cache.state(self) if cache and memory is None else state
         visibility = self.describe(x, visibility or Visibility(), state)
         shape, start = x.shape, cache.length if cache else start_of(state)
@@ -121,7 +121,7 @@ class MultiHeadAttention(MultiHeadMixer):
         return self.merge(checked_step_output(self.step, result, query, key), x).view(shape)
 
     def describe(self, x: Tensor, visibility: Visibility, state: State | None) -> Visibility:
-        """Adds this layer's window and biases."""
+        """Adds this layer's window and biases to the visibility."""
         return self.positions.describe(replace(visibility, window=self.window or visibility.window))
 
     def _keys_and_values(self, source: Tensor, visibility: Visibility, start: int) -> tuple[Tensor, Tensor]:

@@ -1,4 +1,4 @@
-"""The small parts of a block: dropout, linear layers, norms and the feed-forward layer."""
+"""Defines the small parts of a block: dropout, linear layers, norms and the feed-forward layer."""
 
 import math
 import zlib
@@ -18,7 +18,10 @@ _WORTH_SPLITTING = 2**18
 
 
 def drop(x: Tensor, rate: float) -> Tensor:
-    """Dropout. On a CPU the mask is cut from bulk random bits, which is far faster than a draw for each unit."""
+    """Applies dropout.
+
+    On a CPU the mask is cut from bulk random bits, which is far faster than a draw for each unit.
+    """
     if rate == 0:
         return x
     dropped = round(rate * _LEVELS)
@@ -31,7 +34,7 @@ def drop(x: Tensor, rate: float) -> Tensor:
 
 
 def at_least_fp32(x: Tensor) -> Tensor:
-    """For sums and decays over many tokens, which 16 bits would lose."""
+    """Casts a 16-bit tensor to fp32, since sums and decays over many tokens need the precision."""
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
@@ -41,7 +44,7 @@ class Dropout(nn.Dropout):
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear` that stays parallel for a single token, to which a CPU's BLAS may give only one thread."""
+    """Computes `F.linear`, but on several threads even for a single token, which a CPU's BLAS may not do."""
     if torch.compiler.is_compiling() or x.numel() != x.shape[-1] or not x.is_cpu or weight.numel() < _WORTH_SPLITTING:
         return F.linear(x, weight, bias)
     if (parts := math.gcd(torch.get_num_threads(), x.numel())) == 1:
@@ -56,7 +59,7 @@ class Linear(nn.Linear):
 
 
 class RMSNorm(nn.RMSNorm):
-    """Zhang and Sennrich, 2019. Computed in the weight's precision, and given back in the input's."""
+    """Applies RMSNorm (Zhang and Sennrich, 2019) in the weight's precision, and returns the input's dtype."""
 
     def __init__(self, width: int, epsilon: float = 1e-6) -> None:
         super().__init__(width, eps=epsilon)
@@ -72,7 +75,7 @@ def build_norm(config: CoreConfig) -> nn.Module:
 
 
 class Gated(nn.Module):
-    """Shazeer, 2020: half of the channels gate the other half."""
+    """Lets half of the channels gate the other half (Shazeer, 2020)."""
 
     def __init__(self, activation: nn.Module) -> None:
         super().__init__()
@@ -84,7 +87,7 @@ class Gated(nn.Module):
 
 
 class SquaredReLU(nn.Module):
-    """So et al., 2021."""
+    """Squares the output of a ReLU (So et al., 2021)."""
 
     def forward(self, x: Tensor) -> Tensor:
         return x.relu().square()
@@ -116,7 +119,7 @@ class FeedForward(nn.Module):
 
 
 class OutputGate(nn.Module):
-    """Qiu et al., 2025: each token chooses how much of each channel of attention's output to let through."""
+    """Lets each token choose how much of each channel of attention's output to pass on (Qiu et al., 2025)."""
 
     def __init__(self, config: CoreConfig) -> None:
         super().__init__()
@@ -127,7 +130,7 @@ class OutputGate(nn.Module):
 
 
 class LayerScale(nn.Module):
-    """Touvron et al., 2021."""
+    """Multiplies each channel by a learned gain (Touvron et al., 2021)."""
 
     def __init__(self, width: int, start: float) -> None:
         super().__init__()
@@ -138,7 +141,7 @@ class LayerScale(nn.Module):
 
 
 class StochasticDepth(nn.Module):
-    """Huang et al., 2016: dropout of an example's whole branch."""
+    """Drops a residual branch for whole examples at random (Huang et al., 2016)."""
 
     def __init__(self, rate: float) -> None:
         super().__init__()
@@ -150,7 +153,7 @@ class StochasticDepth(nn.Module):
 
 @contextmanager
 def own_random_stream(place: str) -> Iterator[None]:
-    """For building a user's class at one `place` in a model, so that it moves no other weight's start."""
+    """Draws from a separate random stream named `place`, so that an optional part shifts no other starting weight."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(zlib.crc32(f"{torch.initial_seed()} {place}".encode()))
         yield

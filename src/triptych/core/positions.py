@@ -1,4 +1,4 @@
-"""How tokens know where they are: vectors added to the input, or schemes that act inside self-attention."""
+"""Tells tokens their positions, through vectors added to the input or schemes that act inside self-attention."""
 
 import math
 from dataclasses import replace
@@ -15,12 +15,12 @@ _LONGEST_DECODING_TABLE = 1024
 
 
 def position_dtype() -> torch.dtype:
-    """At least fp32. Under bf16-true the default type is bf16, which cannot tell position 256 from 257."""
+    """Returns fp32 or wider. Under bf16-true the default dtype is bf16, which cannot tell position 256 from 257."""
     return torch.float64 if torch.get_default_dtype() == torch.float64 else torch.float32
 
 
 def sinusoids(positions: Tensor, width: int) -> Tensor:
-    """(tokens,) → (tokens, width): sines and cosines, interleaved, of wavelengths from 2π to 10000 · 2π."""
+    """Returns (tokens, width) interleaved sines and cosines, with wavelengths from 2π to 10000 · 2π."""
     frequencies = 10_000 ** (
         -torch.arange(0, width, 2, device=positions.device, dtype=position_dtype()) / max(width, 1)
     )
@@ -59,13 +59,16 @@ class AbsolutePositions(nn.Module):
 
 
 class RelativePositions(nn.Module):
-    """Does nothing, as under the absolute schemes and in cross-attention. A scheme overrides one method."""
+    """This base class does nothing, which suits absolute positions and cross-attention.
+
+    A scheme overrides one method.
+    """
 
     def __init__(self, config: CoreConfig) -> None:
         super().__init__()
 
     def rotate(self, x: Tensor, visibility: Visibility, start: int) -> Tensor:
-        """Takes queries or keys, (batch, heads, tokens, head width), of which the first is at place `start`."""
+        """Rotates (batch, heads, tokens, head width) queries or keys, whose first token is at position `start`."""
         return x
 
     def describe(self, visibility: Visibility) -> Visibility:
@@ -73,7 +76,7 @@ class RelativePositions(nn.Module):
 
 
 class Rotary(RelativePositions):
-    """Su et al., 2021. On an image, each axis rotates half of the channels."""
+    """Rotates queries and keys by position (Su et al., 2021). On an image, each axis rotates half of the channels."""
 
     def __init__(self, config: CoreConfig) -> None:
         super().__init__(config)
@@ -82,17 +85,17 @@ class Rotary(RelativePositions):
 
     def rotate(self, x: Tensor, visibility: Visibility, start: int) -> Tensor:
         end, layout = start + x.shape[-2], Visibility(grid=visibility.grid, global_tokens=visibility.global_tokens)
-        wheel = _Wheel(x.shape[-1], self.base, *self.yarn)
+        settings = _RotarySettings(x.shape[-1], self.base, *self.yarn)
         # A graph must not hold a table of one length, and decoding must not hold one that grows for ever.
         if torch.compiler.is_compiling() or start > _LONGEST_DECODING_TABLE:
-            cos, sin = _rotations(torch.arange(start, end, device=x.device), layout, wheel, position_dtype())
+            cos, sin = _rotations(torch.arange(start, end, device=x.device), layout, settings, position_dtype())
         else:
-            cos, sin = _rotation_table(1 << (end - 1).bit_length(), layout, wheel, position_dtype(), x.device)
+            cos, sin = _rotation_table(1 << (end - 1).bit_length(), layout, settings, position_dtype(), x.device)
             cos, sin = cos[start:end], sin[start:end]
         return x * cos.to(x.dtype) + x.roll(x.shape[-1] // 2, -1) * sin.to(x.dtype)
 
 
-class _Wheel(NamedTuple):
+class _RotarySettings(NamedTuple):
     width: int
     base: float | None
     yarn_factor: float | None
@@ -100,27 +103,29 @@ class _Wheel(NamedTuple):
     scaling: str
 
 
-def _rotations(tokens: Tensor, layout: Visibility, wheel: _Wheel, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """What multiplies a vector, and what multiplies it with its halves swapped. Each is (tokens, width)."""
+def _rotations(
+    tokens: Tensor, layout: Visibility, settings: _RotarySettings, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """Returns the (tokens, width) cosines that multiply a vector, and the signed sines for its swapped halves."""
     coordinates = layout.coordinates(tokens)
-    pairs = wheel.width // 2 // coordinates.shape[1]
+    pairs = settings.width // 2 // coordinates.shape[1]
     pair = torch.arange(pairs, device=tokens.device, dtype=dtype)
     # An image is only tens of patches wide, so its wavelengths are shorter (Heo et al., 2024).
-    base, gain = wheel.base or (10_000 if layout.grid is None else 100), 1.0
+    base, gain = settings.base or (10_000 if layout.grid is None else 100), 1.0
     # A published model names its base, and gets the rounding of transformers: far positions magnify the last bit.
-    frequencies = 1 / base ** (pair / pairs) if wheel.base else base ** (-pair / pairs)
-    if wheel.yarn_factor and wheel.yarn_length and wheel.scaling == "llama3":
+    frequencies = 1 / base ** (pair / pairs) if settings.base else base ** (-pair / pairs)
+    if settings.yarn_factor and settings.yarn_length and settings.scaling == "llama3":
         # Pairs that turn four times within the trained length keep their speed, and the ramp is linear in the turns.
-        kept = ((wheel.yarn_length * frequencies / (2 * math.pi) - 1) / 3).clamp(0, 1)
-        frequencies = (frequencies / wheel.yarn_factor).lerp(frequencies, kept)
-    elif wheel.yarn_factor and wheel.yarn_length:
+        kept = ((settings.yarn_length * frequencies / (2 * math.pi) - 1) / 3).clamp(0, 1)
+        frequencies = (frequencies / settings.yarn_factor).lerp(frequencies, kept)
+    elif settings.yarn_factor and settings.yarn_length:
         # Peng et al., 2024. Pairs that turn 32 times within the trained length keep their speed, and those that turn
         # less than once slow down by the whole factor.
-        fast, slow = (pairs * math.log(wheel.yarn_length / (2 * math.pi * turns), base) for turns in (32, 1))
+        fast, slow = (pairs * math.log(settings.yarn_length / (2 * math.pi * turns), base) for turns in (32, 1))
         fast, slow = max(math.floor(fast), 0), min(math.ceil(slow), 2 * pairs - 1)
         slowed = ((pair - fast) / ((slow - fast) or 1e-3)).clamp(0, 1)
-        frequencies = frequencies.lerp(frequencies / wheel.yarn_factor, slowed)
-        gain += 0.1 * math.log(wheel.yarn_factor)
+        frequencies = frequencies.lerp(frequencies / settings.yarn_factor, slowed)
+        gain += 0.1 * math.log(settings.yarn_factor)
     angles = (coordinates[:, :, None] * frequencies).flatten(1)
     cos, sin = gain * angles.cos(), gain * angles.sin()
     return torch.cat([cos, cos], dim=1), torch.cat([-sin, sin], dim=1)
@@ -128,22 +133,22 @@ def _rotations(tokens: Tensor, layout: Visibility, wheel: _Wheel, dtype: torch.d
 
 @lru_cache(maxsize=32)
 def _rotation_table(
-    length: int, layout: Visibility, wheel: _Wheel, dtype: torch.dtype, device: torch.device
+    length: int, layout: Visibility, settings: _RotarySettings, dtype: torch.dtype, device: torch.device
 ) -> tuple[Tensor, Tensor]:
-    """All layers share it. It is no buffer, since casting a module to bf16 would round it."""
+    """Caches the rotations for all layers. They are not a buffer, since casting a module to bf16 would round them."""
     with torch.inference_mode(False):  # A table that validation builds must serve training too.
-        return _rotations(torch.arange(length, device=device), layout, wheel, dtype)
+        return _rotations(torch.arange(length, device=device), layout, settings, dtype)
 
 
 class ScoreBias(RelativePositions):
-    """A scheme whose `forward` is a `Visibility.position_bias`."""
+    """Adds a bias to the scores. A subclass's `forward` serves as the `Visibility.position_bias`."""
 
     def describe(self, visibility: Visibility) -> Visibility:
         return replace(visibility, position_bias=self)
 
 
 class Alibi(ScoreBias):
-    """Press et al., 2022: each head's scores fall with distance, at a slope of its own."""
+    """Lowers each head's scores with distance, at a slope of its own (Press et al., 2022)."""
 
     exponents: Tensor
 
@@ -165,7 +170,7 @@ class Alibi(ScoreBias):
 
 
 class LearnedBias(ScoreBias):
-    """Raffel et al., 2020: a learned term for each head and bucket of offsets. On an image, the axes' terms add up."""
+    """Learns a bias for each head and bucket of offsets (Raffel et al., 2020). On an image, the axes' biases add up."""
 
     BUCKETS, FURTHEST = 32, 128
 

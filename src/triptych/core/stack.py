@@ -1,4 +1,4 @@
-"""A transformer block, and a stack of blocks."""
+"""Defines a transformer block, and a stack of blocks."""
 
 from typing import Any
 

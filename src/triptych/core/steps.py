@@ -1,4 +1,4 @@
-"""Attention steps: from queries, keys and values to outputs. Softmax, its variants on explicit scores, and a user's."""
+"""An attention step maps queries, keys and values to outputs. It is softmax, a variant of it, or a user's class."""
 
 import inspect
 from collections.abc import Callable
@@ -17,7 +17,7 @@ from triptych.errors import InputError, require
 
 
 class SoftmaxAttention(nn.Module):
-    """The built-in attention step. A class of the user's with the same two signatures can take its place."""
+    """This is the built-in attention step. A user's class with the same two signatures can take its place."""
 
     def __init__(self, core: CoreConfig) -> None:
         super().__init__()
@@ -30,7 +30,7 @@ class SoftmaxAttention(nn.Module):
 
 
 class ExplicitAttention(nn.Module):
-    """Softmax with what no fused kernel has: a soft cap (Gemma Team, 2024) and sinks (OpenAI, 2025)."""
+    """Computes softmax with what no fused kernel has: a soft cap (Gemma Team, 2024) and sinks (OpenAI, 2025)."""
 
     def __init__(self, core: CoreConfig) -> None:
         super().__init__()
@@ -66,9 +66,9 @@ class FlexStep(ExplicitAttention):
     """Trains the functions that `flex_attention` takes, on any device. A subclass may define them as methods."""
 
     score_mod: Callable[..., Tensor] | None = None
-    """(score, batch, head, query, key) → the new score. Each is a scalar."""
+    """Maps the scalars (score, batch, head, query, key) to the new score."""
     mask_mod: Callable[..., Tensor] | None = None
-    """(batch, head, query, key) → True if the key may be attended to."""
+    """Maps the scalars (batch, head, query, key) to True if the key may be attended to."""
 
     def modify(self, scores: Tensor, where: Places) -> Tensor:
         scores = super().modify(scores, where)
@@ -101,7 +101,7 @@ def _over_all(function: Callable[..., Tensor], *leading: int) -> Callable[..., T
 
 
 class _IndexingByTensors(TorchFunctionMode):
-    """`table[head]` would turn its index into a number, which vmap forbids, as it does a branch."""
+    """Lets `table[head]` work under vmap, which forbids turning a tensor into a number. It also refuses branches."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         require(func is not Tensor.__bool__, "A score_mod or mask_mod takes &, | and torch.where for and, or and if.")
@@ -117,12 +117,15 @@ def softmax_step(core: CoreConfig) -> nn.Module:
 
 
 def is_flex(found: Any) -> bool:
-    """Such a step takes the places of tokens in one sequence, so it is for self-attention."""
+    """Tells whether a user's step is in FlexAttention's style.
+
+    Such a step compares positions within one sequence, so it serves only self-attention.
+    """
     return issubclass(found, FlexStep) if isinstance(found, type) else True
 
 
 def own_step(found: Any, core: CoreConfig, args: dict[str, Any]) -> nn.Module:
-    """From a user's class or function."""
+    """Builds an attention step from a user's class, score_mod or mask_mod."""
     name = getattr(found, "__name__", repr(found))
     if isinstance(found, type) and issubclass(found, nn.Module):
         for option in ("attention_sinks", "score_cap"):
@@ -140,7 +143,7 @@ def own_step(found: Any, core: CoreConfig, args: dict[str, Any]) -> nn.Module:
 
 
 def step_output(result: Tensor | tuple[Tensor, Tensor | None]) -> Tensor:
-    """A step gives its output, or its output and its weights."""
+    """Returns the output of a step, which may have returned its weights too."""
     return result[0] if isinstance(result, tuple) else result
 
 

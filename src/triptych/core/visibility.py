@@ -8,25 +8,25 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Visibility:
-    """What each query may attend to. It stays a description, so that a back end can avoid building the matrix.
+    """Describes what each query may attend to, so that a back end can avoid building the mask as a matrix.
 
-    Its methods take places: the numbers of some queries and keys within the sequence.
+    Its methods take the indices of some queries and keys within the sequence.
     """
 
     key_mask: Tensor | None = None
-    """(batch, keys), True for a key that may be attended to and False for padding."""
+    """This (batch, keys) mask is True for a key that may be attended to, and False for padding."""
     causal: bool = False
-    """Whether later keys are hidden."""
+    """If this is True, a query cannot see later keys."""
     window: int | None = None
     """Keys further away than this, along any axis, are hidden."""
     grid: tuple[int, int] | None = None
-    """Rows and columns, if the tokens are an image's patches."""
+    """Holds the numbers of rows and columns, if the tokens are an image's patches."""
     global_tokens: int = 0
-    """So many leading tokens, such as CLS, have no position: they see, and are seen by, everything."""
+    """This many leading tokens, such as CLS, have no position: they see, and are seen by, everything."""
     position_bias: Callable[[Tensor, bool], Tensor] | None = None
-    """From (queries, keys, axes) offsets, and `causal`, to (heads, queries, keys) terms of the scores."""
+    """Maps (queries, keys, axes) offsets, and `causal`, to a (heads, queries, keys) bias for the scores."""
     score_bias: Callable[[Tensor, Tensor], Tensor] | None = None
-    """From the places of queries and keys to (batch, heads, queries, keys) terms, which may depend on the input."""
+    """Maps the indices of queries and keys to a (batch, heads, queries, keys) bias, which may depend on the input."""
 
     def without_padding(self, x: Tensor) -> Tensor:
         """Zeroes padding in a (batch, ..., tokens, width) tensor that holds the last tokens of the sequence."""
@@ -36,14 +36,20 @@ class Visibility:
         return x * real[(slice(None), *[None] * (x.ndim - 3))]
 
     def as_scores(self, query: Tensor, key: Tensor) -> Tensor:
-        """All of this as one term to add to (batch, heads, queries, keys) scores: -inf where a key is hidden."""
+        """Returns mask and biases as one term to add to (batch, heads, queries, keys) scores.
+
+        A hidden key gets -inf.
+        """
         where = places(query, key)
         mask, bias = self.mask(*where), self.bias(*where)
         term = query.new_zeros(1, 1, query.shape[-2], key.shape[-2]) + (0 if bias is None else bias.to(query.dtype))
         return term if mask is None else term.masked_fill(~mask, -torch.inf)
 
     def mask(self, queries: Tensor, keys: Tensor) -> Tensor | None:
-        """True where a query may see a key; broadcasts to (batch, heads, queries, keys). None if all is seen."""
+        """Returns True where a query may see a key, or None if all do.
+
+        It broadcasts to (batch, heads, queries, keys).
+        """
         conditions = [] if self.key_mask is None else [self.key_mask[:, None, None, keys]]
         if self.causal:
             conditions.append((keys <= queries[:, None])[None, None])
@@ -53,14 +59,14 @@ class Visibility:
         return reduce(torch.logical_and, conditions) if conditions else None
 
     def bias(self, queries: Tensor, keys: Tensor) -> Tensor | None:
-        """What is added to the scores; broadcasts to (batch, heads, queries, keys). None if nothing is."""
+        """Returns the bias to add to the scores, or None. It broadcasts to (batch, heads, queries, keys)."""
         terms = [] if self.score_bias is None else [self.score_bias(queries, keys)]
         if self.position_bias is not None:
             terms.append(self.position_bias(self._offsets(queries, keys), self.causal)[None])
         return reduce(torch.add, terms).masked_fill(self._is_global(queries, keys), 0) if terms else None
 
     def coordinates(self, tokens: Tensor) -> Tensor:
-        """(tokens, axes): a position in a sequence, or a row and a column. Global tokens are at the origin."""
+        """Returns (tokens, axes): each token's position, or its row and column. Global tokens are at the origin."""
         index = (tokens - self.global_tokens).clamp(min=0)
         return (
             index[:, None] if self.grid is None else torch.stack([index // self.grid[1], index % self.grid[1]], dim=1)
@@ -74,6 +80,9 @@ class Visibility:
 
 
 def places(query: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
-    """The places of all queries and keys. With more keys than queries, as with a cache, the queries are the last."""
+    """Returns the indices of all queries and keys.
+
+    With more keys than queries, as in decoding, the queries are last.
+    """
     queries, keys = query.shape[-2], key.shape[-2]
     return torch.arange(keys - queries, keys, device=key.device), torch.arange(keys, device=key.device)

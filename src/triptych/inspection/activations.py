@@ -1,4 +1,4 @@
-"""Reading and replacing a network's activations by name. They are hooks, which exist only inside the context."""
+"""Reads and replaces a network's activations by name, through hooks that exist only inside the context."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -23,7 +23,7 @@ class Site(NamedTuple):
 
 
 def named_blocks(network: nn.Module) -> dict[str, Block]:
-    """By names such as decoder.3."""
+    """Returns the network's blocks, under names such as decoder.3."""
     found = {name: module for name, module in network.named_modules() if isinstance(module, Block)}
     require(found, f"{type(network).__name__} is not built from Triptych's blocks, so its activations have no names.")
     short = {re.sub(r"\.?\bblocks\b", "", name): block for name, block in found.items()}
@@ -31,7 +31,7 @@ def named_blocks(network: nn.Module) -> dict[str, Block]:
 
 
 def activation_sites(network: nn.Module) -> dict[str, Site]:
-    """Every activation, in the order in which a block makes them."""
+    """Maps the name of every activation to the place of its hook, in the order in which a block computes them."""
     sites = {}
     for name, block in named_blocks(network).items():
         sites[f"{name}.residual_pre"] = Site(block, is_input=True)

@@ -1,4 +1,4 @@
-"""One input's attention as plain tensors with their labels, and three estimates of what its prediction drew on."""
+"""Collects one input's attention weights with their labels, and estimates in three ways which tokens mattered."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
@@ -17,29 +17,32 @@ from triptych.models.predictor import Predictor
 from triptych.models.subjects import Labels, Subject, Wording
 
 MAX_WEIGHTS = 250_000_000
-"""The most that are kept at once: a gigabyte."""
+"""At most this many weights, a gigabyte, are kept at once."""
 METHODS = {"attention": "Last layer's attention", "rollout": "Rollout", "relevance": "Relevance"}
 
 
 @dataclass(frozen=True)
 class AttentionMap:
     weights: Tensor
-    """(layers, heads, queries, keys). Those that a linear or recurrent mixer implies may have any size and sign."""
+    """The shape is (layers, heads, queries, keys). A linear or recurrent mixer's weights may have any size and sign."""
     layers: list[int]
-    """Their numbers in the stack, counted from 0."""
+    """Holds the index of each kept layer in the stack."""
     queries: Labels
     keys: Labels
     scores: dict[str, Tensor] = field(default_factory=dict)
-    """(layers, heads), by what they measure."""
+    """Maps the name of a measure to its (layers, heads) values."""
 
     def scaled(self) -> Self:
-        """As the views show it: a layer with weights outside 0 to 1 gets each one's signed share of its row."""
+        """Scales the weights for display.
+
+        If a layer has any outside 0 to 1, each becomes its signed share of its row.
+        """
         if _are_shares(self.weights):
             return self
         return replace(self, weights=torch.stack([w if _are_shares(w) else w.sign() * shares(w) for w in self.weights]))
 
     def select(self, layer: int | None = None, head: int | None = None) -> Tensor:
-        """(queries, keys). Whichever of the two is not given is averaged over."""
+        """Returns (queries, keys) weights, averaged over the layers or heads if none is chosen."""
         heads = self.weights.shape[1]
         require(layer is None or layer in self.layers, f"Layer {layer} is not among those kept, {self.layers}.")
         require(head is None or 0 <= head < heads, f"There is no head {head}: they are 0 to {heads - 1}.")
@@ -58,18 +61,18 @@ class Attention:
     task: str
     prediction: str
     maps: dict[str, AttentionMap]
-    """By kind: encoder, decoder or cross. The first is the one to look at first."""
+    """Maps encoder, decoder or cross to its attention. The views show the first by default."""
     attributions: dict[str, Tensor]
-    """By method, each token's share in the prediction, through all layers. Not every task has them."""
+    """Maps each method to every token's share in the prediction, through all layers. Not every task has these."""
     entropies: dict[str, float]
-    """By "kind.layer", in nats: the mean over heads and queries."""
+    """Maps "kind.layer" to its entropy in nats, averaged over heads and queries."""
     pixels: np.ndarray | None = None
-    """uint8 (channels, size, size): the image as the model takes it."""
+    """Holds the image as the model takes it, as uint8 (channels, size, size)."""
     grid: tuple[int, int] | None = None
-    """Rows and columns of its patches, which are the last tokens."""
+    """Holds the rows and columns of the image's patches, which are the last tokens."""
     wording: Wording = Wording()
     model: str = ""
-    """Its name and its mixer."""
+    """Names the model and its mixer."""
     cut: str = ""
 
     def map(self, kind: str | None = None) -> AttentionMap:
@@ -87,7 +90,7 @@ class Attention:
 def inspect_attention(
     predictor: Predictor, subject: Subject, *, layers: Collection[int] | None = None, with_relevance: bool = True
 ) -> Attention:
-    """Keeps the weights of `layers`, by default all. Only one other layer's are in memory at a time."""
+    """Collects the weights of `layers`, by default all. Any other layer's weights are dropped once they are used."""
     explains = with_relevance and subject.explained is not None
     calls, gradients = trace(predictor, subject, with_gradients=explains)
     kept = _kept(calls, layers)
@@ -100,13 +103,17 @@ def inspect_attention(
             readout = torch.cat([torch.zeros(len(means[0]) - layer.shape[-1]), layer.mean(0)[0].cpu()])
             continue
         entropies[f"{call.kind}.{call.layer}"] = float(entropy(layer).mean())
-        weights[call.kind] += [signed.cpu()] if call in kept else []
-        means += [layer.mean(0).cpu()] if readout is not None else []
-        weighted += [gradient_weighted(signed, gradient[0], call.value[0]).cpu()] if gradient is not None else []
+        if call in kept:
+            weights[call.kind].append(signed.cpu())
+        if readout is not None:
+            means.append(layer.mean(0).cpu())
+        if gradient is not None:
+            weighted.append(gradient_weighted(signed, gradient[0], call.value[0]).cpu())
     attributions = {}
     if readout is not None:
         attributions = {"attention": readout @ means[-1], "rollout": rollout(means, readout)}
-        attributions |= {"relevance": relevance(weighted, readout)} if explains else {}
+        if explains:
+            attributions["relevance"] = relevance(weighted, readout)
     maps = {
         kind: AttentionMap(torch.stack(found), [call.layer for call in kept if call.kind == kind], *subject.axes[kind])
         for kind, found in weights.items()
@@ -119,7 +126,7 @@ def inspect_attention(
 def trace(
     predictor: Predictor, subject: Subject, *, with_gradients: bool = False
 ) -> tuple[list[AttentionCall], Sequence[Tensor | None]]:
-    """Every attention call of one pass and, if asked, the gradient of the prediction at each one's output."""
+    """Returns every attention call of one pass and, if asked, the gradient of the prediction at each one's output."""
     with (
         torch.set_grad_enabled(with_gradients),
         full_precision(predictor.device),
@@ -133,7 +140,7 @@ def trace(
 
 
 def _title(predictor: Predictor) -> str:
-    """The model's name and, unless it is plain softmax, its attention."""
+    """Returns the model's name and, unless it is plain softmax, its attention."""
     core = predictor.config.core
     pattern = entries(core.mixer)
     mixers = [PurePath(pattern[layer % len(pattern)]).name for layer in range(core.layers)]
@@ -151,7 +158,7 @@ def shares(weights: Tensor) -> Tensor:
 
 
 def entropy(weights: Tensor) -> Tensor:
-    """Of each row's shares, in nats."""
+    """Returns the entropy of each row in nats, after making the row a distribution."""
     return torch.special.entr(shares(weights)).sum(-1)
 
 
@@ -182,7 +189,7 @@ def _summed(x: Tensor, owners: list[int], axis: int) -> Tensor:
 
 
 def rollout(weights: Sequence[Tensor], readout: Tensor) -> Tensor:
-    """Attention through all layers, with half of each left to its skip connection (Abnar and Zuidema, 2020).
+    """Follows attention through all layers, with half of each left to its skip connection (Abnar and Zuidema, 2020).
 
     Takes one (tokens, tokens) mean over heads for each layer, first layer first, and the (tokens,) shares that the
     prediction is read from. The result sums to 1.
@@ -194,7 +201,7 @@ def rollout(weights: Sequence[Tensor], readout: Tensor) -> Tensor:
 
 
 def relevance(weighted: Sequence[Tensor], readout: Tensor) -> Tensor:
-    """As rollout, over what `gradient_weighted` gives for each layer (Chefer, Gur and Wolf, 2021). It sums to 1 or 0.
+    """Rolls out each layer's `gradient_weighted` attention (Chefer, Gur and Wolf, 2021). The result sums to 1 or 0.
 
     The readout's own share is left out, since under mean pooling it is the same for every token.
     """
@@ -205,5 +212,5 @@ def relevance(weighted: Sequence[Tensor], readout: Tensor) -> Tensor:
 
 
 def gradient_weighted(weights: Tensor, output_gradient: Tensor, value: Tensor) -> Tensor:
-    """(queries, keys): the mean over heads of each weight times its gradient, where that raises the prediction."""
+    """Multiplies each weight by its gradient, and returns the (queries, keys) mean over heads of the positive part."""
     return (weights * (output_gradient @ value.mT)).clamp(min=0).mean(0)

@@ -1,4 +1,4 @@
-"""The deletion test: if a method finds what a prediction rests on, removing that should hurt more than chance does."""
+"""Runs the deletion test: removing the tokens that a method ranks first should hurt more than removing random ones."""
 
 import math
 from collections.abc import Iterable
@@ -20,10 +20,10 @@ ORDERS = (*METHODS, "random")
 @dataclass(frozen=True)
 class Deletion:
     curves: dict[str, np.ndarray]
-    """By order, (examples, 1 + shares): the predicted class's probability, at first and after removing each share."""
+    """Maps each order to the predicted class's probability, (examples, 1 + shares): intact, and after each removal."""
 
     def report(self) -> dict[str, dict[str, Any]]:
-        """`fall` is the mean over the shares. Its difference from the random order's is paired by example."""
+        """Compares each order with the random one, paired by example. `fall` is the mean drop in probability."""
         falls = {order: curve[:, 0] - curve[:, 1:].mean(1) for order, curve in self.curves.items()}
         report = {}
         for order, fall in falls.items():
@@ -37,7 +37,7 @@ class Deletion:
 
 
 def deletion_test(model: Predictor, inputs: Iterable[Any], seed: int = 0) -> Deletion:
-    """A token is taken out of its document, and a patch is filled with the colour that the model takes as zero."""
+    """Removes each input's most relevant tokens. A patch is removed by filling it with the model's zero colour."""
     random = torch.Generator().manual_seed(seed)
     curves: dict[str, list[list[float]]] = {order: [] for order in ORDERS}
     for item in inputs:

@@ -1,4 +1,4 @@
-"""Each head's entropy, distance and pattern, and what is lost without it."""
+"""Measures each head's entropy, distance and pattern, and what is lost without it."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -27,17 +27,17 @@ class Head:
     layer: int
     head: int
     entropy: float
-    """In nats, the mean over queries. 0 is one key alone, and the logarithm of their number is all alike."""
+    """Holds the mean over queries, in nats. It is 0 for a single key, and log(keys) for uniform attention."""
     distance: float | None
-    """How far it looks on average, in tokens or patches. Cross-attention has none."""
+    """The head looks this far on average, in tokens or patches. Cross-attention has no distance."""
     change: dict[str, float]
-    """Of each metric, when this head's output is zero."""
+    """Maps each metric to its change when this head's output is zero."""
 
 
 def survey_heads(
     predictor: Predictor, subjects: Iterable[Subject], score: Callable[[], dict[str, float]]
 ) -> tuple[list[Head], dict[str, float]]:
-    """Every head, and the metrics with all of them on. `score` is called once for each head, and once more."""
+    """Returns every head, and the metrics of the intact model. `score` is called once for each head, and once more."""
     entropies, distances = defaultdict(list), defaultdict(list)
     for subject in subjects:
         for call in trace(predictor, subject)[0]:
@@ -57,7 +57,7 @@ def survey_heads(
 
 
 def pattern_scores(predictor: Predictor) -> dict[str, Tensor]:
-    """(layers, heads) by pattern, on random tokens that repeat (Olsson et al., 2022). Only a language model has them.
+    """Scores a language model's heads, as (layers, heads), on random tokens that repeat (Olsson et al., 2022).
 
     Each is the share of a row's absolute weight that goes to one key: the token before the query, the query's earlier
     copy, or the token after that copy.
@@ -77,12 +77,13 @@ def pattern_scores(predictor: Predictor) -> dict[str, Tensor]:
 
 
 def with_scores(attention: Attention, predictor: Predictor, subject: Subject) -> Attention:
-    """Adds what the page can sort heads by."""
+    """Adds the scores that the page can sort heads by."""
     everywhere = pattern_scores(predictor)
     if subject.explained is not None:
         with suppress(InputError):  # A network that is not built from blocks has no residual stream to follow.
             direct = direct_shares(predictor, subject.inputs_on(predictor.device))[0]
-            everywhere |= {"direct_share": direct["heads"]} if "heads" in direct else {}
+            if "heads" in direct:
+                everywhere["direct_share"] = direct["heads"]
     maps = {}
     for kind, own in attention.maps.items():
         scores = {name: table[own.layers] for name, table in everywhere.items()}
@@ -91,7 +92,7 @@ def with_scores(attention: Attention, predictor: Predictor, subject: Subject) ->
 
 
 def mean_distance(call: AttentionCall, weights: Tensor) -> Tensor:
-    """(heads,). CLS and registers have no place, so only attention between other tokens counts."""
+    """Returns how far each head looks on average. CLS and registers have no position, so they are left out."""
     first, (queries, keys) = call.visibility.global_tokens, places(call.query, call.key)
     offsets = call.visibility.coordinates(keys[first:]) - call.visibility.coordinates(queries[first:])[:, None]
     between = weights[:, first:, first:].abs()

@@ -1,4 +1,4 @@
-"""Numbers by layer, and by head or position. A hybrid's layers may differ in heads, so NaN fills what is missing."""
+"""Builds tables with a row for each layer. A hybrid's layers may differ in heads, so NaN fills the missing cells."""
 
 import math
 
@@ -14,10 +14,10 @@ def by_layer(rows: dict[int, Tensor]) -> Tensor:
 
 
 def cells(table: Tensor) -> list[tuple[int, int, float]]:
-    """The layer, column and value of each that is not missing."""
+    """Lists the layer, column and value of each cell that is not missing."""
     return [(layer, n, x) for layer, row in enumerate(as_lists(table)) for n, x in enumerate(row) if x is not None]
 
 
 def as_lists(table: Tensor) -> list[list[float | None]]:
-    """For JSON, which has no NaN."""
+    """Converts a table to lists with None for NaN, which JSON lacks."""
     return [[None if math.isnan(x) else x for x in row] for row in table.tolist()]

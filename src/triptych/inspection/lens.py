@@ -1,4 +1,4 @@
-"""Where an answer is written: the logit lens (nostalgebraist, 2020), and direct shares (Elhage et al., 2021)."""
+"""Finds where an answer forms, by the logit lens (nostalgebraist, 2020) and direct shares (Elhage et al., 2021)."""
 
 import inspect
 import logging
@@ -32,9 +32,9 @@ _WRITERS = ("heads", "attention", "cross_heads", "cross_attention", "feedforward
 class Lens:
     contrast: Contrast
     logits: Tensor
-    """(1 + layers, answers): what the model would give from its embeddings, and after each layer."""
+    """Holds the (1 + layers, answers) logits that the model would give from its embeddings, and after each layer."""
     shares: dict[str, Tensor]
-    """What each part adds to the contrast directly: (layers, heads) for heads, and (layers,) for sublayers."""
+    """Holds what each part adds directly to the contrast: (layers, heads) for heads, and (layers,) for sublayers."""
     embedding: float
     cut: str = ""
 
@@ -44,11 +44,11 @@ class Lens:
 
     @property
     def rest(self) -> float:
-        """What no part writes: biases of norms and of the head, and whatever in the head is not linear."""
+        """Returns what no part accounts for: the biases of norms and of the head, and the head's nonlinearity."""
         return self.total - self.embedding - sum(float(own.sum()) for own in self.shares.values() if own.ndim == 1)
 
     def report(self) -> dict[str, Any]:
-        """What `triptych lens --json` prints."""
+        """Returns what `triptych lens --json` prints."""
         answers, chosen, layers = self.contrast.answers, self.contrast.answer, []
         for layer, (logits, values) in enumerate(zip(self.logits, answers.values(self.logits), strict=True), -1):
             leading = logits.topk(min(_LEADING, len(logits))).indices.tolist()
@@ -70,7 +70,7 @@ class Lens:
 def logit_lens(
     predictor: Predictor, subject: Subject, *, answer: str | None = None, against: str | None = None
 ) -> Lens:
-    """Each layer's residual stream takes the place of the last one's, so it meets the model's own norm and head."""
+    """Puts each layer's residual stream in the last one's place, so that the final norm and the head decode it."""
     network, answers = predictor.network, predictor.answers or Answers()
     inputs = subject.inputs_on(predictor.device)
     if subject.cut:
@@ -92,9 +92,10 @@ def logit_lens(
 def direct_shares(
     predictor: Predictor, inputs: Sequence[Tensor], contrast: Contrast | None = None
 ) -> tuple[dict[str, Tensor], float]:
-    """Each part's output times the gradient along the residual stream alone, with every norm's scale held fixed.
+    """Multiplies each part's output by the gradient along the residual stream alone, with every norm's scale fixed.
 
-    That path is linear, so these are the terms of a sum. Also gives the embedding's. The default is the leading answer.
+    That path is linear, so the products are the terms of a sum. It also returns the embedding's share. The contrast
+    defaults to that of the leading answer.
     """
     network, answers = predictor.network, predictor.answers or Answers()
     with ExitStack() as context:
@@ -131,14 +132,14 @@ def direct_shares(
 
 
 def _last_stack(seen: dict[str, list[Tensor]]) -> list[str]:
-    """The blocks whose residual stream the answer is read from."""
+    """Names the blocks whose residual stream the answer is read from."""
     require(all(len(calls) == 1 for calls in seen.values()), "The lens needs a network that runs each block once.")
     blocks = list(dict.fromkeys(name.rpartition(".")[0] for name in seen))
     return [block for block in blocks if block.rpartition(".")[0] == blocks[-1].rpartition(".")[0]]
 
 
 class _FixedScales(TorchFunctionMode):
-    """Under it, a norm gives what it always does, but no gradient flows through the size that it divides by."""
+    """In this mode a norm's output is unchanged, but no gradient flows through the scale that it divides by."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func not in (F.layer_norm, F.rms_norm):

@@ -1,4 +1,4 @@
-"""Activation patching: how much of the clean input's answer comes back when one activation is taken from it."""
+"""Activation patching measures how much of the clean input's answer returns when one activation is copied from it."""
 
 import logging
 import math
@@ -35,13 +35,13 @@ _LEAST_GAP, _SMALL_GAP = 1e-4, 0.1
 
 @dataclass(frozen=True)
 class Restored:
-    """One kind of activation, patched in one layer and column at a time."""
+    """Holds the results for one kind of activation, which is patched in one layer and column at a time."""
 
     columns: list[str]
     positions: list[list[int]] | None
-    """Each column's tokens, counted from 0. A head is patched at all of them."""
+    """Lists the indices of each column's tokens. It is None for heads, which are patched at every position."""
     shares: Tensor
-    """(layers, columns): 0 is the changed input's result, and 1 the clean input's. NaN where a layer has none."""
+    """In this (layers, columns) table, 0 is the changed input's result, 1 the clean input's, and NaN a missing cell."""
 
 
 @dataclass(frozen=True)
@@ -50,13 +50,13 @@ class Patching:
     clean: float
     changed: float
     restored: dict[str, Restored]
-    """By names such as decoder.*.heads."""
+    """Holds a table for each kind of activation, under a name such as decoder.*.heads."""
     pixels: np.ndarray | None = None
     grid: tuple[int, int] | None = None
     cut: str = ""
 
     def report(self) -> dict[str, Any]:
-        """What `triptych patch --json` prints."""
+        """Returns what `triptych patch --json` prints."""
         answer, against = self.contrast.names
         tables = {
             name: {"columns": table.columns, "positions": table.positions, "shares": as_lists(table.shares)}
@@ -98,13 +98,15 @@ def patch_activations(
             logger.warning(f"The shares may mislead: {contrast} is {high:.3g} when clean, and {low:.3g} when changed.")
 
         def restore(name: str, masks: Tensor) -> Tensor:
-            """`masks` is (columns, heads or tokens)."""
+            """Patches the activation once for each row of `masks`, which is (columns, heads or tokens)."""
             source, own = seen[name]
             masks = masks[:, : source.shape[1]].to(source.device)  # A classifier's last layer may keep CLS alone.
             shares = torch.zeros(len(masks))
             # Where the two inputs' activations are equal, as before a prompt's first change, there is nothing to run.
             matters = (masks & (source != own).flatten(2).any(2)).any(1).nonzero()[:, 0]
-            for batch in matters.split(rows) if len(matters) else ():
+            if not len(matters):
+                return shares
+            for batch in matters.split(rows):
                 where = masks[batch].view(len(batch), -1, *[1] * (source.ndim - 2))
                 with intervening(network, replace={name: partial(_mixed, source, where)}):
                     patched = answers.logits(network, [x.expand(len(batch), *x.shape[1:]) for x in given[1]])
@@ -155,7 +157,7 @@ def _require_aligned(clean: Subject, changed: Subject) -> None:
 
 
 def _contrast(answers: Answers, logits: Tensor, answer: str | None, against: str | None) -> Contrast:
-    """By default, the clean input's answer against the changed one's."""
+    """Chooses the logits to compare. By default they are those of the clean input's answer and the changed one's."""
     clean, changed = logits
     usual = int(clean.argmax() if answers.compete else (clean - changed).abs().argmax())
     chosen = usual if answer is None else answers.likeliest(answer, clean)
@@ -169,7 +171,7 @@ def _contrast(answers: Answers, logits: Tensor, answer: str | None, against: str
 
 
 def _columns(clean: Labels, changed: Labels, subject: Subject, span: int | None) -> tuple[list[str], list[list[int]]]:
-    """Names and positions of the runs of tokens, or squares of patches, that are patched together."""
+    """Returns the names and positions of the runs of tokens, or squares of patches, that are patched together."""
     if subject.grid:
         height, width = subject.grid
         first, side = len(clean) - height * width, span or math.ceil(width / MOST_REGIONS_ACROSS)

@@ -1,1 +1,1 @@
-"""Parts that several models use: the text embedding, the token loss, and decoding over any model that can step."""
+"""This package holds what several models use: the text embedding, the token loss, beam search and sampling."""

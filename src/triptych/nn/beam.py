@@ -1,4 +1,4 @@
-"""Batched beam search. A beam of one is greedy search."""
+"""Runs beam search on a batch. A beam of one is greedy search."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ _BLOCK = 64
 
 
 class Stepper(Protocol):
-    """A decoder in the middle of a batch of sequences."""
+    """Decodes a batch of sequences, one token at a time."""
 
     def step(self, tokens: Tensor) -> Tensor:
         """Takes each row's newest token, (rows,), and gives log-probabilities of the next, (rows, vocabulary)."""
@@ -47,7 +47,7 @@ class SearchConfig:
 class Hypothesis(NamedTuple):
     score: float
     tokens: list[int]
-    """Without the start and end tokens."""
+    """The start and end tokens are not included."""
 
 
 def beam_search(
@@ -59,7 +59,7 @@ def beam_search(
     *,
     force_end: bool = False,
 ) -> list[list[Hypothesis]]:
-    """Up to `beam_size` hypotheses for each sentence, best first. `limits` holds each one's most tokens, with the end.
+    """Returns up to `beam_size` hypotheses a sentence, best first. `limits` bounds each length, end token included.
 
     A sentence leaves the batch once its beam is full of ended hypotheses that no open one currently beats. One that
     meets a NaN leaves at once, with an empty hypothesis of that score.
@@ -82,13 +82,17 @@ def beam_search(
         history = torch.cat([history[rows], tokens[..., None]], dim=-1)
         ends = (tokens == control.end) | at_limit[:, None]
         penalty = length**config.length_penalty
-        _collect(
+        _collect_finished(
             finished, active, ends[:, : config.beam_size], scores / penalty, history, config.beam_size, control.end
         )
 
         scores, open_ = scores.masked_fill(ends, -torch.inf).topk(min(config.beam_size, scores.shape[1]))
         best_open = (scores[:, 0] / penalty).tolist()
-        kept = [i for i, sentence in enumerate(active) if best_open[i] > _to_beat(finished[sentence], config.beam_size)]
+        kept = [
+            i
+            for i, sentence in enumerate(active)
+            if best_open[i] > _score_to_beat(finished[sentence], config.beam_size)
+        ]
         keep = torch.tensor(kept, dtype=torch.long, device=device)
         active, scores = [active[i] for i in kept], scores[keep]
         history = history[keep[:, None], open_[keep]].flatten(0, 1)
@@ -97,9 +101,9 @@ def beam_search(
 
 
 def _best_extensions(scores: Tensor, log_probs: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Each sentence's best continuations: their scores, the rows that they extend and their tokens.
+    """Returns the scores of each sentence's best continuations, the rows that they extend, and their tokens.
 
-    They lie in the `count` blocks of the vocabulary that have the highest peaks, and a maximum costs less than a top-k.
+    A maximum costs less than a top-k, so it searches only the `count` vocabulary blocks with the highest maxima.
     """
     (sentences, width), vocabulary, device = scores.shape, log_probs.shape[1], scores.device
     full_blocks = (vocabulary - 1) // _BLOCK
@@ -117,7 +121,7 @@ def _best_extensions(scores: Tensor, log_probs: Tensor, count: int) -> tuple[Ten
     return best, rows[..., 0].gather(1, chosen // _BLOCK), tokens.flatten(1).gather(1, chosen)
 
 
-def _collect(
+def _collect_finished(
     finished: list[list[Hypothesis]],
     active: list[int],
     ends: Tensor,
@@ -133,5 +137,5 @@ def _collect(
         hypotheses[:] = sorted(hypotheses, reverse=True)[:size]
 
 
-def _to_beat(hypotheses: list[Hypothesis], size: int) -> float:
+def _score_to_beat(hypotheses: list[Hypothesis], size: int) -> float:
     return hypotheses[-1].score if len(hypotheses) == size else -torch.inf

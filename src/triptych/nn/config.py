@@ -1,4 +1,4 @@
-"""What the config of every model holds."""
+"""Defines the settings that the config of every model holds."""
 
 from dataclasses import dataclass, field
 
@@ -8,7 +8,7 @@ from triptych.core import CoreConfig
 
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:
-    """What a saved model needs to be built again. A task's own config adds to it."""
+    """Holds what is needed to build a saved model again. A task's own config adds to it."""
 
     core: CoreConfig = field(default_factory=CoreConfig)
     network: Plugin = field(default_factory=Plugin)

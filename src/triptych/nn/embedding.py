@@ -1,4 +1,4 @@
-"""The input adapter for text."""
+"""Embeds text for a stack."""
 
 from torch import Tensor, nn
 
@@ -8,7 +8,7 @@ from triptych.nn.config import TextModelConfig
 
 
 class TextEmbedding(nn.Module):
-    """The input adapter for text: token vectors plus positions."""
+    """Turns token ids into vectors, and adds their positions."""
 
     def __init__(self, config: TextModelConfig, vocabulary_size: int, max_length: int, deviation: float) -> None:
         super().__init__()
@@ -20,7 +20,7 @@ class TextEmbedding(nn.Module):
         nn.init.normal_(self.tokens.weight, std=deviation)
 
     def forward(self, tokens: Tensor, start: int = 0, added: Tensor | None = None) -> Tensor:
-        """(batch, tokens) ids, the first at position `start` → (batch, tokens, width). `added` precedes the norm."""
+        """Maps (batch, tokens) ids, from position `start`, to (batch, tokens, width). `added` joins before the norm."""
         x = self.positions(self.look_up(tokens) * self.scale, start)
         return self.norm(x if added is None else x + added)
 

@@ -1,4 +1,4 @@
-"""The rules that a published model brings for writing tokens."""
+"""Holds the rules that a published model sets for generating tokens."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,21 +10,21 @@ from torch import Tensor
 @dataclass(frozen=True, kw_only=True)
 class Generation:
     banned: tuple[int, ...] = ()
-    """Tokens that are never written."""
+    """These tokens are never generated."""
     renormalise: bool = False
-    """Whether the others then share their probability."""
+    """If this is True, the other tokens share the probability of the banned ones."""
     stops: tuple[int, ...] = ()
-    """Tokens that end a text, besides the end token."""
+    """These tokens end a text, as the end token does."""
     force_end: bool = False
-    """Whether the last token that the limit allows is the end token."""
+    """If this is True, the last token that the limit allows is always the end token."""
     repetition_penalty: float = 1.0
     no_repeat_ngram: int = 0
     sampling: dict[str, Any] = field(default_factory=dict)
-    """Defaults for a SamplingConfig."""
+    """Holds the model's defaults for a SamplingConfig."""
 
     def log_probabilities(self, logits: Tensor, history: Tensor | None = None) -> Tensor:
-        """Of the next token, from its (rows, vocabulary) logits and the (rows, length) tokens so far."""
-        if history is not None and self.repetition_penalty != 1:  # Keskar et al., 2019.
+        """Applies the rules to the next token's (rows, vocabulary) logits, given the (rows, length) tokens so far."""
+        if history is not None and self.repetition_penalty != 1:  # The penalty follows Keskar et al., 2019.
             seen, penalty = logits.gather(1, history), self.repetition_penalty
             logits = logits.scatter(1, history, torch.where(seen < 0, seen * penalty, seen / penalty))
         log_probs = logits.log_softmax(-1)

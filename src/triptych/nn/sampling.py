@@ -1,4 +1,4 @@
-"""Continuing prompts, greedily or by drawing each token."""
+"""Continues prompts, greedily or by sampling each token."""
 
 import math
 from collections.abc import Collection, Sequence
@@ -32,7 +32,7 @@ class SamplingConfig:
     top_p: float | None = None
     """Draw among the fewest likeliest tokens whose probabilities reach this (Holtzman et al., 2020)."""
     seed: int | None = None
-    """Default: another draw each time."""
+    """Seed of the sampling. Default: another draw each time."""
 
     def __post_init__(self) -> None:
         require_range(self, "", "max_new_tokens", low=1, high=1_000_000)
@@ -54,7 +54,7 @@ class SamplingConfig:
 
 
 def next_token_probabilities(log_probs: Tensor, config: SamplingConfig) -> Tensor:
-    """(rows, vocabulary), after the temperature, then top-k, then top-p."""
+    """Returns (rows, vocabulary) probabilities, after applying the temperature, then top-k, then top-p."""
     scores = (log_probs - log_probs.amax(-1, keepdim=True)) / (config.temperature or 1.0)
     if config.top_k is not None:
         floor = scores.topk(min(config.top_k, scores.shape[1])).values[:, -1:]
@@ -76,7 +76,7 @@ def continue_prompts(
     device: torch.device,
     stops: Collection[int] = (),
 ) -> list[Hypothesis]:
-    """Each prompt's new tokens, without `end` or one of the `stops`, and their mean log-probability.
+    """Returns each prompt's new tokens, without `end` or one of the `stops`, and their mean log-probability.
 
     Rows advance together from the shortest prompt's end, and a longer one is fed its own tokens until they run out. So
     nothing is padded. Each draws from a stream that the seed and its number decide, whatever else is in the batch.

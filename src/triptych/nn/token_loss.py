@@ -1,6 +1,6 @@
-"""The output layer and its cross-entropy as one step, a chunk of tokens at a time, so that logits are never all held.
+"""Computes the output layer and its cross-entropy a chunk of tokens at a time, so that the logits never all exist.
 
-Each is a `head` for a text model's `forward`, once its targets are bound.
+Once its targets are bound, each loss here serves as the `head` of a text model's `forward`.
 """
 
 from collections.abc import Callable
@@ -11,11 +11,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 Head = Callable[[Tensor, Tensor], Tensor]
-"""Takes (batch, tokens, width) features and the (vocabulary, width) table. `F.linear` is the one that gives logits."""
+"""A head takes (batch, tokens, width) features and the (vocabulary, width) table. `F.linear` gives the logits."""
 
 
 def summed_token_loss(features: Tensor, table: Tensor, *, targets: Tensor, ignored: int, smoothing: float) -> Tensor:
-    """For training: `F.cross_entropy` of the logits, summed over the (batch, tokens) targets that are not `ignored`."""
+    """Sums `F.cross_entropy` over the (batch, tokens) targets that are not `ignored`. Training uses this."""
     device = features.device.type
     precision = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else table.dtype
     inputs = features.flatten(0, 1), table, targets.flatten()
@@ -23,12 +23,12 @@ def summed_token_loss(features: Tensor, table: Tensor, *, targets: Tensor, ignor
 
 
 def sequence_losses(features: Tensor, table: Tensor, *, targets: Tensor, ignored: int) -> Tensor:
-    """For scoring: each row's negative log-likelihood, (batch,)."""
+    """Returns each row's negative log-likelihood, (batch,). Scoring uses this."""
     return token_losses(features, table, targets=targets, ignored=ignored).sum(1)
 
 
 def token_losses(features: Tensor, table: Tensor, *, targets: Tensor, ignored: int) -> Tensor:
-    """Each target's negative log-likelihood, (batch, tokens), or 0 where it is `ignored`."""
+    """Returns each target's negative log-likelihood, (batch, tokens), or 0 where it is `ignored`."""
     size = _chunk_size(features)
     chunks = zip(features.flatten(0, 1).split(size), targets.flatten().split(size), strict=True)
     losses = [F.cross_entropy(F.linear(x, table), y, ignore_index=ignored, reduction="none") for x, y in chunks]
@@ -49,40 +49,44 @@ def loss_and_gradients(
     precision: torch.dtype,
     trains_table: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The loss, and its gradients by the features and the table. Matrices are multiplied in `precision`."""
+    """Returns the loss, and its gradients for the features and the table. Matrices are multiplied in `precision`."""
     is_counted = targets != ignored
-    # Leaving padding out needs its count, for which a GPU would have to be waited for.
+    # Only a CPU skips the padding, since counting it would force a GPU to synchronise.
     rows = is_counted.nonzero()[:, 0] if features.is_cpu else torch.arange(len(targets), device=targets.device)
     inputs, weights, targets = (features * is_counted[:, None]).to(precision), table.to(precision), targets * is_counted
     losses = torch.zeros(len(targets), device=targets.device, dtype=torch.float32)
-    by_features, by_table = features.new_zeros(features.shape), table.new_zeros(table.shape if trains_table else 0)
+    feature_gradient, table_gradient = (
+        features.new_zeros(features.shape),
+        table.new_zeros(table.shape if trains_table else 0),
+    )
     for chunk in rows.split(_chunk_size(features)):
         x, y = inputs[chunk], targets[chunk, None]
-        losses[chunk], errors = _losses_and_errors((x @ weights.T).float(), y, smoothing)
-        errors = errors.to(precision)
-        by_features[chunk] = (errors @ weights).to(features.dtype)
+        losses[chunk], logit_gradient = _losses_and_logit_gradient((x @ weights.T).float(), y, smoothing)
+        logit_gradient = logit_gradient.to(precision)
+        feature_gradient[chunk] = (logit_gradient @ weights).to(features.dtype)
         if trains_table and precision == table.dtype:
-            by_table.addmm_(errors.T, x)
+            table_gradient.addmm_(logit_gradient.T, x)
         elif trains_table:
-            by_table += errors.T @ x
-        del errors  # Before the next chunk's are made.
-    return (losses * is_counted).sum(), by_features.mul_(is_counted[:, None]), by_table
+            table_gradient += logit_gradient.T @ x
+        del logit_gradient  # This frees its memory before the next chunk needs its own.
+    return (losses * is_counted).sum(), feature_gradient.mul_(is_counted[:, None]), table_gradient
 
 
-def _losses_and_errors(logits: Tensor, targets: Tensor, smoothing: float) -> tuple[Tensor, Tensor]:
-    """The errors are the losses' gradient by the logits, whose memory they may take over."""
+def _losses_and_logit_gradient(logits: Tensor, targets: Tensor, smoothing: float) -> tuple[Tensor, Tensor]:
+    """Returns the losses, and their gradients with respect to the logits. The logits may be overwritten."""
     lead = logits.amax(-1) - (1 - smoothing) * logits.gather(1, targets)[:, 0]
     if smoothing:
         lead -= smoothing * logits.mean(-1)
     probabilities = torch.softmax(logits, -1, out=logits if logits.is_cpu else None)
-    losses = lead - probabilities.amax(-1).log()  # By way of the likeliest token, whose probability cannot underflow.
+    # The loss is computed through the likeliest token, whose probability cannot underflow.
+    losses = lead - probabilities.amax(-1).log()
     probabilities.scatter_(1, targets, probabilities.gather(1, targets) - (1 - smoothing))
     return losses, probabilities.sub_(smoothing / logits.shape[1]) if smoothing else probabilities
 
 
 def _shapes(features: Tensor, table: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
-    by_table = table.new_empty(table.shape if rest[-1] else 0)
-    return features.new_empty((), dtype=torch.float32), features.new_empty(features.shape), by_table
+    table_gradient = table.new_empty(table.shape if rest[-1] else 0)
+    return features.new_empty((), dtype=torch.float32), features.new_empty(features.shape), table_gradient
 
 
 def _keep_gradients(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
@@ -91,11 +95,11 @@ def _keep_gradients(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Ten
 
 
 def _backward(ctx: Any, scale: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
-    by_features, by_table = ctx.saved_tensors
-    return by_features * scale, by_table * scale if ctx.needs_input_grad[1] else None, *[None] * 5
+    feature_gradient, table_gradient = ctx.saved_tensors
+    return feature_gradient * scale, table_gradient * scale if ctx.needs_input_grad[1] else None, *[None] * 5
 
 
-# An operator, so that torch.compile does not unroll the loop for each number of tokens.
+# A custom operator keeps torch.compile from unrolling the loop anew for each number of tokens.
 _operator = torch.library.custom_op("triptych::token_loss", loss_and_gradients, mutates_args=())
 _operator.register_fake(_shapes)
 _operator.register_autograd(_backward, setup_context=_keep_gradients)
@@ -108,5 +112,5 @@ def without_padding(logits: Tensor, targets: Tensor, ignored: int) -> tuple[Tens
 
 
 def features_alone(features: Tensor, _table: Tensor) -> Tensor:
-    """A head that computes no logits."""
+    """Serves as a head that returns the features and computes no logits."""
     return features

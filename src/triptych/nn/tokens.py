@@ -1,4 +1,4 @@
-"""Control tokens, and padding."""
+"""Defines the control tokens, and pads sequences into a batch."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 CONTROL_TOKENS = ["<pad>", "<s>", "</s>"]
-"""What a vocabulary that is trained here starts with."""
+"""A vocabulary that Triptych trains starts with these tokens."""
 
 Tokens = Sequence[int] | np.ndarray
 Sliced = TypeVar("Sliced", bound=Any)
@@ -17,20 +17,20 @@ Sliced = TypeVar("Sliced", bound=Any)
 
 @dataclass(frozen=True, kw_only=True)
 class Template:
-    """How the tokens of a text, or of a pair of texts, become a model's input."""
+    """Describes how the tokens of a text, or of a pair of texts, become a model's input."""
 
     before: tuple[int, ...] = ()
     after: tuple[int, ...] = ()
     between: tuple[int, ...] = ()
-    """What parts the texts of a pair. Without any, the model reads no pairs."""
+    """These tokens separate the texts of a pair. Without any, the model reads no pairs."""
     second_segment: int | None = None
-    """How many of those still have the first text's token type. None if the whole pair has that type."""
+    """This many of the separators still have the first text's token type. With None, the whole pair has that type."""
     keeps_end: bool = False
-    """Whether a text that is too long loses its start, and not its end."""
+    """If this is True, a text that is too long loses its start and not its end."""
     prompt: str = ""
-    """What is put before every text, ahead of tokenising."""
+    """This text is put before every input, before it is tokenised."""
     unpooled: int = 0
-    """How many of an input's first tokens are left out of its mean."""
+    """Mean pooling leaves out this many of an input's first tokens."""
 
     @property
     def tokens(self) -> set[int]:
@@ -38,7 +38,7 @@ class Template:
 
     @property
     def added(self) -> int:
-        """How many tokens it puts around a text."""
+        """Counts the tokens that the template puts around a text."""
         return len(self.before) + len(self.after)
 
     def cut(self, tokens: Sliced, size: int) -> Sliced:
@@ -50,20 +50,22 @@ class Template:
 
 @dataclass(frozen=True)
 class ControlTokens:
-    """Their ids. In a pretrained vocabulary, one token may serve as several."""
+    """Holds the ids of the control tokens. In a pretrained vocabulary, one token may serve as several."""
 
     pad: int = 0
     start: int = 1
     end: int = 2
     frame_documents: bool = False
-    """Whether a classifier reads each document between `start` and `end`, as BERT does, or a language model
-    reads it after `start`, as Llama does."""
+    """If this is True, a classifier reads each document between `start` and `end`, as BERT does.
+
+    A language model then reads it after `start`, as Llama does.
+    """
     separators: int = 1
-    """How many `end` tokens stand between the texts of a pair."""
+    """This many `end` tokens stand between the texts of a pair."""
     template: Template | None = None
-    """That of a published tokenizer. Without one, a task makes its own from the fields above."""
+    """A published tokenizer brings a template. Without one, a task makes its own from the fields above."""
     markers: tuple[int, ...] = ()
-    """Special tokens that are found in a text, as a chat's are, and that an output does not show."""
+    """These special tokens, such as a chat's, are recognised in an input and left out of an output."""
 
     def shown(self, tokens: Tokens) -> list[int]:
         return [token for token in tokens if token not in self.markers]
@@ -73,7 +75,7 @@ OWN_CONTROL = ControlTokens()
 
 
 def both_ends(tokens: Tokens, size: int) -> Tokens:
-    """At most `size` tokens: a quarter from the start, and the rest from the end (Sun et al., 2019)."""
+    """Keeps at most `size` tokens: a quarter from the start, and the rest from the end (Sun et al., 2019)."""
     if len(tokens) <= size:
         return tokens
     return np.concatenate([tokens[: size // 4], tokens[size // 4 - size :]]).astype(np.int32)
@@ -82,7 +84,7 @@ def both_ends(tokens: Tokens, size: int) -> Tokens:
 def pad(
     sequences: Sequence[Tokens], control: ControlTokens = OWN_CONTROL, *, start: bool = False, end: bool = False
 ) -> Tensor:
-    """(batch, longest) ids, padded on the right, each sequence between a start and an end token if asked."""
+    """Returns (batch, longest) ids, padded on the right. It adds a start and an end token if asked."""
     batch = np.full((len(sequences), max(1, start + max(map(len, sequences)) + end)), control.pad, dtype=np.int64)
     for row, tokens in zip(batch, sequences, strict=True):
         row[:start] = control.start

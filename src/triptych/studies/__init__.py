@@ -1,1 +1,1 @@
-"""Comparing variants: planning their runs, running them, and saying what is more than seed noise."""
+"""This package compares variants: it plans their runs, trains them, and says which differences exceed seed noise."""

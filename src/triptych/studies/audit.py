@@ -1,4 +1,4 @@
-"""Whether finished runs were what the study planned. A run reads its data and finds its device only when it starts."""
+"""Checks that finished runs match their plan, since a run reads its data and finds its device only when it starts."""
 
 from collections.abc import Mapping, Sequence
 
@@ -8,7 +8,7 @@ from triptych.studies.process import why_on_cpu
 
 
 def departures(trials: Sequence[Trial]) -> dict[str, str]:
-    """By name, why a finished run cannot be compared with the others."""
+    """Maps the name of each finished run that cannot be compared with the others to the reason."""
     found = {}
     for trial in trials:
         if not (results := trial.folder.read_results()):
@@ -30,7 +30,7 @@ def departures(trials: Sequence[Trial]) -> dict[str, str]:
 
 
 def device_notes(finished: Mapping[str, Sequence[Trial]]) -> dict[str, list[str]]:
-    """By variant, what a reader must know of the devices of one config's finished runs."""
+    """Maps each variant to what a reader must know about the devices of one config's finished runs."""
     variants = {trial.name: variant for variant, trials in finished.items() for trial in trials}
     runs = [(trial, trial.folder.read_results()["training"]) for trials in finished.values() for trial in trials]
     # Unless it is set, the precision follows the device's generation.

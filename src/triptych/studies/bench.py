@@ -1,4 +1,4 @@
-"""`triptych bench`: mechanisms beside softmax and the control, on a suite of tasks."""
+"""`triptych bench` compares mechanisms with softmax and the control on a suite of tasks."""
 
 import hashlib
 import inspect
@@ -81,7 +81,7 @@ def run_bench(
 def _plan_task(
     planner: Planner, suite: Suite, baseline: Variant, mechanisms: Sequence[Variant], refusals: dict[str, list[str]]
 ) -> None:
-    """A mechanism that this task refuses, as an encoder does one for decoders, is left to the other tasks."""
+    """Plans one task's arms. A mechanism that the task refuses, such as a decoder's in an encoder, is skipped."""
     plain = planner.parse(replace(baseline, own={}))
     require(
         plain.core.mixer == BASELINE and not plain.core.attention.source,
@@ -104,9 +104,9 @@ def _plan_task(
 
 
 def _in_suite(arm: Arm, suite: Suite, baseline: Arm) -> Arm:
-    """Its runs depend on no other mechanism, and lie in a folder that is named after all that decides their results.
+    """Makes an arm independent of other mechanisms, and names its folder after everything that decides its results.
 
-    So they serve any later command, and an edit to a class or a setting starts new runs beside the old ones.
+    So its runs serve any later command, and an edit to a class or a setting starts new runs beside the old ones.
     """
     metrics, wanted = {metric.name: metric for metric in baseline.metrics}, suite.tasks[arm.config_name].metrics
     for name in wanted:
@@ -123,7 +123,7 @@ def _in_suite(arm: Arm, suite: Suite, baseline: Arm) -> Arm:
 
 
 def _code_of(arm: Arm) -> str:
-    """The hash of all of Triptych's own code that trains, apart from other mixers."""
+    """Hashes Triptych's own training code, without the mixers that this arm does not use."""
     mixers = Path(inspect.getfile(find_mixer)).parent
     used = {
         Path(inspect.getfile(kind))
@@ -154,7 +154,7 @@ def _titled(record: Record, suite: Suite) -> Record:
 
 
 def _costs(arms: Sequence[Arm], suite: Suite) -> dict[str, Cost]:
-    """Of the blocks of one task that has the most mechanisms. No run is training by now."""
+    """Measures costs on the blocks of the task with the most mechanisms. No run is training by now."""
     logger.info("Measuring costs. Keep the machine idle.")
     by_task = {name: [arm for arm in arms if arm.config_name == name] for name in suite.tasks}
     chosen = by_task[max(by_task, key=lambda name: (len(by_task[name]), name == suite.cost_task))]

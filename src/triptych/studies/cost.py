@@ -1,4 +1,4 @@
-"""What a mechanism costs against length: operations, decoding state, and the time and memory of a training pass."""
+"""Measures how a mechanism's operations, decoding state, training time and memory grow with length."""
 
 import contextvars
 import time
@@ -21,21 +21,21 @@ from triptych.studies.matching import count_parameters
 
 _ROUNDS, _DEEPEST_STATE = 5, 8
 _SECONDS_FOR_A_LENGTH = 1.5
-"""A pass that takes longer is repeated fewer times."""
-_DISTURBED = 1.15
-"""The ratio of the clock's time to this process's own, above which something else was using its core."""
+"""A pass is repeated until it has taken this long in all, but at least twice."""
+_BUSY_RATIO = 1.15
+"""If wall time exceeds this process's CPU time by this ratio, something else was using its core."""
 
 
 @dataclass(frozen=True)
 class Cost:
-    """Each list has a value for each length, or None where it could not be measured."""
+    """Holds one mechanism's costs. Each list has a value for each length, or None where it could not be measured."""
 
     method: str
     parameters: int
     mixer_parameters: int
     lengths: list[int]
     operations: list[float | None] = field(default_factory=list)
-    """For each token, in the matrix products and convolutions of a forward pass."""
+    """Counts the operations for each token in the matrix products and convolutions of a forward pass."""
     state_bytes: list[float | None] = field(default_factory=list)
     seconds: list[float | None] = field(default_factory=list)
     peak_bytes: list[float | None] = field(default_factory=list)
@@ -43,7 +43,7 @@ class Cost:
 
 
 def measure_costs(cores: Mapping[str, CoreConfig], lengths: Sequence[int], device: torch.device) -> dict[str, Cost]:
-    """Of each one's blocks on a single sequence, in fp32. They are decoders, unless one of the mixers cannot be."""
+    """Measures each config's blocks on one sequence in fp32. They are decoders, unless one of the mixers cannot be."""
     is_causal = all("decoder" in find_mixer(entry).kinds for core in cores.values() for entry in core.mixers)
     first = next(iter(cores.values()))
     place = torch.cuda.get_device_name(device) if device.type == "cuda" else "one CPU thread"
@@ -70,7 +70,7 @@ def _measure(core: CoreConfig, lengths: list[int], device: torch.device, is_caus
 
     def seconds(x: Tensor) -> float:
         elapsed, own = _fastest(partial(train, x))
-        if device.type == "cpu" and elapsed > _DISTURBED * own > 0:
+        if device.type == "cpu" and elapsed > _BUSY_RATIO * own > 0:
             notes["busy"] = "other programs were using the processor, so the times may be too long."
         return elapsed
 
@@ -115,7 +115,7 @@ def count_operations(work: Callable[[], object]) -> int:
 
 
 def state_bytes(stack: Stack, x: Tensor) -> int:
-    """What the layers hold once they have read `x`, with the room that a growing buffer keeps ahead."""
+    """Counts the bytes that the layers hold after reading `x`, with the spare room of any growing buffer."""
 
     def tensors(held: object, depth: int = 0) -> Iterator[Tensor]:
         if isinstance(held, Tensor):
@@ -138,7 +138,7 @@ def state_bytes(stack: Stack, x: Tensor) -> int:
 
 
 def peak_bytes(work: Callable[[], object], device: torch.device) -> int:
-    """The most that the tensors which `work` makes take at once."""
+    """Returns the peak memory of the tensors that `work` allocates."""
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)
@@ -160,7 +160,7 @@ def peak_bytes(work: Callable[[], object], device: torch.device) -> int:
 
 
 def _fastest(work: Callable[[], object]) -> tuple[float, float]:
-    """The seconds of its fastest pass, by the clock and by this process's own use of the processor."""
+    """Returns the wall time and the CPU time of the fastest of several passes, in seconds."""
     passes: list[tuple[float, float]] = []
     while len(passes) < 2 or (len(passes) < _ROUNDS and sum(own for own, _ in passes) < _SECONDS_FOR_A_LENGTH):
         clock, own = time.perf_counter(), time.process_time()
@@ -171,7 +171,7 @@ def _fastest(work: Callable[[], object]) -> tuple[float, float]:
 
 @contextmanager
 def _one_thread() -> Iterator[None]:
-    """Times on one core can be compared between machines with different numbers of them."""
+    """Limits torch to one thread, so that times can be compared between machines with different numbers of cores."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:

@@ -1,4 +1,4 @@
-"""What trains a list of planned runs: processes on this machine, or a SLURM job array."""
+"""An executor trains a list of planned runs, as processes on this machine or as a SLURM job array."""
 
 import itertools
 import logging
@@ -24,7 +24,7 @@ _MOST_CPU_JOBS = 8
 
 class Executor(Protocol):
     trains_here: bool
-    """If not, this machine may lack the devices that the runs ask for."""
+    """If this is False, this machine may lack the devices that the runs ask for."""
 
     def run(self, runs: Sequence[PlannedRun], folder: Path) -> dict[str, str]:
         """Trains or resumes the unfinished runs, and returns why each that failed did so, by its name.
@@ -35,7 +35,7 @@ class Executor(Protocol):
 
 
 def choose_executor(name: str = "local", jobs: int | None = None, slurm: Sequence[str] = ()) -> Executor:
-    """`jobs` is the most runs at once, and `slurm` holds options of sbatch as KEY=VALUE."""
+    """Builds the executor. At most `jobs` runs train at once, and `slurm` holds options of sbatch as KEY=VALUE."""
     require(jobs is None or jobs >= 1, "--jobs must be at least 1.")
     require(name in ("local", "slurm"), f"executor must be local or slurm, not {name!r}.")
     if name == "slurm":
@@ -101,12 +101,12 @@ class LocalExecutor:
 
 
 def find_slots(jobs: int | None, trainers: list[dict[str, Any]]) -> list[dict[str, str]]:
-    """The environment of each run that can go at once: its own GPUs, and OMP_NUM_THREADS or a share of the cores."""
+    """Returns an environment for each concurrent run, with its own GPUs and its number of threads."""
     uses_gpus = any(trainer["accelerator"] != "cpu" for trainer in trainers)
     count = torch.cuda.device_count() if uses_gpus else 0
     gpus = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count)))).split(",")[:count]
     if _takes_several_devices(trainers):
-        return _shared_out(gpus, jobs or 1, trainers)
+        return _share_gpus(gpus, jobs or 1, trainers)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     chosen = os.environ.get("OMP_NUM_THREADS", "")
     fitting = min(max(1, cores // max(1, int(chosen) if chosen.isdecimal() else 1)), _MOST_CPU_JOBS)
@@ -115,8 +115,8 @@ def find_slots(jobs: int | None, trainers: list[dict[str, Any]]) -> list[dict[st
     return [threads | ({"CUDA_VISIBLE_DEVICES": gpus[job % len(gpus)]} if gpus else {}) for job in range(jobs)]
 
 
-def _shared_out(gpus: list[str], jobs: int, trainers: list[dict[str, Any]]) -> list[dict[str, str]]:
-    """Lightning takes the first cards that it sees, so each job sees only its own. They go round if too few."""
+def _share_gpus(gpus: list[str], jobs: int, trainers: list[dict[str, Any]]) -> list[dict[str, str]]:
+    """Gives each job its own GPUs, since Lightning takes the first that it sees. Jobs share if there are too few."""
     counts = ["1" if trainer["devices"] == "auto" else str(trainer["devices"]) for trainer in trainers]
     # A run that names its cards, or takes all, must see them as they are numbered here.
     if jobs == 1 or not all(map(str.isdecimal, counts)) or (each := max(map(int, counts))) >= len(gpus):

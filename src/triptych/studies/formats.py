@@ -1,4 +1,4 @@
-"""A report as files: an offline page, Markdown, CSV, JSON, LaTeX and its figures. A user's text stays text in each."""
+"""Writes a report as an offline page, Markdown, CSV, JSON, LaTeX and figures. A user's text is escaped in each."""
 
 import base64
 import html
@@ -59,7 +59,7 @@ def write_report(report: Report, stem: Path) -> None:
                 file.write(content := as_bytes(figure, kind, trim=False))
             figure.set_layout_engine("none")  # Laying it out takes longer than drawing it.
         drawn[caption] = content
-    for name in {"-learning", "-lengths", "-cost"} - report.figures.keys():  # They would be of an earlier report.
+    for name in {"-learning", "-lengths", "-cost"} - report.figures.keys():  # An earlier report left these.
         for kind in ("png", "pdf", "svg"):
             stem.with_name(f"{stem.name}{name}.{kind}").unlink(missing_ok=True)
     atomic.write_text(stem.with_suffix(".html"), page(report, drawn))
@@ -122,7 +122,7 @@ def _bullets(lines: Iterable[str]) -> str:
 
 
 def page(report: Report, figures: dict[str, bytes]) -> str:
-    """`figures` are SVG, by their captions."""
+    """Renders the report as HTML. `figures` maps captions to SVG."""
     method = re.sub("`(.+?)`", r"<em>\1</em>", html.escape(report.method))
     parts = [f"<h1>{report.title}</h1><p>{method}</p>", _list([*report.notes, *report.warnings])]
     if report.failures:

@@ -1,4 +1,4 @@
-"""A process that imports Triptych once, and then forks for each run. Importing takes longer than a small run does."""
+"""A launcher imports Triptych once and then forks for each run, since importing takes longer than a small run."""
 
 import contextlib
 import gc
@@ -19,14 +19,14 @@ _SIGNALS = ("SIGINT", "SIGTERM", "SIGUSR1")
 
 
 class Launcher:
-    """Serves one run at a time. It ends once it is closed, or the study is gone, and its run has ended."""
+    """Serves one run at a time. After it is closed or the study has gone, it exits once its run has ended."""
 
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
         self._pid = 0
 
     def start(self, arguments: Sequence[str], environment: Mapping[str, str], log: Path) -> None:
-        """Libraries read their variables when they are imported, so those of the first run count for all."""
+        """Starts a run. Libraries read the environment at import, so the first run's variables hold for all runs."""
         if self._process is None or self._process.poll() is not None:
             self.close()
             command = [sys.executable, "-c", f"import triptych.cli, {__name__}; {__name__}.serve(triptych.cli.main)"]
@@ -40,7 +40,7 @@ class Launcher:
         self._process.stdin.write(json.dumps([arguments, dict(environment), str(log)]).encode() + b"\n")
 
     def poll(self) -> int | None:
-        """The run's exit code, once it has ended."""
+        """Returns the run's exit code, or None while it is running."""
         assert self._process and self._process.stdout
         while select.select([self._process.stdout], [], [], 0)[0]:
             match self._process.stdout.readline().split():
@@ -64,7 +64,10 @@ class Launcher:
 
 
 def serve(command: Callable[[list[str]], None]) -> None:
-    """Returns only in a fork, once its run is over, so that the fork then ends as any command does."""
+    """Forks for each request on standard input.
+
+    Only a fork returns, after its run, and then exits as any command does.
+    """
     # Ctrl-C reaches every process of the study, and this one has yet to report how its run has ended.
     handlers = {name: signal.signal(getattr(signal, name), signal.SIG_IGN) for name in _SIGNALS}
     replies = os.dup(1)

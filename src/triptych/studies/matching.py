@@ -1,4 +1,4 @@
-"""Giving a variant as many parameters as the baseline has, through the size of its feed-forward layers."""
+"""Gives a variant as many parameters as the baseline has, by resizing its feed-forward layers."""
 
 import torch
 from torch import nn
@@ -18,7 +18,7 @@ def is_matched(parameters: int, target: int) -> bool:
 
 
 def matched(config: Config, data: PlannedData, target: int) -> Config | None:
-    """With the size that comes nearest to `target` parameters. None if it is near enough, or no size is."""
+    """Resizes the feed-forward layers to reach `target` parameters. Returns None if that is needless or impossible."""
 
     def parameters(size: int) -> int:
         with torch.device("meta"):

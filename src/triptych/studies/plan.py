@@ -1,4 +1,4 @@
-"""A study's arms, each a config with a variant, and their runs."""
+"""Plans a study's arms and their runs. An arm is one config with one variant."""
 
 import hashlib
 import json
@@ -35,13 +35,13 @@ _MIXER_ARGS = "model.core.mixer_args"
 
 @dataclass(frozen=True, kw_only=True)
 class Design:
-    """How the variants are compared."""
+    """Describes how the variants are compared."""
 
     seeds: int = 3
     split: str = "validation"
     metric: str | None = None
     tune: Sequence[float] = ()
-    """The learning rates to search, as multiples of each config's own."""
+    """The search tries these multiples of each config's own learning rate."""
     match: bool = False
     control: bool = False
 
@@ -64,7 +64,7 @@ class Trial:
     settings: dict[str, Any]
     is_finished: bool
     fingerprint: dict[str, str]
-    """Of the data, when the study was planned."""
+    """Identifies the data as it was when the study was planned."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -74,25 +74,25 @@ class Arm:
     config: Config
     folder: Path
     group: str
-    """In wandb, unless the config names one."""
+    """The runs get this group in wandb, unless the config names one."""
     compared: list[Metric]
     metrics: list[Metric]
-    """All that its runs have."""
+    """Lists every metric that the arm's runs report."""
     tuned_by: Metric
     fingerprint: dict[str, str]
     scored_part: str
-    """Names the examples that a limit on batches leaves of the split, and is empty if they are all."""
+    """Identifies the examples that are scored under a limit on batches. It is empty if the whole split is scored."""
     parameters: int
     start_like: list[str] | None
     layers: frozenset[type]
-    """The classes that its network is made of."""
+    """Holds the classes that the arm's network is made of."""
 
     @property
     def name(self) -> str:
         return f"{self.config_name}, {self.variant.name}"
 
     def trial(self, number: int, rate: float | None = None, *, is_tested: bool = True) -> Trial:
-        """The run of the config's seed plus `number`. It refuses a folder that holds another run."""
+        """Plans the run with the config's seed plus `number`, and refuses a folder that holds another run."""
         settings = self.config.settings
         seed, wandb, model = settings["seed_everything"] + number, settings["wandb"], settings["model"]
         at = "" if rate is None else f"lr={rate:g}"
@@ -109,13 +109,13 @@ class Arm:
             "wandb": wandb | {"name": " ".join(filter(None, [prefix, self.variant.name, at, f"seed {seed}"]))},
         }
         settings["wandb"]["group"] = group
-        with _blaming(self.config_name, self.variant):
+        with _naming_variant_in_errors(self.config_name, self.variant):
             is_finished = check_start(folder, settings, self.fingerprint, processes=None).is_finished
         name = ", ".join(filter(None, [self.name, at, f"seed {seed}"]))
         return Trial(name, seed, folder, settings, is_finished, self.fingerprint)
 
     def _rates(self, rate: float | None) -> dict[str, float]:
-        """Muon's and those of pretrained weights keep their proportion to `lr`."""
+        """Sets the learning rate. The rates of Muon and of pretrained weights keep their ratio to it."""
         optimizer = self.config.model.optimizer
         if rate is None:
             return {}
@@ -173,7 +173,10 @@ def require_not_overridden(overrides: Sequence[str], variants: Sequence[Variant]
 
 
 def share_mixer_args(parsed: Sequence[tuple[Variant, Config]]) -> list[tuple[Variant, Config]]:
-    """Each without the arguments that are for other variants' mixers. One that none takes stays, to be refused."""
+    """Drops from each variant the `mixer_args` that only other variants take.
+
+    One that no variant takes stays, so that it is refused later.
+    """
     taken = [{name for entry in c.core.mixers for name in args_for(find_mixer(entry), c.core)} for _, c in parsed]
     shared = []
     for (variant, config), own in zip(parsed, taken, strict=True):
@@ -198,24 +201,24 @@ class Planner:
     design: Design
     trust_code: bool = False
     trains_here: bool = True
-    """If not, runs are checked on one CPU: a cluster's login node lacks the devices that they ask for."""
+    """If this is False, runs are checked on one CPU, since a cluster's login node lacks their devices."""
 
     def __post_init__(self) -> None:
         self.arms: list[Arm] = []
         self._unused: dict[str, Rule] | None = None
-        """The settings that have no effect in any variant so far."""
+        """Holds the settings that have no effect in any variant so far."""
         self._layouts: dict[str, dict[str, Any]] = {}
-        """For each list of weights' names and shapes, the settings of the first variant that has it."""
+        """Maps each layout, a list of weights' names and shapes, to the settings of the first variant that has it."""
 
     def parse(self, variant: Variant) -> Config:
-        with _blaming(self.name, variant):
+        with _naming_variant_in_errors(self.name, variant):
             config = parse_config(self.layers, [*self.overrides, *variant.flags], trust_code=self.trust_code)
         on_cpu = {} if self.trains_here else {"accelerator": "cpu", "devices": 1}
         return replace(config, trainer=config.trainer | on_cpu)
 
     def add(self, variant: Variant, config: Config) -> Arm:
         design = self.design
-        with _blaming(self.name, variant):
+        with _naming_variant_in_errors(self.name, variant):
             (run := Run(config)).check()
             require(run.data.has_validation, "a study needs a validation split: set --data.min_validation 0.")
             if design.match and self.arms and (other := matched(config, run.data, self.arms[0].parameters)):
@@ -251,7 +254,7 @@ class Planner:
         return arm
 
     def add_control(self, variant: Variant = CONTROL) -> Arm:
-        """The baseline, with each token keeping its own value in place of self-attention."""
+        """Adds the control, which is the baseline with no mixing between tokens."""
         first = self.arms[0]
         require(
             getattr(first.config.model, "pooling", None) != "cls",
@@ -267,7 +270,7 @@ class Planner:
             logger.warning(f"{self.name}: {key} has no effect: {rule.reason}.")
 
     def _metrics(self, run: Run) -> tuple[list[Metric], Metric]:
-        """Those to compare, and the one that chooses a learning rate."""
+        """Returns the metrics to compare, and the one that chooses a learning rate."""
         design, trainer, names = self.design, run.config.trainer, {metric.name: metric for metric in run.module.metrics}
         require(design.metric is None or design.metric in names, f"--metric must be one of {', '.join(names)}.")
         limit = "limit_test_batches" if design.split == "test" else "limit_val_batches"
@@ -308,7 +311,7 @@ def _scored_part(run: Run, split: str) -> str:
 
 
 @contextmanager
-def _blaming(config_name: str, variant: Variant) -> Iterator[None]:
+def _naming_variant_in_errors(config_name: str, variant: Variant) -> Iterator[None]:
     try:
         yield
     except InputError as error:
@@ -320,7 +323,7 @@ def identity(settings: dict[str, Any]) -> str:
 
 
 def _folder_name(variant: str) -> str:
-    """The variant itself if every file system takes it, and otherwise a readable part of it with a hash."""
+    """Returns the variant's name if every file system accepts it, and otherwise a readable part of it with a hash."""
     name = variant.replace(", ", ",")
     if re.fullmatch(r"[a-z0-9_=,.+-]{1,100}", name) and name.strip("."):
         return name

@@ -1,4 +1,4 @@
-"""What a study has measured of each arm, as plain values. A report needs nothing else."""
+"""Records what a study measured of each arm, as plain values. A report needs nothing else."""
 
 import csv
 import statistics
@@ -12,7 +12,7 @@ from triptych.studies.plan import Arm, Trial
 from triptych.studies.tuning import Search
 
 Scores = dict[str, dict[int, float]]
-"""By metric and seed."""
+"""Maps a metric and a seed to a score."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,32 +20,32 @@ class Record:
     config: str
     variant: str
     label: str
-    """The variant's name in reports."""
+    """Reports show the variant under this name."""
     title: str = ""
-    """The config's."""
+    """Reports show the config under this name."""
     table: str = ""
-    """The overview that it is in, where there are several."""
+    """Names the overview table that shows this record, if there are several."""
     is_control: bool = False
     must_see_attention: bool = True
-    """Whether to warn if the control is not clearly worse. On a probe, the baseline may fail too."""
+    """If this is True, a control that is not clearly worse gets a warning. On a probe, the baseline may fail too."""
     split: str = "validation"
     compared: list[Metric]
     series: list[Metric] = field(default_factory=list)
-    """One score at several lengths."""
+    """These metrics measure one score at several lengths."""
     scores: Scores
     rematches: dict[float, Scores] = field(default_factory=dict)
-    """Its scores at the learning rates of variants that it lost to."""
+    """Holds the variant's scores at the learning rates of the variants that it lost to."""
     examples: str = ""
-    """The fingerprint of what it was scored on."""
+    """Identifies the examples that the variant was scored on."""
     vocabulary: str = ""
-    """That of its tokenizer."""
+    """Identifies the variant's tokenizer."""
     failed_seeds: int = 0
     curve_metric: str = ""
     curves: dict[int, dict[int, float]] = field(default_factory=dict)
-    """That metric on validation data, by seed and step."""
+    """Holds `curve_metric` on validation data, by seed and step."""
     search: Search | None = None
     changes: dict[str, Any] = field(default_factory=dict)
-    """Its settings that differ from the baseline's."""
+    """Holds the settings that differ from the baseline's."""
     parameters: int | None = None
     should_match: bool = False
     throughput: float | None = None
@@ -53,11 +53,11 @@ class Record:
     leaks: list[str] = field(default_factory=list)
     broken_invariants: list[str] = field(default_factory=list)
     devices: list[str] = field(default_factory=list)
-    """Notes on runs that fell back to the CPU, or whose kind of device is not that of the config's other runs."""
+    """Describes runs that fell back to the CPU, or used another kind of device than the config's other runs."""
 
 
 def record_arm(arm: Arm, baseline: Arm, trials: Sequence[Trial], finished: Sequence[Trial], split: str) -> Record:
-    """The scores are of the `finished` trials. What is wrong with the attention is taken from all `trials`."""
+    """Records the scores of the `finished` trials, and the leaks and broken invariants of all `trials`."""
     results = {trial.seed: trial.folder.read_results() for trial in finished}
     findings, curve_metric = [trial.folder.read_findings() for trial in trials], f"validation/{arm.tuned_by.name}"
     own, first = flatten(arm.config.settings), flatten(baseline.config.settings)
@@ -98,7 +98,7 @@ def _curve(trial: Trial, metric: str) -> dict[int, float]:
 
 
 def _distinct(findings: list[dict[str, Any]], key: str) -> list[str]:
-    """Each finding once. The measurements in its brackets differ from seed to seed."""
+    """Returns each finding once, whatever the measurements in its brackets, which differ from seed to seed."""
     return list({text.partition(" (")[0]: text for found in findings for text in found.get(key, [])}.values())
 
 

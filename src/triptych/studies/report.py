@@ -1,4 +1,4 @@
-"""What a report says, as tables of text and panels of lines. `formats.py` writes those out."""
+"""Composes a report as tables of text and panels of lines. `formats.py` writes them to files."""
 
 import itertools
 import math
@@ -35,14 +35,14 @@ class Report:
     title: str
     records: list[Record]
     failures: dict[str, str] = field(default_factory=dict)
-    """By run, why it failed and where its log is."""
+    """Maps each failed run to the cause and the path of its log."""
     costs: dict[str, Cost] = field(default_factory=dict)
-    """By the variant's label."""
+    """Maps each variant's label to its cost."""
     notes: Sequence[str] = ()
     withdrawn: int = 0
-    """How many more comparisons were made, whose records have been taken out."""
+    """This many more comparisons were made, but their records were removed. The correction still counts them."""
     order: Sequence[str] = ()
-    """The labels, where the order of the records is not the one to show."""
+    """Lists the labels in the order to show, if that is not the order of the records."""
 
     @cached_property
     def comparisons(self) -> list[Comparison]:
@@ -54,7 +54,7 @@ class Report:
 
     @property
     def labels(self) -> list[str]:
-        """The baseline's first, and the control's last."""
+        """Lists the variants' labels, with the baseline first and the control last."""
         recorded = (own.label for own in sorted(self.records, key=lambda own: own.is_control))
         return list(dict.fromkeys([*self.order, *recorded]))
 
@@ -104,7 +104,7 @@ class Report:
 
     @property
     def rows(self) -> list[dict[str, Any]]:
-        """Those of report.csv."""
+        """Returns the rows of report.csv."""
         return [
             {"config": own.config, "metric": row.metric, "variant": own.variant, "seeds": len(row.values)}
             | dict(zip(("mean", "margin"), row.score or (None, None), strict=True))
@@ -126,7 +126,7 @@ class Report:
 
     @property
     def details(self) -> list[Table]:
-        """One for each config and metric."""
+        """Returns a table for each config and metric."""
         header = HEADER + ["learning rate"] * any(record.search for record in self.records)
         return [
             Table(title, header, [cells(row)[: len(header)] for row in rows], _findings(rows))
@@ -135,7 +135,7 @@ class Report:
 
     @property
     def overviews(self) -> list[Table]:
-        """Each with a row for each variant, and a column for each config and metric."""
+        """Returns tables with a row for each variant, and a column for each config and metric."""
         key = f"Mean ± 95% over seeds. {MARKS['better']} better and {MARKS['worse']} worse than {self.labels[0]}, "
         key += "after Holm's correction."
         if any(record.search and record.search.edge for record in self.records):
@@ -177,7 +177,7 @@ class Report:
 
     @property
     def settings(self) -> Table:
-        """What each variant has in place of the baseline's. Where the configs differ, it lists each value."""
+        """Tabulates each variant's settings that differ from the baseline's, with every value that the configs give."""
         changes: dict[str, dict[str, dict[str, None]]] = {label: {} for label in self.labels[1:]}
         for record in self.records:
             for key, value in record.changes.items():
@@ -190,7 +190,7 @@ class Report:
 
     @cached_property
     def figures(self) -> dict[str, tuple[str, Picture]]:
-        """By the end of its file's name, each one's caption and figure."""
+        """Maps the ending of each figure's file name to its caption and the figure."""
         band = "A line is the mean over seeds, and its band their range."
         panels = {
             "-learning": (f"Learning curves. {band}", self._panels(_learning_curve)),
@@ -269,7 +269,7 @@ def _plotted(row: Comparison) -> Row:
 
 
 def _line(values: Mapping[int, Iterable[float]]) -> Line:
-    """From the seeds' values at each place."""
+    """Summarises the seeds' values at each x as their mean and range."""
     found = {x: listed for x in sorted(values) if (listed := list(values[x]))}
     return Line(list(found), *([summary(ys) for ys in found.values()] for summary in (statistics.fmean, min, max)))
 

@@ -1,4 +1,4 @@
-"""The options of sbatch for a study's jobs: the defaults, then SBATCH_* variables, then --slurm."""
+"""Builds the options of sbatch for a study's jobs. --slurm overrides SBATCH_* variables, which override defaults."""
 
 import logging
 import os
@@ -20,8 +20,8 @@ _VARIABLES = {"SBATCH_TIMELIMIT": "time", "SBATCH_MEM_PER_NODE": "mem"} | {
     )
 }
 """Jobs are submitted without the command's SLURM variables, so these become options."""
-_RIVALS = ("(no-)?requeue", "mem|mem-per-.*", "gres|gpus.*")
-"""Options that say the same thing in different ways, so that one replaces a default or a variable for another."""
+_ALTERNATIVES = ("(no-)?requeue", "mem|mem-per-.*", "gres|gpus.*")
+"""Each pattern matches options that set the same thing, so that giving one of them overrides the others."""
 _REFUSED = dict.fromkeys(
     ("array", "chdir", "error", "job-name", "nodes", "ntasks", "tasks-per-node", "output", "wait", "wrap"),
     "the study sets up each run as a job of one task",
@@ -32,7 +32,7 @@ _REFUSED = dict.fromkeys(
 
 
 def job_options(texts: Sequence[str]) -> Options:
-    """`texts` are the values of --slurm."""
+    """Returns the options of sbatch, given the values of --slurm."""
     given = dict(map(_parse, texts))
     require(not {"requeue", "no-requeue"} <= given.keys(), "--slurm takes requeue or no-requeue, not both.")
     variables = {name: text for name, text in os.environ.items() if name.startswith("SBATCH_")}
@@ -43,8 +43,8 @@ def job_options(texts: Sequence[str]) -> Options:
 
 
 def _overridden(earlier: Options, later: Options) -> Options:
-    settled = [rivals for rivals in _RIVALS if any(re.fullmatch(rivals, key) for key in later)]
-    return {key: earlier[key] for key in earlier if not any(re.fullmatch(rivals, key) for rivals in settled)} | later
+    settled = [pattern for pattern in _ALTERNATIVES if any(re.fullmatch(pattern, key) for key in later)]
+    return {key: earlier[key] for key in earlier if not any(re.fullmatch(pattern, key) for pattern in settled)} | later
 
 
 def _parse(text: str) -> tuple[str, str | bool]:

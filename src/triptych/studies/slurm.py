@@ -1,4 +1,4 @@
-"""Planned runs as a SLURM job array, through submitit.
+"""Trains planned runs as a SLURM job array, through submitit.
 
 The jobs outlive the command. Each run's folder names its job, so the next command waits for it and submits no second.
 Every job imports this module to watch over its run, so torch is imported only where the command needs it.
@@ -90,7 +90,7 @@ class SlurmExecutor:
             )
 
     def _submit(self, runs: list[PlannedRun], folder: Path, name: str, ahead: list[str]) -> dict[str, PlannedRun]:
-        """`ahead` are the study's jobs that are already in the queue."""
+        """Submits the runs, and returns them by job. `ahead` lists the study's jobs that are already in the queue."""
         if not runs:
             return {}
         wants_gpu = any(run.settings["trainer"]["accelerator"] != "cpu" for run in runs)
@@ -171,7 +171,8 @@ def _collect(live: dict[str, PlannedRun], folder: Path, name: str, signals: list
             else:
                 continue
             run = live.pop(job)
-            failures |= {run.name: why} if why else {}
+            if why:
+                failures[run.name] = why
             logger.info(f"[{total - len(live)}/{total}] {run.name}: {'failed' if why else 'done'}")
         states = Counter(queue[job] for job in live if job in queue)
         if (status := ", ".join(f"{count} {state}" for state, count in sorted(states.items()))) not in ("", said):
@@ -188,7 +189,7 @@ def _job_name(folder: Path) -> str:
 
 
 def _queue(name: str) -> dict[str, str]:
-    """The state of each job that has not ended. submitit would ask sacct, which needs an accounting database."""
+    """Returns the state of each live job. submitit would ask sacct, which needs an accounting database."""
     lines = _ask("squeue", "--noheader", "--all", "--array", f"--name={name}", "--format=%i|%T|%r").splitlines()
     rows = [line.split("|", 2) for line in lines]
     return {job: f"pending ({why})" if state == "PENDING" else state.lower() for job, state, why in rows}
@@ -223,10 +224,7 @@ def _digest(run: PlannedRun) -> str:
 
 
 class _Job(submitit.helpers.Checkpointable):
-    """What a node runs. It leaves why the run has failed, or nothing if it has not, in the run's folder."""
-
-    may_requeue = True
-    """For a job that an earlier version has queued."""
+    """Trains one run on a node, and writes the cause of its failure to a file, which is empty after a success."""
 
     def __init__(self, *, may_requeue: bool) -> None:
         self.may_requeue = may_requeue

@@ -1,4 +1,4 @@
-"""Student's t over seeds, and Holm's correction for the number of comparisons."""
+"""Computes Student's t over seeds, and Holm's correction for the number of comparisons."""
 
 import math
 import statistics
@@ -14,7 +14,7 @@ LEVEL, POWER = 0.05, 0.8
 class Estimate(NamedTuple):
     mean: float
     margin: float | None
-    """Half of the 95% interval. None for a single value or equal ones, which say nothing of the noise."""
+    """Holds half of the 95% interval. It is None for one value or equal ones, which say nothing about the noise."""
 
 
 def estimate(values: Sequence[float]) -> Estimate | None:
@@ -25,13 +25,13 @@ def estimate(values: Sequence[float]) -> Estimate | None:
 
 
 def p_value(differences: Sequence[float]) -> float:
-    """Of two or more paired differences, on both sides."""
+    """Returns the two-sided p-value of two or more paired differences."""
     mean, error = statistics.fmean(differences), _standard_error(differences)
     return float(2 * special.stdtr(len(differences) - 1, -abs(mean) / error) if error else not mean)
 
 
 def holm(p: Sequence[float]) -> list[float]:
-    """Of the comparisons with no true difference, the chance that any falls below LEVEL is at most LEVEL."""
+    """Corrects p-values by Holm's method, so that the chance of any false finding is at most LEVEL."""
     corrected, largest = [1.0] * len(p), 0.0
     for rank, number in enumerate(sorted(range(len(p)), key=p.__getitem__)):
         corrected[number] = largest = max(largest, min(1.0, (len(p) - rank) * p[number]))
@@ -39,7 +39,7 @@ def holm(p: Sequence[float]) -> list[float]:
 
 
 def detectable(differences: Sequence[float], level: float) -> float:
-    """The true difference that four of five studies with this noise would find, at this level of p."""
+    """Returns the true difference that four of five studies with this noise would find, at this level of p."""
     return _standard_error(differences) * _detectable(level, len(differences))
 
 
@@ -55,7 +55,7 @@ def _critical(level: float, count: int) -> float:
 
 @cache
 def _detectable(level: float, count: int) -> float:
-    """In standard errors."""
+    """Returns the smallest detectable difference, in standard errors."""
     critical, freedom = _critical(level, count), count - 1
 
     def power(shift: float) -> float:

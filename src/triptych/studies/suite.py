@@ -1,4 +1,4 @@
-"""The tasks of `triptych bench`, as a YAML file lists them."""
+"""Reads the tasks of `triptych bench`, as a YAML file lists them."""
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -22,16 +22,16 @@ _CAUSES = {
 @dataclass(frozen=True, kw_only=True)
 class SuiteTask:
     config: str
-    """A preset or a file."""
+    """Names a preset or a file."""
     settings: dict[str, Any] = field(default_factory=dict)
     title: str = ""
     table: str = ""
-    """The overview that it is in."""
+    """Names the overview table that shows this task."""
     metrics: list[str] = field(default_factory=list)
-    """Those that get verdicts. Default: the one that picks a run's best checkpoint."""
+    """These metrics get verdicts. The default is the one that picks a run's best checkpoint."""
     must_see_attention: bool = True
     without_rotary: Literal["none", "sinusoidal", "learned"] = "sinusoidal"
-    """The positions for a mixer that cannot take the config's rotary ones."""
+    """A mixer that cannot take the config's rotary positions gets these instead."""
 
 
 @with_config(ConfigDict(extra="forbid"))
@@ -39,13 +39,13 @@ class SuiteTask:
 class Suite:
     tasks: dict[str, SuiteTask]
     note: str = ""
-    """For the top of the report."""
+    """This text stands at the top of the report."""
     seeds: int = 5
     tune: tuple[float, ...] = DEFAULT_FACTORS
     settings: dict[str, Any] = field(default_factory=dict)
-    """For every task."""
+    """These settings apply to every task."""
     cost_task: str = ""
-    """The task whose blocks are measured, if it is run. Default: the first."""
+    """Costs are measured on this task's blocks, if it is run. The default is the first task."""
     cost_lengths: tuple[int, ...] = (128, 256, 512, 1024, 2048, 4096)
 
     @classmethod
@@ -73,7 +73,7 @@ class Suite:
         return replace(self, tasks={name: task for name, task in self.tasks.items() if name in names})
 
     def layers(self, name: str, trust_code: bool) -> list[dict[str, Any]]:
-        """A task's config, and what the suite changes in it."""
+        """Returns a task's config, followed by the suite's changes to it."""
         task = self.tasks[name]
         return [
             read_layer(find_config(task.config), trust_code),

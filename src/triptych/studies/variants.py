@@ -1,4 +1,4 @@
-"""What a study compares: the combinations of varied values, and named sets of settings from a file."""
+"""Defines the variants of a study, as combinations of varied values or as named settings from a file."""
 
 import itertools
 import json
@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from triptych._support.plugins import Plugin
-from triptych.errors import InputError, require
+from triptych.errors import require
 from triptych.storage.config_files import flatten, is_at_hand, read_yaml
 
 MAX_RUNS = 10_000
@@ -19,16 +19,16 @@ Variation = tuple[str, list[str]]
 
 @dataclass(frozen=True)
 class Variant:
-    """Its settings are by dotted key, and written as a flag's value is."""
+    """Holds one variant's settings. Keys are dotted, and values are written as on the command line."""
 
     own_name: str = ""
     own: dict[str, str] = field(default_factory=dict)
     varied: dict[str, str] = field(default_factory=dict)
-    """From --vary. Those that cannot apply to this variant are dropped, which never happens to its `own`."""
+    """These settings come from --vary. Unlike those in `own`, they are dropped if they cannot apply to this variant."""
     own_label: str = ""
     is_control: bool = False
     keys: Sequence[str] = ()
-    """All that the study varies."""
+    """Lists every key that the study varies."""
 
     @property
     def name(self) -> str:
@@ -36,7 +36,7 @@ class Variant:
 
     @property
     def label(self) -> str:
-        """What reports call it."""
+        """Returns the name that reports show."""
         return self._named(self.own_label or self.own_name)
 
     @property
@@ -54,7 +54,7 @@ class Variant:
 
 
 def parse_variation(text: str) -> Variation:
-    """KEY=a,b,c. A comma inside brackets belongs to its value."""
+    """Parses KEY=a,b,c. A comma inside brackets belongs to its value."""
     key, _, listed = text.removeprefix("--").partition("=")
     values, depth = [""], 0
     for character in listed:
@@ -69,7 +69,7 @@ def parse_variation(text: str) -> Variation:
 
 
 def combine(named: Sequence[Variant], variations: Sequence[Variation]) -> list[Variant]:
-    """Each named variant with every combination of the varied values."""
+    """Combines each named variant with every combination of the varied values."""
     require(named or variations, "A study needs a setting to --vary, or a file of --variants.")
     keys = [key for key, _ in variations]
     require(len(set(keys)) == len(keys), "--vary names a key twice: list all its values in one --vary.")
@@ -93,7 +93,7 @@ def overlaps(key: str, others: Mapping[str, str]) -> bool:
 
 
 def applicable(settings: dict[str, Any]) -> dict[str, Any]:
-    """A built-in part has none of a class's settings, so all their values make one variant of it."""
+    """Drops the settings of a user's class wherever the built-in part is used, since they have no effect there."""
     built_in = [
         key.removesuffix("source")
         for key, value in settings.items()
@@ -104,7 +104,7 @@ def applicable(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def read_variants(path: Path) -> list[Variant]:
-    """A YAML file with each variant's settings under its name. Among them, `name` is what reports call it."""
+    """Reads a YAML file that maps names to settings. A setting called `name` gives the label that reports show."""
     require(path.is_file(), f"{path} is not a file of variants: it does not exist.")
     content = read_yaml(path, repeats=False)
     shape = f"{path} should hold names, each with its settings, as in `alibi: {{model.core.positions: alibi}}`"
@@ -122,13 +122,13 @@ def named_variant(name: str, settings: dict[str, str]) -> Variant:
     label = own.pop("name", "")
     label = "" if label == "null" else label
     require(name.strip(), "A variant needs a name.")
-    for key in own.keys() & {"seed_everything", "task"}:
-        raise InputError(f"The variant {name} cannot set {key}, which all variants share.")
+    for key in ("seed_everything", "task"):
+        require(key not in own, f"The variant {name} cannot set {key}, which all variants share.")
     return Variant(name, own, own_label=label)
 
 
 def _found_beside(path: Path, value: Any) -> Any:
-    """As in a config, a class's file that is not in the working directory is looked for beside this one."""
+    """Looks for a class's file beside the variants file, as a config does, if it is not in the working directory."""
     if isinstance(value, list):
         return [_found_beside(path, entry) for entry in value]
     if isinstance(value, str) and re.search(r"\.py:\w+$", value):

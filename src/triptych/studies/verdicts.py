@@ -1,4 +1,4 @@
-"""Each variant against its config's baseline: the difference, whether it is more than noise, and what else to know."""
+"""Compares each variant with its config's baseline, and says whether the difference is more than noise."""
 
 import math
 from collections.abc import Collection, Sequence
@@ -13,7 +13,7 @@ from triptych.studies.statistics import LEVEL, Estimate, detectable, estimate, h
 
 WITHIN_NOISE, OTHER_TOKENS = "within noise", "scored on other tokens"
 CONTROL_MARGINS = 3
-"""A task sees attention if its control is worse by so many times the margin of that difference."""
+"""A task depends on attention if its control is worse by this many times the margin of that difference."""
 
 
 class Test(NamedTuple):
@@ -23,7 +23,7 @@ class Test(NamedTuple):
 
 
 class Rematch(NamedTuple):
-    """The loser of a comparison, to be run again at the winner's learning rate.
+    """Names the loser of a comparison, which must run again at the winner's learning rate.
 
     A noisy search may give equal variants different rates, and their scores then truly differ. So a difference
     between variants at different rates counts only if it also holds at one rate.
@@ -46,7 +46,7 @@ class Comparison:
 
     @property
     def values(self) -> dict[int, float]:
-        """By seed."""
+        """Maps each seed to its score, if that is finite."""
         return self._values(self.record.scores)
 
     @property
@@ -55,7 +55,7 @@ class Comparison:
 
     @cached_property
     def differences(self) -> list[float]:
-        """Paired: runs of one seed share their batches and augmentation, so some of their noise cancels."""
+        """Pairs the scores by seed. Such runs share their batches and augmentation, so some noise cancels."""
         if self.baseline is None or self.record.leaks or self.baseline.leaks:
             return []
         return _paired(self.values, self._values(self.baseline.scores))
@@ -66,7 +66,7 @@ class Comparison:
 
     @property
     def untested(self) -> str | None:
-        """The verdict, if there is no difference to test."""
+        """Returns the verdict if there is no difference to test, and otherwise None."""
         difference = self.difference
         if self.record.leaks:
             return "no verdict: it leaks"
@@ -88,7 +88,7 @@ class Comparison:
 
     @cached_property
     def rematch(self) -> Rematch | None:
-        """None if they share a rate, or the loser diverged at the winner's."""
+        """Returns the rematch that is needed, or None if both share a rate or the loser diverged at the winner's."""
         if self.untested or not self.baseline:
             return None
         winner, loser = (self.baseline, self.record) if self._is_worse else (self.record, self.baseline)
@@ -99,7 +99,7 @@ class Comparison:
 
     @cached_property
     def rematch_p(self) -> float | None:
-        """None if a rematch is due, and has not been run."""
+        """Returns the rematch's p-value. It is 0 if none is needed, and None if one is due but has not been run."""
         if not (self.rematch and self.baseline):
             return 0.0
         loser, rate = self.rematch
@@ -112,7 +112,7 @@ class Comparison:
 
     @property
     def verdict(self) -> str:
-        """As if this were the study's only comparison."""
+        """Returns the verdict as if this were the study's only comparison."""
         return self._verdict(self.test and self.test.p)
 
     @property
@@ -121,14 +121,14 @@ class Comparison:
 
     @property
     def margins_worse(self) -> float | None:
-        """How much worse than the baseline it is, in margins of that difference."""
+        """Says how much worse than the baseline the variant is, in margins of that difference."""
         if not (self.test and (difference := self.difference) and difference.margin):
             return None
         return difference.mean / difference.margin * (-1 if self.measure.higher_is_better else 1)
 
     @property
     def findings(self) -> list[str]:
-        """What is wrong with the variant's attention or devices, or unfair in the comparison."""
+        """Lists what is wrong with the variant's attention or devices, or unfair in the comparison."""
         record, search = self.record, self.record.search
         found = [*(f"leaks the future: {leak}" for leak in record.leaks), *record.broken_invariants, *record.devices]
         if record.failed_seeds and self.values:
@@ -145,7 +145,9 @@ class Comparison:
             )
         if self.rematch and self.test and self.rematch_p is not None and self.test.p < LEVEL <= self.rematch_p:
             found.append(f"the difference does not hold when both have the learning rate {self.rematch.rate:g}")
-        return found + ["it is not clearly worse, so this task may not see attention"] * self.is_blind
+        if self.is_blind:
+            found.append("it is not clearly worse, so this task may not see attention")
+        return found
 
     @property
     def is_blind(self) -> bool:
@@ -169,7 +171,7 @@ class Comparison:
 
 
 def compare(records: Sequence[Record], withdrawn: int = 0) -> list[Comparison]:
-    """One comparison for each config, metric and variant. A config's first record is its baseline.
+    """Makes one comparison for each config, metric and variant. A config's first record is its baseline.
 
     All of them together are the family that is corrected for. It includes the `withdrawn` comparisons, which were
     made and are not reported: leaving them out would make the others' verdicts easier to earn.
@@ -186,7 +188,7 @@ def compare(records: Sequence[Record], withdrawn: int = 0) -> list[Comparison]:
 
 
 def rematches_due(records: Sequence[Record], withdrawn: int = 0) -> list[Rematch]:
-    """Those that could lead to a corrected verdict, and have not been run."""
+    """Lists the rematches that have not been run, and that could lead to a corrected verdict."""
     rows = [row for row in _untested(records) if not row.untested]
     return [rematch for number in _awaiting_rematch(rows, withdrawn) if (rematch := rows[number].rematch)]
 
@@ -205,7 +207,7 @@ def _awaiting_rematch(rows: Sequence[Comparison], withdrawn: int) -> list[int]:
 
 
 def _corrected(rows: Sequence[Comparison], withdrawn: int, unconfirmed: Collection[int] = ()) -> list[float]:
-    """A comparison's p is the larger of its own and its rematch's. A withdrawn one's is 1."""
+    """Corrects the p-values. Each is the larger of a comparison's own and its rematch's, and a withdrawn one is 1."""
     own = [max(p_value(row.differences), row.rematch_p or 0, n in unconfirmed) for n, row in enumerate(rows)]
     return holm(own + [1.0] * withdrawn)[: len(own)]
 

@@ -1,4 +1,4 @@
-"""Checks for a step or a mixer of your own, and for a whole network. A leak trains well, so run them first."""
+"""Checks your own step, mixer or whole network. Run the checks first, since a model that leaks seems to train well."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

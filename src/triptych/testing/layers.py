@@ -1,4 +1,4 @@
-"""A step and a mixer behind one interface, so that the same checks serve both."""
+"""Puts a step and a mixer behind one interface, so that the same checks serve both."""
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
@@ -16,7 +16,7 @@ from triptych.testing.leaks import CAUSAL, Subject
 
 
 class Layer(Subject):
-    """Its inputs are (batch, heads, tokens, width) tensors."""
+    """Wraps the step or mixer under test. Its inputs are (batch, heads, tokens, width) tensors."""
 
     def __init__(self, module: nn.Module, core: CoreConfig, kinds: Collection[str], tolerance: float) -> None:
         super().__init__(module)
@@ -44,11 +44,11 @@ class Layer(Subject):
         return self.run(partial(self.forward, visibility=inputs[-1]), *inputs[:-1], seed=seed)
 
     def rounded(self, inputs: Sequence[Tensor], *, mixed: bool) -> list[Tensor]:
-        """The inputs as they arrive in bf16."""
+        """Returns the inputs in the dtype that the layer gets them in during bf16 training."""
         return [x.bfloat16() for x in inputs]
 
     def randomness(self, *inputs: Any) -> tuple[bool, bool]:
-        """Whether it is random on these inputs, and whether it is so even with a fixed seed."""
+        """Tells whether the layer is random on these inputs, and whether it is so even with a fixed seed."""
         first, state = self(*inputs), torch.get_rng_state()
         has_drawn = not torch.equal(state, torch.Generator().manual_seed(0).get_state())
         same, other = (first.allclose(self(*inputs, seed=seed), 0, self.tolerance / 10, True) for seed in (0, 1))
@@ -56,7 +56,7 @@ class Layer(Subject):
 
     @contextmanager
     def in_bf16(self, *, mixed: bool) -> Iterator[None]:
-        """As under bf16-mixed, or bf16-true. The module gets its own weights back afterwards."""
+        """Runs the module as bf16-mixed or bf16-true would, and restores its weights afterwards."""
         saved = [(x, x.data) for x in (*self.module.parameters(), *self.module.buffers()) if x.is_floating_point()]
         default = torch.get_default_dtype()
         try:
@@ -87,7 +87,7 @@ class StepLayer(Layer):
 
 
 class MixerLayer(Layer):
-    """The mixer's input counts as one head."""
+    """Wraps a mixer, and treats its input as a single head."""
 
     def noise(self, parameter: Tensor) -> float:
         return 0.3 if parameter.ndim < 2 else parameter.shape[-1] ** -0.5

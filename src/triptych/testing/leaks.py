@@ -1,4 +1,4 @@
-"""Finding a later token that changes an earlier output, in one layer or in a whole network."""
+"""Finds leaks, where a later token changes an earlier output, in one layer or in a whole network."""
 
 import random
 from collections.abc import Callable, Iterator, Sequence
@@ -16,12 +16,12 @@ from triptych.core.stack import Branch
 SHORT = 12
 CAUSAL = Visibility(causal=True)
 _BUDGET = 4e10
-"""Operations for the cuts of one leak test."""
+"""One leak test may spend about this many operations."""
 _FEWEST_BATCH_CUTS = 8
 
 
 def network_leaks(network: nn.Module, length: int, device: torch.device | str = "cpu") -> list[str]:
-    """A sentence for each causal stack in which a later token changes an earlier output, in either mode.
+    """Describes each causal stack in which a later token changes an earlier output, in training or evaluation mode.
 
     Those stacks are moved to `device`. Their weights, buffers and modes, and the random state, stay as they were.
     """
@@ -30,7 +30,8 @@ def network_leaks(network: nn.Module, length: int, device: torch.device | str = 
         if isinstance(stack, Stack) and any(getattr(part, "kind", None) == "decoder" for part in stack.modules()):
             with _keeping_modes(stack), own_randomness(torch.device(device)), unrounded(torch.device(device)):
                 leak = _stack_leak(stack.to(device), stack.width, length)
-            leaks += [f"in {name or 'the stack'}, {leak}"] if leak else []
+            if leak:
+                leaks.append(f"in {name or 'the stack'}, {leak}")
     return leaks
 
 
@@ -135,7 +136,7 @@ class Subject:
         return torch.cat([kept, 3 * self.draw(*rest.shape).to(x)], dim)
 
     def run(self, function: Callable[..., Tensor], *inputs: Tensor, seed: int = 0) -> Tensor:
-        """As in a run, gradients are on in training mode and off in evaluation mode."""
+        """Calls `function` with a fixed seed, and then restores the module. Gradients are on only in training mode."""
         attributes = [
             (part, dict(vars(part)), dict(part.named_buffers(recurse=False))) for part in self.module.modules()
         ]

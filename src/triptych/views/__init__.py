@@ -1,1 +1,1 @@
-"""Pictures of what a model does."""
+"""This package draws what a model does."""

@@ -1,4 +1,4 @@
-"""What every figure shares: fonts, becoming a file, and drawing a matrix, shaded text or a shaded image."""
+"""Holds what every figure shares: fonts, saving, and drawing a matrix, shaded text or a shaded image."""
 
 import io
 import logging
@@ -28,16 +28,16 @@ _WIDER_FONTS = re.compile(r"Noto Sans( CJK \w+| [A-Z][a-z]+)?|Microsoft YaHei|Ni
 _MOST_FONTS = 40
 COLOURS, SIGNED_COLOURS = "Blues", "RdBu"
 FONT_SIZE, LINE_HEIGHT = 9, 15.5
-"""In points."""
+"""Both sizes are in points."""
 LONGEST_LABEL, MOST_LABELS = 14, 80
 _LONGEST_WORD = 40
 
 Placed = tuple[int, str, float, int, float]
-"""A token's number and text, and its left edge, line and width."""
+"""Holds a token's number and text, and its left edge, line and width."""
 
 
 class Picture(Figure):
-    """A Figure that needs no pyplot, and shows in a notebook without it."""
+    """This Figure needs no pyplot, even to show in a notebook."""
 
     def _repr_png_(self) -> bytes:
         return as_bytes(self)
@@ -45,13 +45,13 @@ class Picture(Figure):
 
 @cache
 def plain_text() -> dict[str, Any]:
-    """Text properties under which a `$` stays one, and other scripts take whichever installed font has them."""
+    """Returns text properties that print `$` literally, and let other scripts use any installed font that has them."""
     installed = sorted({font.name for font in font_manager.fontManager.ttflist if _WIDER_FONTS.fullmatch(font.name)})
     return {"parse_math": False, "fontfamily": ["DejaVu Sans", *installed[:_MOST_FONTS]]}
 
 
 def as_bytes(figure: Figure, file_type: str = "png", *, dpi: int = DPI, trim: bool = True) -> bytes:
-    """Trimming the margins draws the figure a second time."""
+    """Renders a figure as a file's content. Trimming the margins draws it a second time."""
     file = io.BytesIO()
     # Publishers refuse the Type 3 fonts that matplotlib would put in a PDF.
     with warnings.catch_warnings(record=True) as caught, matplotlib.rc_context({"pdf.fonttype": 42}):
@@ -75,7 +75,7 @@ def shortened(text: str, limit: int) -> str:
 
 
 def colour_scale(top: float, *, is_signed: bool) -> dict[str, Any]:
-    """Blue is positive, and red negative."""
+    """Returns the arguments for `imshow` that make positive values blue and negative ones red."""
     return {"cmap": SIGNED_COLOURS if is_signed else COLOURS, "vmin": -top * is_signed, "vmax": top}
 
 
@@ -88,14 +88,17 @@ def draw_matrix(
     *,
     scaled_by: list[bool] | None = None,
 ) -> AxesImage:
-    """Of more than `most_labels` rows or columns, evenly spaced ones are named."""
+    """Draws weights as a heatmap.
+
+    With more than `most_labels` rows or columns, only evenly spaced ones are labelled.
+    """
     # Under a causal mask the first row is all in the first column, and most heads rest there, so it sets no scale.
     is_causal = len(weights) > 1 and weights.shape[0] == weights.shape[1] and not weights.triu(1).any()
     counted = weights[:, scaled_by] if scaled_by and any(scaled_by) else weights[:, int(is_causal) :]
     scale = colour_scale(float(counted.abs().max()) or 1, is_signed=bool(weights.min() < 0))
     image = axes.imshow(weights.numpy(), aspect="auto", interpolation="nearest", **scale)
     frame(axes)
-    # Plain texts, since ticks take several times as long to draw.
+    # The labels are plain text, since ticks take several times as long to draw.
     style = {"fontsize": FONT_SIZE - 1, "va": "center", "rotation_mode": "anchor", "color": "0.15", **plain_text()}
     for row in range(0, len(rows), math.ceil(len(rows) / most_labels) or 1):
         axes.text(-0.5, row, f"{shortened(rows[row], LONGEST_LABEL)} ", ha="right", **style)
@@ -129,7 +132,7 @@ def text_height(placed: list[Placed]) -> float:
 
 
 def draw_text(axes: Axes, placed: list[Placed], shares: Tensor, width: float, height: float) -> None:
-    """The axes are `width` by `height` points. The largest share among the words is the darkest."""
+    """Draws words shaded by their shares, the largest darkest, on axes of `width` by `height` points."""
     axes.set(xlim=(0, width), ylim=(height, 0))
     axes.set_axis_off()
     shown = shares[[number for number, *_ in placed]].clamp(min=0).numpy()
@@ -146,7 +149,7 @@ def draw_text(axes: Axes, placed: list[Placed], shares: Tensor, width: float, he
 
 
 def draw_image(axes: Axes, pixels: np.ndarray, grid: tuple[int, int], shares: Tensor | None = None) -> None:
-    """With `shares`, whose last are the patches', the image is drawn in grey under them, least to most."""
+    """Draws an image. With `shares`, whose last entries are the patches', it is grey under a heatmap of them."""
     frame(axes)
     picture, extent = np.broadcast_to(pixels.transpose(1, 2, 0), (*pixels.shape[1:], 3)), (0, 1, 1, 0)
     if shares is None:

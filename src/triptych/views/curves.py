@@ -1,4 +1,4 @@
-"""A grid of line plots with one legend, in which a variant looks the same in every panel and figure."""
+"""Draws a grid of line plots with one legend, in which a variant looks the same in every panel and figure."""
 
 import math
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from matplotlib.lines import Line2D
 
 from triptych.views.canvas import Picture, plain_text, shortened
 
-# Okabe and Ito's colours, which stay apart for colour-blind readers. Markers and dashes do the same in print.
+# Okabe and Ito's colours stay distinct for colour-blind readers. Markers and dashes do the same in print.
 _COLOURS = ["#000000", "#0072b2", "#e69f00", "#009e73", "#d55e00", "#56b4e9", "#cc79a7", "#8a8a8a"]
 _DASHES, _MARKERS = ["-", "--", ":", "-."], "os^vDP<>Xph"
 
@@ -29,11 +29,11 @@ class Panel(NamedTuple):
     log_x: bool = False
     log_y: bool = False
     mark: int | None = None
-    """Where to draw a dotted line."""
+    """A dotted line is drawn at this x."""
 
 
 def curves_figure(panels: Sequence[Panel], labels: Sequence[str]) -> Picture:
-    """The place of a line's name among `labels` decides its look."""
+    """Draws the panels. A line's style follows from the index of its name in `labels`."""
     columns = next((count for count in (4, 3) if len(panels) % count == 0), min(3, len(panels)))
     rows, styles = math.ceil(len(panels) / columns), {label: _style(place) for place, label in enumerate(labels)}
     drawn = [label for label in labels if any(label in panel.lines for panel in panels)]

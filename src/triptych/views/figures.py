@@ -1,4 +1,4 @@
-"""Figures of one input's attention, and of several side by side."""
+"""Draws one input's attention, or that of several side by side."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -22,7 +22,7 @@ _KEY: dict[str, Any] = {"fontsize": 8, "color": "0.4", "va": "top"}
 def heatmap(
     attention: Attention, kind: str | None = None, layer: int | None = None, head: int | None = None
 ) -> Picture:
-    """Each row is a token, and shows where it looks. Whichever of `layer` and `head` is not given is averaged over."""
+    """Draws where each token looks, one token a row. It averages over the layers or heads if none is chosen."""
     chosen, kind = attention.map(kind).scaled(), kind or next(iter(attention.maps))
     layers = chosen.layers if layer is None else [layer]
     where = f"layer {layers[0]}" if len(layers) == 1 else f"mean of {len(layers)} layers"
@@ -34,7 +34,7 @@ def heatmap(
 def matrix(
     weights: Tensor, rows: list[str], columns: list[str], title: str = "", scaled_by: list[bool] | None = None
 ) -> Picture:
-    """Any (queries, keys) weights. `scaled_by` marks the columns that set the colour scale."""
+    """Draws any (queries, keys) weights. `scaled_by` marks the columns that set the colour scale."""
     height, width = (min(_LARGEST_MATRIX, max(1.6, _CELL_INCHES * side)) for side in weights.shape)
     figure = Picture(figsize=(width, height))
     axes = figure.add_axes((0, 0, 1, 1))
@@ -51,7 +51,10 @@ def matrix(
 
 
 def head_grid(attention: Attention, kind: str | None = None) -> Picture:
-    """Every head of every kept layer, each on its own scale. For an image, where CLS or the average patch looks."""
+    """Draws every head of every kept layer on its own scale.
+
+    On an image, it shows where CLS or the mean patch looks.
+    """
     chosen, kind = attention.map(kind).scaled(), kind or next(iter(attention.maps))
     layers, heads = chosen.weights.shape[:2]
     require(layers * heads <= _MOST_HEADS_IN_GRID, f"A grid holds up to {_MOST_HEADS_IN_GRID:,} heads: use --layers.")
@@ -79,7 +82,7 @@ def head_grid(attention: Attention, kind: str | None = None) -> Picture:
 
 
 def attributions(attention: Attention, methods: Sequence[str] | None = None) -> Picture:
-    """The document, prompt or image, shaded by each token's share in the prediction, once for each method."""
+    """Draws the document, prompt or image, shaded by each token's share in the prediction, once for each method."""
     known = list(attention.attributions)
     require(known, "A translation is no single prediction, so nothing is attributed: draw its heatmap.")
     methods = methods or known
@@ -112,7 +115,10 @@ def attributions(attention: Attention, methods: Sequence[str] | None = None) -> 
 
 
 def side_by_side(attentions: Sequence[Attention], titles: Sequence[str], caption: str, most_words: int = 70) -> Picture:
-    """A panel for each input, of any tasks: its alignment, or its last attribution. It needs no trimming."""
+    """Draws a panel for each input, of any task, with its alignment or last attribution.
+
+    The figure needs no trimming.
+    """
     side, gap, top, bottom, labelled = 230, 18, 30, 28, 58
     inputs = [attention.by_word() for attention in attentions]
     texts = {

@@ -1,4 +1,4 @@
-"""Tables of numbers by layer, as heatmaps side by side."""
+"""Draws tables with a row for each layer as heatmaps, side by side."""
 
 import math
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from triptych.views.canvas import Picture, plain_text, shortened
 
 _WIDEST_OF_THREE = 4.5
-"""In inches."""
+"""Three heatmaps share a row only if each is at most this many inches wide."""
 _MOST_CELLS_WITH_FIGURES, _MOST_NAMED_COLUMNS = 100, 40
 
 
@@ -21,13 +21,13 @@ class Heatmap:
     values: np.ndarray
     rows: list[str]
     columns: list[str] | None = None
-    """Default: heads, by number."""
+    """Names the columns. By default they are heads, and are numbered."""
     scale: dict[str, Any] = field(default_factory=dict)
-    """For `imshow`."""
+    """These arguments for `imshow` set the colour scale."""
 
 
 def heatmaps(tables: Sequence[Heatmap], title: str = "", spare: int = 0) -> Picture:
-    """The figure's first `spare` axes are left for the caller."""
+    """Draws the tables in a grid, and leaves the figure's first `spare` axes to the caller."""
     count = len(tables) + spare
     rows, columns = np.max([table.values.shape for table in tables], axis=0)
     width = min(6.5, max(3.0, (0.5 if rows * columns <= _MOST_CELLS_WITH_FIGURES else 0.22) * columns + 1.3))

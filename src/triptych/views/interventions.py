@@ -1,4 +1,4 @@
-"""What `triptych.patch` and `triptych.lens` give: their results, with a figure that shows in a notebook."""
+"""Gives the results of `triptych.patch` and `triptych.lens` a figure, which shows in a notebook."""
 
 from dataclasses import dataclass
 
@@ -25,7 +25,7 @@ _BLUE, _ORANGE, _GREEN = "#1f5fa8", "#c2571a", "#1b7f5c"
 @dataclass(frozen=True, repr=False)
 class PatchingView(Patching):
     def figure(self) -> Picture:
-        """A heatmap for each kind of activation, on a scale of its own."""
+        """Draws a heatmap for each kind of activation, on a scale of its own."""
         tables = [
             _signed(self.title(name), own.shares.numpy(), own.columns if own.positions else None)
             for name, own in self.restored.items()
@@ -62,7 +62,7 @@ class PatchingView(Patching):
 @dataclass(frozen=True, repr=False)
 class LensView(Lens):
     def figure(self) -> Picture:
-        """The lens by layer, then the direct shares of sublayers and of heads."""
+        """Draws the lens by layer, then the direct shares of sublayers and of heads."""
         tables = [
             _signed(f"Direct share: {PART_NAMES[name].lower()}", own.numpy())
             for name, own in self.shares.items()

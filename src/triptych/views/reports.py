@@ -1,4 +1,4 @@
-"""The pictures of a model's answers, and of a study."""
+"""Draws a model's answers, and the results of a study."""
 
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ _UNDECIDED = "#5b7391"
 
 
 def answers_png(details: dict[str, Any], title: str) -> bytes:
-    """The confusion matrix or the scatter plot among the details of an evaluation."""
+    """Draws the confusion matrix or the scatter plot that an evaluation's details hold."""
     if matrix := details.get("confusion_matrix"):
         return confusion_png(np.array(matrix["counts"]), matrix["labels"], title)
     points, figure = details["scatter"], Picture(figsize=(4.5, 4.5))
@@ -30,7 +30,7 @@ def answers_png(details: dict[str, Any], title: str) -> bytes:
 
 
 def confusion_png(counts: np.ndarray, names: list[str], title: str) -> bytes:
-    """A confusion matrix, true classes in rows, shaded by each row's shares so that rare classes show too."""
+    """Draws a confusion matrix with true classes in rows. Each row is shaded by shares, so rare classes show too."""
     side = max(3.0, 0.42 * len(names))
     figure = Picture(figsize=(side + 1.5, side))
     axes = figure.subplots()
@@ -54,14 +54,14 @@ class Row(NamedTuple):
     label: str
     values: list[float]
     difference: tuple[float, float | None] | None
-    """From the first row, with half of its interval."""
+    """Holds the difference from the first row, and half of its interval."""
     verdict: str
     note: str = ""
-    """A warning, shown under the verdict."""
+    """This warning is shown under the verdict."""
 
 
 def intervals_figure(panels: dict[str, list[Row]]) -> Picture:
-    """For each title: every row's single values, and beside them the difference that its verdict rests on."""
+    """Draws a panel for each title, with every row's values beside the difference that its verdict rests on."""
     heights = [len(rows) + 2.2 for rows in panels.values()]
     figure = Picture(figsize=(8.5, min(200, 0.34 * sum(heights) + 0.3)), layout="constrained")
     grid = figure.subplots(len(panels), 2, squeeze=False, height_ratios=heights, sharey="row")

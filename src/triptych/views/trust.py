@@ -1,4 +1,4 @@
-"""Figures of the deletion test and of the survey of heads."""
+"""Draws the results of the deletion test and of the survey of heads."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -35,7 +35,7 @@ def deletion_figure(report: dict[str, dict[str, Any]], unit: str) -> Picture:
 def heads_figure(
     heads: Sequence[Head], metric: str, patterns: dict[str, Tensor] | None = None, *, lower_is_better: bool = False
 ) -> Picture:
-    """A heatmap each of entropy, distance, the change in `metric` and the patterns, with a row for every layer."""
+    """Draws heatmaps of entropy, distance, the change in `metric` and the patterns, with a row for every layer."""
     layers = list(dict.fromkeys((head.kind, head.layer) for head in heads))
     has_kinds = len({kind for kind, _ in layers}) > 1
     rows = [f"{kind if has_kinds else 'layer'} {layer}" for kind, layer in layers]

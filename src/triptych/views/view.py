@@ -19,23 +19,23 @@ FIGURE_SUFFIXES = (".png", ".svg")
 
 @dataclass(frozen=True, repr=False)
 class AttentionView:
-    """What `triptych.attend` gives. In a notebook it shows as the page."""
+    """`triptych.attend` returns this view. In a notebook it shows as the interactive page."""
 
     attention: Attention
     other: Attention | None = None
-    """A second model's, which the page shows beside it."""
+    """Holds a second model's attention, which the page shows beside the first."""
 
     def beside(self, other: Self) -> Self:
-        """For one page of two models on the same input, such as a variant and its baseline."""
+        """Returns a view of two models on the same input, such as a variant and its baseline."""
         require(self.other is None and other.other is None, "A page shows two models at most.")
         return type(self)(self.attention, other.attention)
 
     def by_word(self) -> Self:
-        """With each word's pieces merged."""
+        """Returns a view in which each word's pieces are merged."""
         return type(self)(self.attention.by_word(), self.other and self.other.by_word())
 
     def weights(self, kind: str | None = None) -> Tensor:
-        """(layers, heads, queries, keys)."""
+        """Returns the (layers, heads, queries, keys) weights."""
         return self.attention.map(kind).weights
 
     def heatmap(self, kind: str | None = None, layer: int | None = None, head: int | None = None) -> Picture:
@@ -48,11 +48,11 @@ class AttentionView:
         return figures.attributions(self.attention, methods)
 
     def figure(self) -> Picture:
-        """The one that suits the task: the input shaded for a classifier, and otherwise a heatmap."""
+        """Draws the figure that suits the task: the shaded input for a classifier, and otherwise a heatmap."""
         return self.attributions() if self.attention.wording.shades_input else self.heatmap()
 
     def save(self, path: str | PathLike[str]) -> None:
-        """The page as .html, or `figure` as .png or .svg."""
+        """Saves the page as .html, or `figure` as .png or .svg."""
         path = require_writable(Path(path), ".html", *FIGURE_SUFFIXES)
         if path.suffix.lower() == ".html":
             atomic.write_text(path, page_html(self.attention, self.other))

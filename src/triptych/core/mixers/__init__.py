@@ -1,4 +1,4 @@
-"""The built-in mixers by name, and building the one that a config gives a layer."""
+"""Lists the built-in mixers by name, and builds the one that a config gives a layer."""
 
 import inspect
 import json
@@ -57,7 +57,7 @@ OPTIONS = {
     "attention_sinks": _switch("attention_sinks", False),
     "score_cap": _switch("score_cap", None),
 }
-"""What a mixer may honour, beside `attention`, which is a user's step."""
+"""A mixer may list these settings in `honours`. It may also list `attention`, to accept a user's step."""
 
 
 def find_mixer(entry: Plugin) -> type[Mixer]:
@@ -73,7 +73,11 @@ def name_of(kind: type[Mixer]) -> str:
 
 
 def build_mixer(core: CoreConfig, kind: Kind, layer: int) -> Mixer:
-    """In a pattern, an option or an argument is for the mixers that take it. If none does, it is refused."""
+    """Builds one layer's mixer.
+
+    If the layers have different mixers, each gets the options and arguments that it takes, and one that none takes is
+    refused.
+    """
     pattern = list(map(find_mixer, core.mixers))
     for name in core.mixer_args:
         is_taken = any(_takes(mixer, name) for mixer in pattern)
@@ -100,7 +104,7 @@ def without_declined(mixer: type[Mixer], core: CoreConfig) -> CoreConfig:
 
 
 def declined(mixer: type[Mixer], core: CoreConfig) -> list[str]:
-    """The options that `core` turns on, and that the mixer does not honour."""
+    """Lists the options that `core` turns on and that the mixer does not honour."""
     return [name for name, option in OPTIONS.items() if option.is_on(core) and name not in mixer.honours]
 
 

@@ -71,6 +71,6 @@ class GatedDeltaNet(DeltaNet):
 
 
 def _unit(x: Tensor) -> Tensor:
-    """In fp32, since a key that rounds to more than length 1 makes a reflection grow the memory."""
+    """Normalises to length 1 in fp32, since a key that rounds to a greater length makes the memory grow."""
     x = at_least_fp32(x)
     return x * ((x * x).sum(-1, keepdim=True) + 1e-6).rsqrt()

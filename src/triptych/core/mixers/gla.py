@@ -18,7 +18,7 @@ from triptych.core.visibility import Visibility
 
 _GATE_RANK = 16
 _TEMPERATURE = 16
-"""It keeps the gates near 1, so that the memory starts out long."""
+"""The log gates are divided by this, which keeps the gates near 1, so that the memory starts out long."""
 
 
 class GatedLinearAttention(MultiHeadMixer):

@@ -48,29 +48,29 @@ class LatentAttention(Mixer):
     def forward(self, x: Tensor, visibility: Visibility, *, state: State | None = None) -> Tensor:
         visibility = self.positions.describe(replace(visibility, window=self.window or visibility.window))  # type: ignore[arg-type]
         query = self.query(x).unflatten(-1, (self.heads, -1)).transpose(1, 2)
-        query, placed_query = query[..., : self.head_width], query[..., self.head_width :]
-        latent, placed_key = self.compress(x)[:, None].tensor_split([self.latent_width], dim=-1)
-        placed_query, placed_key = (
-            self.positions.rotate(part, visibility, start_of(state)) for part in (placed_query, placed_key)
+        query, rotary_query = query[..., : self.head_width], query[..., self.head_width :]
+        latent, rotary_key = self.compress(x)[:, None].tensor_split([self.latent_width], dim=-1)
+        rotary_query, rotary_key = (
+            self.positions.rotate(part, visibility, start_of(state)) for part in (rotary_query, rotary_key)
         )
         latent = self.norm(latent)
-        held = None if state is None else state.extend("latent", torch.cat([latent, placed_key], dim=-1))
-        if held is not None and start_of(state):
-            output = self._within_latent(query, placed_query, held, visibility)
+        cached = None if state is None else state.extend("latent", torch.cat([latent, rotary_key], dim=-1))
+        if cached is not None and start_of(state):
+            output = self._within_latent(query, rotary_query, cached, visibility)
         else:
             key, value = self.expand(latent[:, 0]).unflatten(-1, (self.heads, -1)).transpose(1, 2).chunk(2, dim=-1)
-            key = torch.cat([key, placed_key.expand(-1, self.heads, -1, -1)], dim=-1)
+            key = torch.cat([key, rotary_key.expand(-1, self.heads, -1, -1)], dim=-1)
             value = F.pad(value, (0, self.rotary_width))  # Fused kernels want values as wide as the keys.
-            output = run_step(self.step, torch.cat([query, placed_query], dim=-1), key, value, visibility)
+            output = run_step(self.step, torch.cat([query, rotary_query], dim=-1), key, value, visibility)
             output = output[..., : self.head_width]
         output = output.transpose(1, 2).flatten(2)
         return self.output(self.gate(output, x) if self.gate else output)
 
-    def _within_latent(self, query: Tensor, placed_query: Tensor, held: Tensor, visibility: Visibility) -> Tensor:
+    def _within_latent(self, query: Tensor, rotary_query: Tensor, cached: Tensor, visibility: Visibility) -> Tensor:
         """Decoding moves each query into the latent space, and its result out of it, so no key is ever rebuilt."""
         to_key, to_value = self.expand.weight.unflatten(0, (self.heads, -1)).chunk(2, dim=1)
-        query = torch.cat([query @ to_key, placed_query], dim=-1)
+        query = torch.cat([query @ to_key, rotary_query], dim=-1)
         # The step divides by the root of its own width.
         query = query * (query.shape[-1] / (self.head_width + self.rotary_width)) ** 0.5
-        held = held.expand(-1, self.heads, -1, -1)
-        return run_step(self.step, query, held, held, visibility)[..., : self.latent_width] @ to_value.mT
+        cached = cached.expand(-1, self.heads, -1, -1)
+        return run_step(self.step, query, cached, cached, visibility)[..., : self.latent_width] @ to_value.mT

@@ -23,7 +23,7 @@ from triptych.core.visibility import Visibility
 
 
 class RecurrenceWithSkip(Recurrence):
-    """D x is part of a head, so switching the head off removes it too."""
+    """Adds Mamba-2's skip term D x inside the step, so that silencing a head removes its skip term too."""
 
     def __init__(self, core: CoreConfig) -> None:
         super().__init__(core)
@@ -68,6 +68,7 @@ class Mamba2(Mixer):
         value = value.unflatten(-1, (self.heads, -1)).transpose(1, 2)
         query, key = (self.positions.rotate(part[:, None], visibility, start_of(state)) for part in (query, key))
         log_decay, step = self.decay(self.time_step(x))
-        value = at_least_fp32(value)  # Up to the norm, across which most of the skip's gradient cancels.
+        # The values stay in fp32 up to the norm, since most of the skip term's gradient cancels there.
+        value = at_least_fp32(value)
         output = self.step(query.expand(-1, self.heads, -1, -1), key * step, value, visibility, log_decay, None, state)
         return self.output(self.norm(output.transpose(1, 2).flatten(2) * F.silu(self.swish(x))).to(x.dtype))

@@ -1,4 +1,4 @@
-"""The control: each token keeps its own value. What a model scores with it, it does not owe to self-attention."""
+"""This mixer is the control: each token keeps its own value. Its score shows what a model can do without attention."""
 
 from collections.abc import Collection
 from typing import ClassVar
@@ -19,7 +19,7 @@ class OwnValue(nn.Module):
 
 
 class NoMixing(Mixer):
-    # It must be able to stand in for softmax under any settings. With one key to a query, most have nothing to do.
+    # The control must stand in for softmax under any settings. Most have no effect when a token sees only itself.
     honours: ClassVar[Collection[str]] = {*MultiHeadAttention.honours} - {"attention"}
     exports = True
 

@@ -23,15 +23,15 @@ from triptych.errors import require
 
 _CHUNK = 32
 _LARGEST_EXPONENT = 64
-"""A decay in each channel is undone over half a chunk, which must stay within fp32."""
-_FORGOTTEN = -30.0
-"""Smaller log decays count as this. A CPU is many times slower on the denormal numbers that they lead to."""
+"""With a decay in each channel, `chunked` divides by the decay over half a chunk. This bound keeps that within fp32."""
+_LOWEST_LOG_DECAY = -30.0
+"""Lower log decays are clamped to this, since they lead to denormal numbers, on which a CPU is many times slower."""
 
 
 def stepwise(
     query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor | None, beta: Tensor | None, memory: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Takes (batch, heads, tokens, width) tensors and S, and returns the outputs and the last S.
+    """Runs the recurrence token by token on (batch, heads, tokens, width) tensors. Returns the outputs and the last S.
 
     The width of `beta` is 1. That of `log_decay` is 1, or the keys' for a decay in each channel.
     """
@@ -54,16 +54,16 @@ def chunked(
     log_decay: Tensor | None,
     beta: Tensor | None,
     memory: Tensor,
-    fastest: float = _FORGOTTEN,
+    fastest: float = _LOWEST_LOG_DECAY,
 ) -> tuple[Tensor, Tensor]:
-    """As `stepwise`. Within a chunk it is attention, and only S goes from one chunk to the next."""
+    """Computes what `stepwise` does, by attention within each chunk. Only S passes from one chunk to the next."""
     batch, heads, length, width = query.shape
     is_by_channel = log_decay is not None and log_decay.shape[-1] > 1
     count = math.ceil(length / (min(_CHUNK, 2 * int(_LARGEST_EXPONENT / -fastest)) if is_by_channel else _CHUNK))
     size = math.ceil(length / count)
 
     def cut(x: Tensor) -> Tensor:
-        """To (chunks, batch · heads, tokens, width). Zeros at the end neither write nor forget."""
+        """Reshapes to (chunks, batch · heads, tokens, width). The zeros that pad the end neither write nor forget."""
         x = F.pad(x, (0, 0, 0, count * size - length)) if count * size > length else x
         return x.unflatten(2, (count, size)).permute(2, 0, 1, 3, 4).contiguous().flatten(1, 2)
 
@@ -90,23 +90,23 @@ def chunked(
 
 
 class _Decay:
-    """How much is kept between two places in a chunk. It works with differences of logarithms, which stay small."""
+    """Computes how much memory survives between two positions in a chunk, from differences of log decays."""
 
     def __init__(self, key: Tensor, log_decay: Tensor | None) -> None:
         self.key, self.between = key, None
-        self.total = total = None if log_decay is None else log_decay.clamp(min=_FORGOTTEN).cumsum(-2)
-        self.whole = key.new_ones(len(key), 1, 1, 1) if total is None else _kept(total[..., -1:, :]).mT
+        self.total = total = None if log_decay is None else log_decay.clamp(min=_LOWEST_LOG_DECAY).cumsum(-2)
+        self.whole = key.new_ones(len(key), 1, 1, 1) if total is None else _surviving_share(total[..., -1:, :]).mT
         if total is not None and total.shape[-1] == 1:
-            self.between = _kept((total - total.mT).tril()).tril()
+            self.between = _surviving_share((total - total.mT).tril()).tril()
 
     def from_start(self, x: Tensor) -> Tensor:
-        return x if self.total is None else x * _kept(self.total)
+        return x if self.total is None else x * _surviving_share(self.total)
 
     def to_end(self, x: Tensor) -> Tensor:
-        return x if self.total is None else x * _kept(self.total[..., -1:, :] - self.total)
+        return x if self.total is None else x * _surviving_share(self.total[..., -1:, :] - self.total)
 
     def scores(self, x: Tensor) -> Tensor:
-        """Of each row of `x` with each key up to its own, as that key has decayed by then."""
+        """Returns the dot product of each row of `x` with each key up to its own position, decayed over the gap."""
         if self.between is not None:
             return x @ self.key.mT * self.between
         if self.total is None:
@@ -115,17 +115,17 @@ class _Decay:
         return ((x * centred.exp()) @ (self.key * (-centred).exp()).mT).tril()
 
 
-def _kept(log_decay: Tensor) -> Tensor:
-    return log_decay.clamp(min=_FORGOTTEN).exp()
+def _surviving_share(log_decay: Tensor) -> Tensor:
+    return log_decay.clamp(min=_LOWEST_LOG_DECAY).exp()
 
 
 class Recurrence(nn.Module):
-    """The recurrence as an attention step, in fp32. Where it is not causal, it runs both ways and adds the two."""
+    """Runs the recurrence as an attention step, in fp32. If it is not causal, it runs both ways and adds the two."""
 
-    def __init__(self, core: CoreConfig, fastest_decay: float = _FORGOTTEN) -> None:
-        """Lower log decays count as `fastest_decay`. With a decay in each channel, -4 allows chunks 8 times as long."""
+    def __init__(self, core: CoreConfig, fastest_decay: float = _LOWEST_LOG_DECAY) -> None:
+        """Log decays are clamped to `fastest_decay`. With a decay in each channel, -4 allows chunks 8 times as long."""
         super().__init__()
-        require(_FORGOTTEN <= fastest_decay < 0, f"fastest_decay must be from {_FORGOTTEN} to below 0.")
+        require(_LOWEST_LOG_DECAY <= fastest_decay < 0, f"fastest_decay must be from {_LOWEST_LOG_DECAY} to below 0.")
         self.is_explicit, self.fastest_decay = core.backend == "explicit", fastest_decay
 
     def forward(
@@ -165,7 +165,7 @@ def _with_reversed(x: Tensor) -> Tensor:
 
 
 class SelectiveDecay(nn.Module):
-    """Mamba-2's gate: each head has a rate, and each token a time step Δ, so the log decay is -rate · Δ."""
+    """In Mamba-2's gate, each head has a rate and each token a time step Δ, and the log decay is -rate · Δ."""
 
     def __init__(self, heads: int) -> None:
         super().__init__()
@@ -174,6 +174,6 @@ class SelectiveDecay(nn.Module):
         self.step_bias = nn.Parameter(steps.expm1().log())
 
     def forward(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        """(batch, tokens, heads) → the log decay and Δ, each (batch, heads, tokens, 1)."""
+        """Maps (batch, tokens, heads) logits to the log decay and Δ, each (batch, heads, tokens, 1)."""
         step = F.softplus(at_least_fp32(logits) + self.step_bias)
         return (-at_least_fp32(self.log_rate).exp() * step).mT[..., None], step.mT[..., None]

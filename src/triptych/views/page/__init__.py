@@ -1,4 +1,4 @@
-"""One input's attention as a web page that holds all it needs."""
+"""Renders one input's attention as a self-contained web page."""
 
 import base64
 import hashlib
@@ -18,12 +18,12 @@ from triptych.inspection.attention import METHODS, Attention, AttentionMap
 from triptych.models.subjects import CUT, Labels
 
 MAX_WEIGHTS = 7_000_000
-"""Of each model. A weight takes a byte, or 4/3 in base 64, so one model's page stays under 10 MB."""
+"""A page holds this many weights a model. Each takes 4/3 of a byte in base 64, so that stays under 10 MB."""
 _SCRIPTS = ("weights.js", "drawing.js", "panel.js", "page.js")
 
 
 def page_html(attention: Attention, other: Attention | None = None) -> str:
-    """`other` is a second model's, to show beside the first."""
+    """Renders the page. `other` is a second model's attention, which is shown beside the first."""
     models = [attention, *([other] if other else [])]
     page, style, *scripts = (
         files(__name__).joinpath(name).read_text("utf-8") for name in ("page.html", "page.css", *_SCRIPTS)
@@ -105,7 +105,7 @@ def _axis(labels: Labels) -> dict[str, Any]:
 
 
 def _tokens(labels: Labels) -> list[dict[str, Any]]:
-    """`piece` is for running text, where a character that several tokens share stands once."""
+    """Describes tokens for the page. `piece` is for running text, where a character that tokens share appears once."""
     return [
         {
             "text": label.shown,

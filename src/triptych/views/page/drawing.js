@@ -1,4 +1,4 @@
-// Colours, and what is drawn with them: thumbnails, the key, the labelled matrix and the saved picture.
+// Defines the colours, and draws thumbnails, the key, the labelled matrix and the saved picture.
 
 const RAMPS = {
   light: {
@@ -44,7 +44,7 @@ class Scale {
     Object.assign(this, { ramps: RAMPS[theme], isSigned, shade, ticks });
   }
 
-  /** The same for every head and row. It is logarithmic above an even share, so small weights show beside large. */
+  /** Every head and row shares this scale. It is logarithmic above an even share, so small weights still show. */
   static ofWeights(theme, isSigned, keys) {
     const even = Math.max(50, keys);
     const shade = (weight) => (Math.sign(weight) * Math.log1p(Math.min(1, Math.abs(weight)) * even)) / Math.log1p(even);
@@ -101,7 +101,7 @@ class Scale {
   }
 }
 
-/** Rows look at columns. Of more than MOST_LABELS, evenly spaced ones are named. */
+/** Draws a matrix whose rows look at its columns. Past MOST_LABELS, only evenly spaced ones are labelled. */
 function labelledMatrix(scale, cells, rows, columns) {
   const cell = (count) => Math.min(22, Math.max(13, 260 / count), (13 * MOST_LABELS) / count);
   const [tall, wide] = [cell(rows.length), cell(columns.length)];

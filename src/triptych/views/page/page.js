@@ -1,4 +1,4 @@
-// The settings of the whole page, and the address that holds them with each panel's choice.
+// Keeps the settings of the whole page, and writes them to the address with each panel's choice.
 
 const KINDS = { encoder: "Encoder", decoder: "Decoder", cross: "Cross-attention" };
 const SWITCHES = ["words", "text", "linked"];
@@ -26,7 +26,7 @@ const sorts = Object.keys(SCORES).filter((name) => maps.some((map) => name in ma
 
 // ---- The address
 
-/** A key for the second model ends in 2. Whatever the address lacks, or gets wrong, is as the page opens. */
+/** A key for the second model ends in 2. Whatever the address lacks, or gets wrong, keeps its default. */
 function readAddress() {
   const given = new URLSearchParams(location.hash.slice(1));
   const among = (name, values, usual) => (values.includes(given.get(name)) ? given.get(name) : usual);
@@ -62,7 +62,7 @@ function writeAddress() {
 
 // ---- Changes
 
-/** A choice in one panel. The other follows to the same place in the text and, if linked, to the same head. */
+/** Applies a choice in one panel. The other follows to the same place in the text and, if linked, the same head. */
 function choose(panel, choice, method) {
   Object.assign(panel.choice, choice);
   const other = panels[1 - panel.number];

@@ -1,4 +1,4 @@
-// One model's part of the page: its heads, the chosen head on the input, and its attributions.
+// Shows one model's part of the page: its heads, the chosen head on the input, and its attributions.
 
 const METHOD_NOTES = {
   attention: "The last layer alone. By then every token holds much of the others, so this can mislead.",
@@ -24,7 +24,7 @@ function radio(group, name, choose) {
   return label;
 }
 
-/** The cell in the next line above or below that is nearest to this one. */
+/** Finds the cell in the next line above or below that is nearest to this one. */
 function inNextLine(cells, place, direction) {
   const box = (n) => cells[n].getClientRects()[0];
   const isOffLine = (n, from) => Math.abs(box(n).top - box(from).top) > box(from).height / 2;
@@ -164,7 +164,7 @@ class Panel {
     choosable(this.queryCells, (place) => this.changed(this, { token: queries.members[place][0] }));
     this.queryCells.forEach((cell, place) => {
       cell.ariaLabel = this.nameOf(queries.items[place]);
-      // Not pointerenter, which a pointer at rest also gets when the page changes under it.
+      // pointerenter would also fire for a resting pointer when the page changes under it.
       cell.addEventListener("pointermove", (event) => {
         if (event.pointerType === "mouse" && this.shown !== place) this.showQuery(place);
       });
@@ -211,7 +211,7 @@ class Panel {
     return labelledMatrix(scale, cells, queries.items, keys.items);
   }
 
-  /** A row of an image's weights, as its patches lie. */
+  /** Arranges a row of an image's weights in the grid of its patches. */
   patches(layer, head, query) {
     const [height, width] = this.model.grid;
     return { values: this.weights.row(layer, head, query).values.subarray(-height * width), height, width };
@@ -289,7 +289,7 @@ class Panel {
     this.part(".method-note").textContent = `${METHOD_NOTES[chosen.method]} It is an estimate, and not the model's reasons.`;
   }
 
-  /** The lines and drawings of the saved picture. */
+  /** Returns the lines and drawings of the saved picture. */
   figure() {
     const [scale, { layer, head }] = [this.scaleFor("light"), this.choice];
     const title = [this.model.name, `${KINDS[this.map.kind]}: ${this.headName(this.choice).toLowerCase()}`].filter(Boolean);

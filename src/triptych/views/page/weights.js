@@ -1,6 +1,6 @@
-// The stored weights of one kind of attention, by tokens or by words.
+// Reads the stored weights of one kind of attention, by tokens or by words.
 
-/** In place of a layer or head, the mean of all. */
+/** This value, in place of a layer or head, selects the mean of all. */
 const MEAN = -1;
 const range = (count) => [...Array(count).keys()];
 const sum = (values) => values.reduce((total, value) => total + value, 0);
@@ -18,7 +18,7 @@ function unpack(map) {
   return { bytes: decoded(map.weights), halvings: decoded(map.halvings), weightOf };
 }
 
-/** The tokens or words along one side. `owners` gives each token's place among them, and `members` the reverse. */
+/** Lists the tokens or words along one side. `owners` gives each token's place among them, and `members` the reverse. */
 function side(axis, byWords) {
   const [items, owners] = byWords ? [axis.words, axis.owners] : [axis.tokens, range(axis.tokens.length)];
   const members = items.map(() => []);
@@ -26,7 +26,7 @@ function side(axis, byWords) {
   return { items, owners, members };
 }
 
-/** For each of the keys' tokens or words, whether it is all control tokens, or the first under a causal mask. */
+/** Tells for each key, as a token or a word, whether it is all control tokens, or the first under a causal mask. */
 const sinksAmong = (map, { members }) => members.map((tokens) => tokens.every((token) => map.sinks[token]));
 
 class Weights {
@@ -36,7 +36,7 @@ class Weights {
     this.isOmitted = sinksAmong(map, this.keys).map((isSink) => isTextOnly && isSink);
   }
 
-  /** To a word it is the sum over its pieces, and from a word their mean. `omitted` is the share left out. */
+  /** Attention to a word sums its pieces, and attention from it averages them. `omitted` is the share left out. */
   row(layer, head, query) {
     const { map, keys } = this;
     const { bytes, halvings, weightOf } = map.stored;
@@ -60,7 +60,7 @@ class Weights {
     return { values: values.map((value) => value / (rest || 1)), omitted: omitted / (omitted + rest || 1) };
   }
 
-  /** Shrunk to at most `most` cells a side. A cell keeps its largest weight, so that a thin diagonal survives. */
+  /** Shrinks the matrix to `most` cells a side. A cell keeps its largest weight, so a thin diagonal survives. */
   matrix(layer, head, most) {
     const [rows, columns] = [this.queries.items.length, this.keys.items.length];
     const [height, width] = [Math.min(most, rows), Math.min(most, columns)];
@@ -76,7 +76,7 @@ class Weights {
   }
 }
 
-/** The token of another model that covers the same place in the text. */
+/** Finds the token of another model that covers the same place in the text. */
 function matchingToken(tokens, token, others) {
   if (tokens.length === others.length && tokens.every((each, place) => each.text === others[place].text)) return token;
   if (tokens[token].isControl) return token < tokens.length / 2 ? 0 : others.length - 1;
