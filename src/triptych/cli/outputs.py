@@ -102,12 +102,8 @@ def output_format(path: Path | None, as_json: bool, inputs: Inputs, any_suffix: 
         if suffix in _SUFFIXES[:4]:
             raise InputError(f"--json writes JSON Lines, and {path} is named as a table: drop one of them.")
         return ".jsonl"
-    is_corpus_side = any_suffix and suffix not in (
-        ".xls",
-        ".ods",
-        ".gz",
-        ".json",
-    )  # A translation may be saved as test.de.
+    # A translation may be saved as test.de.
+    is_corpus_side = any_suffix and suffix not in (".xls", ".ods", ".gz", ".json")
     require(suffix in _SUFFIXES or is_corpus_side, f"{path}: --output can write {listing(_SUFFIXES)}.")
     return suffix if suffix in _SUFFIXES else ".txt"
 
@@ -115,8 +111,16 @@ def output_format(path: Path | None, as_json: bool, inputs: Inputs, any_suffix: 
 def _opened(path: Path | None) -> contextlib.AbstractContextManager[BinaryIO]:
     if path:
         return atomic.replacing(path)
-    assert isinstance(sys.stdout, io.TextIOWrapper)
-    return contextlib.nullcontext(sys.stdout.buffer)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        return contextlib.nullcontext(sys.stdout.buffer)
+    return _printed()
+
+
+@contextlib.contextmanager
+def _printed() -> Iterator[BinaryIO]:
+    """A notebook's standard output takes only text."""
+    yield (collected := io.BytesIO())
+    sys.stdout.write(collected.getvalue().decode())
 
 
 def _write_line(file: BinaryIO, line: str) -> None:

@@ -1,5 +1,6 @@
 """Assigns each example to a split, so that no held-out example is a copy of a training one or shares its group."""
 
+import shlex
 from dataclasses import dataclass
 from typing import Any
 
@@ -112,7 +113,10 @@ def _why_no_split(split: str, among: np.ndarray, seen: int, rows: Rows, reader: 
             f"The rest are too few for a {split} split. {_ALLOW_SEEN}"
         )
     hint = reader.least_needed
-    if rows.grouped_by:
+    if rows.grouped_by[1:]:
+        choices = " or ".join(f"--data.group_column {shlex.quote(name)}" for name in rows.grouped_by)
+        hint = f"Rows that share any of {listing(rows.grouped_by)} stay together: choose one, with {choices}."
+    elif rows.grouped_by:
         hint = f"Rows with the same {listing(rows.grouped_by)} stay together, unless --data.group_column is false."
     elif len(np.unique(rows.units[among])) < len(np.unique(rows.keys[among])):
         hint = "Examples that the model cannot tell apart count as one: is data.max_length too short?"

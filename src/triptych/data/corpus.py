@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 from scipy import sparse
 
-from triptych.data.carving import TEST, TRAIN, Rows, carve_missing
+from triptych.data.carving import TEST, TRAIN, UNUSED, Rows, carve_missing
 from triptych.data.files.layout import SPLITS
 from triptych.data.former_splits import carve_as_formerly
 from triptych.data.groups import Groups
@@ -86,6 +86,7 @@ def write_corpus(
     options, ancestors = reader.options, ancestors or TrainedOn()
     index = Index(marker, Groups(options.group_column or None), has_labels=target_type == pa.list_(pa.string()))
     _write_examples(folder, reader, index, input_type, target_type)
+    index.groups.settle(index.marks)
     labels, classes = index.labels()
     if index.has_labels:
         _require_something_to_learn(labels, classes, reader)
@@ -97,6 +98,8 @@ def write_corpus(
         carved = carve_as_formerly(assigned, np.array(index.input), np.array(index.chosen_group), labels, options)
     else:
         carved = carve_missing(assigned, rows, reader)
+        if is_running_text and carved:
+            _leave_out_overlaps(assigned, corpus, carved, reader)
     splits = {split: np.flatnonzero(assigned == number) for number, split in enumerate(SPLITS)}
     groups = index.groups.numbers()
     arrays = splits if groups is None else splits | {_GROUPS: groups}
@@ -117,6 +120,18 @@ def write_corpus(
         test_in_trained_groups=0 if groups is None else int(np.isin(groups[is_test], groups[splits["train"]]).sum()),
         seen_by_ancestors=int(rows.is_seen.sum()),
     )
+
+
+def _leave_out_overlaps(assigned: np.ndarray, corpus: Corpus, carved: list[str], reader: Reader[Any]) -> None:
+    """Takes out of train the passages that repeat carved ones. Two copies of a text are cut at different places."""
+    held_out = np.flatnonzero(np.isin(assigned, [SPLITS.index(split) for split in carved]))
+    record, train = TrainedOn([passage_marks(corpus.stream("input", held_out))]), np.flatnonzero(assigned == TRAIN)
+    repeats = train[np.fromiter(map(record.holds_part_of, corpus.stream("input", train)), bool)]
+    if len(repeats) == len(train):
+        reader.report.warn("Every training passage repeats held-out text. The scores say nothing of new text.")
+    elif len(repeats):
+        assigned[repeats] = UNUSED
+        reader.report.found(f"{len(repeats):,} passages left out of train, since they repeat held-out text")
 
 
 def _write_examples(

@@ -1,6 +1,7 @@
 """Computes marks, which are 64-bit hashes of an example. Two examples that share a mark count as copies."""
 
 import hashlib
+import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 from unicodedata import normalize
@@ -9,6 +10,7 @@ import numpy as np
 
 from triptych.data.reader import Example, Stored
 
+_INVISIBLE = re.compile("[\u00ad\u200b-\u200f\u202a-\u202e\u2060\ufeff]")
 Marker = Callable[[list[Example]], Iterable[Sequence[int]]]
 """Gives each example's marks. The first decides its split, so no setting of a model may change it."""
 
@@ -22,7 +24,7 @@ def digest(content: Any) -> int:
 
 def folded(text: str) -> str:
     """Removes what a tokenizer may ignore: letter case, spacing, and how a character is composed."""
-    return " ".join(normalize("NFKC", text).casefold().split())
+    return " ".join(_INVISIBLE.sub("", normalize("NFKC", text)).casefold().split())
 
 
 def unordered(marks: Iterable[int]) -> int:

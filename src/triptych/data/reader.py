@@ -16,7 +16,7 @@ from triptych.data.files.columns import LABEL, column_names, obvious_columns
 from triptych.data.files.formats import open_table
 from triptych.data.files.kinds import WORKBOOKS, is_table, suffix_of
 from triptych.data.files.layout import SCRIPTS, SPLITS, data_entries, entries, folder_split, is_paperwork, walk
-from triptych.data.files.names import entity_of, leads_several_pairs
+from triptych.data.files.names import entity_of, is_shared_text, names_a_kind
 from triptych.data.files.reading import Reading
 from triptych.data.files.split_column import SplitColumn, find_split_column
 from triptych.data.files.table import HeaderHint, Row, Table, columns_meant, match_column, plain
@@ -27,6 +27,8 @@ from triptych.data.splits import draw
 from triptych.errors import InputError, listing, require
 
 _SHOWN = 5
+_MOST_COLUMNS_TRIED = 20
+"""In a wider table, only a column's name can make it a group."""
 
 
 @dataclass
@@ -86,6 +88,10 @@ class Stored(NamedTuple):
     """The hash of the content as the model reads it."""
     source_digest: int
     """The hash of the original input, which no setting changes."""
+
+
+class SharedText(str):
+    """The name of a column whose texts recur in several examples, as a premise does."""
 
 
 Group = str | Mapping[str, str]
@@ -296,7 +302,7 @@ class Reader(ABC, Generic[Options]):
             elif chosen and not row.is_blank:
                 yield row, cell_text(row.cells.get(chosen[0]))
             elif not row.is_blank:
-                yield row, {name: cell_text(row.cells.get(name)) for name in guessed}
+                yield row, {name: _group_text(row.cells.get(name)) for name in guessed}
 
     def _chosen_group(self, table: Table, split: str) -> list[str]:
         """Finds data.group_column in a table. Only the tables that splits are carved from must have it."""
@@ -314,10 +320,18 @@ class Reader(ABC, Generic[Options]):
 
 
 def _likely_groups(table: Table, roles: Mapping[str, list[str]]) -> list[str]:
-    """Guesses the group columns: ids, and a pair's premise or query, which has several hypotheses or passages."""
+    """Gives the columns that may form groups. `Groups` decides from all their values which of them do."""
     used = {name for names in roles.values() for name in names}
-    ids = [name for name in table.columns if name not in used and entity_of(name)]
-    return ids + [name for name in roles.get("text", []) if "pair" in roles and leads_several_pairs(name)]
+    free = [name for name in table.columns if name not in used and not names_a_kind(name)]
+    is_pair = "pair" in roles
+    texts = [name for name in table.columns if is_shared_text(name) and (is_pair or name in free)]
+    texts += roles["text"][-1:] if is_pair else []
+    others = [name for name in free if entity_of(name) or len(free) <= _MOST_COLUMNS_TRIED]
+    return [*(name for name in others if name not in texts), *map(SharedText, dict.fromkeys(texts))]
+
+
+def _group_text(cell: object) -> str:
+    return cell_text(cell) if isinstance(cell, str | int | float) else ""
 
 
 def _identity(file: Path) -> str:

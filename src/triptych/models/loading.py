@@ -66,7 +66,7 @@ def _load_predictor(path: str | PathLike[str], device: Any, task: str | None, tr
     network = network.to(place).eval()
     predictor = kind(model.spec, network, model.config, model.description, model.tokenizer, model.temperature)
     predictor.seed, predictor.family, predictor.revisions = model.seed, model.family, model.revisions
-    predictor.trained_on = model.trained_on
+    predictor.trained_on, predictor.is_published = model.trained_on, model.is_published
     return predictor
 
 

@@ -86,7 +86,8 @@ class Predictor(ABC, Generic[Config, Described, Network]):
     family: str | None = None
     trained_on: Path | None = None
     revisions: Mapping[str, str] = {}
-    """`family`, `trained_on` and `revisions` mean the same as in `StoredModel`."""
+    is_published = False
+    """`family`, `trained_on`, `revisions` and `is_published` mean the same as in `StoredModel`."""
     name = ""
     """The name of the model's folder, or its id on the Hub."""
     allows_nan = False
@@ -204,6 +205,7 @@ class Predictor(ABC, Generic[Config, Described, Network]):
             self.seed,
             self.family,
             revisions=dict(self.revisions),
+            is_published=self.is_published,
             trained_on=self.trained_on,
         )
 

@@ -183,4 +183,6 @@ def read_published(model: Published) -> StoredModel:
         return weights.finish() | family.further_weights(model)
 
     kind = model.config["model_type"]
-    return StoredModel(description, tokenizer, spec, config, read_weights, family=kind, revisions=model.revisions)
+    return StoredModel(
+        description, tokenizer, spec, config, read_weights, family=kind, revisions=model.revisions, is_published=True
+    )

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from triptych._support.ownership import is_stored_run
 from triptych.data.cache import cache_key, cached_folder
-from triptych.data.trained_on import REFERENCE_FILE, TRAINED_ON_FILE, TrainedOn, find_record
+from triptych.data.trained_on import REFERENCE_FILE, TRAINED_ON_FILE, TrainedOn
 from triptych.errors import InputError, require
 from triptych.models.loading import open_model
 from triptych.runs.own_data import OwnData, Parse
@@ -34,16 +34,15 @@ def _records(name: str, task: str, parse: Parse) -> list[Path]:
     if not path.is_absolute():  # A config holds a folder's whole path, so this is an id on the hub.
         return []
     require(path.is_dir(), f"An ancestor, {path}, is gone.")
-    holders = [RunFolder(folder) for folder in (path, *path.parents[:2])]
-    runs = [run for run in holders if is_stored_run(run.config) and path in (run.path, run.model, run.model / task)]
-    if not runs:
-        record = find_record(path)
-        require(record or not (path / REFERENCE_FILE).is_file(), f"The export {path} was made with another cache.")
-        return [record] if record else []
     # Starting from a model has already asked for trust in its code.
     model = open_model(path, task, trust_code=True)
     if model.trained_on:
         return [model.trained_on]
+    if model.is_published and not (path / REFERENCE_FILE).is_file():
+        return []
+    holders = [RunFolder(folder) for folder in (path, *path.parents[:2])]
+    runs = [run for run in holders if is_stored_run(run.config) and path in (run.path, run.model, run.model / task)]
+    require(runs, f"{path} comes with neither a record of that nor a run.")
     data = OwnData(runs[0], model.spec, model, parse)
     earlier = _records(data.pretrained, task, parse) if data.pretrained else []
     return [data.find("train").folder / TRAINED_ON_FILE, *earlier]

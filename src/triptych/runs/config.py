@@ -19,6 +19,7 @@ from triptych._support.plugins import Plugin, entries, is_foreign
 from triptych.core import CoreConfig
 from triptych.data.loader import PlannedData
 from triptych.data.options import DataOptions, former_defaults
+from triptych.data.trained_on import REFERENCE_FILE
 from triptych.errors import InputError, listing, require
 from triptych.registry import TASKS, TaskSpec, find_task
 from triptych.runs.ancestors import recovered_record
@@ -98,6 +99,7 @@ class Config:
         """Adds to `origin` the record of what it was trained on, which a run of an older format lacks."""
         is_resumed = run and run.last_checkpoint.is_file() and run.origin.is_dir()
         is_needless = self.data.rules == 2 or self.data.allow_seen or self.spec.data_type.is_generated  # type: ignore[attr-defined]
+        is_needless |= origin.is_published and not Path(name, REFERENCE_FILE).is_file()
         if origin.trained_on or is_resumed or is_needless:
             return origin
         return replace(origin, trained_on=recovered_record(name, self.spec.name, parse_config))

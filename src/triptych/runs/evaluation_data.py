@@ -113,6 +113,7 @@ class EvaluationData:
         for example in examples:
             groups.add(example, has_classes=bool(classes and not classes.scale))
             yield example
+        groups.settle()
         self.groups = groups.numbers()
         if self.groups is not None:
             self.facts["groups"] = int(self.groups.max()) + 1

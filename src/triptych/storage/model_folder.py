@@ -43,6 +43,8 @@ class StoredModel(Preprocessing):
     """Names the library that runs an exported model, such as "onnx". The weights are then in that library's files."""
     revisions: dict[str, str] = field(default_factory=dict)
     """Maps the id of each Hugging Face Hub model that this one stems from to its commit."""
+    is_published: bool = False
+    """Whether its weights are a publisher's, which no run has trained further."""
 
 
 def write_model(folder: Path, model: StoredModel) -> None:
@@ -61,6 +63,7 @@ def write_model(folder: Path, model: StoredModel) -> None:
         "seed": model.seed,
         "family": model.family,
         "revisions": model.revisions,
+        "is_published": model.is_published,
         **({"engine": model.engine} if model.engine else {}),
     }
     if model.read_weights:
@@ -116,5 +119,5 @@ def read_model(folder: Path, stored: dict[str, Any], trust_code: bool) -> Stored
         return read_tensors(folder / WEIGHTS_FILE)
 
     seed, family = int(stored.get("seed", 0)), stored.get("family")
-    engine, revisions = stored.get("engine"), stored.get("revisions", {})
-    return StoredModel(description, tokenizer, spec, config, read_weights, temperature, seed, family, engine, revisions)
+    history = stored.get("engine"), stored.get("revisions", {}), bool(stored.get("is_published"))
+    return StoredModel(description, tokenizer, spec, config, read_weights, temperature, seed, family, *history)

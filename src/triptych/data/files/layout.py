@@ -137,7 +137,7 @@ def folder_split(folder: Path) -> tuple[str | None, str]:
 @lru_cache(256)
 def split_of_value(text: str) -> str | None:
     """Returns the split that a cell names, if it says nothing else. A competition's public test set is validation."""
-    split, rest = folder_split(Path(text[:40].replace("/", " ")))
+    split, rest = folder_split(Path(re.sub(r"\.(csv|tsv|txt|jsonl?|parquet|xlsx)$", "", text[:40]).replace("/", " ")))
     if (split, rest) == ("test", "public"):
         return "validation"
     return split if rest in ("", "private") else None

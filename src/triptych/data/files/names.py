@@ -7,10 +7,11 @@ _INDIVIDUALS = {"patient", "participant", "mrn"}
 _ENTITIES = _INDIVIDUALS | {
     *("person", "speaker", "author", "writer", "user", "username", "customer", "client", "reviewer", "student"),
     *("session", "conversation", "dialog", "dialogue", "thread", "book", "video", "recording"),
+    *("subject", "group", "interviewee", "respondent", "pid", "uid", "asin"),
 }
 _ENTITIES_IF_NUMBERED = _ENTITIES | {
-    *("subject", "account", "member", "employee", "case", "study", "visit", "encounter", "admission", "lesion"),
-    *("slide", "group", "family", "household", "doc", "document", "article", "story", "prompt", "product", "ticket"),
+    *("account", "member", "employee", "case", "study", "visit", "encounter", "admission", "lesion"),
+    *("slide", "family", "household", "doc", "document", "article", "story", "prompt", "product", "ticket"),
 }
 _KINDS = {
     *("label", "class", "subclass", "category", "subcategory", "cat", "topic", "intent", "tag", "genre", "type"),
@@ -18,8 +19,8 @@ _KINDS = {
 }
 """An id of one of these says what a row is like, or who labelled it, and not where it comes from."""
 _ID = "id|uuid|guid"
-_NUMBERED = re.compile(rf"({'|'.join(_ENTITIES_IF_NUMBERED)})({_ID}|key|code|no|nr|num|number|name)")
-_IN_FILE_NAME = re.compile(r"(?<![a-z])(patient|participant|subject|person|speaker)[ _-]?(?:id)?[ _-]?0*(\d+)")
+_NUMBERED = re.compile(rf"({'|'.join(_ENTITIES_IF_NUMBERED)})({_ID}|key|code|no|nr|nbr|num|number|name)")
+_IN_FILE_NAME = re.compile(r"(?<![a-z])(patient|participant|subject|sub(?=-)|person|speaker)[ _-]?(?:id)?[ _-]?0*(\d+)")
 
 
 def words(name: str) -> list[str]:
@@ -35,24 +36,33 @@ def entity_of(column: str) -> str | None:
     if name in _ENTITIES:
         return name
     stem = [word for word in parts if not re.fullmatch(_ID, word)]
-    return None if stem == parts or _KINDS & set(stem) else "".join(stem) or "id"
+    return None if stem == parts or names_a_kind(column) else "".join(stem) or "id"
 
 
-def is_individual(entity: str) -> bool:
-    """Tells whether even two values of this entity form groups. Two speakers may just be "agent" and "customer"."""
-    return entity in _INDIVIDUALS | {"subject"}
+def fewest_groups(column: str) -> int:
+    """Gives the number of values from which a column forms groups. Two speakers may just be "agent" and "customer"."""
+    if is_individual(column):
+        return 2
+    return 5 if entity_of(column) in _ENTITIES - {"subject", "group"} else 10
 
 
-def is_known_entity(entity: str) -> bool:
-    return entity in _ENTITIES_IF_NUMBERED
+def is_individual(column: str) -> bool:
+    """A bare `subject` may be that of a lesson or an email, and `subject_id` is a person."""
+    entity = entity_of(column)
+    return entity in _INDIVIDUALS or (entity == "subject" and words(column) != ["subject"])
 
 
-def leads_several_pairs(column: str) -> bool:
-    """Tells whether a column holds a text that recurs in several pairs, as a premise does.
+def is_known_entity(column: str) -> bool:
+    return entity_of(column) in _ENTITIES_IF_NUMBERED
 
-    `question1` does not count: it is the equal of `question2`, and grouping by it would link the pairs into one chain.
-    """
-    return bool(re.fullmatch("premise|query|question|context|prompt|claim", column.strip().lower()))
+
+def names_a_kind(column: str) -> bool:
+    return bool(_KINDS & set(words(column)))
+
+
+def is_shared_text(column: str) -> bool:
+    """Tells whether a column holds a text that several examples may be about."""
+    return "".join(words(column)) in ("premise", "context", "passage", "paragraph")
 
 
 def groups_in_path(path: PurePath) -> dict[str, str]:

@@ -13,7 +13,7 @@ from triptych.data.files.text import cell_text
 from triptych.errors import InputError, listing, require
 
 OPTION = "--data.split_column"
-_SURE_NAMES = {"split", "splits", "partition"}
+_SURE_NAMES = {"split", "splits", "partition", "traintest", "traintestsplit", "trainvaltest"}
 _LIKELY_NAMES = _SURE_NAMES | {"set", "subset", "usage", "dataset", "phase", "fold"}
 _FLAG_FILLER = {"is", "in", "for", "use", "used", "as", "flag"}
 _TRUE, _FALSE = {"true", "yes", "y", "t", "1", "1.0", "x"}, {"false", "no", "n", "f", "0", "0.0", ""}
@@ -84,7 +84,7 @@ def find_split_column(table: Table, chosen: str, free: Collection[str]) -> Split
 
 
 def _may_mark(name: str, sample: list[dict[str, Any]]) -> bool:
-    if _flag_for(name) or _LIKELY_NAMES & set(words(name)[-1:]):
+    if _flag_for(name) or "".join(words(name)) in _SURE_NAMES or _LIKELY_NAMES & set(words(name)[-1:]):
         return True
     # The first row may be a header that was not recognised.
     cells = [cells.get(name) for cells in sample[1:]]
@@ -105,6 +105,8 @@ def _values(table: Table, names: list[str]) -> dict[str, Counter[str]]:
 
 def _flag_for(name: str) -> str | None:
     parts = [word for word in words(name) if word not in _FLAG_FILLER]
+    if len({split_of_value(word) for word in parts} - {None}) > 1:  # `train_test` does not say which split is 1.
+        return None
     return split_of_value(re.sub("^is", "", "".join(parts)))
 
 

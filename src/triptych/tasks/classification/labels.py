@@ -17,7 +17,7 @@ MAX_CLASSES = 30_000
 _RARE = 8
 _SPELLED = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0} | dict.fromkeys(("none", "null", "nan"), math.nan)
 _AS_WRITTEN = "To take each value for the name of a class, set --data.literal_labels true."
-_NO_LABEL = re.compile(r"unsup(ervised)?|unlabell?ed|-+|\?+|nan|null|#[a-z/0]+[!?]|#n/a", re.IGNORECASE)
+_NO_LABEL = re.compile(r"unsup(ervised)?|unlabell?ed|-+|\?+|nan|null|n/a|\\N|\.|#[a-z/0]+[!?]|#n/a", re.IGNORECASE)
 
 
 def _vector(cell: Any, separator: str | None) -> list[float] | None:
@@ -179,7 +179,9 @@ class LabelSet:
         """Finds labels that may mean "no label": `unsup`, or a -1 beside 0, 1 and 2 that is rare or has no opposite."""
         whole = {int(form): keys[0] for form, keys in self._keys_by_form.items() if re.fullmatch(r"-?\d{1,9}", form)}
         negative, ordered = [value for value in whole if value < 0], sorted(whole)
-        marks = list(filter(_NO_LABEL.fullmatch, self.written))
+        marks = [key for key in self.written if _NO_LABEL.fullmatch(key) and not (key == "-" and "+" in self.written)]
+        if "NA" in self.written and len(whole) == len(self.written) - 1 > 1:  # Among names, it may be North America.
+            marks.append("NA")
         if len(negative) == 1 and len(self.written) > 2:
             (_, next_fewest), (rarest, fewest) = self._counts.most_common()[-2:]
             if ordered[-1] != -negative[0] or (rarest == whole[negative[0]] and _RARE * fewest < next_fewest):
