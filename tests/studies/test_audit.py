@@ -10,6 +10,7 @@ from tests.support.commands import ROOT, results, triptych
 from tests.support.studies import arms
 from triptych.storage.config_files import write_run_config
 from triptych.studies.audit import departures, device_notes
+from triptych.studies.process import has_diverged, write_plan
 
 
 def train(run):
@@ -62,6 +63,15 @@ def test_a_fallback_to_the_cpu_is_reported(study, monkeypatch):
 def planned(configs, folder, *flags):
     (arm,) = arms(configs["documents"], folder, "model.core.heads=1", overrides=flags)
     return list(map(arm.trial, range(3)))
+
+
+def test_a_divergence_is_recorded_until_the_next_attempt(configs, tmp_path):
+    trial = planned(configs, tmp_path, "--model.optimizer.lr=1e30")[0]
+    write_plan(folder := trial.folder.path, trial.settings)
+    outcome = triptych("train", "-c", folder / ".planned.yaml", "--run_dir", folder, check=False)
+    assert (outcome.code, has_diverged(folder)) == (2, True)
+    write_plan(folder, trial.settings)
+    assert not has_diverged(folder)
 
 
 @pytest.mark.parametrize("other", [{"accelerator": "cuda"}, {"precision": "16-mixed"}])
