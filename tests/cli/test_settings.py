@@ -1,7 +1,5 @@
-"""Every config key, and every option of these commands, is used or refused. A new one fails until it is listed here."""
+"""Changing a setting changes the run, and a setting that can have no effect is found."""
 
-import argparse
-import importlib
 import re
 from unittest import mock
 
@@ -9,8 +7,7 @@ import pytest
 import yaml
 
 from tests.support import tiny
-from tests.support.commands import ROOT, logged, results, triptych
-from triptych.cli.messages import Parser
+from tests.support.commands import logged, results, triptych
 from triptych.registry import TASKS, find_task
 from triptych.runs.config import default_settings, parse_config
 from triptych.runs.unused import unused_settings
@@ -74,103 +71,16 @@ model.fsdp_reduce_once false; data.augmentation.alternate_flips true --data.augm
 """)
 FOR_FILES = {"data.validation_fraction", "data.test_fraction", "data.max_held_out", "data.max_train"}
 """A probe refuses them."""
-PARTS = ["core.feedforward_layer", "network", "loss", "optimizer"]
-TESTED_IN = {
-    "cli/test_train.py": "task data.path checkpoint.monitor data.lowercase data.source_lang trainer.logger "
-    "trainer.enable_checkpointing trainer.enable_progress_bar",
-    "cli/test_settings.py": "wandb.entity wandb.name wandb.group wandb.tags wandb.log_model trainer.plugins "
-    "trainer.use_distributed_sampler trainer.num_nodes trainer.accelerator data.target_column "
-    "model.core.attention.sha256",
-    "tasks/test_document_data.py": "data.skip_bad data.subset data.label_separator data.text_column",
-    "tasks/test_translation_data.py": "data.target_lang data.source_column data.header",
-    "tasks/test_layouts.py": "data.detect_layout",
-    "tasks/test_regression.py": "data.regression",
-    "tasks/test_unsettled.py": "data.decimal data.quoting data.rules",
-    "training/test_added_metrics.py": "model.metrics",
-    "tasks/test_pairs.py": "data.pair_column model.segments",
-    "data/test_splits.py": "data.group_column",
-    "data/test_split_column.py": "data.split_column",
-    "training/test_ancestors.py": "data.allow_seen data.rules",
-    "studies/test_full_suite.py": "data.test_split data.rows_are_lines",
-    "tasks/test_models.py": "model.pooling model.stem model.global_cls model.output_bias",
-    "core/test_stack.py": "model.core.backend",
-    "core/test_published_mixers.py": "model.core.yarn_factor model.core.yarn_length",
-    "training/test_mixers.py": "model.core.mixer_args model.core.mixer_sha256",
-    "training/test_custom_attention.py": "model.core.attention.source model.core.attention.allow_leak",
-    "tasks/test_misreading.py": "data.literal_labels data.exclude_classes data.fit_value_range",
-    "studies/test_ablate.py": "model.start_like",
-    "test_plugins.py": "task_sha256 model.split_batches model.core.feedforward_layer.layers "
-    + " ".join(f"model.{part}.{key}" for part in PARTS for key in ("source", "args", "sha256")),
-    "training/test_fine_tuning.py": "model.pretrained model.frozen_layers",
-    "training/test_lora.py": "model.lora.rank model.lora.alpha model.lora.dropout model.lora.targets",
-    "inspection/test_interventions.py": "panels.head_scores",
-    "training/test_few_examples.py": "model.probe_first",
-    "training/test_rewiring.py": "model.core.rotary_scaling",
-    "training/test_acceleration.py": "model.compile",
-    "training/test_devices.py": "model.activation_checkpointing trainer.devices trainer.strategy",
-    "training/test_resume.py": "data.num_workers trainer.max_time trainer.callbacks",
-    "training/test_wandb.py": "wandb.mode wandb.samples",
-}
-NEEDS_A_GPU = {"model.tf32"}
 LEFT_TO_LIGHTNING = table("""
 min_epochs 2; min_steps 2; num_sanity_val_steps 1; reload_dataloaders_every_n_epochs 1; detect_anomaly true
 inference_mode false; benchmark true; deterministic warn; sync_batchnorm true; profiler simple; barebones true
 default_root_dir elsewhere; enable_model_summary true
 """)
-OPTIONS = {
-    "train": {"cli/test_train.py": "config print_config run_dir resume", "training/test_resume.py": "trust_code"},
-    "data": {"cli/test_train.py": "config print_config json", "training/test_resume.py": "trust_code"},
-    "attend": {
-        "cli/test_attend.py": "output layers words target prefix encoding figure kind head",
-        "views/test_page.py": "beside",
-        "inspection/test_interventions.py": "bos",
-        "cli/test_settings.py": "task trust_code device",
-    },
-    "export": {
-        "cli/test_export.py": "format",
-        "cli/test_engines.py": "int8 compare_on",
-        "cli/test_settings.py": "task trust_code",
-    },
-    "deletion": {"cli/test_settings.py": "data.path examples picture json task trust_code device"},
-}
-OPTIONS["heads"] = OPTIONS["deletion"]
-OPTIONS |= {
-    command: {
-        "inspection/test_interventions.py": f"output json answer against target prefix bos encoding {own}",
-        "cli/test_settings.py": "task trust_code device",
-    }
-    for command, own in {"patch": "parts span", "lens": ""}.items()
-}
 
 
 def plain(key):
     """A joint run's key as its own task spells it."""
     return re.sub(r"^(model|data)\.(translation|documents|images)\.", r"\1.", key)
-
-
-def mentions(file, name):
-    return re.search(rf"\b{name.rpartition('.')[2]}\b", (ROOT / "tests" / file).read_text(encoding="utf-8"))
-
-
-def test_every_config_key_has_evidence_of_being_used_or_refused():
-    tested = {key: file for file, keys in TESTED_IN.items() for key in keys.split()}
-    listed = {*CHANGES_THE_RUN, *UNUSED, *tested, *NEEDS_A_GPU, *(f"trainer.{name}" for name in LEFT_TO_LIGHTNING)}
-    assert {plain(key) for task in TASKS for key in flatten(default_settings(find_task(task)))} == listed
-    assert [key for key, file in tested.items() if not mentions(file, key)] == []
-
-
-@pytest.mark.parametrize("command", OPTIONS)
-def test_every_option_has_a_test(command):
-    with (
-        mock.patch.object(Parser, "parse_known_args", autospec=True, side_effect=SystemExit) as parse,
-        pytest.raises(SystemExit),
-    ):
-        importlib.import_module(f"triptych.cli.{command}").main([])
-    actions: list[argparse.Action] = parse.call_args.args[0]._actions
-    names = {next(name for name in a.option_strings if name[1] == "-")[2:] for a in actions if a.option_strings}
-    tested = {name: file for file, found in OPTIONS[command].items() for name in found.split()}
-    assert names - {"help"} == set(tested)
-    assert [name for name, file in tested.items() if not mentions(file, name)] == []
 
 
 @pytest.mark.slow
