@@ -17,7 +17,7 @@ from os import PathLike, fspath
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from triptych.errors import InputError, require
+from triptych.errors import InputError, Interrupted, require
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -426,7 +426,6 @@ def _as_a_command() -> Iterator[None]:
     from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
     from triptych._support.terminal import quieten_libraries, showing_messages
-    from triptych.training.ranks import Interrupted
 
     with showing_messages(), warnings.catch_warnings():
         restore, is_deterministic = quieten_libraries(), torch.are_deterministic_algorithms_enabled()

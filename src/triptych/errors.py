@@ -12,6 +12,13 @@ class DamagedModelError(InputError):
     """A stored model's files are missing, corrupt or do not fit each other."""
 
 
+class Interrupted(BaseException):
+    """A signal has stopped the run, and its state is saved."""
+
+    def __init__(self, signal_number: int, step: int) -> None:
+        self.signal_number, self.step = signal_number, step
+
+
 def require(condition: object, message: str) -> None:
     if not condition:
         raise InputError(message)

@@ -44,7 +44,7 @@ def test_no_tasks_settings_import_anything_heavy():
     script = f"""
 import sys
 from triptych.registry import find_task
-for spec in map(find_task, {SINGLE_TASKS}):
+for spec in map(find_task, {list(TASKS)}):
     spec.config_type, spec.options_type
 print(*sys.modules)
 """

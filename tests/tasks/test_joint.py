@@ -9,7 +9,8 @@ from tests.support import tiny
 from tests.support.commands import logged, refusal, results, triptych
 from triptych import load
 from triptych.data.plan import ExamplePlan
-from triptych.tasks.joint.data import MEMBERS, JointPlan, Sampling
+from triptych.tasks.joint.config import MEMBERS, Sampling
+from triptych.tasks.joint.data import JointPlan
 
 
 def test_each_task_learns_and_predicts_from_one_encoder(trained, tmp_path):

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 from triptych._support.terminal import output, print_table, printable
 from triptych.cli.messages import Parser
+from triptych.errors import Interrupted
 
 if TYPE_CHECKING:
     from triptych.studies.report import Report, Table
@@ -53,7 +54,6 @@ def parse_study(parser: Parser, arguments: list[str]) -> tuple[argparse.Namespac
 
 @contextmanager
 def exiting_on_a_signal() -> Iterator[None]:
-    from triptych.training.ranks import Interrupted
 
     try:
         yield

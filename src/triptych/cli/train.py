@@ -14,7 +14,7 @@ from triptych._support.ownership import RECORD, is_own
 from triptych._support.terminal import output, print_table, printable
 from triptych.cli.configs import config_parser, load_config, read_layers
 from triptych.cli.messages import command_line, describe
-from triptych.errors import InputError, require
+from triptych.errors import InputError, Interrupted, require
 from triptych.registry import code_in
 from triptych.storage.config_files import flatten, foreign_code
 from triptych.storage.run_folder import RunFolder
@@ -72,7 +72,7 @@ def _fail(run: "Run", error: BaseException) -> NoReturn:
     from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 
     from triptych.runs.callbacks import DivergedError
-    from triptych.training.ranks import AgreedError, Interrupted
+    from triptych.training.ranks import AgreedError
 
     if isinstance(error, DivergedError) and (folder := _study_folder(run)):
         record_divergence(folder)
@@ -100,8 +100,6 @@ def _fail(run: "Run", error: BaseException) -> NoReturn:
 def _explain(run: "Run", error: BaseException) -> tuple[int, str | None]:
     """Returns the exit code and the error's cause in one line. A fault in the program gets None for a cause."""
     from lightning.pytorch.utilities.exceptions import MisconfigurationException
-
-    from triptych.training.ranks import Interrupted
 
     resume = ""
     if run.folder and run.folder.last_checkpoint.is_file():

@@ -157,7 +157,7 @@ class DataModule(PlannedData, Generic[Options, Described]):
 
     @cached_property
     def description(self) -> Described:
-        kind: Any = self.spec.predictor_type.description_type
+        kind: Any = self.spec.description_type
         return TypeAdapter(kind).validate_json((self.folder / _DESCRIPTION).read_bytes())
 
     @cached_property

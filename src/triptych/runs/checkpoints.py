@@ -14,11 +14,11 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from triptych._support import atomic
 from triptych._support.private_api import place_loop
-from triptych.errors import InputError, require_range
+from triptych.errors import InputError, Interrupted, require_range
 from triptych.evaluation.scorer import Metric
 from triptych.storage.checksums import require_whole_archive
 from triptych.storage.run_folder import FORMAT, RunFolder, require_known_format
-from triptych.training.ranks import Interrupted, StopRequest, all_reduce_max, may_synchronise, set_stop_handler
+from triptych.training.ranks import StopRequest, all_reduce_max, may_synchronise, set_stop_handler
 
 logger = logging.getLogger(__name__)
 

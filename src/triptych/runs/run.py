@@ -21,7 +21,7 @@ from triptych._support.private_api import add_callbacks, set_max_epochs
 from triptych._support.seeds import LIGHTNING_SEED
 from triptych._support.terminal import printable
 from triptych.data.summary import log_short_summary
-from triptych.errors import listing, require
+from triptych.errors import Interrupted, listing, require
 from triptych.evaluation.scorer import LOSS, Evaluation, Metric, Sample
 from triptych.models.predictor import Predictor
 from triptych.registry import code_in
@@ -37,7 +37,7 @@ from triptych.runs.trainer import budget_seconds, build_trainer
 from triptych.runs.unused import check_used
 from triptych.storage.run_folder import RunFolder
 from triptych.training.acceleration import ReuseMemory
-from triptych.training.ranks import Interrupted, StopRequest, handling_stop_signals, join_ranks, on_rank_zero
+from triptych.training.ranks import StopRequest, handling_stop_signals, join_ranks, on_rank_zero
 
 logger = logging.getLogger(__name__)
 

@@ -57,7 +57,7 @@ def write_model(folder: Path, model: StoredModel) -> None:
         "format": FORMAT,
         "triptych": __version__,
         **model.spec.stored,
-        "model": {own.name: config[own.name] for own in fields(model.spec.predictor_type.config_type)},
+        "model": {own.name: config[own.name] for own in fields(model.spec.network_config_type)},
         "data": asdict(model.description),
         "temperature": model.temperature,
         "seed": model.seed,
@@ -103,8 +103,8 @@ def read_model(folder: Path, stored: dict[str, Any], trust_code: bool) -> Stored
     require_trust(stored, trust_code)
     require_whole_files(folder, stored.get("checksums", {}))
     spec = find_task(stored["task"], stored.get("task_sha256"))
-    config: Any = TypeAdapter(spec.predictor_type.config_type).validate_python(stored["model"])
-    description: Any = TypeAdapter(spec.predictor_type.description_type).validate_python(stored["data"])
+    config: Any = TypeAdapter(spec.network_config_type).validate_python(stored["model"])
+    description: Any = TypeAdapter(spec.description_type).validate_python(stored["data"])
     temperature, tokenizer = float(stored["temperature"]), None
     if not temperature > 0:  # This refuses NaN too.
         raise DamagedModelError(f"{folder} is damaged: its temperature is not positive.")

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from triptych.errors import require
+from triptych.errors import Interrupted, require
 from triptych.studies.launcher import CAN_FORK, Launcher
 from triptych.studies.planned_run import PlannedRun
 from triptych.studies.process import SECONDS_BETWEEN_POLLS, RunProcess, explain_exit, write_plan
-from triptych.training.ranks import Interrupted, handling_stop_signals
+from triptych.training.ranks import handling_stop_signals
 
 logger = logging.getLogger(__name__)
 

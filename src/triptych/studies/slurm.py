@@ -23,7 +23,7 @@ from pathlib import Path
 from typing import Any
 
 from triptych._support import atomic
-from triptych.errors import InputError, require
+from triptych.errors import InputError, Interrupted, require
 from triptych.storage.run_folder import RunFolder
 from triptych.studies.planned_run import PlannedRun
 from triptych.studies.process import SECONDS_BETWEEN_POLLS, RunProcess, explain_exit, python_path, write_plan
@@ -53,7 +53,7 @@ class SlurmExecutor:
             require(shutil.which(program), f"--executor slurm needs {program}: run this on a cluster's login node.")
 
     def run(self, runs: Sequence[PlannedRun], folder: Path) -> dict[str, str]:
-        from triptych.training.ranks import Interrupted, handling_stop_signals
+        from triptych.training.ranks import handling_stop_signals
 
         name = _job_name(folder)
         queue = _queue(name)

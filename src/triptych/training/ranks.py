@@ -91,13 +91,6 @@ def gather_lists(trainer: Trainer, items: list[Result]) -> list[Result]:
     return [item for part in gathered for item in part]
 
 
-class Interrupted(BaseException):
-    """A signal has stopped the run, and its state is saved."""
-
-    def __init__(self, signal_number: int, step: int) -> None:
-        self.signal_number, self.step = signal_number, step
-
-
 def set_stop_handler(handler: Any) -> dict[int, Any]:
     """Returns the earlier handlers. Only the main thread is told of signals, so any other sets none."""
     is_main = threading.current_thread() is threading.main_thread()

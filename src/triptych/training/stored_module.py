@@ -117,7 +117,7 @@ def read(path: Path, *, weights_only: bool, trust_code: bool) -> tuple[dict[str,
     spec, members = find_task(stored["task"], stored["task_sha256"]), {}
     for task, member in stored["members"].items():
         own = find_task(task) if task else spec
-        description = as_config(own.predictor_type.description_type, member["description"])
+        description = as_config(own.description_type, member["description"])
         original = member["original_tokenizer"].numpy().tobytes() if "original_tokenizer" in member else None
         tokenizer = member["tokenizer"] and tokenizer_from_json(member["tokenizer"], original)
         origin = None

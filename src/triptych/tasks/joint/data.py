@@ -1,64 +1,15 @@
 """Several tasks' data as one stream of batches, each from a single task."""
 
 import itertools
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, make_dataclass
+from collections.abc import Iterator
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
 from triptych.data.loader import PlannedData
 from triptych.data.plan import Plan, Shard
-from triptych.errors import InputError, require, require_range
-from triptych.registry import TaskSpec, built_in_tasks
-
-MEMBERS = {spec.name: spec for spec in built_in_tasks() if spec.shares_encoder}
-
-
-def with_members(base: type, field_of: Callable[[TaskSpec], tuple[Any, Any]]) -> Any:
-    """Makes a dataclass that adds to `base` a field for each task, of the type and default that `field_of` gives."""
-    added = [(name, *field_of(spec)) for name, spec in MEMBERS.items()]
-    namespace = {"__doc__": base.__doc__, "__module__": base.__module__}
-    return make_dataclass(base.__name__[1:], added, bases=(base,), namespace=namespace, frozen=True, kw_only=True)
-
-
-def section(kind: type) -> tuple[type, Any]:
-    return kind, field(default_factory=kind)
-
-
-@dataclass(frozen=True, kw_only=True)
-class _Sampling:
-    """How many passes over each task's data make one joint epoch. Fractions carry over into the next epoch."""
-
-    def __post_init__(self) -> None:
-        require_range(self, "data.sampling.", *MEMBERS, low=1e-6, high=1000)
-
-
-Sampling = with_members(_Sampling, lambda _: (float, 1.0))
-
-
-@dataclass(frozen=True, kw_only=True)
-class _JointOptions:
-    """The data of each task, and how they are mixed."""
-
-    tasks: list[Literal[*MEMBERS]] = field(default_factory=lambda: list(MEMBERS))  # type: ignore[valid-type]
-    """The tasks to train. The settings of the others are not used."""
-    sampling: Sampling = field(default_factory=Sampling)  # type: ignore[valid-type]
-    num_workers: int | None = None
-    """Processes that load training batches, for each device. Default: chosen from the device and the data."""
-
-    def __post_init__(self) -> None:
-        if not (self.tasks and len(set(self.tasks)) == len(self.tasks)):
-            raise InputError("data.tasks must name one task or more, each once.")
-        require_range(self, "data.", "num_workers", low=0)
-        for task in self.tasks:
-            own = getattr(self, task)
-            require(own.path, f"data.{task}.path is not set: set it, or leave {task} out of data.tasks.")
-            require(not own.num_workers, f"data.{task}.num_workers has no effect: set data.num_workers.")
-
-
-JointOptions = with_members(_JointOptions, lambda spec: section(spec.data_type.options_type))
+from triptych.tasks.joint.config import MEMBERS, JointOptions
 
 
 class JointPlan:

@@ -1,46 +1,18 @@
 """Any set of the tasks at once, around one encoder stack."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields, make_dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
 
-from triptych.core import CoreConfig, Stack
+from triptych.core import Stack
 from triptych.data.loader import Batch, PlannedData
 from triptych.errors import require_range
 from triptych.evaluation.scorer import LOSS, Evaluation, Metric
-from triptych.registry import TaskSpec
-from triptych.tasks.joint.data import MEMBERS, section, with_members
+from triptych.tasks.joint.config import MEMBERS, SHARED, JointConfig
 from triptych.training.module import ModuleData, TaskModule
-from triptych.training.task_config import TrainingConfig
-
-_SHARED = ["core", *(shared.name for shared in fields(TrainingConfig))]
-_FINE_TUNING = ["pretrained", "frozen_layers", "lora", "probe_first"]
-
-
-def _own_settings(spec: TaskSpec) -> type:
-    """Makes a task's config without what the tasks share, and with the weight of its loss."""
-    own: list[Any] = [
-        (f.name, f.type, field(default=f.default, default_factory=f.default_factory))  # type: ignore[call-overload]
-        for f in fields(spec.module_type.config_type)
-        if f.name not in _SHARED + _FINE_TUNING
-    ]
-    documented = {"__doc__": f"The {spec.name} task's own settings, and its loss_weight."}
-    return make_dataclass(
-        spec.name.title(), [*own, ("loss_weight", float, 1.0)], namespace=documented, frozen=True, kw_only=True
-    )
-
-
-@dataclass(frozen=True, kw_only=True)
-class _JointConfig(TrainingConfig):
-    """Several models with one encoder, and their training."""
-
-    core: CoreConfig = field(default_factory=CoreConfig)
-
-
-JointConfig = with_members(_JointConfig, lambda spec: section(_own_settings(spec)))
 
 
 class JointModule(TaskModule[Any, Any]):
@@ -55,7 +27,7 @@ class JointModule(TaskModule[Any, Any]):
         for task, member_data in data.members.items():
             own, kind = getattr(self.config, task), MEMBERS[task].module_type
             require_range(own, f"model.{task}.", "loss_weight", low=0)
-            settings = vars(own) | {name: getattr(self.config, name) for name in _SHARED}
+            settings = vars(own) | {name: getattr(self.config, name) for name in SHARED}
             del settings["loss_weight"]
             self.members[task] = kind(kind.config_type(**settings), member_data, nn.Identity())
         self.network = networks = self.seeded_network() if network is None else network
