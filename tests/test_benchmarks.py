@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 
 import ctranslate2
 import pytest
@@ -81,7 +82,7 @@ def test_converted_weights_translate_the_same_in_marian_and_ctranslate2(configs,
     theirs.save_pretrained(tmp_path / "marian")
     marian.write_ctranslate2(theirs, tmp_path / "ctranslate2")
     sources = ours.encode([source for source, _ in tiny.pairs(20)])
-    expected = [beam[0].tokens for beam in ours.hypotheses(sources, ours.config.search)]
+    expected = [beam[0].tokens for beam in ours.hypotheses(sources, replace(ours.config.search, max_length=30))]
     ended = [[*source, marian.END] for source in sources]
     assert beam_peers.marian_search(job)(ended, 30) == expected
     # CTranslate2's search stops by a rule of its own, so it is held to the same probabilities.

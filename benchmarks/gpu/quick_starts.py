@@ -1,4 +1,4 @@
-"""A quick start as the README gives it, and then its model's predictions and attention against the CPU's."""
+"""A quick start as the docs give it, and then its model's predictions and attention against the CPU's."""
 
 import functools
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ _GOALS = {
     "joint": ("score", 0.85, 1),
     "language-model": ("perplexity", 1, 58),
 }
-"""The range of a test score, which leaves a margin around the README's."""
+"""The range of a test score, which leaves a margin around that in docs/results.md."""
 _LIMIT = 1e-4
 
 

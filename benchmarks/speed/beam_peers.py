@@ -37,7 +37,7 @@ def in_batches(search: Search, sources: Sentences, size: int, *, by_length: bool
     found = {}
     for start in range(0, len(order), size):
         batch = [sources[i] for i in order[start : start + size]]
-        limit = 3 * (max(map(len, batch)) - 1) + 20  # Triptych's for the longest.
+        limit = 3 * (max(map(len, batch)) - 1) + 20  # This is Triptych's usual limit for the longest.
         found.update(zip(order[start : start + size], search(batch, limit), strict=True))
     return [found[i] for i in range(len(sources))]
 

@@ -101,7 +101,7 @@ def test_cached_decoding_matches_full_forward(config, chunks):
 @given(CONFIGS)
 def test_leading_outputs_alone_match_those_of_a_whole_pass(config):
     stack, x = scrambled(Stack(config)), torch.randn(2, 6, 8)
-    assert_close(stack(x, outputs=2), stack(x)[:, :2], atol=1e-4, rtol=1e-4)
+    assert_close(stack(x, keep_first_tokens=2), stack(x)[:, :2], atol=1e-4, rtol=1e-4)
 
 
 @given(CONFIGS)

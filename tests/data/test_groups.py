@@ -23,7 +23,9 @@ def is_parted(data):
     return sum(map(len, groups)) > len(set.union(*groups))
 
 
-@pytest.mark.parametrize("column", ["patient_id", "Patient ID", "PatientID", "userid", "speaker", "order_id", "id"])
+@pytest.mark.parametrize(
+    "column", ["patient_id", "Patient ID", "PatientID", "userid", "speaker", "order_id", "id", "subject", "patient_nbr"]
+)
 def test_rows_with_one_id_stay_in_one_split(tmp_path, column):
     data = documents(notes(tmp_path / "a.csv", column))
     assert not is_parted(data)
@@ -53,14 +55,32 @@ def test_too_few_patients_are_refused_with_the_way_out(tmp_path):
         _ = documents(notes(tmp_path / "a.csv", "patient_id", 75)).summary
 
 
+def test_a_column_of_any_name_is_a_group_if_it_gives_the_label_away(tmp_path):
+    def grouped_by(label_of):
+        rows = [(f"v{i // 4}", text, "abc"[label_of(i) % 3]) for i, (text, _) in enumerate(tiny.documents(120))]
+        return documents(tiny.write_table(tmp_path / "a.csv", rows, ["vessel", "text", "label"])).summary["grouped_by"]
+
+    assert (grouped_by(lambda i: i // 4), grouped_by(lambda i: i)) == (["vessel"], [])
+
+
+def test_columns_that_link_all_rows_give_way_to_the_patient_or_ask_for_a_choice(tmp_path):
+    rows = [(i // 5, i % 11, *row) for i, row in enumerate(tiny.documents(150))]
+    path = tiny.write_table(tmp_path / "a.csv", rows, ["patient_id", "doctor_id", "text", "label"])
+    assert documents(path).summary["grouped_by"] == ["patient_id"]
+    path = tiny.write_table(tmp_path / "b.csv", rows, ["user_id", "product_id", "text", "label"])
+    with pytest.raises(InputError, match=r"--data\.group_column user_id or --data\.group_column product_id"):
+        _ = documents(path).summary
+
+
 def test_a_missing_id_joins_nothing(tmp_path):
     rows = [("unknown" if i % 2 else i, *row) for i, row in enumerate(tiny.documents())]
     assert documents(tiny.write_table(tmp_path / "a.csv", rows, ["user", "text", "label"])).summary["grouped_by"] == []
 
 
-def test_the_hypotheses_of_a_premise_stay_together(tmp_path):
+@pytest.mark.parametrize("pair", [["premise", "hypothesis"], ["sentence1", "sentence2"]])
+def test_the_hypotheses_of_a_premise_stay_together(tmp_path, pair):
     rows = [(f"g{i // 3} holds", text, label) for i, (text, label) in enumerate(tiny.documents())]
-    assert not is_parted(documents(tiny.write_table(tmp_path / "a.csv", rows, ["premise", "hypothesis", "label"])))
+    assert not is_parted(documents(tiny.write_table(tmp_path / "a.csv", rows, [*pair, "label"])))
 
 
 def test_the_images_of_a_patient_stay_together(tmp_path):

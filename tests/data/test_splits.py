@@ -115,11 +115,13 @@ def parted(data, key):
     return [own for own, count in Counter(own for keys in found for own in keys).items() if count > 1]
 
 
-@pytest.mark.parametrize("change", [str.upper, lambda t: t.replace(" ", " \t"), lambda t: normalize("NFD", t + " ")])
+@pytest.mark.parametrize(
+    "change", [str.upper, lambda t: f"\u200b{t}", lambda t: t.replace(" ", " \t"), lambda t: normalize("NFD", t + " ")]
+)
 def test_copies_that_differ_in_case_spacing_or_composition_stay_together(tmp_path, change):
     rows = [(form(text), label) for text, label in tiny.documents() for form in (str, change)]
     data = documents(tiny.write_table(tmp_path / "a.csv", rows))
-    assert not parted(data, lambda text: tuple(normalize("NFC", text).lower().split()))
+    assert not parted(data, lambda text: tuple(normalize("NFC", text).lower().replace("\u200b", "").split()))
 
 
 def test_documents_that_differ_only_past_the_models_length_stay_together(tmp_path):
@@ -135,3 +137,15 @@ def test_a_pair_and_its_reverse_stay_together(tmp_path):
     both_ways = [pair[::way] for pair in tiny.pairs() for way in (1, -1)]
     data = reading.translation(tiny.write_table(tmp_path / "b.csv", both_ways, ["source", "target"]))
     assert {pair[::-1] for pair in content(data, "test")} == set(content(data, "test"))
+
+
+def test_a_second_copy_of_a_text_does_not_train_on_what_the_first_holds_out(tmp_path):
+    chance = random.Random(0)
+    lines = [" ".join(f"w{chance.randrange(10**6)}" for _ in range(8)) for _ in range(600)]
+    (tmp_path / "a.txt").write_text("\n".join(lines))
+    (tmp_path / "b.txt").write_text("\n".join(["A heading that shifts every cut"] * 9 + lines))
+    data = reading.language(tmp_path)
+    train, test = (
+        {line for text, _ in content(data, split) for line in text.split("\n") if line} for split in ("train", "test")
+    )
+    assert len(train & test) < 0.05 * len(test) < len(train)

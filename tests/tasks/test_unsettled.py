@@ -109,7 +109,16 @@ def test_codes_are_classes_and_quantities_are_not(tmp_path, values, name, kind):
 
 
 @pytest.mark.parametrize(
-    "labels", [[0, 1, 2, -1], [*[0, 1] * 14, -1], [0, 1, -100], [1, 2, 3, 99], ["a", "b", "?"], ["a", "b", "unsup"]]
+    "labels",
+    [
+        [0, 1, 2, -1],
+        [*[0, 1] * 14, -1],
+        [0, 1, -100],
+        [1, 2, 3, 99],
+        [0, 1, "NA"],
+        [1, 2, "."],
+        *(["a", "b", mark] for mark in ("?", "unsup", "N/A", "\\N")),
+    ],
 )
 def test_a_mark_of_no_label_is_no_class(tmp_path, labels):
     path, mark = tiny.write_table(tmp_path / "a.csv", labelled(labels)), str(labels[-1])
@@ -118,7 +127,9 @@ def test_a_mark_of_no_label_is_no_class(tmp_path, labels):
     assert mark in {label for _, label in read(documents(path, literal_labels=True))}
 
 
-@pytest.mark.parametrize("labels", [["-1", "0", "1"], ["-1", "1"], ["-2", "-1", "0", "1", "2"]])
+@pytest.mark.parametrize(
+    "labels", [["+", "-"], ["EU", "NA"], ["-1", "0", "1"], ["-1", "1"], ["-2", "-1", "0", "1", "2"]]
+)
 def test_a_scale_of_sentiment_has_negative_classes(tmp_path, labels):
     assert read(documents(tiny.write_table(tmp_path / "a.csv", labelled(labels)))) == labelled(labels)
 
@@ -325,3 +336,25 @@ def test_sentence_pairs_under_unknown_names_or_beside_a_third_text_need_an_optio
     path = tiny.write_table(tmp_path / "b.csv", [("news", *pair) for pair in PAIRS], None)
     stops("--data.source_column and --data.target_column", translation(path))
     assert read(translation(path, source_column=2, target_column=3)) == PAIRS
+
+
+def test_a_mark_of_no_value_is_no_target(tmp_path):
+    rows = [(text, -999 if i % 9 == 0 else i / 20) for i, text in enumerate(TEXTS)]
+    path = tiny.write_table(tmp_path / "a.csv", rows, ["text", "score"])
+    with pytest.raises(InputError, match=r"-999 lies far from all the others.*--data\.exclude_classes=-999"):
+        _ = documents(path).summary
+    assert documents(path, exclude_classes="-999").summary["target"]["lowest"] > 0
+
+
+def test_large_codes_at_even_steps_are_not_taken_for_a_quantity(tmp_path):
+    rows = [(text, f"{8400.1 + 3.01 * (i % 25):.2f}") for i, text in enumerate(TEXTS)]
+    stops("--data.regression", documents(tiny.write_table(tmp_path / "a.csv", rows)))
+
+
+def test_the_encoding_of_training_serves_a_new_file_that_is_not_unicode(configs, tmp_path):
+    rows = [(f"başarılı değil {text}", label) for text, label in tiny.documents()]
+    flags = "--data.path", tiny.write_table(tmp_path / "a.csv", rows, encoding="cp1254"), "--data.encoding=cp1254"
+    triptych("train", "-c", configs["documents"], *flags, "--trainer.max_steps=1", "--run_dir", run := tmp_path / "run")
+    for encoding in ("cp1254", "utf-8"):
+        new = tiny.write_table(tmp_path / "b.csv", rows[:3], encoding=encoding)
+        assert triptych("predict", run, new, "--json").objects[0]["row"]["text"] == rows[0][0]

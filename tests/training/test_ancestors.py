@@ -79,14 +79,15 @@ def test_data_that_was_all_trained_on_is_refused_unless_that_is_allowed(trained,
     assert triptych(*command, "--data.allow_seen", "true", "--json").objects[0]["splits"]["test"] == 6
 
 
-def test_new_notes_of_a_patient_who_was_trained_on_are_not_held_out(configs, tmp_path):
+@pytest.mark.parametrize(("column", "flags"), [("patient_id", []), ("bed", ["--data.group_column=bed"])])
+def test_new_notes_of_a_patient_who_was_trained_on_are_not_held_out(configs, tmp_path, column, flags):
     def table(name, rows):
         rows = [(i % 90, f"p{i % 90} {text}", label) for i, (text, label) in enumerate(rows)]
-        return tiny.write_table(tmp_path / name, rows, ["patient_id", "text", "label"])
+        return tiny.write_table(tmp_path / name, rows, [column, "text", "label"])
 
     rows, run = tiny.documents(180), tmp_path / "run"
     command = "train", "--config", configs["documents"], "--trainer.max_steps", 1, "--run_dir", run
-    triptych(*command, "--data.path", table("a.csv", rows[:90]))
+    triptych(*command, *flags, "--data.path", table("a.csv", rows[:90]))
     data = data_after(run, configs["documents"], f"--data.path={table('b.csv', rows[90:])}")
     held, seen = inputs(data, "validation", "test"), inputs(data_of(run), "train")
     assert held and not {text.split()[0] for text in held} & {text.split()[0] for text in seen}
@@ -121,8 +122,15 @@ def test_a_run_of_an_older_format_is_read_again_to_find_what_it_trained_on(versi
     data = data_after(folder / "documents", configs["documents"])
     assert not inputs(data, "validation", "test") & inputs(data_of(folder / "documents"), "train")
     (folder / "data" / "texts.csv").unlink()
-    command = "data", "--config", configs["documents"], "--model.pretrained", folder / "documents"
-    assert "--data.allow_seen true" in refusal(*command)
+    for origin in (folder / "documents", shutil.copytree(folder / "documents" / "model", tmp_path / "copy")):
+        assert "--data.allow_seen true" in refusal(
+            "data", "--config", configs["documents"], "--model.pretrained", origin
+        )
+
+
+def test_an_export_of_a_published_model_has_seen_nothing(published, configs, tmp_path):
+    triptych("export", published("bert"), tmp_path / "export")
+    assert data_after(tmp_path / "export", configs["documents"]).summary["seen_by_ancestors"] == 0
 
 
 def test_a_new_run_from_an_older_runs_config_takes_todays_rules(tmp_path, monkeypatch):

@@ -32,6 +32,7 @@ def test_a_fine_tuned_run_learns_resumes_and_predicts_without_its_origin(
 ):
     origin = shutil.copytree(published(ORIGINS[task]), tmp_path / "origin")
     command = ("train", "-c", configs[task], "--model.pretrained", origin, "--model.optimizer.pretrained_lr", 0.005)
+    command += ("--data.validation_fraction", 0.3)  # The loss of a handful of examples would be mostly noise.
     triptych(*command, *mishaps.FLAGS, "--run_dir", tmp_path / "whole")
     with monkeypatch.context() as patch:
         patch.setenv("MISHAP", mishaps.at(2, "sigterm")["MISHAP"])
@@ -105,6 +106,7 @@ def test_each_layer_learns_at_its_rate(configs, published, tmp_path):
     """Adam's first step moves a weight by the learning rate itself."""
     rates = {"lr": 0.01, "pretrained_lr": 0.004, "layer_decay": 0.5, "weight_decay": 0, "warmup": 0}
     flags = (*(f"--model.optimizer.{name}={value}" for name, value in rates.items()), "--trainer.max_steps=1")
+    flags += ("--model.probe_first=false",)  # Otherwise the start may be kept as the best model.
     tuned = fine_tune(configs["documents"], published("bert"), tmp_path, *flags).network.state_dict()
     original = load(published("bert")).network.state_dict()
     for name, rate in {

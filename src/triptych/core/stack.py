@@ -114,16 +114,16 @@ class Stack(nn.Module):
         memory_visibility: Visibility | None = None,
         cache: KeyValueCache | None = None,
         *,
-        outputs: int | None = None,
+        keep_first_tokens: int | None = None,
     ) -> Tensor:
         """Maps (batch, tokens, width) to the same shape. With a cache, `x` holds only the new tokens.
 
-        With `outputs`, only that many tokens are returned, and the last feed-forward layer skips the rest.
+        With `keep_first_tokens`, only that many tokens are returned, and the last feed-forward layer skips the rest.
         """
         x, new_tokens = self.dropout(x), x.shape[1]
         for number, block in enumerate(self.blocks, 1):
             is_last = number == len(self.blocks)
-            x = block(x, visibility, memory, memory_visibility, cache, outputs if is_last else None)
+            x = block(x, visibility, memory, memory_visibility, cache, keep_first_tokens if is_last else None)
         if cache is not None:
             cache.length += new_tokens
         return self.norm(x)

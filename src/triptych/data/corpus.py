@@ -84,7 +84,7 @@ def write_corpus(
     No example that `ancestors` records as trained on is held out.
     """
     options, ancestors = reader.options, ancestors or TrainedOn()
-    index = Index(marker, Groups(options.group_column or None), has_labels=target_type == pa.list_(pa.string()))
+    index = Index(marker, Groups(reader.group_column), has_labels=target_type == pa.list_(pa.string()))
     _write_examples(folder, reader, index, input_type, target_type)
     index.groups.settle(index.marks)
     labels, classes = index.labels()

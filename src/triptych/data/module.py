@@ -196,6 +196,8 @@ class DataModule(PlannedData, Generic[Options, Described]):
 
     def _prepare(self, folder: Path, reader: Reader[Options]) -> None:
         logger.info(f"Preparing {self.options.path}")
+        if self.inherited and (column := self.inherited.description.reading.get("group_column")):
+            reader.reading.settle("group_column", column)
         facts = self._write_corpus(folder, reader)
         corpus = Corpus.open(folder)
         description, details = self.describe(folder, reader, corpus, facts)

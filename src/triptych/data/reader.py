@@ -18,7 +18,7 @@ from triptych.data.files.kinds import WORKBOOKS, is_table, suffix_of
 from triptych.data.files.layout import SCRIPTS, SPLITS, data_entries, entries, folder_split, is_paperwork, walk
 from triptych.data.files.names import entity_of, is_shared_text, names_a_kind
 from triptych.data.files.reading import Reading
-from triptych.data.files.split_column import SplitColumn, find_split_column
+from triptych.data.files.split_column import SplitColumn, find_split_column, is_sure
 from triptych.data.files.table import HeaderHint, Row, Table, columns_meant, match_column, plain
 from triptych.data.files.text import cell_text
 from triptych.data.options import DataOptions, having_role
@@ -121,7 +121,7 @@ class Reader(ABC, Generic[Options]):
     files_read: ClassVar[str] = ""
     """A warning adds this sentence when some files are not read."""
     least_columns: ClassVar[int] = 1
-    """An example needs this many columns. In a table with no more, none is taken for a split column."""
+    """An example needs this many columns. In a table with no more, only a name such as `split` marks splits."""
     has_classes = True
     """It is true if a target that is a list names classes. It is settled once the first example is read."""
 
@@ -138,9 +138,14 @@ class Reader(ABC, Generic[Options]):
         )
         self.familiar_columns: dict[str, Any] = {}
         """Maps options to the columns of training. New data may use them, or have obvious ones of its own."""
+        for name in ("encoding", "group_column"):
+            if chosen := getattr(options, name):
+                self.reading.settle(name, chosen)
         self._used_files: set[str] = set()
         self._split_columns: dict[tuple[str, ...], SplitColumn | None] = {}
         """Caches each table's split column, keyed by the table's name and columns."""
+        self._marked: set[str] = set()
+        """The splits that a column marks in the tables that were read. A table may be opened and then passed over."""
         self._is_preparing = False
         """It is true if the examples are read for training, and not for scoring a trained model."""
         self._reads_marked_rows = False
@@ -187,13 +192,12 @@ class Reader(ABC, Generic[Options]):
         """Finds which held-out splits a column of the training tables marks, before any split is read."""
         examples = self._lookahead().examples("train")
         next(examples, None)
-        if any(self._split_columns.values()):
+        if self._marked:
             deque(examples, 0)  # A later shard may hold another split.
         return self._marked_splits()
 
     def _marked_splits(self) -> list[str]:
-        found = [column.splits for column in self._split_columns.values() if column]
-        return [split for split in SPLITS[1:] if any(split in splits for splits in found)]
+        return [split for split in SPLITS[1:] if split in self._marked]
 
     def table_rows(self, split: str, **roles: str) -> Iterator[tuple[str, list[str], Group]]:
         """Yields each table row's place, its text in the columns that `roles` name, and its group."""
@@ -211,7 +215,7 @@ class Reader(ABC, Generic[Options]):
         reader.source, reader.report.skip_bad = self.source, True
         reader.reading.settled |= self.reading.settled
         reader._split_columns, reader._is_preparing = self._split_columns, self._is_preparing
-        reader._reads_marked_rows = self._reads_marked_rows
+        reader._marked, reader._reads_marked_rows = self._marked, self._reads_marked_rows
         return reader
 
     def _drawn(self, split: str, examples: Callable[[Self, str], Iterator[Example]]) -> Iterator[Example]:
@@ -278,19 +282,24 @@ class Reader(ABC, Generic[Options]):
         if options.split_column is False or (options.rules == 2 and self._is_preparing):
             return None
         if key not in self._split_columns:
-            chosen = (getattr(options, name) for name in having_role(options, "table") if name.endswith("_column"))
-            named = [name for choice in (*chosen, *self.familiar_columns.values()) for name in column_names(choice)]
-            taken = {column for name in named for column in columns_meant(name, table.columns)}
-            taken.update(obvious_columns(table, LABEL))
-            has_spare_columns = len(table.columns) > self.least_columns
-            free = [name for name in table.columns if name not in taken] if has_spare_columns else []
-            self._split_columns[key] = find_split_column(table, str(options.split_column or ""), free)
+            self._split_columns[key] = self._find_split_column(table)
         return self._split_columns[key]
+
+    def _find_split_column(self, table: Table) -> SplitColumn | None:
+        options = self.options
+        chosen = (getattr(options, name) for name in having_role(options, "table") if name.endswith("_column"))
+        named = [name for choice in (*chosen, *self.familiar_columns.values()) for name in column_names(choice)]
+        taken = {column for name in named for column in columns_meant(name, table.columns)}
+        taken.update(obvious_columns(table, LABEL))
+        has_spare_columns = len(table.columns) > self.least_columns
+        free = [name for name in table.columns if name not in taken and (has_spare_columns or is_sure(name))]
+        return find_split_column(table, str(options.split_column or ""), free)
 
     def _rows(self, table: Table, split: str, **roles: Sequence[str]) -> Iterator[tuple[Row, Group]]:
         """Yields the usable rows, each with its group. `roles` names the columns that the caller reads."""
         marks = self._split_columns.get((table.name, *table.columns))
         named = {role: list(names) for role, names in roles.items()} | {"split": list(marks.names) if marks else []}
+        self._marked.update(marks.splits if marks else ())
         chosen = self._chosen_group(table, split)
         guessed = [] if self.options.group_column is not None else _likely_groups(table, named)
         self.report.found(table.kind if table.has_header else f"{table.kind} without a header")
@@ -306,11 +315,16 @@ class Reader(ABC, Generic[Options]):
 
     def _chosen_group(self, table: Table, split: str) -> list[str]:
         """Finds data.group_column in a table. Only the tables that splits are carved from must have it."""
-        if not isinstance(name := self.options.group_column, str) or not name:
+        if self.options.group_column is False or not (name := self.group_column):
             return []
-        if self._is_preparing and split == "train":
+        if self.options.group_column and self._is_preparing and split == "train":
             return [match_column(name, table.columns, table.name, "--data.group_column")]
         return columns_meant(name, table.columns)[:1]
+
+    @property
+    def group_column(self) -> str | None:
+        """Gives the one that the user has named, for this run or for the model that it starts from."""
+        return self.options.group_column or self.reading.settled.get("group_column")  # type: ignore[return-value]
 
     def _require_no_groups(self) -> None:
         if not self._is_preparing:

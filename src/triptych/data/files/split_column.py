@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -29,8 +29,16 @@ class SplitColumn:
     """A row goes to this split if its cell is blank, or it has no flag set."""
     splits: frozenset[str] = frozenset()
     """These splits have at least one row."""
+    locate: Callable[[Mapping[str, Any]], str | None] | None = None
+    """Finds a row's split where no column marks it, as from the folder of the image that it names."""
+
+    def counted_in(self, table: Table) -> "SplitColumn":
+        splits = {self.split_of(row.cells) for row in table.rows() if not row.problem and not row.is_blank}
+        return replace(self, splits=frozenset(filter(None, splits)))
 
     def split_of(self, cells: Mapping[str, Any]) -> str | None:
+        if self.locate:
+            return self.locate(cells) or self.unmarked
         values = [(cell_text(cells.get(name)), flag) for name, flag in self.names.items()]
         found = {flag or split_of_value(text) for text, flag in values if (text.lower() in _TRUE if flag else text)}
         return self.unmarked if not found else found.pop() if len(found) == 1 else None
@@ -59,7 +67,7 @@ def find_split_column(table: Table, chosen: str, free: Collection[str]) -> Split
     else:
         candidates = [name for name in free if _may_mark(name, sample)]
     if not candidates:
-        return None
+        return _nested(table, free, sample)
     values = _values(table, candidates)
     flags = {name: split for name in candidates if (split := _flag_for(name)) and values[name].keys() <= _FLAG_VALUES}
     named = [name for name in candidates if name not in flags and _names_splits(name, values[name], bool(chosen))]
@@ -79,12 +87,30 @@ def find_split_column(table: Table, chosen: str, free: Collection[str]) -> Split
         found = SplitColumn(flags, next(split for split in ("train", "test", None) if split not in flags.values()))
     else:
         return None
-    splits = {found.split_of(row.cells) for row in table.rows() if not row.problem and not row.is_blank}
-    return replace(found, splits=frozenset(filter(None, splits)))
+    return found.counted_in(table)
+
+
+def _nested(table: Table, free: Collection[str], sample: list[dict[str, Any]]) -> SplitColumn | None:
+    """Finds the marks of records such as `{"text": ..., "meta": {"split": "test"}}`."""
+    records = ((name, cells[name]) for cells in sample[:1] for name in free if isinstance(cells.get(name), dict))
+    keys = ((name, key) for name, record in records for key in record if is_sure(key))
+    if not (found := next(keys, None)):
+        return None
+
+    def locate(cells: Mapping[str, Any]) -> str | None:
+        record = cells.get(found[0])
+        return split_of_value(cell_text(record.get(found[1]))) if isinstance(record, dict) else None
+
+    return SplitColumn({}, "train", locate=locate).counted_in(table)
+
+
+def is_sure(name: str) -> bool:
+    """Tells whether a column's name alone says that it is about splits."""
+    return "".join(words(name)) in _SURE_NAMES
 
 
 def _may_mark(name: str, sample: list[dict[str, Any]]) -> bool:
-    if _flag_for(name) or "".join(words(name)) in _SURE_NAMES or _LIKELY_NAMES & set(words(name)[-1:]):
+    if _flag_for(name) or is_sure(name) or _LIKELY_NAMES & set(words(name)[-1:]):
         return True
     # The first row may be a header that was not recognised.
     cells = [cells.get(name) for cells in sample[1:]]
@@ -128,7 +154,7 @@ def _require_settled(
     if len(named) + bool(flags) > 1:
         raise refuse(f"{listing([*named, *flags])} could each mark the splits")
     for name, counts in values.items():
-        if not named and not flags and "".join(words(name)) in _SURE_NAMES and 1 < len(counts) <= 3:
+        if not named and not flags and is_sure(name) and 1 < len(counts) <= 3:
             raise refuse(f"{name!r} may mark splits, but holds {listing(counts)} and not train, validation or test")
     for name in flags:
         marked = sum(count for value, count in values[name].items() if value in _TRUE)

@@ -121,6 +121,8 @@ def _detect(path: Path, reading: Reading) -> str:
     names = [name for name, rank in _ENCODINGS.items() if rank < 2 or b"\0" in sample]
     fits = charset_normalizer.from_bytes(sample, cp_isolation=names, threshold=_GIBBERISH, preemptive_behaviour=False)
     found = min(fits, key=lambda fit: (_ENCODINGS[fit.encoding], fit.chaos), default=None)
+    if (trained := reading.settled.get("encoding")) and (found is None or found.encoding == "cp1252"):
+        return trained  # A file that is not Unicode is in the encoding that was named for training.
     unknown = (
         f"{path} does not look like text in UTF-8, UTF-16 or Windows-1252: name its encoding with --data.encoding."
     )

@@ -70,7 +70,9 @@ def is_quantity(counts: Counter[str], column: str) -> bool | None:
     is_named = _NAMES_A_CLASS.search(column.lower()) or any(re.match(r"0\d", text) for text in numbers)
     if is_numbering or (is_named and not are_different):
         return False
-    if is_many and not is_named and (are_different or places <= len(values) + fractions // 20):
+    # Ratings fill a scale of small numbers. Large ones that fill a scale and recur may be codes.
+    fills_a_scale = places <= len(values) + fractions // 20 and not (fractions and values[0] > _MOST_CODES)
+    if is_many and not is_named and (are_different or fills_a_scale):
         return True
     # Class codes are scattered and repeat. Shares and ratings are small, and listed prices end in the same cents.
     are_scattered = (

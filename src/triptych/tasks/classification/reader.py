@@ -12,10 +12,11 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from triptych.data.files import columns
-from triptych.data.files.formats import has_fasttext_lines
+from triptych.data.files.formats import has_fasttext_lines, open_table
 from triptych.data.files.kinds import is_table, refuse_unsupported
 from triptych.data.files.layout import data_entries, dot_folders, folder_split, require_shards, walk, without_companions
-from triptych.data.files.names import groups_in_path
+from triptych.data.files.names import groups_in_path, is_known_entity
+from triptych.data.files.split_column import find_split_column
 from triptych.data.files.table import Row, Table, plain
 from triptych.data.files.text import cell_text
 from triptych.data.options import having_role
@@ -154,9 +155,25 @@ class ClassificationReader(LabelledTables[Options]):
         reader = self._lookahead()
         try:
             table = reader._open(file, self.header_hint, split)
-            return bool(reader._named_labels(table) and reader._input_columns(table))
+            if reader._named_labels(table):
+                return bool(reader._input_columns(table))
         except InputError:
             return False
+        if split == "train" and self._is_preparing and not self.reading.is_former:
+            self._require_nothing_to_follow(open_table(file, self.header_hint, reader.reading))
+        return False
+
+    def _require_nothing_to_follow(self, table: Table) -> None:
+        """A table beside class folders may hold the splits or the patients, which the folders do not show."""
+        marks = None if self.options.split_column is False else find_split_column(table, "", table.columns)
+        found = {"split": list(marks.names) if marks else []}
+        found["group"] = list(filter(is_known_entity, table.columns)) if self.options.group_column is None else []
+        for role, names in found.items():
+            require(
+                not names,
+                f"{table.name} has the {role} column {listing(names)}, and no labels. To follow it, add a column named "
+                f"label. To read the class folders alone, set --data.{role}_column false.",
+            )
 
     def _from_table(self, table: Table, inputs: list[str], names: list[str], split: str) -> Iterator[Example]:
         class_names = table.class_names.get(names[0]) if len(names) == 1 else None

@@ -11,6 +11,7 @@ from triptych.tasks.classification.classes import Classes, label_key
 from triptych.tasks.classification.reader import ClassificationReader
 
 _IMBALANCE = 5
+_MARKS = (-9999, -999, -99, -9, 99, 999, 9999, 99999)
 _FAR_OUT = 20
 """A target this many interquartile ranges from the median is warned of."""
 
@@ -48,6 +49,11 @@ def _describe_quantity(name: str, reader: ClassificationReader[Any], corpus: Cor
     farthest = f"{corpus.take('place', [row])[0]}: its target of {every[row]:g} is"
     if len(every) > 10 and every.min() >= 0 and median > 0 and np.isclose(2 * every[row], every.sum()):
         reader.reading.unsettled(f"{farthest} the sum of all the others. Remove that row of totals.")
+    elif not reader.options.regression and (mark := _mark_of_no_value(every)) is not None:
+        reader.reading.unsettled(
+            f"{path}: the target {mark:g} lies far from all the others, and may mean that there is none. To leave "
+            f"those rows out, set --data.exclude_classes={mark:g}, spelt as there, or else --data.regression true."
+        )
     elif abs(every[row] - median) > _FAR_OUT * (upper - lower) > 0:
         reader.report.warn(f"{farthest} far from the median of {median:g}, and will rule the squared error.")
     low, high, mean, deviation = (float(measure(values)) for measure in (np.min, np.max, np.mean, np.std))
@@ -56,3 +62,12 @@ def _describe_quantity(name: str, reader: ClassificationReader[Any], corpus: Cor
     target = {"name": name, "mean": mean, "deviation": deviation, "lowest": low, "highest": high}
     notation = reader.labels.decimal, reader.labels.unit
     return Classes([name], [len(values)], len(values), False, (mean, deviation), *notation), {"target": target}
+
+
+def _mark_of_no_value(values: np.ndarray) -> float | None:
+    """Finds a value such as -999 that recurs, and is farther from the others than those are from each other."""
+    for mark in _MARKS:
+        others = values[values != mark]
+        if 0 < len(others) < len(values) - 1 and np.abs(others - mark).min() > np.ptp(others):
+            return mark
+    return None

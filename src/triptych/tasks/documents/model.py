@@ -149,7 +149,7 @@ class DocumentClassifier(nn.Module):
         if self.embedding_offset is not None:
             x = x + self.embedding_offset
         visibility = Visibility(key_mask=real, global_tokens=self._global_tokens)
-        x = self.encoder(x, visibility, outputs=1 if self.has_cls else None)
+        x = self.encoder(x, visibility, keep_first_tokens=1 if self.has_cls else None)
         if self.has_cls:
             return x[:, 0]
         if self.template.unpooled:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from triptych.data.files import columns
-from triptych.data.files.layout import entries, folder_split, split_named
+from triptych.data.files.layout import entries, folder_split, split_named, split_of_value
 from triptych.data.files.table import Table
 from triptych.data.files.text import cell_text
 from triptych.errors import InputError
@@ -80,6 +80,12 @@ class ImageCells:
         *folders, name = Path(written).parts or [""]
         files = self._files.get(name, [])
         return [file for file in files if not folders or [*file.parent.parts[-len(folders) :]] == folders]
+
+    def folder_split(self, cell: Any) -> str | None:
+        """Names the split whose folder, below the table's, holds the cell's image."""
+        if not isinstance(image := self.image(cell), Path) or not image.is_relative_to(self.table.folder):
+            return None
+        return next(filter(None, map(split_of_value, image.relative_to(self.table.folder).parts[:-1])), None)
 
     def _split_of(self, file: Path) -> str:
         folders = file.relative_to(self.table.folder).parts[:-1]

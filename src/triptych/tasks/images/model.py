@@ -197,7 +197,7 @@ class VisionTransformer(nn.Module):
         """Takes normalised (batch, channels, size, size) images, and gives (batch, width) features."""
         visibility = self.embedding.visibility
         is_cls_alone = self.has_cls and not self._has_both
-        x = self.encoder(self.embedding(images), visibility, outputs=1 if is_cls_alone else None)
+        x = self.encoder(self.embedding(images), visibility, keep_first_tokens=1 if is_cls_alone else None)
         if is_cls_alone:
             return x[:, 0]
         patches = x[:, visibility.global_tokens :]

@@ -17,6 +17,8 @@ from PIL import Image
 from triptych._support.places import cache_root
 from triptych.data.cache import cache_key
 from triptych.data.files import columns
+from triptych.data.files.layout import entries, split_of_value
+from triptych.data.files.split_column import SplitColumn
 from triptych.data.files.table import HeaderHint, Row, Table, match_column, plain
 from triptych.data.reader import Example, Stored
 from triptych.data.shards import Shards
@@ -215,6 +217,19 @@ class ImageReader(ClassificationReader[ImageOptions]):
         if (chosen := self._chosen("image_column", table)) is None:
             return [self._cells(table).column("--data.image_column")]
         return [match_column(str(chosen), table.columns, table.name, "--data.image_column")]
+
+    def _find_split_column(self, table: Table) -> SplitColumn | None:
+        """One table may list the images of both `train/` and `test/`."""
+        if (found := super()._find_split_column(table)) or not Path(table.name).is_file():
+            return found
+        folders = {split_of_value(entry.name) for entry in entries(table.folder) if entry.is_dir()}
+        if "train" not in folders or not folders - {None, *self.source.parts}:
+            return None
+        try:
+            (column,), cells = self._input_columns(table), ImageCells(table)
+        except InputError:  # Reading the table says what is wrong.
+            return None
+        return SplitColumn({}, "train", locate=lambda row: cells.folder_split(row.get(column))).counted_in(table)
 
     def _shaped(self, table: Table) -> Table:
         return with_pictures(table, self.options.label_column, self.reading)

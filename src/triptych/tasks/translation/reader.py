@@ -41,7 +41,6 @@ def _fetched(split: str, side: str) -> Path:
 
 
 class TranslationReader(Reader[TranslationOptions]):
-    least_columns = 2
     files_read = "A table is read or, without one, the source's and the target's files."
 
     def __init__(self, options: TranslationOptions) -> None:
