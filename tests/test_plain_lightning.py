@@ -21,6 +21,7 @@ from triptych.core import CoreConfig
 from triptych.tasks.documents import DocumentModule
 from triptych.tasks.documents.model import DocumentClassifier
 from triptych.tasks.images import ImageData, ImageModule, ImageTaskConfig
+from triptych.training.fitting import fit
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 QUIET = {"enable_checkpointing": False, "logger": False, "enable_progress_bar": False, "enable_model_summary": False}
@@ -249,3 +250,15 @@ def test_a_module_and_its_data_are_built_from_their_arguments(tmp_path):
     module = ImageModule(ImageTaskConfig(core=CoreConfig(width=32, heads=2, layers=1), patch_size=4), data)
     (own := trainer(max_epochs=8)).fit(module, data)
     assert own.test(module, data, verbose=False)[0]["test/accuracy"] == 1
+
+
+def test_fit_needs_no_folder_and_reaches_what_a_run_does(configs, tmp_path, monkeypatch):
+    module, data = triptych.build(configs["documents"])
+    (empty := tmp_path / "empty").mkdir()
+    monkeypatch.chdir(empty)
+    fitted = fit(module, data, trainer(max_epochs=1, gradient_clip_val=1.0))
+    assert not any(empty.iterdir())
+    expected = triptych.train(configs["documents"], {"trainer.max_epochs": 1}, tmp_path / "run")["metrics"]
+    assert fitted.callback_metrics["validation/loss"].item() == pytest.approx(expected["validation/loss"], rel=1e-5)
+    monkeypatch.setattr(type(data), "default_epochs", 2)
+    assert fit(module, data).current_epoch == 2 and not any(empty.iterdir())

@@ -71,7 +71,7 @@ def _fail(run: "Run", error: BaseException) -> NoReturn:
     """Says once why the run has ended, and ends every rank."""
     from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 
-    from triptych.runs.callbacks import DivergedError
+    from triptych.training.divergence import DivergedError
     from triptych.training.ranks import AgreedError
 
     if isinstance(error, DivergedError) and (folder := _study_folder(run)):

@@ -42,7 +42,7 @@ def load_predictor(
     try:
         predictor = _load_predictor(path, device, task, trust_code)
     except DamagedModelError as error:
-        if RunFolder(Path(path)).best_checkpoint.is_file():
+        if RunFolder(Path(path).expanduser()).best_checkpoint.is_file():
             raise DamagedModelError(f"{error} `triptych train --resume {path}` restores it.") from error
         raise
     # The name leaves out the rest of the path, since a page that shows it may be published.

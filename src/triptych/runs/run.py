@@ -2,7 +2,6 @@
 
 import io
 import logging
-import math
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -17,7 +16,6 @@ from PIL import Image
 from triptych._support.ownership import write_own
 from triptych._support.places import provenance
 from triptych._support.plugins import Plugin
-from triptych._support.private_api import add_callbacks, set_max_epochs
 from triptych._support.seeds import LIGHTNING_SEED
 from triptych._support.terminal import printable
 from triptych.data.summary import log_short_summary
@@ -26,7 +24,7 @@ from triptych.evaluation.scorer import LOSS, Evaluation, Metric, Sample
 from triptych.models.predictor import Predictor
 from triptych.registry import code_in
 from triptych.runs import checks
-from triptych.runs.callbacks import AttentionPanels, Divergence, HeadScores, Monitor, Progress
+from triptych.runs.callbacks import AttentionPanels, HeadScores, Monitor, Progress
 from triptych.runs.checkpoints import Checkpoints
 from triptych.runs.config import Config
 from triptych.runs.continuation import BUDGET, Start, begin_in
@@ -36,7 +34,7 @@ from triptych.runs.shared_start import shared_start
 from triptych.runs.trainer import budget_seconds, build_trainer
 from triptych.runs.unused import check_used
 from triptych.storage.run_folder import RunFolder
-from triptych.training.acceleration import ReuseMemory
+from triptych.training.fitting import fit, suit_to_data
 from triptych.training.ranks import StopRequest, handling_stop_signals, join_ranks, on_rank_zero
 
 logger = logging.getLogger(__name__)
@@ -69,9 +67,7 @@ class Run:
         if self.trainer.max_epochs is None and self.trainer.max_steps == -1:
             # It goes into the settings too, so that the run keeps this length whatever a later version would choose.
             self.config.settings["trainer"]["max_epochs"] = self.data.default_epochs
-            set_max_epochs(self.trainer, self.data.default_epochs)
-        if not self.data.has_validation:
-            self.trainer.limit_val_batches = 0
+        suit_to_data(self.trainer, self.data)
         with torch.device("meta"):
             self.module = self.config.build_module(self.data)
         checks.check_plugins(self.module)
@@ -137,14 +133,10 @@ class Run:
         monitor = Monitor(settings["log_every_n_steps"] or 1, self.data.unit)
         shows = trainer.is_global_zero and settings["enable_progress_bar"] is not False
         progress = [Progress(monitor, checkpoints)] if shows else []
-        panels, allocator = AttentionPanels(self.config.panels, folder), [ReuseMemory()] if device.type == "cpu" else []
+        panels = AttentionPanels(self.config.panels, folder)
         heads = [HeadScores()] if self.config.panels.head_scores else []
-        add_callbacks(trainer, [Divergence(), panels, *heads, monitor, *progress, *allocator, checkpoints])
         has_code = bool(code_in(self.config.settings))
         module.step_log.reaches_loggers, module.step_log.has_listeners = False, has_code or bool(settings["callbacks"])
-        module.start.is_validated &= not start.step
-        if module.start.is_validated:  # Lightning's sanity check is a validation before the first step.
-            trainer.num_sanity_val_steps = math.inf
         if not start.step:
             module.network.load_state_dict(shared_start(self.config, module), strict=False)
         findings = on_rank_zero(trainer, lambda: checks.check_before_training(trainer, module, self.data, folder))
@@ -165,7 +157,7 @@ class Run:
         exit_code, is_preempted = 1, False
         try:
             resumed = folder.last_checkpoint if start.step else None
-            trainer.fit(module, datamodule=self.data, ckpt_path=resumed, weights_only=True)
+            fit(module, self.data, trainer, [panels, *heads, monitor, *progress, checkpoints], resumed)
             training = self._training_facts(monitor, checkpoints) | {"panel_seconds": round(panels.seconds, 2)}
             trainer.strategy.barrier()
             # The saved model is what is tested: the best checkpoint's weights, as a user will load them.

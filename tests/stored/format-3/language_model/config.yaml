@@ -1,0 +1,182 @@
+# The complete config of a Triptych run. Training from it repeats the run in a new folder.
+task: language_model
+task_sha256: null
+seed_everything: 0
+model:
+  core:
+    width: 8
+    heads: 2
+    layers: 1
+    mixer: softmax
+    mixer_args: {}
+    mixer_sha256: null
+    attention_width: null
+    feedforward: 16
+    positions: sinusoidal
+    rotary_base: null
+    rotary_scaling: yarn
+    yarn_factor: null
+    yarn_length: null
+    key_value_heads: null
+    qk_norm: false
+    window: null
+    attention_sinks: false
+    score_cap: null
+    short_convolution: null
+    gated_output: false
+    attention:
+      source: null
+      args: {}
+      sha256: null
+      layers: null
+      kinds: null
+      allow_leak: false
+    feedforward_layer:
+      source: null
+      args: {}
+      sha256: null
+      layers: null
+    norm: layer
+    norm_epsilon: null
+    norm_bias: true
+    first_norm: true
+    norm_placement: pre
+    activation: gelu
+    layer_scale: null
+    bias: true
+    qkv_bias: false
+    dropout: 0.0
+    attention_dropout: 0.0
+    stochastic_depth: 0.0
+    backend: auto
+  network:
+    source: null
+    args: {}
+    sha256: null
+  scale_embeddings: true
+  embedding_norm: false
+  tie_embeddings: true
+  optimizer:
+    source: null
+    args: {}
+    sha256: null
+    name: adamw
+    muon_lr: null
+    lr: 0.01
+    pretrained_lr: null
+    layer_decay: 1.0
+    weight_decay: 0.05
+    betas:
+    - 0.9
+    - 0.98
+    epsilon: 1.0e-08
+    schedule: cosine
+    decay: 0.3
+    warmup: 0.05
+    average_decay: null
+  activation_checkpointing: false
+  compile: false
+  tf32: false
+  fsdp_reduce_once: true
+  start_like: null
+  split_batches: null
+  loss:
+    source: null
+    args: {}
+    sha256: null
+  pretrained: null
+  frozen_layers: null
+  lora:
+    rank: null
+    alpha: null
+    dropout: 0.0
+    targets: null
+  label_smoothing: 0.0
+  test_longer: null
+data:
+  path: data/counting.txt
+  subset: null
+  test_split: null
+  encoding: null
+  quoting: null
+  sheet: null
+  detect_layout: true
+  rules: 3
+  skip_bad: false
+  group_column: null
+  split_column: null
+  allow_seen: false
+  validation_fraction: 0.1
+  test_fraction: 0.1
+  max_held_out: 5000
+  max_train: null
+  max_test: null
+  split_seed: 0
+  num_workers: null
+  tokens: subwords
+  vocabulary_size: null
+  lowercase: false
+  max_length: 24
+  text_column: null
+  header: null
+  rows_are_lines: null
+  batch_tokens: 240
+  shift_windows: false
+checkpoint:
+  monitor: null
+  patience: null
+  every_minutes: 10.0
+wandb:
+  mode: disabled
+  project: null
+  entity: null
+  name: null
+  group: null
+  tags: []
+  samples: true
+  log_model: false
+panels:
+  examples: 0
+  head_scores: false
+trainer:
+  accelerator: cpu
+  strategy: auto
+  devices: auto
+  num_nodes: 1
+  precision: 32-true
+  logger: null
+  callbacks: null
+  fast_dev_run: false
+  max_epochs: 3
+  min_epochs: null
+  max_steps: -1
+  min_steps: null
+  max_time: null
+  overfit_batches: 0.0
+  check_val_every_n_epoch: 1
+  num_sanity_val_steps: 0
+  log_every_n_steps: 1
+  enable_checkpointing: null
+  enable_progress_bar: null
+  enable_model_summary: false
+  accumulate_grad_batches: 1
+  gradient_clip_val: 1.0
+  gradient_clip_algorithm: null
+  deterministic: null
+  benchmark: null
+  inference_mode: true
+  use_distributed_sampler: false
+  profiler: null
+  detect_anomaly: false
+  barebones: false
+  plugins: null
+  sync_batchnorm: false
+  reload_dataloaders_every_n_epochs: 0
+  default_root_dir: null
+  enable_autolog_hparams: true
+  model_registry: null
+  limit_train_batches: null
+  limit_val_batches: null
+  limit_test_batches: null
+  limit_predict_batches: null
+  val_check_interval: null
