@@ -54,6 +54,7 @@ def test_a_flag_is_followed(tmp_path, column, no, yes, split):
         ("split", [0, 1, 2], "may mark splits"),
         ("train_test", [0, 0, 1], "may mark splits"),
         ("split", ["train", "unsup", "test"], "line 242.*names no single split"),
+        ("subset", ["entraînement", "entraînement", "test"], "line 2.*names no single split"),
         ("is_valid", [True, False, False], "true for most rows"),
     ],
 )

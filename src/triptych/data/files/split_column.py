@@ -18,7 +18,7 @@ _LIKELY_NAMES = _SURE_NAMES | {"set", "subset", "usage", "dataset", "phase", "fo
 _FLAG_FILLER = {"is", "in", "for", "use", "used", "as", "flag"}
 _TRUE, _FALSE = {"true", "yes", "y", "t", "1", "1.0", "x"}, {"false", "no", "n", "f", "0", "0.0", ""}
 _FLAG_VALUES = _TRUE | _FALSE
-_MOST_VALUES = 50
+_MOST_VALUES, _MOST_SPLITS = 50, 4
 
 
 @dataclass(frozen=True)
@@ -141,7 +141,7 @@ def _names_splits(name: str, values: Counter[str], is_chosen: bool) -> bool:
     if is_chosen or _SURE_NAMES & set(words(name)):
         return any(splits)
     if _LIKELY_NAMES & set(words(name)[-1:]):
-        return "train" in splits or (any(splits) and all(map(split_of_value, filter(None, values))))
+        return "train" in splits or (any(splits) and len(values) <= _MOST_SPLITS)
     return "train" in splits and all(splits)
 
 
