@@ -37,6 +37,7 @@ _AUTOCAST = {"fp16": torch.float16, "bf16": torch.bfloat16}
 _GRID, _TOKENS, _MEMORY = (14, 15), 211, 37
 """Long enough for a window to be tiled, and no multiple of a kernel's block."""
 _DECODED = 3
+_MOST_DRAWS, _MOST_MOVED = 8, 2e-2
 _LAYOUTS = ("padded", "image", "causal", "cross")
 
 
@@ -50,13 +51,8 @@ def compare(setup: Setup, settings: dict[str, Any]) -> str:
     errors: dict[str, dict[str, float]] = {name: {} for name in (("fp32", "bf16") if setup.is_rehearsal else _LIMITS)}
     for layout in _LAYOUTS:
         kind = {"decoder": layout == "causal", "cross": layout == "cross"}
-        reference, stack = Stack(replace(config, backend="explicit"), **kind), Stack(config, **kind)
-        with torch.no_grad():  # So that no zero bias or unit gain hides a fault.
-            for weight in reference.parameters():
-                weight.add_(0.05 * torch.randn_like(weight))
+        stack, (reference, inputs, expected) = Stack(config, **kind), _well_conditioned_case(config, kind, layout)
         stack.load_state_dict(reference.state_dict())
-        inputs = [torch.randn(3, tokens, config.width) for tokens in (_TOKENS, _MEMORY, _TOKENS)]
-        expected = _results(reference, layout, inputs, "cpu", "fp32")
         for precision, found in errors.items():
             results = _results(copy.deepcopy(stack), layout, inputs, setup.device, precision)
             found |= {f"{layout}, {name}": error for name, error in _errors(results, expected).items()}
@@ -70,6 +66,27 @@ def compare(setup: Setup, settings: dict[str, Any]) -> str:
     if has_failed:
         raise Failed("; ".join(verdicts))
     return "; ".join(verdicts)
+
+
+def _well_conditioned_case(
+    config: CoreConfig, kind: dict[str, bool], layout: str
+) -> tuple[Stack, list[Tensor], dict[str, Tensor]]:
+    """Draws a reference, its inputs and its results, such that rounding the case to bf16 hardly moves those results.
+
+    In some draws it does, as where a norm follows an output near zero, and then no kernel could match them.
+    """
+    for _ in range(_MOST_DRAWS):
+        reference = Stack(replace(config, backend="explicit"), **kind)
+        with torch.no_grad():  # So that no zero bias or unit gain hides a fault.
+            for weight in reference.parameters():
+                weight.add_(0.05 * torch.randn_like(weight))
+        inputs = [torch.randn(3, tokens, config.width) for tokens in (_TOKENS, _MEMORY, _TOKENS)]
+        rounded = copy.deepcopy(reference).bfloat16().float()
+        moved = _results(rounded, layout, [part.bfloat16().float() for part in inputs], "cpu", "fp32")
+        expected = _results(reference, layout, inputs, "cpu", "fp32")
+        if max(_errors(moved, expected).values()) < _MOST_MOVED:
+            break
+    return reference, inputs, expected
 
 
 def _results(stack: Stack, layout: str, inputs: list[Tensor], device: str, precision: str) -> dict[str, Tensor]:
