@@ -174,6 +174,7 @@ def test_beam_search_scores_are_those_of_a_whole_pass(configs, tmp_path, name):
 
 
 def test_the_mixer_in_the_docs_passes_the_checker(tmp_path):
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "mixers.md").read_text(encoding="utf-8"), re.DOTALL)
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "mixers.md").read_text(encoding="utf-8"), re.DOTALL)
+    (code,) = [block for block in blocks if "class MyMixer" in block]
     (tmp_path / "mine.py").write_text(code, encoding="utf-8")
     assert check_attention(f"{tmp_path / 'mine.py'}:MyMixer", length=32) is None
