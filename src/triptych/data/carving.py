@@ -10,7 +10,7 @@ from scipy import sparse
 from triptych.data.files.layout import SPLITS
 from triptych.data.reader import Reader
 from triptych.data.splits import by_unit, carve, draw, in_drawing_order
-from triptych.errors import listing, require
+from triptych.errors import InputError, listing, require
 
 TRAIN, VALIDATION, TEST = range(len(SPLITS))
 UNUSED = -1
@@ -67,7 +67,8 @@ def carve_missing(assigned: np.ndarray, rows: Rows, reader: Reader[Any]) -> list
         if is_seen.any():
             wanted = np.minimum(wanted, np.ceil(share_of_free * rows.labels[left[is_free[left]]].sum(0)))
         chosen = carve(units[left], rows.labels[left], wanted, is_free[left])
-        require(chosen.any(), _why_no_split(SPLITS[split], among, int(is_seen[among].sum()), rows, reader))
+        if not chosen.any():
+            raise InputError(_why_no_split(SPLITS[split], among, int(is_seen[among].sum()), rows, reader))
         assigned[left[chosen]] = split
 
     trained = min(len(pool), options.max_train or len(pool))

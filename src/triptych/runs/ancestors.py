@@ -12,7 +12,7 @@ from triptych.storage.run_folder import RunFolder
 
 
 def recovered_record(name: str, task: str, parse: Parse) -> Path | None:
-    """Reads the data of the run `name` again, and that of its ancestors. None if `name` is not a run."""
+    """Reads the data of the run `name` again, and that of its ancestors. None for a published model."""
     try:
         files = _records(name, task, parse)
     except InputError as error:

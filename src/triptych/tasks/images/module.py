@@ -12,7 +12,7 @@ from triptych.data.loader import Batch
 from triptych.tasks.classification.config import PLAIN_SETTINGS
 from triptych.tasks.classification.losses import binary_cross_entropy, cross_entropy, squared_error
 from triptych.tasks.classification.metrics import MacroF1, quietly
-from triptych.tasks.classification.scores import TOP_K, TOP_K_ACCURACY
+from triptych.tasks.classification.scores import TOP_K, TOP_K_ACCURACY, has_top_k
 from triptych.tasks.images.config import ImageTaskConfig
 from triptych.tasks.images.model import ImageDescription, ImageEmbedding, VisionTransformer
 from triptych.tasks.images.start import ImageStart
@@ -52,7 +52,7 @@ class ImageModule(TaskModule[ImageTaskConfig, ImageDescription]):
             "accuracy": MulticlassAccuracy(count, average="micro"),
             "macro_f1": MacroF1(count),
         }
-        if count > TOP_K:
+        if has_top_k(classes):
             metrics[TOP_K_ACCURACY] = MulticlassAccuracy(count, top_k=TOP_K, average="micro")
         return metrics
 
