@@ -73,6 +73,13 @@ def test_batches_are_fresh_and_the_same_on_any_number_of_devices(configs):
         assert whole["units"] == (whole["targets"] != NO_ANSWER).sum()
 
 
+@pytest.mark.parametrize("row", [0, 5, 2**32, 2**61 + 3])
+def test_a_row_is_the_seed_of_its_example(configs, row):
+    data = task_from(configs["probes"]).data
+    expected = data.description.probe.draw(np.random.default_rng([0, row]), data.plan.length_at(row))
+    assert data.collate(np.array([row]))["inputs"].tolist() == [expected.tolist()]
+
+
 def test_scores_are_those_of_the_predictions_at_each_length(trained):
     run, right = trained("probes"), {}
     model, data = api.load(run), task_from(run / "config.yaml").data

@@ -109,6 +109,8 @@ class ProbeData(DataModule[ProbeOptions, ProbeDescription]):
 
     def collate(self, rows: np.ndarray) -> Batch:
         probe, length = self.description.probe, self.plan.length_at(rows[0])
-        inputs = np.stack([probe.draw(np.random.default_rng([0, row]), length) for row in rows.tolist()])
-        targets = np.stack(list(map(probe.answers, inputs)))
+        # These are the words that numpy would make of [0, row], one row at a time.
+        seeds = np.stack([np.zeros_like(rows), rows % 2**32, rows // 2**32], axis=1).astype(np.uint32)
+        inputs = np.array([probe.draw(np.random.default_rng(seed), length) for seed in seeds])
+        targets = np.array(list(map(probe.answers, inputs)))
         return {"inputs": torch.from_numpy(inputs), "targets": torch.from_numpy(targets)}

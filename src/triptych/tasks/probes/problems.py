@@ -90,10 +90,14 @@ class Recall(Probe):
         return [f"{kind}{number}" for kind in "vk" for number in range(self.symbols)] + ["."]
 
     def draw(self, random: np.random.Generator, length: int) -> np.ndarray:
-        keys = self.symbols + random.choice(self.symbols, length, replace=False)
-        pairs = np.stack([keys, random.integers(self.symbols, size=length)], axis=1).ravel()
         gap = min(self._GAP, self._GAP * length // self.length)
-        return np.concatenate([pairs, np.full(gap, 2 * self.symbols), random.permutation(keys)])
+        tokens = np.empty(3 * length + gap, dtype=np.int64)
+        pairs, blanks, questions = tokens[: 2 * length], tokens[2 * length : -length], tokens[-length:]
+        pairs[::2] = questions[:] = self.symbols + random.choice(self.symbols, length, replace=False)
+        pairs[1::2] = random.integers(self.symbols, size=length)
+        blanks.fill(2 * self.symbols)
+        random.shuffle(questions)
+        return tokens
 
     def answers(self, tokens: np.ndarray) -> np.ndarray:
         values, answers, previous = dict[int, int](), [], 0
@@ -128,7 +132,8 @@ class SelectiveCopy(Probe):
         return [*map(str, range(self.symbols)), ".", "?"]
 
     def draw(self, random: np.random.Generator, length: int) -> np.ndarray:
-        tokens = np.repeat([self.symbols, self.symbols + 1], [length, self._COPIED])
+        tokens = np.full(length + self._COPIED, self.symbols)
+        tokens[length:] = self.symbols + 1
         tokens[random.choice(length, self._COPIED, replace=False)] = random.integers(self.symbols, size=self._COPIED)
         return tokens
 

@@ -32,14 +32,18 @@ class ProbeScorer(Scorer[ProbePredictor, ProbeRecord]):
         return [*(Metric(names[n], higher_is_better=True, length=(n, unit)) for n in names), LOSS]
 
     def records(self, examples: list[Example]) -> list[ProbeRecord]:
-        probe, records = self.predictor.description.probe, []
+        probe = self.predictor.description.probe
         sequences = [self.predictor.encode(example.input) for example in examples]
-        for tokens, logits in zip(sequences, self.predictor.logits(sequences, self.batch_size), strict=True):
-            answers = torch.from_numpy(probe.scored(tokens))
-            counts = int((answers != NO_ANSWER).sum()), int((logits.argmax(-1) == answers).sum())
-            loss = F.cross_entropy(logits, answers, ignore_index=NO_ANSWER, reduction="sum")
-            records.append(ProbeRecord(probe.length_of(tokens), *counts, float(loss)))
-        return records
+        logits = torch.cat(self.predictor.logits(sequences, self.batch_size))
+        answers = torch.from_numpy(np.concatenate(list(map(probe.scored, sequences))))
+        losses = F.cross_entropy(logits, answers, ignore_index=NO_ANSWER, reduction="none")
+        owners = np.repeat(np.arange(len(sequences)), list(map(len, sequences)))
+        by_token = answers != NO_ANSWER, logits.argmax(-1) == answers, losses
+        sums = (np.bincount(owners, values.numpy(), len(sequences)).tolist() for values in by_token)
+        return [
+            ProbeRecord(probe.length_of(tokens), int(asked), int(right), loss)
+            for tokens, asked, right, loss in zip(sequences, *sums, strict=True)
+        ]
 
     def score(self, records: Sequence[ProbeRecord]) -> dict[str, float]:
         probe, table, scores = self.predictor.description.probe, np.array(records), dict[str, float]()
