@@ -47,7 +47,7 @@ class Corpus:
             return cls(_open_examples(folder), {split: stored[split] for split in SPLITS}, stored.get(_GROUPS))
 
     def take(self, column: str, rows: Sequence[int] | np.ndarray) -> list[Any]:
-        return self.examples[np.asarray(rows).tolist()][column].to_pylist()
+        return [cell.as_py() for cell in _cells(self.examples, column, rows)]
 
     def stream(self, column: str, rows: np.ndarray | None = None) -> Iterator[Any]:
         """Yields a column's values for the given rows, or for all."""
@@ -156,6 +156,11 @@ def _open_examples(folder: Path) -> datasets.Dataset:
     return datasets.Dataset.from_file(str(folder / _EXAMPLES)).with_format("arrow")
 
 
+def _cells(table: datasets.Dataset, column: str, rows: Sequence[int] | np.ndarray) -> Iterator[pa.Scalar]:
+    """Reads one column directly. Indexing the table would slice every column, once for each row."""
+    return map(table.data.column(column).__getitem__, np.asarray(rows).tolist())
+
+
 def _require_something_to_learn(labels: sparse.csr_array, keys: list[str], reader: Reader[Any]) -> None:
     names = [key for key in keys if key]
     require(
@@ -190,7 +195,7 @@ class TokenStore:
         self.lengths: np.ndarray = np.load(folder / f"{name}_lengths.npy")
 
     def take(self, rows: Sequence[int] | np.ndarray) -> list[np.ndarray]:
-        return list(self._ids[np.asarray(rows).tolist()]["ids"].to_numpy())
+        return [cell.values.to_numpy() for cell in _cells(self._ids, "ids", rows)]
 
 
 def write_tokens(folder: Path, name: str, sequences: Iterable[Tokens]) -> TokenStore:

@@ -74,14 +74,13 @@ class ImageData(DataModule[ImageOptions, ImageDescription]):
         # torchvision takes seconds to import, and only training needs it.
         from triptych.tasks.images.augmentation import augment, crop_originals
 
-        image, changes, table = self.description.image, self.options.augmentation, self.corpus.examples[rows.tolist()]
-        addresses = table["input"].to_pylist()
+        image, changes, addresses = self.description.image, self.options.augmentation, self.corpus.take("input", rows)
         if self.options.keeps_originals:
             pixels = crop_originals(map(self.store.original, addresses), image, changes.crop_scale)
             changes = replace(changes, crop_scale=1.0)
         else:
             pixels = torch.from_numpy(np.stack(list(map(self.store.pixels, addresses))))
-        targets = self.description.classes.targets(table["target"].to_pylist()).float()
+        targets = self.description.classes.targets(self.corpus.take("target", rows)).float()
         images, targets = augment(pixels, targets, image, changes)
         return {"inputs": images, "targets": targets}
 
