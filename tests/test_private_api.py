@@ -98,6 +98,11 @@ def test_lerp_all_is_lerp_of_each():
     torch.testing.assert_close(starts, expected)
 
 
+def test_the_norm_of_all_is_torchs_total_norm():
+    tensors = [torch.randn(3), torch.randn(2, 2)]
+    assert private_api.norm_of_all(tensors) == torch.nn.utils.get_total_norm(tensors)
+
+
 def test_the_module_that_optimisers_import_exists():
     torch.optim.SGD([torch.zeros(1)]).zero_grad()
     assert private_api.IMPORTED_BY_OPTIMIZERS in sys.modules

@@ -8,13 +8,13 @@ from triptych.nn.token_loss import loss_and_gradients, sequence_losses, summed_t
 
 def example(ignored, spread=1.0):
     """More tokens than two chunks hold."""
-    targets = torch.randint(1, 37, (9, 70)).masked_fill(torch.rand(9, 70) < 0.1, ignored)
-    return (spread * torch.randn(9, 70, 8)).requires_grad_(), torch.randn(37, 8, requires_grad=True), targets
+    targets = torch.randint(1, 520, (9, 70)).masked_fill(torch.rand(9, 70) < 0.1, ignored)
+    return (spread * torch.randn(9, 70, 8)).requires_grad_(), torch.randn(520, 8, requires_grad=True), targets
 
 
 def reference(features, table, targets, ignored, smoothing):
-    logits = F.linear(features, table).mT
-    return F.cross_entropy(logits, targets, ignore_index=ignored, label_smoothing=smoothing, reduction="none")
+    logits = F.linear(features.double(), table.double()).mT
+    return F.cross_entropy(logits, targets, ignore_index=ignored, label_smoothing=smoothing, reduction="none").float()
 
 
 @pytest.mark.parametrize(("ignored", "smoothing", "spread"), [(0, 0.1, 1), (-100, 0, 1), (0, 1, 1), (0, 0.1, 50)])

@@ -88,6 +88,11 @@ def lerp_all(tensors: list[Tensor], ends: list[Tensor], weight: float) -> None:
     torch._foreach_lerp_(tensors, ends, weight)
 
 
+def norm_of_all(tensors: list[Tensor]) -> Tensor:
+    """Returns the norm of tensors on one device. `get_total_norm` takes twice as long, since it moves each one's."""
+    return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(tensors)))
+
+
 class OnAllocation(TorchDispatchMode):
     """Calls `tell` with each storage that an operator allocates, in backward passes too. A view allocates none."""
 

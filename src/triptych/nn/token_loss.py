@@ -19,7 +19,7 @@ def summed_token_loss(features: Tensor, table: Tensor, *, targets: Tensor, ignor
     device = features.device.type
     precision = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else table.dtype
     inputs = features.flatten(0, 1), table, targets.flatten()
-    return _operator(*inputs, ignored, smoothing, precision, table.requires_grad)[0]
+    return _TokenLoss.apply(*inputs, ignored, smoothing, precision, table.requires_grad)
 
 
 def sequence_losses(features: Tensor, table: Tensor, *, targets: Tensor, ignored: int) -> Tensor:
@@ -29,15 +29,15 @@ def sequence_losses(features: Tensor, table: Tensor, *, targets: Tensor, ignored
 
 def token_losses(features: Tensor, table: Tensor, *, targets: Tensor, ignored: int) -> Tensor:
     """Returns each target's negative log-likelihood, (batch, tokens), or 0 where it is `ignored`."""
-    size = _chunk_size(features)
+    size = _chunk_size(table)
     chunks = zip(features.flatten(0, 1).split(size), targets.flatten().split(size), strict=True)
     losses = [F.cross_entropy(F.linear(x, table), y, ignore_index=ignored, reduction="none") for x, y in chunks]
     return torch.cat(losses).view_as(targets)
 
 
-def _chunk_size(features: Tensor) -> int:
+def _chunk_size(table: Tensor) -> int:
     """A CPU wants a chunk's logits to stay in its cache, and a GPU wants few kernel launches."""
-    return 256 if features.is_cpu else 4096
+    return max(256, 2**17 // len(table)) if table.is_cpu else 4096
 
 
 def loss_and_gradients(
@@ -50,26 +50,35 @@ def loss_and_gradients(
     trains_table: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns the loss, and its gradients for the features and the table. Matrices are multiplied in `precision`."""
-    is_counted = targets != ignored
-    # Only a CPU skips the padding, since counting it would force a GPU to synchronise.
-    rows = is_counted.nonzero()[:, 0] if features.is_cpu else torch.arange(len(targets), device=targets.device)
-    inputs, weights, targets = (features * is_counted[:, None]).to(precision), table.to(precision), targets * is_counted
-    losses = torch.zeros(len(targets), device=targets.device, dtype=torch.float32)
-    feature_gradient, table_gradient = (
-        features.new_zeros(features.shape),
-        table.new_zeros(table.shape if trains_table else 0),
-    )
-    for chunk in rows.split(_chunk_size(features)):
+    is_counted, options = targets != ignored, (smoothing, precision, trains_table)
+    if not features.is_cpu:  # Only a CPU skips the padding, since counting it would force a GPU to synchronise.
+        counted = is_counted[:, None]
+        losses, feature_gradient, table_gradient = _by_chunks(features * counted, table, targets * is_counted, *options)
+        return (losses * is_counted).sum(), feature_gradient.mul_(counted), table_gradient
+    rows = is_counted.nonzero()[:, 0]
+    losses, found, table_gradient = _by_chunks(features.index_select(0, rows), table, targets[rows], *options)
+    return losses.sum(), features.new_zeros(features.shape).index_copy_(0, rows, found), table_gradient
+
+
+def _by_chunks(
+    features: Tensor, table: Tensor, targets: Tensor, smoothing: float, precision: torch.dtype, trains_table: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns each token's loss, and the gradients of their sum."""
+    inputs, weights, size = features.to(precision), table.to(precision), _chunk_size(table)
+    losses, feature_gradient = features.new_empty(len(targets), dtype=torch.float32), features.new_empty(features.shape)
+    table_gradient = table.new_zeros(table.shape if trains_table else 0)
+    for start in range(0, len(targets), size):
+        chunk = slice(start, start + size)
         x, y = inputs[chunk], targets[chunk, None]
         losses[chunk], logit_gradient = _losses_and_logit_gradient((x @ weights.T).float(), y, smoothing)
         logit_gradient = logit_gradient.to(precision)
-        feature_gradient[chunk] = (logit_gradient @ weights).to(features.dtype)
+        feature_gradient[chunk] = logit_gradient @ weights
         if trains_table and precision == table.dtype:
             table_gradient.addmm_(logit_gradient.T, x)
         elif trains_table:
             table_gradient += logit_gradient.T @ x
         del logit_gradient  # This frees its memory before the next chunk needs its own.
-    return (losses * is_counted).sum(), feature_gradient.mul_(is_counted[:, None]), table_gradient
+    return losses, feature_gradient, table_gradient
 
 
 def _losses_and_logit_gradient(logits: Tensor, targets: Tensor, smoothing: float) -> tuple[Tensor, Tensor]:
@@ -89,20 +98,24 @@ def _shapes(features: Tensor, table: Tensor, *rest: Any) -> tuple[Tensor, Tensor
     return features.new_empty((), dtype=torch.float32), features.new_empty(features.shape), table_gradient
 
 
-def _keep_gradients(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*output[1:])
-    ctx.set_materialize_grads(False)
-
-
-def _backward(ctx: Any, scale: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
-    feature_gradient, table_gradient = ctx.saved_tensors
-    return feature_gradient * scale, table_gradient * scale if ctx.needs_input_grad[1] else None, *[None] * 5
-
-
 # A custom operator keeps torch.compile from unrolling the loop anew for each number of tokens.
 _operator = torch.library.custom_op("triptych::token_loss", loss_and_gradients, mutates_args=())
 _operator.register_fake(_shapes)
-_operator.register_autograd(_backward, setup_context=_keep_gradients)
+
+
+class _TokenLoss(torch.autograd.Function):
+    """Finds the gradients with the loss, so that the backward pass only scales them."""
+
+    @staticmethod
+    def forward(ctx: Any, features: Tensor, table: Tensor, *rest: Any) -> Tensor:
+        loss, feature_gradient, table_gradient = _operator(features, table, *rest)
+        ctx.save_for_backward(feature_gradient, table_gradient)
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        feature_gradient, table_gradient = ctx.saved_tensors
+        return feature_gradient * scale, table_gradient * scale if ctx.needs_input_grad[1] else None, *[None] * 5
 
 
 def without_padding(logits: Tensor, targets: Tensor, ignored: int) -> tuple[Tensor, Tensor]:

@@ -177,7 +177,7 @@ class TaskModule(LightningModule, Generic[Config, Described]):
     def configure_gradient_clipping(
         self, optimizer: Optimizer, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
     ) -> None:
-        self.step_log.gradient_norm = clip_gradients(self.parameters(), gradient_clip_val, gradient_clip_algorithm)
+        self.step_log.gradient_norm = clip_gradients(optimizer, gradient_clip_val, gradient_clip_algorithm)
 
     def optimizer_step(self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Any = None) -> None:
         step, decay = self.global_step, self.config.optimizer.average_decay

@@ -4,14 +4,14 @@ import inspect
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from triptych._support.private_api import lerp_all
+from triptych._support.private_api import lerp_all, norm_of_all
 from triptych.core import Block
 from triptych.errors import InputError, require
 from triptych.training.acceleration import gather, shard_of
@@ -187,11 +187,11 @@ def set_rates(optimizer: Optimizer, config: OptimizerConfig, step: int, total: f
             group["lr"] = group["lr_scale"] * learning_rate(config, step, total)
 
 
-def clip_gradients(parameters: Iterable[nn.Parameter], limit: float | None, algorithm: str | None) -> Tensor:
+def clip_gradients(optimizer: Optimizer, limit: float | None, algorithm: str | None) -> Tensor:
     """Clips, and returns the norm before that. Lightning's clipping returns none, and refuses fused AdamW in bf16."""
-    parameters = [parameter for parameter in parameters if parameter.grad is not None]
-    gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
-    norm = gather(nn.utils.get_total_norm(gradients))
+    parameters = [weight for group in optimizer.param_groups for weight in group["params"] if weight.grad is not None]
+    gradients = [parameter.grad for parameter in parameters]
+    norm = gather(norm_of_all(gradients)) if gradients else torch.zeros(())
     if limit and algorithm == "value":
         for gradient in gradients:
             gradient.clamp_(-limit, limit)
