@@ -27,7 +27,7 @@ def main(arguments: list[str]) -> None:
         help="onnx adds model.onnx, for classifiers; ctranslate2 is a fast engine for translators and language "
         "models; transformers writes a model of that library",
     )
-    parser.add_switch("--int8", "with ctranslate2 or onnx: 8-bit weights, which are smaller and faster on a CPU")
+    parser.add_switch("--int8", "with ctranslate2 or onnx: 8-bit weights: smaller, faster on a CPU, and less exact")
     parser.add_argument(
         "--compare_on",
         metavar="INPUT",
