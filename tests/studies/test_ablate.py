@@ -14,13 +14,13 @@ from PIL import Image
 from wandb.sdk.launch.sweeps.utils import create_sweep_command_args
 
 from tests.support import mishaps
-from tests.support.commands import ROOT, checkpoint, finish, refusal, results, triptych, wait_until
+from tests.support.commands import HUNG, ROOT, checkpoint, finish, refusal, results, triptych, wait_until
 from tests.support.studies import arms
 from triptych.runs.config import parse_config
 from triptych.runs.shared_start import shared_start
 from triptych.storage.config_files import read_config, write_run_config
 from triptych.studies.executors import find_slots
-from triptych.studies.process import RunProcess, write_plan
+from triptych.studies.process import permit_training, start_run, stop_training, write_plan
 from triptych.studies.variants import parse_variation
 
 
@@ -137,12 +137,38 @@ def test_a_studys_run_saves_when_stopped_without_a_signal(configs, tmp_path, mon
     """On Windows, a signal from another process ends a run on the spot."""
     monkeypatch.delattr(subprocess.Popen, "send_signal")
     write_plan(tmp_path, parse_config([read_config(configs["documents"])], mishaps.FLAGS[:2], trust_code=True).settings)
-    process = RunProcess(tmp_path, mishaps.at(4, "wait_for_stop"))
+    monkeypatch.setenv("MISHAP", mishaps.at(4, "wait_for_stop")["MISHAP"])
+    permit_training(tmp_path)
+    process = start_run(tmp_path)
     wait_until(lambda: process.poll() is not None or mishaps.is_waiting(tmp_path))
-    process.stop()
-    wait_until(lambda: process.poll() is not None)
-    assert (process.poll(), checkpoint(tmp_path)["global_step"]) == (143, 4)
-    assert not list(tmp_path.glob(".stop-*"))
+    stop_training(tmp_path)
+    assert (process.wait(HUNG), checkpoint(tmp_path)["global_step"]) == (143, 4)
+
+
+UNRULY = """import os, signal, torch
+BUILT = []
+class Unruly(torch.nn.Identity):
+    def __init__(self, *arguments, act, **options):
+        super().__init__()
+        self.act = act
+    def forward(self, logits, targets):
+        BUILT.append(self.act)
+        assert set(BUILT) == {self.act}, "It shares memory with another run."
+        if self.act in ("crash", "kill_worker"):
+            os.kill(os.getpid() if self.act == "crash" else os.getppid(), signal.SIGKILL)
+            os._exit(1)
+        return torch.nn.functional.cross_entropy(logits, targets)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(os.name != "posix", reason="sends signals")
+def test_runs_share_no_memory_and_outlive_each_others_crashes(configs, tmp_path):
+    (tmp_path / "unruly.py").write_text(UNRULY)
+    command = ["ablate", "-c", configs["documents"], "--run_dir", tmp_path / "study", "--seeds=1", "--jobs=1"]
+    command += [f"--model.loss.source={tmp_path}/unruly.py:Unruly", "--trainer.max_steps=2", "--data.num_workers=1"]
+    triptych(*command, "--vary=model.loss.args.act=a,crash,b,kill_worker,c", check=False)
+    assert [row["seeds"] for row in report(tmp_path / "study")] == list("10101")
 
 
 @pytest.mark.parametrize("choice", [0, 1])

@@ -120,11 +120,15 @@ def test_a_job_near_its_limit_saves_is_requeued_and_ends_as_a_local_run_does(slu
 
 
 @pytest.mark.slow
-def test_a_job_that_has_saved_nothing_is_not_requeued_for_ever(slurm, configs, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("flag", "advice"),
+    [("--trainer.enable_checkpointing=false", "raise --slurm time"), ("--slurm=no-requeue", "repeat the command")],
+)
+def test_a_job_is_requeued_only_if_it_has_saved_and_may_be(slurm, configs, tmp_path, monkeypatch, flag, advice):
     run = tmp_path / "documents" / "heads=2" / "seed-0"
     monkeypatch.setenv("MISHAP", mishaps.at(4, "wait_for_stop")["MISHAP"])
-    flags = (*mishaps.FLAGS, "--executor", "slurm", "--trainer.enable_checkpointing", "false")
+    flags = (*mishaps.FLAGS, "--executor", "slurm", flag)
     process = launch(*study(configs, tmp_path, *flags, vary="model.core.heads=2"))
     wait_until(lambda: process.poll() is not None or mishaps.is_waiting(run))
     ask("scancel", "--signal=USR2", job_of(run))
-    assert "raise --slurm time" in finish(process, check=False).error
+    assert advice in finish(process, check=False).error

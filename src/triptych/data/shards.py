@@ -4,10 +4,6 @@ import hashlib
 import itertools
 import json
 import multiprocessing
-import os
-import signal
-import threading
-import time
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sized
@@ -19,6 +15,7 @@ import loky
 import pyarrow as pa
 
 from triptych._support import atomic
+from triptych._support.processes import worker_pool
 from triptych._support.version import __version__
 from triptych.errors import InputError
 
@@ -123,8 +120,7 @@ def _in_processes(folder: Path, jobs: Iterator[tuple[Job, Note]]) -> Iterator[tu
     if count < 2 or multiprocessing.current_process().daemon:  # A pool's worker may start no processes.
         yield from ((_make(folder, job), note) for job, note in jobs)
         return
-    # Unlike the standard library's, these processes are neither forked nor made to run the user's script again.
-    pool = loky.ProcessPoolExecutor(count, initializer=_exit_with_parent, initargs=(os.getpid(),))
+    pool = worker_pool(count)
     pending: deque[tuple[Any, Note]] = deque()
     try:
         while True:
@@ -140,19 +136,6 @@ def _in_processes(folder: Path, jobs: Iterator[tuple[Job, Note]]) -> Iterator[tu
         ) from error
     finally:
         pool.shutdown(kill_workers=bool(pending))
-
-
-def _exit_with_parent(parent: int) -> None:
-    """Makes a worker leave Ctrl-C to its parent, and exit if the parent is killed."""
-
-    def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.5)
-        os._exit(1)
-
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    if os.name == "posix":
-        threading.Thread(target=watch, daemon=True).start()
 
 
 @contextmanager

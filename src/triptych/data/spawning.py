@@ -18,8 +18,8 @@ import torch
 from torch.utils.data import Dataset
 
 from triptych._support.pickling import pickled
+from triptych._support.processes import STOP_SIGNALS
 
-STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
 _CAN_BLOCK = hasattr(signal, "pthread_sigmask")
 
 

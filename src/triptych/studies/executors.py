@@ -3,18 +3,19 @@
 import itertools
 import logging
 import os
-import time
 from collections.abc import Sequence
-from contextlib import ExitStack
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
+import loky
 import torch
 
+from triptych._support.processes import worker_pool
 from triptych.errors import Interrupted, require
-from triptych.studies.launcher import CAN_FORK, Launcher
-from triptych.studies.planned_run import PlannedRun
-from triptych.studies.process import SECONDS_BETWEEN_POLLS, RunProcess, explain_exit, write_plan
+from triptych.studies.launcher import train
+from triptych.studies.plan import Trial
+from triptych.studies.process import SECONDS_BETWEEN_POLLS, explain_exit, permit_training, stop_training, write_plan
 from triptych.training.ranks import handling_stop_signals
 
 logger = logging.getLogger(__name__)
@@ -26,7 +27,7 @@ class Executor(Protocol):
     trains_here: bool
     """If this is False, this machine may lack the devices that the runs ask for."""
 
-    def run(self, runs: Sequence[PlannedRun], folder: Path) -> dict[str, str]:
+    def run(self, runs: Sequence[Trial], folder: Path) -> dict[str, str]:
         """Trains or resumes the unfinished runs, and returns why each that failed did so, by its name.
 
         The caller holds the lock of `folder`, which all the runs belong to. A failed run does not stop the rest.
@@ -46,58 +47,68 @@ def choose_executor(name: str = "local", jobs: int | None = None, slurm: Sequenc
     return LocalExecutor(jobs)
 
 
-class _Slot(NamedTuple):
-    variables: dict[str, str]
-    launcher: Launcher | None
-
-    def close(self) -> None:
-        if self.launcher:
-            self.launcher.close()
-
-
 class LocalExecutor:
     trains_here = True
 
     def __init__(self, jobs: int | None = None) -> None:
         self.jobs = jobs
 
-    def run(self, runs: Sequence[PlannedRun], folder: Path) -> dict[str, str]:
+    def run(self, runs: Sequence[Trial], folder: Path) -> dict[str, str]:
         waiting = [run for run in runs if not run.is_finished]
         trainers, total = [run.settings["trainer"] for run in runs], len(waiting)
         # Lightning starts further ranks by repeating the command, which a fork does not have.
-        forks = CAN_FORK and not _takes_several_devices(trainers)
-        free = [_Slot(variables, Launcher() if forks else None) for variables in find_slots(self.jobs, trainers)]
+        may_fork = not _takes_several_devices(trainers)
+        free = list(map(_Slot, find_slots(self.jobs, trainers)))
         logger.info(f"{len(runs)} runs in {folder}: {total} to train, {len(free)} at a time.")
-        live: dict[RunProcess, tuple[PlannedRun, _Slot]] = {}
+        live: dict[Future[int], tuple[Trial, _Slot]] = {}
         signals: list[int] = []
         failures = {}
-        with handling_stop_signals(lambda number, _: signals.append(number)), ExitStack() as launchers:
-            for slot in free:
-                launchers.callback(slot.close)
+        with handling_stop_signals(lambda number, _: signals.append(number)):
             while live or (waiting and not signals):
                 while waiting and free and not signals:
-                    run = waiting.pop(0)
-                    try:
-                        write_plan(run.folder.path, run.settings)
-                        process = RunProcess(run.folder.path, *free[0])
-                    except OSError as error:
-                        failures[run.name] = f"It could not start: {error}"
-                    else:
-                        live[process] = run, free.pop(0)
-                time.sleep(SECONDS_BETWEEN_POLLS)
-                for process in list(live):
-                    if signals:
-                        process.stop()
-                    if (code := process.poll()) is not None:
-                        run, slot = live.pop(process)
-                        free.append(slot)
-                        if code and not signals:
-                            failures[run.name] = explain_exit(run.folder.path, code)
-                        outcome = "done" if code == 0 else "stopped" if signals else "failed"
-                        logger.info(f"[{total - len(waiting) - len(live)}/{total}] {run.name}: {outcome}")
+                    run, slot = waiting.pop(0), free.pop(0)
+                    live[slot.start(run, may_fork=may_fork)] = run, slot
+                if signals:
+                    for run, _ in live.values():
+                        stop_training(run.folder.path)
+                for ended in wait(live, SECONDS_BETWEEN_POLLS, FIRST_COMPLETED).done:
+                    run, slot = live.pop(ended)
+                    free.append(slot)
+                    if why := _why_failed(run.folder.path, ended):
+                        failures[run.name] = why
+                    outcome = "done" if not why else "stopped" if signals else "failed"
+                    logger.info(f"[{total - len(waiting) - len(live)}/{total}] {run.name}: {outcome}")
+            for slot in free:
+                slot.pool.shutdown()
         if signals:
             raise Interrupted(signals[0], 0)
         return failures
+
+
+class _Slot:
+    """A worker for one run at a time. It has its own variables, since libraries read them when they are imported."""
+
+    def __init__(self, variables: dict[str, str]) -> None:
+        self.variables, self.pool = variables, worker_pool(1, variables)
+
+    def start(self, run: Trial, *, may_fork: bool) -> Future[int]:
+        try:
+            write_plan(run.folder.path, run.settings)
+            permit_training(run.folder.path)
+            return self.pool.submit(train, run.folder.path, may_fork=may_fork)
+        except loky.BrokenProcessPool:  # The worker was killed during an earlier run.
+            self.pool = worker_pool(1, self.variables)
+            return self.start(run, may_fork=may_fork)
+        except OSError as error:
+            (failed := Future[int]()).set_exception(error)
+            return failed
+
+
+def _why_failed(folder: Path, ended: Future[int]) -> str:
+    if error := ended.exception():
+        return f"It could not be run: {' '.join(str(error).split())}"
+    stop_training(folder)
+    return explain_exit(folder, code) if (code := ended.result()) else ""
 
 
 def find_slots(jobs: int | None, trainers: list[dict[str, Any]]) -> list[dict[str, str]]:

@@ -1,27 +1,26 @@
 """Runs a planned run as a process of its own, which saves a checkpoint when it is asked to stop.
 
-The request is a file and not a signal, since on Windows a process cannot handle the signal that ends it.
+The run goes on for as long as a file exists. A signal would not do, since on Windows a process cannot handle the one
+that ends it, and deleting a file works even on a full disk.
 """
 
 import os
-import secrets
 import signal
 import subprocess
 import sys
 import threading
 import time
-from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from triptych._support import atomic
 from triptych.storage.config_files import write_run_config
-from triptych.studies.launcher import Launcher
 
 LOG_FILE = "train.log"
 SECONDS_BETWEEN_POLLS = 0.1
-_PLAN_FILE = ".planned.yaml"
-_STOP_VARIABLE = "TRIPTYCH_STOP_FILE"
+_PLAN_FILE, _PERMIT_FILE = ".planned.yaml", ".may-train"
+_PERMIT_VARIABLE = "TRIPTYCH_PERMIT_FILE"
 _DIVERGED_FILE, _CPU_FALLBACK_FILE = ".diverged", ".cpu-fallback"
 """A planned run leaves these files in its folder, to tell its study what happened."""
 
@@ -37,47 +36,42 @@ def python_path() -> str:
     return os.pathsep.join([str(Path(__file__).parents[2]), *filter(None, sys.path)])
 
 
-class RunProcess:
-    """Trains or resumes the run whose plan is in `folder`."""
+def run_arguments(folder: Path) -> list[str]:
+    return ["train", f"--config={folder / _PLAN_FILE}", f"--run_dir={folder}", "--trust_code"]
 
-    def __init__(self, folder: Path, variables: Mapping[str, str], launcher: Launcher | None = None) -> None:
-        self._stop_file = folder / f".stop-{secrets.token_hex(4)}"
-        # With these, the runs of one study would be taken for ranks of one run, or for one run in wandb.
-        inherited = {name: text for name, text in os.environ.items() if not name.startswith(("SLURM_", "WANDB_RUN_ID"))}
-        environment = {**inherited, **variables, "PYTHONPATH": python_path(), _STOP_VARIABLE: str(self._stop_file)}
-        arguments = ["train", f"--config={folder / _PLAN_FILE}", f"--run_dir={folder}", "--trust_code"]
-        self._process: Launcher | subprocess.Popen[bytes]
-        with (folder / LOG_FILE).open("ab") as log:
-            if launcher:
-                launcher.start(arguments, environment, folder / LOG_FILE)
-            command, no_input = [sys.executable, "-m", "triptych", *arguments], subprocess.DEVNULL
-            self._process = launcher or subprocess.Popen(
-                command, env=environment, stdin=no_input, stdout=log, stderr=log
-            )
 
-    def stop(self) -> None:
-        try:
-            self._stop_file.touch()
-        except OSError:  # The run could not save there either.
-            self._process.terminate()
+def run_environment(folder: Path) -> dict[str, str]:
+    # With these, the runs of one study would be taken for ranks of one run, or for one run in wandb.
+    inherited = {name: text for name, text in os.environ.items() if not name.startswith(("SLURM_", "WANDB_RUN_ID"))}
+    return {**inherited, "PYTHONPATH": python_path(), _PERMIT_VARIABLE: str(folder / _PERMIT_FILE)}
 
-    def poll(self) -> int | None:
-        """Returns the exit code, or None while the run goes on."""
-        if (code := self._process.poll()) is not None:
-            self._stop_file.unlink(missing_ok=True)
-        return code
+
+def start_run(folder: Path) -> subprocess.Popen[bytes]:
+    """Trains or resumes the run whose plan is in `folder`. Call `permit_training` first."""
+    command = [sys.executable, "-m", "triptych", *run_arguments(folder)]
+    with (folder / LOG_FILE).open("ab") as log:
+        return subprocess.Popen(command, env=run_environment(folder), stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+
+
+def permit_training(folder: Path) -> None:
+    (folder / _PERMIT_FILE).touch()
+
+
+def stop_training(folder: Path) -> None:
+    with suppress(OSError):
+        (folder / _PERMIT_FILE).unlink()
 
 
 def watch_for_stop() -> None:
-    """In a process that `RunProcess` has started, turns its request to stop into a SIGTERM."""
+    """In a planned run, turns `stop_training` into a SIGTERM."""
 
-    def watch(stop_file: Path) -> None:
-        while not stop_file.exists():
+    def watch(permit: Path) -> None:
+        while permit.exists():
             time.sleep(SECONDS_BETWEEN_POLLS)
         signal.raise_signal(signal.SIGTERM)
 
     # Further ranks do not inherit the variable: rank 0 tells them.
-    if name := os.environ.pop(_STOP_VARIABLE, None):
+    if name := os.environ.pop(_PERMIT_VARIABLE, None):
         threading.Thread(target=watch, args=[Path(name)], daemon=True).start()
 
 

@@ -4,6 +4,8 @@ The jobs outlive the command. Each run's folder names its job, so the next comma
 Every job imports this module to watch over its run, so torch is imported only where the command needs it.
 """
 
+from __future__ import annotations
+
 import contextlib
 import hashlib
 import io
@@ -20,14 +22,24 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from triptych._support import atomic
 from triptych.errors import InputError, Interrupted, require
 from triptych.storage.run_folder import RunFolder
-from triptych.studies.planned_run import PlannedRun
-from triptych.studies.process import SECONDS_BETWEEN_POLLS, RunProcess, explain_exit, python_path, write_plan
+from triptych.studies.process import (
+    SECONDS_BETWEEN_POLLS,
+    explain_exit,
+    permit_training,
+    python_path,
+    start_run,
+    stop_training,
+    write_plan,
+)
 from triptych.studies.sbatch import job_options
+
+if TYPE_CHECKING:
+    from triptych.studies.plan import Trial
 
 try:
     import submitit
@@ -52,7 +64,7 @@ class SlurmExecutor:
         for program in ("sbatch", "srun", "squeue", "scontrol"):
             require(shutil.which(program), f"--executor slurm needs {program}: run this on a cluster's login node.")
 
-    def run(self, runs: Sequence[PlannedRun], folder: Path) -> dict[str, str]:
+    def run(self, runs: Sequence[Trial], folder: Path) -> dict[str, str]:
         from triptych.training.ranks import handling_stop_signals
 
         name = _job_name(folder)
@@ -78,7 +90,7 @@ class SlurmExecutor:
         flags = [f"--slurm {key}" + f"={value}" * (value is not True) for key, value in self.options.items()]
         return flags + [f"--jobs {self.jobs}"] * bool(self.jobs)
 
-    def _warn_of_other_options(self, queued: list[PlannedRun], name: str) -> None:
+    def _warn_of_other_options(self, queued: list[Trial], name: str) -> None:
         asked = set(self._flags)
         others = [had for run in queued if (had := set(_job_record(run).get("flags", asked))) != asked]
         if others:
@@ -89,7 +101,7 @@ class SlurmExecutor:
                 f"--name {name} and repeat the command."
             )
 
-    def _submit(self, runs: list[PlannedRun], folder: Path, name: str, ahead: list[str]) -> dict[str, PlannedRun]:
+    def _submit(self, runs: list[Trial], folder: Path, name: str, ahead: list[str]) -> dict[str, Trial]:
         """Submits the runs, and returns them by job. `ahead` lists the study's jobs that are already in the queue."""
         if not runs:
             return {}
@@ -98,7 +110,7 @@ class SlurmExecutor:
             logger.warning("The jobs ask for no GPU. To give each one, add --slurm gpus-per-node=1.")
         size = re.search(r"MaxArraySize\s*=\s*(\d+)", _ask("scontrol", "show", "config"))
         most = max(1, int(size[1])) if size else len(runs)
-        submitted: dict[str, PlannedRun] = {}
+        submitted: dict[str, Trial] = {}
         for first in range(0, len(runs), most):
             part, options = runs[first : first + most], dict(self.options)
             # SLURM limits each array by itself, so under --jobs one waits for those before it.
@@ -117,7 +129,7 @@ class SlurmExecutor:
         return submitted
 
 
-def _submit_array(runs: list[PlannedRun], folder: Path, name: str, at_once: int, options: dict[str, Any]) -> list[str]:
+def _submit_array(runs: list[Trial], folder: Path, name: str, at_once: int, options: dict[str, Any]) -> list[str]:
     # A job is requeued for as long as it makes progress, so submitit's own count is lifted.
     executor = submitit.SlurmExecutor(folder / JOBS_FOLDER, max_num_timeout=sys.maxsize)
     setup = [
@@ -151,7 +163,7 @@ def _submit_array(runs: list[PlannedRun], folder: Path, name: str, at_once: int,
         ) from error
 
 
-def _collect(live: dict[str, PlannedRun], folder: Path, name: str, signals: list[int]) -> dict[str, str]:
+def _collect(live: dict[str, Trial], folder: Path, name: str, signals: list[int]) -> dict[str, str]:
     """Waits until the jobs have left the queue, or until there is a signal."""
     failures: dict[str, str] = {}
     total, pause, said = len(live), 1.0, ""
@@ -203,12 +215,12 @@ def _ask(*command: str) -> str:
     return answer.stdout
 
 
-def _job_record(run: PlannedRun) -> dict[str, Any]:
+def _job_record(run: Trial) -> dict[str, Any]:
     path = run.folder.path / _JOB_FILE
     return json.loads(path.read_bytes()) if path.is_file() else {}
 
 
-def _live_job(run: PlannedRun, queue: dict[str, str], name: str) -> str | None:
+def _live_job(run: Trial, queue: dict[str, str], name: str) -> str | None:
     record = _job_record(run)
     if record.get("job") not in queue:
         return None
@@ -219,7 +231,7 @@ def _live_job(run: PlannedRun, queue: dict[str, str], name: str) -> str | None:
     return record["job"]
 
 
-def _digest(run: PlannedRun) -> str:
+def _digest(run: Trial) -> str:
     return hashlib.sha256(json.dumps(run.settings, sort_keys=True).encode()).hexdigest()
 
 
@@ -232,17 +244,20 @@ class _Job(submitit.helpers.Checkpointable):
     def __call__(self, folder: Path) -> None:
         (folder / _EXIT_FILE).unlink(missing_ok=True)
         signals: list[int] = []
-        requeue = signal.signal(signal.SIGUSR2, lambda number, _: signals.append(number))
-        signal.signal(signal.SIGTERM, lambda number, _: signals.append(number))
-        saved_before = _saved_at(folder)
+
+        def stop(number: int, _frame: object) -> None:
+            signals.append(number)
+            stop_training(folder)
+
+        permit_training(folder)
+        requeue, saved_before = signal.signal(signal.SIGUSR2, stop), _saved_at(folder)
+        signal.signal(signal.SIGTERM, stop)
         # Some clusters signal every process of a job. The run inherits this mask, so that SIGUSR2 cannot kill it.
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR2])
-        process = RunProcess(folder, {})
+        process = start_run(folder)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGUSR2])
-        while (code := process.poll()) is None:
-            if signals:
-                process.stop()
-            time.sleep(SECONDS_BETWEEN_POLLS)
+        code = process.wait()
+        stop_training(folder)
         why = explain_exit(folder, code) if code else ""
         if code and signal.SIGUSR2 in signals:
             has_saved = _saved_at(folder) != saved_before

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from lightning import LightningModule, Trainer
 from lightning.pytorch.strategies import ParallelStrategy
 
-from triptych.data.spawning import STOP_SIGNALS
+from triptych._support.processes import STOP_SIGNALS, exit_with_parent
 from triptych.errors import InputError
 
 _PARENT = "TRIPTYCH_PARENT_PID"
@@ -35,8 +35,8 @@ def join_ranks(trainer: Trainer, module: LightningModule) -> None:
     strategy = trainer.strategy
     if isinstance(strategy, ParallelStrategy):
         strategy.connect(module)
-        if _PARENT in os.environ and os.name == "posix":
-            threading.Thread(target=_exit_with_parent, args=[int(os.environ[_PARENT])], daemon=True).start()
+        if _PARENT in os.environ:
+            exit_with_parent(int(os.environ[_PARENT]))
         if strategy.launcher is not None:
             # The new ranks inherit this, and so outlive a Ctrl-C until they can stop together with rank 0.
             with handling_stop_signals(signal.SIG_IGN):
@@ -44,13 +44,6 @@ def join_ranks(trainer: Trainer, module: LightningModule) -> None:
                 strategy.launcher.launch(lambda: None, trainer=trainer)
                 del os.environ[_PARENT]
         strategy.setup_environment()
-
-
-def _exit_with_parent(parent: int) -> None:
-    """A rank whose parent is killed would otherwise wait half an hour for it."""
-    while os.getppid() == parent:
-        time.sleep(1)
-    os._exit(1)
 
 
 def on_rank_zero(trainer: Trainer, action: Callable[[], Result]) -> Result:
