@@ -20,7 +20,7 @@ import pytest
 from PIL import Image
 
 from tests.support import tiny
-from tests.support.commands import HUNG, ROOT, triptych
+from tests.support.commands import HUNG, ROOT, finish, free_port, triptych
 from tests.support.reading import documents, images
 from triptych import InputError
 from triptych.data import cache
@@ -211,45 +211,38 @@ def test_a_link_that_points_elsewhere_makes_a_new_entry(tmp_path):
     assert images(folder).summary["fingerprint"] != before
 
 
-def test_a_key_is_shared_only_while_its_finder_lives_and_never_after_a_failure():
-    assert [cache.shared_key("launch", lambda key=key: key) for key in "ab"] == ["a", "a"]
-    assert cache.shared_key("another launch", lambda: "c") == "c"
-    while cache._held_until_exit:
-        cache._held_until_exit.pop().release()
-    with pytest.raises(ZeroDivisionError):
-        cache.shared_key("launch", lambda: 1 / 0)
-    assert cache.shared_key("launch", lambda: "d") == "d"
-
-
-def test_a_second_run_in_one_process_sees_changed_data(tmp_path):
-    from lightning.pytorch.plugins.environments import LightningEnvironment
-
-    trainer = SimpleNamespace(world_size=2, strategy=SimpleNamespace(cluster_environment=LightningEnvironment()))
-    folder, counts = tiny.write_images(tmp_path / "photos", 6), []
-    for number in range(2):
-        (data := images(folder)).share_preparation(trainer)
-        counts.append(sum(data.summary["splits"].values()))
-        (folder / "red" / f"{number}.png").unlink()
-    assert counts == [18, 17]
+@pytest.mark.slow
+def test_ranks_that_find_different_examples_are_refused(configs, tmp_path):
+    """Each node has its own copy of the table, under one relative path."""
+    for rank in range(2):
+        tiny.write_table(tmp_path / str(rank) / "texts.csv", tiny.documents()[rank:])
+    command = [sys.executable, "-m", "triptych", "train", "-c", configs["documents"], "--data.path=texts.csv"]
+    command += ["--trainer.num_nodes=2", "--trainer.devices=1", "--run_dir", tmp_path / "run"]
+    cluster = os.environ | {
+        "PYTHONPATH": str(ROOT / "src"),
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": f"{free_port()}",
+    }
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "start_new_session": True}
+    nodes = [subprocess.Popen(command, cwd=tmp_path / n, env=cluster | {"NODE_RANK": n}, **pipes) for n in "01"]
+    first, second = (finish(node, check=False) for node in nodes)
+    assert first.code
+    assert "The data differs from rank 0's" in second.error
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
-@pytest.mark.parametrize(
-    ("layout", "launcher"),
-    [("folders", []), ("table", ["-m", "torch.distributed.run", "--standalone", "--nproc_per_node=2"])],
-    ids=["folders", "table under torchrun"],
-)
-def test_a_cache_hit_on_two_ranks_stats_each_image_once(configs, tmp_path, layout, launcher):
+@pytest.mark.parametrize("layout", ["folders", "table"])
+def test_a_cache_hit_stats_each_image_once(configs, tmp_path, layout):
     files = sorted((folder := tiny.write_images(tmp_path / "photos", 6)).glob("*/*"))
     if layout == "table":
         rows = [(file.relative_to(folder), file.parent.name) for file in files]
         tiny.write_table(folder / "labels.csv", rows, ["path", "label"])
     flags = ["-c", configs["images"], "--data.path", folder]
     triptych("data", *flags)
-    flags += ["--trainer.devices=2", "--trainer.max_steps=1", "--run_dir", tmp_path / "run"]
+    flags += ["--trainer.max_steps=1", "--run_dir", tmp_path / "run"]
     strace = ["strace", "-f", "--seccomp-bpf", "-e", "trace=%%stat,access,openat,/readlink", "-o", tmp_path / "calls"]
-    subprocess.run([*strace, sys.executable, *launcher, "-m", "src.train", *flags], cwd=ROOT, check=True, timeout=HUNG)
+    subprocess.run([*strace, sys.executable, "-m", "src.train", *flags], cwd=ROOT, check=True, timeout=HUNG)
     calls = Counter(re.findall(rf'"({re.escape(str(folder))}/\w+/\d+\.png)"', (tmp_path / "calls").read_text()))
     assert calls == dict.fromkeys(map(str, files), 1)
 

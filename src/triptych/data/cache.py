@@ -8,13 +8,12 @@ import logging
 import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from filelock import BaseFileLock, FileLock, Timeout
+from filelock import FileLock
 
-from triptych._support import atomic
 from triptych._support.folders import file_version
 from triptych._support.places import cache_root
 from triptych.data.shards import RECEIPTS, SHARDS, Seal, sealed_shards
@@ -28,38 +27,12 @@ _LAYOUT = 8
 _BYTES_ALWAYS_CHECKED = 1 << 30
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 
-_held_until_exit: list[BaseFileLock] = []
-
 
 def cache_key(settings: Any, files: Iterable[Path] = ()) -> str:
     digest = hashlib.sha256(json.dumps([_LAYOUT, settings], sort_keys=True).encode())
     for file in files:
         digest.update(file_version(file))
     return digest.hexdigest()[:24]
-
-
-def shared_key(name: str, find: Callable[[], str]) -> str:
-    """Returns the key that `find` computes, or the one that a live process has already computed under this name.
-
-    Ranks need their data before they are connected, so they agree through the cache.
-    """
-    note = cache_root() / "launches" / cache_key(name)
-    alive = FileLock(note.with_suffix(".alive"))
-    with ExitStack() as turn:
-        # If the cache is read-only or the first process has failed, each process computes its own key.
-        with suppress(OSError):
-            note.parent.mkdir(parents=True, exist_ok=True)
-            turn.enter_context(FileLock(note.with_suffix(".lock")))
-            try:
-                alive.acquire(blocking=False)
-            except Timeout:
-                return note.read_text(encoding="utf-8")
-            _held_until_exit.append(alive)
-            note.unlink(missing_ok=True)
-        key = find()
-        with suppress(OSError):
-            atomic.write_text(note, key)
-    return key
 
 
 @contextmanager

@@ -1,9 +1,7 @@
 """Serves a batch plan to Lightning: each rank gets its shard of every batch, from where training stands."""
 
-import itertools
 import logging
 import os
-import socket
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
@@ -14,7 +12,6 @@ from typing import Any, ClassVar
 import torch
 import torch.distributed as dist
 from lightning import LightningDataModule, Trainer
-from lightning.pytorch.plugins.environments import LightningEnvironment
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 from triptych._support.private_api import next_batch
@@ -23,13 +20,12 @@ from triptych.data.description import Preprocessing
 from triptych.data.plan import Plan, Shard
 from triptych.data.spawning import loader_arguments
 from triptych.data.workers import fitting_in_shared_memory, spare_cores
+from triptych.errors import require
 from triptych.registry import TaskSpec, find_task
 
 logger = logging.getLogger(__name__)
 
 Batch = dict[str, Any]
-
-_runs_started = itertools.count()
 
 
 class PlannedData(LightningDataModule, ABC):
@@ -88,14 +84,17 @@ class PlannedData(LightningDataModule, ABC):
     def has_validation(self) -> bool:
         return any(member.evaluation_shards("validation", 0, 1) for member in self.members.values())
 
-    def share_preparation(self, trainer: Trainer) -> None:
-        """Lets only one of the Trainer's ranks scan the data's files. Each rank calls it before it needs the data."""
-        launch = _launch_name(trainer) if trainer.world_size > 1 else None
-        for member in self.members.values():
-            member.launch = launch
-
     def prepare_data(self) -> None:
         _ = self.summary
+
+    def setup(self, stage: str) -> None:
+        """Checks that the ranks have the same examples, since each finds its cache entry by itself."""
+        if self.trainer and self.trainer.world_size > 1:
+            own = self.summary["fingerprint"]
+            require(
+                self.trainer.strategy.broadcast(own) == own,
+                "The data differs from rank 0's: give each node the same files, and change none while a run starts.",
+            )
 
     def train_dataloader(self) -> DataLoader[Batch]:
         workers = self._chosen_workers() if self.options.num_workers is None else self.options.num_workers
@@ -205,17 +204,6 @@ class _Batches(Dataset[Batch]):
         fields = shard._asdict()
         fields["shards"] = fields.pop("shards_per_step")
         return {**batch, **fields, "rows": shard.rows.tolist()}
-
-
-def _launch_name(trainer: Trainer) -> str:
-    """Returns a name that the ranks of one run share, and that no other live process with the same cache has."""
-    cluster = trainer.strategy.cluster_environment  # type: ignore[attr-defined]
-    if isinstance(cluster, LightningEnvironment):  # The first rank of a node starts the others.
-        place = [socket.gethostname(), os.getppid() if cluster.local_rank() else os.getpid()]
-    else:
-        place = [socket.gethostname() if trainer.num_nodes == 1 else cluster.main_address, cluster.main_port]
-    job = [os.environ.get(name) for name in ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT")]
-    return str([*place, *job, next(_runs_started)])
 
 
 def _unchanged(batch: Any) -> Batch:

@@ -15,7 +15,7 @@ import pyarrow as pa
 from pydantic import TypeAdapter
 from torch.utils.data import DataLoader
 
-from triptych.data.cache import cache_key, cached_folder, intact_folder, naming_the_cache, shared_key
+from triptych.data.cache import cache_key, cached_folder, naming_the_cache
 from triptych.data.code_version import version_of
 from triptych.data.corpus import Corpus, CorpusFacts, write_corpus
 from triptych.data.description import Described
@@ -61,8 +61,6 @@ class DataModule(PlannedData, Generic[Options, Described]):
     fine_tuning: ClassVar[Length | None] = None
     """A run from a pretrained model has this default length, if it is set."""
     options: Options
-    launch: str | None = None
-    """Names the launch whose ranks share one preparation. `share_preparation` sets it."""
 
     def reader(self, description: Described | None = None) -> Reader[Options]:
         """Given a trained model's description, the reader gives examples that fit that model."""
@@ -130,18 +128,9 @@ class DataModule(PlannedData, Generic[Options, Described]):
         reader, path = self.reader(), self.options.path
         code = version_of(kind for part in (self, reader) for kind in type(part).__mro__)
         settings = [code, self.preparation_settings, self.inherited and self.inherited.identity]
-
-        def own_key() -> str:
-            return cache_key([settings, reader.source.versions], reader.files())
-
-        def prepared(key: str) -> Path:
-            return cached_folder(key, lambda folder: self._prepare(folder, reader), cache_key([code, path]))
-
         with naming_the_cache():  # Some sources are downloaded into it.
-            if self.launch is None:
-                return prepared(own_key())
-            key = shared_key(cache_key([self.launch, settings, path]), lambda: prepared(own_key()).name)
-            return intact_folder(key) or prepared(own_key())
+            key = cache_key([settings, reader.source.versions], reader.files())
+        return cached_folder(key, lambda folder: self._prepare(folder, reader), cache_key([code, path]))
 
     @cached_property
     def corpus(self) -> Corpus:

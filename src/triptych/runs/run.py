@@ -62,7 +62,6 @@ class Run:
 
     def check(self) -> None:
         """Prepares the data and finds whatever is wrong with the settings. It makes no run folder, and no weights."""
-        self.data.share_preparation(self.trainer)
         self.data.prepare_data()
         if self.trainer.max_epochs is None and self.trainer.max_steps == -1:
             # It goes into the settings too, so that the run keeps this length whatever a later version would choose.
