@@ -13,7 +13,7 @@ from tests.support import tiny
 from triptych import InputError, load
 from triptych.core import CoreConfig
 from triptych.data.tokenizer import Tokenizer
-from triptych.export.exporting import export_to_engine
+from triptych.export.exporting import export_model
 from triptych.nn.generation import Generation
 from triptych.registry import find_task
 from triptych.tasks.language_model.model import LanguageModelDescription
@@ -60,7 +60,7 @@ def saved(folder, task, core=None, *, rules=None, **settings):
 
 
 def both(folder, original, int8=False):
-    export_to_engine(original, folder / "exported", "ctranslate2", lambda _: (TEXTS[:1], "texts"), int8=int8)
+    export_model(original, folder / "exported", "ctranslate2", lambda _: (TEXTS[:1], "texts"), int8=int8)
     return load(original, "cpu"), load(folder / "exported")
 
 

@@ -39,19 +39,10 @@ def main(arguments: list[str]) -> None:
     is_for_engine = options.int8 or options.format == "ctranslate2"
     require(is_for_engine or options.compare_on is None, "--compare_on needs --format ctranslate2, or --int8.")
 
-    from triptych.export.exporting import export_model, export_to_engine
+    from triptych.export.exporting import export_model
 
-    opening = {"task": options.task, "trust_code": options.trust_code}
-    if is_for_engine:
-        inputs, int8 = partial(_compared_inputs, options), bool(options.int8)
-        agreement = export_to_engine(options.run, options.folder, options.format, inputs, int8=int8, **opening)
-        if agreement.is_low:
-            logger.warning(f"{agreement.text} Score it with `triptych evaluate` before you rely on it.")
-        else:
-            logger.info(agreement.text)
-    else:
-        formats = {name: options.format == name for name in ("onnx", "transformers")}
-        export_model(options.run, options.folder, **formats, **opening)
+    flags = {"int8": bool(options.int8), "task": options.task, "trust_code": options.trust_code}
+    export_model(options.run, options.folder, options.format, partial(_compared_inputs, options), **flags)
     print(options.folder)
     if options.format == "transformers":
         logger.info(f"{options.folder / 'README.md'} shows how to use it.")

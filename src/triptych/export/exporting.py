@@ -28,73 +28,71 @@ logger = logging.getLogger(__name__)
 _LIMITS = "## Limits\n\nIts scores hold only for data like that which it was tested on."
 
 
+InputFinder = Callable[[Predictor], tuple[list[Any], str]]
+"""Returns the inputs on which to compare an engine with the original, and a name for them."""
+
+
 def export_model(
     run: Path,
     folder: Path,
-    *,
-    onnx: bool = False,
-    transformers: bool = False,
-    task: str | None = None,
-    trust_code: bool = False,
-) -> None:
-    """Writes a run's model and its card into `folder`, whole or not at all."""
-    predictor, results = _open(run, folder, task, trust_code)
-    graph = predictor.onnx_graph() if onnx else None
-    with _staging(folder) as partial:
-        if transformers:
-            draft = write_published(predictor, partial)
-            copy_trained_on(predictor.trained_on, partial)
-            card = _published_card(predictor, draft, results)
-            for caveat in draft.caveats:
-                logger.warning(caveat)
-        else:
-            predictor.save(partial)
-            usage = [f"`{GRAPH_FILE}` takes {graph.usage}. It gives {graph.gives}."] if graph else []
-            card = model_card(predictor, partial, results, usage)
-        (partial / "README.md").write_text(card, encoding="utf-8")
-        if graph:
-            write_onnx(graph, partial / GRAPH_FILE)
-
-
-def export_to_engine(
-    run: Path,
-    folder: Path,
-    engine: str,
-    find_inputs: Callable[[Predictor], tuple[list[Any], str]],
+    form: str,
+    find_inputs: InputFinder,
     *,
     int8: bool = False,
     task: str | None = None,
     trust_code: bool = False,
-) -> Agreement:
-    """Exports a run's model to ONNX Runtime or CTranslate2, and compares the export with the original.
+) -> None:
+    """Writes a run's model and its card into `folder`, whole or not at all. `form` is a value of --format."""
+    if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
+        raise InputError(f"{folder} already exists and is not empty: export to a new folder.")
+    predictor = load_predictor(run, "cpu", task=task, trust_code=trust_code)
+    if isinstance(predictor, OnEngine):
+        refuse_without_network(str(run), predictor.engine)
+    results = _results_sections(RunFolder(run).read_results(predictor.task))
+    with _staging(folder) as partial:
+        if form == "transformers":
+            sections = [*_published_card(predictor, _write_for_transformers(predictor, partial)), *results]
+        elif int8 or form == "ctranslate2":  # Without int8, the ONNX graph only stands beside the torch weights.
+            notes = _write_for_engine(predictor, partial, form, find_inputs, int8)
+            caution = ["The results below are the original's."] if results else []
+            sections = _own_card(predictor, partial, [*notes, *caution, *results])
+        else:
+            predictor.save(partial)
+            notes = _write_graph(predictor, partial) if form == "onnx" else []
+            sections = _own_card(predictor, partial, [*notes, *results])
+        (partial / "README.md").write_text("\n\n".join([*sections, _LIMITS]) + "\n", encoding="utf-8")
 
-    `find_inputs` returns the inputs to compare on, and a name for them.
-    """
-    predictor, results = _open(run, folder, task, trust_code)
+
+def _write_for_transformers(predictor: Predictor, folder: Path) -> Draft:
+    draft = write_published(predictor, folder)
+    copy_trained_on(predictor.trained_on, folder)
+    for caveat in draft.caveats:
+        logger.warning(caveat)
+    return draft
+
+
+def _write_graph(predictor: Predictor, folder: Path) -> list[str]:
+    """Returns notes for the model card."""
+    write_onnx(graph := predictor.onnx_graph(), folder / GRAPH_FILE)
+    return [f"`{GRAPH_FILE}` takes {graph.usage}. It gives {graph.gives}."]
+
+
+def _write_for_engine(predictor: Predictor, folder: Path, engine: str, find_inputs: InputFinder, int8: bool) -> list[str]:
+    """Converts the model, and compares the export with the original. Returns notes for the model card."""
     others = " or ".join(f"--format {name}" for name in predictor.engines) or "no --format"
     require(
         engine in predictor.engines, f"{TITLES[engine]} cannot run a model of the {predictor.task} task: use {others}."
     )
     kind, model = engine_type(type(predictor), engine), replace(predictor.stored(), engine=engine)
     inputs, source = find_inputs(predictor)
-    with _staging(folder) as partial:
-        usage = kind.convert(predictor, partial, int8=int8)
-        write_model(partial, model)
-        agreement = measure_agreement(predictor, kind(model, partial), inputs, source)
-        notes = [f"It runs on {TITLES[engine]}. {usage}", agreement.text]
-        if results:
-            notes.append("The results below are the original's.")
-        (partial / "README.md").write_text(model_card(predictor, partial, results, notes), encoding="utf-8")
-    return agreement
-
-
-def _open(run: Path, folder: Path, task: str | None, trust_code: bool) -> tuple[Predictor, dict[str, Any]]:
-    if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
-        raise InputError(f"{folder} already exists and is not empty: export to a new folder.")
-    predictor = load_predictor(run, "cpu", task=task, trust_code=trust_code)
-    if isinstance(predictor, OnEngine):
-        refuse_without_network(str(run), predictor.engine)
-    return predictor, RunFolder(run).read_results(predictor.task)
+    usage = kind.convert(predictor, folder, int8=int8)
+    write_model(folder, model)
+    agreement = measure_agreement(predictor, kind(model, folder), inputs, source)
+    if agreement.is_low:
+        logger.warning(f"{agreement.text} Score it with `triptych evaluate` before you rely on it.")
+    else:
+        logger.info(agreement.text)
+    return [f"It runs on {TITLES[engine]}. {usage}", agreement.text]
 
 
 @contextmanager
@@ -113,7 +111,7 @@ def _staging(folder: Path) -> Iterator[Path]:
             folder.rmdir()
 
 
-def _published_card(predictor: Predictor, draft: Draft, results: dict[str, Any]) -> str:
+def _published_card(predictor: Predictor, draft: Draft) -> list[str]:
     (tag, kind, example), (name,) = predictor.card, draft.files[CONFIG_FILE]["architectures"]
     options = ", truncation=True" if tag == "text-classification" else ""
     use = f'model = transformers.pipeline("{tag}", "this/folder"{options})\nmodel({example})'
@@ -127,19 +125,16 @@ def _published_card(predictor: Predictor, draft: Draft, results: dict[str, Any])
             f'inputs = tokenizer({text}, return_tensors="pt")\n'
             "tokenizer.decode(model.generate(**inputs)[0], skip_special_tokens=True)"
         )
-    sections = [
+    return [
         f"---\nlibrary_name: transformers\npipeline_tag: {tag}\n---",
         f"# {kind}\n\nA {name}, exported by Triptych {__version__}.",
         f"## Use\n\n```python\nimport transformers\n\n{use}\n```",
         *draft.caveats,
-        *_results_sections(results),
-        _LIMITS,
     ]
-    return "\n\n".join(sections) + "\n"
 
 
-def model_card(predictor: Predictor, folder: Path, results: dict[str, Any], notes: list[str]) -> str:
-    """Returns the model card for the model that has been written to `folder`."""
+def _own_card(predictor: Predictor, folder: Path, notes: list[str]) -> list[str]:
+    """Returns the card's sections for the model that has been written to `folder`."""
     stored = json.loads((folder / CONFIG_FILE).read_bytes())
     tag, kind, example = predictor.card
     parameters = sum(parameter.numel() for parameter in predictor.network.parameters())
@@ -150,11 +145,8 @@ def model_card(predictor: Predictor, folder: Path, results: dict[str, Any], note
     ]
     if code_in(stored):
         sections.append("It has code of its own. Read that code, and then load with `trust_code=True`.")
-    sections += [*notes, *_results_sections(results)]
-    sections.append(f"## Inputs and outputs\n\n{_as_code(stored['data'])}")
-    sections.append(f"## Architecture\n\n{_as_code(stored['model'])}")
-    sections.append(_LIMITS)
-    return "\n\n".join(sections) + "\n"
+    inputs, architecture = _as_code(stored["data"]), _as_code(stored["model"])
+    return [*sections, *notes, f"## Inputs and outputs\n\n{inputs}", f"## Architecture\n\n{architecture}"]
 
 
 def _results_sections(results: dict[str, Any]) -> list[str]:
