@@ -117,6 +117,21 @@ def test_nothing_is_written_outside_the_cache(tmp_path, member):
     assert not list(archives.unpacked_root().rglob("out.csv"))
 
 
+@pytest.mark.parametrize("whole", [1536, 2300], ids=["between files", "inside a file"])
+def test_a_tar_whose_tail_was_never_downloaded_is_refused(tmp_path, whole):
+    path = tar_of(tmp_path / "a.tar", *({"name": str(number), "size": 1024} for number in range(30)))
+    path.write_bytes(path.read_bytes()[:whole].ljust(path.stat().st_size, b"\0"))
+    with pytest.raises(InputError, match="bytes are zeros, so files may be missing"):
+        archives.unpacked(path)
+
+
+@pytest.mark.parametrize(("size", "record"), [(9216, 10240), (8704, 10240), (1, 1 << 16)])
+def test_a_tars_own_padding_is_accepted(tmp_path, size, record):
+    path = tar_of(tmp_path / "a.tar", {"name": "a", "size": size})
+    path.write_bytes(path.read_bytes().ljust(record, b"\0"))
+    assert (archives.unpacked(path) / "a").read_bytes() == b"x" * size
+
+
 def test_a_link_within_an_archive_becomes_a_copy(tmp_path):
     link = {"name": "b/y", "type": tarfile.SYMTYPE, "linkname": "../a/x"}
     copy = archives.unpacked(tar_of(tmp_path / "a.tar", {"name": "a/x", "size": 3}, link)) / "b" / "y"

@@ -191,10 +191,21 @@ def _members(archive: Path, allowance: ExpansionLimit, is_former: bool) -> Itera
                 yield member.name, 0, posixpath.normpath(posixpath.join(base, member.linkname))
             elif member.isfile() and (own := stream.extractfile(member)):
                 yield member.name, member.size, own
-        # A compressed stream is checked only at its end, and tarfile stops at the first empty block.
-        while not is_former and stream.fileobj and (rest := stream.fileobj.read(1 << 16)):
-            if any(rest):
-                raise tarfile.ReadError("there is more after its end")
+        if not is_former:
+            _require_only_padding(stream)
+
+
+def _require_only_padding(stream: tarfile.TarFile) -> None:
+    """Reads what follows the first empty block, at which tarfile stops. That also checks a compressed stream."""
+    zeros = 0
+    while stream.fileobj and (rest := stream.fileobj.read(1 << 16)):
+        if any(rest):
+            raise tarfile.ReadError("there is more after its end")
+        zeros += len(rest)
+    # tar pads to a whole record, of the usual size or a power of two. More zeros are room that a download never filled.
+    size = stream.offset + tarfile.BLOCKSIZE + zeros
+    if zeros > max(tarfile.RECORDSIZE, size & -size):
+        raise tarfile.ReadError(f"its last {zeros:,} bytes are zeros, so files may be missing")
 
 
 class _StrictHeader(tarfile.TarInfo):
