@@ -93,7 +93,7 @@ def write_corpus(
     assigned = np.array(index.split)
     corpus = Corpus(_open_examples(folder), {})
     excluded = TrainedOn() if options.allow_seen else ancestors
-    rows = _rows(index, excluded, corpus.stream("input") if is_running_text else ())
+    rows = _rows(index, labels, classes, excluded, corpus.stream("input") if is_running_text else ())
     if options.rules == 2:
         carved = carve_as_formerly(assigned, np.array(index.input), np.array(index.chosen_group), labels, options)
     else:
@@ -105,7 +105,7 @@ def write_corpus(
     arrays = splits if groups is None else splits | {_GROUPS: groups}
     np.savez(folder / _SPLITS, allow_pickle=False, **arrays)
 
-    trained = TrainedOn(marks[assigned[numbers] == TRAIN] for numbers, marks in (index.marks, index.groups.marks()))
+    trained = TrainedOn(marks[assigned[numbers] == TRAIN] for numbers, marks in (index.marks, index.groups.marks))
     passages = passage_marks(corpus.stream("input", splits["train"]) if is_running_text else ())
     TrainedOn([ancestors.marks, trained.marks, passages]).write(folder / TRAINED_ON_FILE)
     contents, is_test = np.array(index.content), assigned == TEST
@@ -168,20 +168,21 @@ def _require_something_to_learn(labels: sparse.csr_array, keys: list[str], reade
         f"{reader.options.path}: all training examples have the one class {listing(names) or 'of no label'}, "
         "and a classifier needs two. Is --data.label_column right?",
     )
-    if everywhere := [key for key, n in zip(keys, labels.sign().sum(0), strict=True) if n == labels.shape[0]]:
+    counts = labels.copy().sign().sum(0)  # `sign` sorts each row in place, which would change the draw of max_train.
+    if everywhere := [key for key, count in zip(keys, counts, strict=True) if count == labels.shape[0]]:
         found = f"{reader.options.path}: every example has the label{'s' * (len(everywhere) > 1)} {listing(everywhere)}"
         require(everywhere != names, f"{found}, so there is nothing to learn. A label vector may hold only 0 and 1.")
         reader.report.warn(f"{found}, which any model will get right.")
 
 
-def _rows(index: Index, ancestors: TrainedOn, passages: Iterable[str]) -> Rows:
-    count, own, of_groups = len(index.split), index.marks, index.groups.marks()
+def _rows(index: Index, labels: sparse.csr_array, classes: list[str], ancestors: TrainedOn, passages: Iterable[str]) -> Rows:
+    count, own, of_groups = len(index.split), index.marks, index.groups.marks
     units = find_units(count, *(np.concatenate(parts) for parts in zip(own, of_groups, strict=True)))
     is_seen = _is_recorded(ancestors, *own, count)
     if ancestors:
         is_seen[[row for row, passage in enumerate(passages) if ancestors.holds_part_of(passage)]] = True
     has_seen_group = _is_recorded(ancestors, *of_groups, count)
-    return Rows(index.keys, units, is_seen, has_seen_group, *index.labels(), index.groups.joining())
+    return Rows(index.keys, units, is_seen, has_seen_group, labels, classes, index.groups.joining())
 
 
 def _is_recorded(record: TrainedOn, rows: np.ndarray, marks: np.ndarray, count: int) -> np.ndarray:

@@ -87,8 +87,9 @@ class Groups:
         """Returns each example's group number, or None if there are no groups."""
         return find_units(self.count, *_marks_of(self._joining)) if self._joining else None
 
+    @cached_property
     def marks(self) -> tuple[np.ndarray, np.ndarray]:
-        """Returns example numbers, and the mark of a group that each is in."""
+        """Returns example numbers, and the mark of a group that each is in. Call it only after `settle`."""
         # A patient with one note here may have more in a later run's data, so known entities are kept even when
         # they group nothing. Other unique ids may be row numbers, which mean nothing there.
         columns = self._columns.values()
