@@ -2,6 +2,7 @@
 
 import os
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -27,7 +28,8 @@ def machine(tmp_path, monkeypatch):
         (device / "class").write_text("0x030200\n")
         monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-        monkeypatch.setattr(hardware, "_PCI_DEVICES", device.parent)
+        moved, list_folder = {Path("/sys/bus/pci/devices"): device.parent}, Path.iterdir
+        monkeypatch.setattr(Path, "iterdir", lambda folder: list_folder(moved.get(folder, folder)))
         monkeypatch.setattr(torch.version, "cuda", built_for)
         monkeypatch.setattr(torch.cuda, "is_available", lambda: card is not None)
         if card:

@@ -25,17 +25,18 @@ from tests.support.reading import documents, images
 from triptych import InputError
 from triptych.data import cache
 from triptych.data.files import arrow
-from triptych.data.shards import Seal
-from triptych.tasks.images import pixels, store
+from triptych.tasks.images import pixels
 from triptych.tasks.images.config import Augmentation
+
+SHARD = 256
+"""A shard holds this many images."""
 
 
 @pytest.fixture(autouse=True)
 def prepared(tmp_path, monkeypatch):
-    """The entries of a cache of the test's own. Shards are of four images, and made in this process."""
+    """The entries of a cache of the test's own. Shards are made in this process."""
     monkeypatch.setenv("TRIPTYCH_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("LOKY_MAX_CPU_COUNT", "1")
-    monkeypatch.setattr(store, "_IMAGES_IN_SHARD", 4)
     return tmp_path / "cache" / "prepared"
 
 
@@ -52,7 +53,7 @@ def counting_decodes():
 
 @pytest.mark.slow
 def test_several_processes_prepare_what_one_does(tmp_path, prepared):
-    folder = tiny.write_images(tmp_path / "photos", 6)
+    folder = tiny.write_images(tmp_path / "photos", SHARD)
     (folder / "green" / "3.png").write_bytes(b"not an image")
     alone = content(images(folder, skip_bad=True))
     expected = {str(file): pixels.load_pixels(file, 8, 3).tobytes() for file in folder.glob("*/[!3].png")}
@@ -67,13 +68,13 @@ def test_a_pools_worker_prepares_images_by_itself(tmp_path, monkeypatch):
     monkeypatch.setattr(loky, "cpu_count", lambda: 2)
     monkeypatch.setattr("multiprocessing.current_process", lambda: SimpleNamespace(daemon=True, name="worker"))
     with counting_decodes() as decode:
-        images(tiny.write_images(tmp_path / "photos", 6)).prepare_data()
-    assert decode.call_count >= 18
+        images(tiny.write_images(tmp_path / "photos", 90)).prepare_data()
+    assert decode.call_count >= 270 > SHARD
 
 
 def test_after_a_bad_image_is_mended_only_changed_damaged_and_missing_shards_are_made(tmp_path, prepared):
-    folder = tiny.write_images(tmp_path / "photos", 8)
-    (folder / "red" / "1.png").write_bytes(b"not an image")  # In the fifth of six shards.
+    folder = tiny.write_images(tmp_path / "photos", SHARD)
+    (folder / "red" / "1.png").write_bytes(b"not an image")  # In the last of three shards.
     with pytest.raises(InputError, match=r"1\.png: it is not an image"):
         images(folder).prepare_data()
     tiny.picture("red", 1).save(folder / "red" / "1.png")
@@ -82,8 +83,8 @@ def test_after_a_bad_image_is_mended_only_changed_damaged_and_missing_shards_are
     os.truncate(shard, 100)
     with counting_decodes() as decode:
         resumed = content(images(folder))
-    assert decode.call_count == 3 * 4
-    assert len(list(prepared.glob("*/shards/*"))) == 6
+    assert decode.call_count == 2 * SHARD
+    assert len(list(prepared.glob("*/shards/*"))) == 3
     assert not list(prepared.glob("*.partial"))
     shutil.rmtree(prepared)
     assert content(images(folder)) == resumed
@@ -187,19 +188,19 @@ def test_the_fingerprint_covers_all_that_training_crops_from(tmp_path):
     assert fingerprint("black", compress_level=0) == black
 
 
-def test_a_large_entry_is_read_only_where_it_has_been_touched(monkeypatch):
-    monkeypatch.setattr(cache, "_BYTES_ALWAYS_CHECKED", 0)
-    folder = cache.cached_folder("key", lambda folder: [(folder / name).write_text("whole") for name in "ab"])
-    with mock.patch.object(Seal, "of", wraps=Seal.of) as read:
-        assert cache.intact_folder("key")
-        read.assert_not_called()
-        later = (time.time() + 9,) * 2
-        os.utime(folder / "a", later)
-        assert cache.intact_folder("key")
-        read.assert_called_once_with(folder / "a")
-    (folder / "a").write_text("wrong")
-    os.utime(folder / "a", later)
-    assert not cache.intact_folder("key")
+@pytest.mark.slow
+def test_a_large_entry_is_read_only_where_it_has_been_touched():
+    def build(folder):
+        (folder / "a").write_text("whole")
+        with (folder / "large").open("wb") as file:
+            file.truncate(1 << 30)
+
+    file = cache.cached_folder("key", build) / "a"
+    sealed, later = file.stat().st_mtime_ns, time.time_ns() + 9 * 10**9
+    for text, modified, is_intact in [("whole", later, True), ("wrong", sealed, True), ("wrong", later, False)]:
+        file.write_text(text)
+        os.utime(file, ns=(modified, modified))
+        assert bool(cache.intact_folder("key")) == is_intact
 
 
 def test_a_link_that_points_elsewhere_makes_a_new_entry(tmp_path):
@@ -221,7 +222,7 @@ def test_ranks_that_find_different_examples_are_refused(configs, tmp_path):
     cluster = os.environ | {
         "PYTHONPATH": str(ROOT / "src"),
         "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": f"{free_port()}",
+        "MASTER_PORT": str(free_port()),
     }
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "start_new_session": True}
     nodes = [subprocess.Popen(command, cwd=tmp_path / n, env=cluster | {"NODE_RANK": n}, **pipes) for n in "01"]
@@ -252,7 +253,6 @@ def test_a_cache_hit_stats_each_image_once(configs, tmp_path, layout):
 @pytest.mark.parametrize("how", ["Ctrl-C", "kill"])
 def test_an_interrupted_preparation_continues_to_the_same_result(configs, tmp_path, prepared, monkeypatch, how):
     monkeypatch.setenv("LOKY_MAX_CPU_COUNT", "2")
-    monkeypatch.setattr(store, "_IMAGES_IN_SHARD", 256)
     folder = tiny.write_images(tmp_path / "photos", 1000)
     flags = ["data", "--json", "-c", configs["images"], "--data.path", folder, "--data.image_size=64"]
     command = [sys.executable, "-m", "src", *flags]

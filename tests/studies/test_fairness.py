@@ -8,6 +8,7 @@ import pytest
 import yaml
 
 import triptych as api
+from tests.support import tiny
 from tests.support.commands import ROOT, refusal, results, triptych
 from tests.support.studies import arms
 from triptych.core.mixers import MIXERS
@@ -80,9 +81,11 @@ def test_a_file_that_hides_the_one_beside_the_variants_is_warned_of(tmp_path, mo
 
 
 def test_variants_that_a_limit_scores_on_other_examples_are_told_apart(configs, tmp_path, monkeypatch):
-    monkeypatch.setattr("triptych.data.module._EVALUATION_BATCH", 2)
-    variation = "trainer.limit_val_batches=1.0,9999,1,2"
-    whole, ample, one, two = found = arms(configs["documents"], tmp_path, variation)
+    rows, variation = tiny.documents(330), "trainer.limit_val_batches=1.0,9999,1,2"
+    for split, own in {"train": rows[:30], "test": rows[30:60], "validation": rows[60:]}.items():  # Three batches.
+        tiny.write_table(tmp_path / "data" / f"{split}.csv", own)
+    flags = [f"--data.path={tmp_path / 'data'}"]
+    whole, ample, one, two = found = arms(configs["documents"], tmp_path, variation, overrides=flags)
     assert whole.scored_part == ample.scored_part == ""
     assert len({"", one.scored_part, two.scored_part}) == 3
     stored = {"training": {"parameters": 1, "a_per_second": 1}, "data": {"fingerprint": {"validation": "a"}}}

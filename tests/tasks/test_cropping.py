@@ -40,13 +40,11 @@ def wide(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("shape", [(500, 375), (333, 500), (256, 256), (40, 91)], ids=str)
-@pytest.mark.parametrize("in_strips", [False, True])
-def test_the_center_crop_is_torchvisions(shape, in_strips, monkeypatch):
-    if in_strips:
-        monkeypatch.setattr(pixels, "_PIXELS_AT_ONCE", 1000)
+@pytest.mark.parametrize("shape", [(500, 375), (333, 500), (256, 256), (40, 91), (2500, 1800), (1700, 2600)], ids=str)
+def test_the_center_crop_is_torchvisions(shape):
+    """The last two are large enough to be resized in strips."""
     # Pillow rounds and clips between its two passes, and from version 13 chooses their order. This is never clipped.
-    image = noise(*shape).point(lambda value: 64 + value // 2)
+    image = noise(*(min(side, 500) for side in shape)).point(lambda value: 64 + value // 2).resize(shape, Image.NEAREST)
     expected = v2.Compose([v2.Resize(256, BICUBIC), v2.CenterCrop(224), v2.PILToTensor()])(image).numpy()
     difference = np.abs(pixels.load_pixels(image, 224, 3, center_crop=0.875).astype(int) - expected)
     assert difference.max() <= 2

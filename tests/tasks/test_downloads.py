@@ -3,6 +3,7 @@ from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+import requests
 
 from tests.support import tiny
 from tests.support.reading import content, language, translation
@@ -25,8 +26,8 @@ def served(tmp_path, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=folder)) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        monkeypatch.setattr(multi30k, "_ADDRESS", f"http://127.0.0.1:{server.server_port}")
-        monkeypatch.setattr(shakespeare, "_ADDRESS", f"http://127.0.0.1:{server.server_port}/input.txt")
+        local, get = f"http://127.0.0.1:{server.server_port}", requests.get
+        monkeypatch.setattr(requests, "get", lambda address, **more: get(f"{local}/{address.split('/')[-1]}", **more))
         yield folder
         server.shutdown()
 

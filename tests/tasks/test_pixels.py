@@ -7,7 +7,6 @@ import pytest
 from PIL import Image, ImageOps
 
 from triptych import InputError
-from triptych.tasks.images import pixels as images
 from triptych.tasks.images.pixels import fitting_range, load_pixels
 
 
@@ -64,16 +63,17 @@ def test_a_bad_image_is_refused_by_a_pillow_without_avif(monkeypatch):
         load_pixels(b"text", 4, 3)
 
 
-@pytest.mark.parametrize("orientation", [1, 6])
-@pytest.mark.parametrize("mode", ["RGBA", "LA", "P", "RGB"])
-def test_strips_give_the_pixels_of_the_whole_image(monkeypatch, mode, orientation):
+@pytest.mark.parametrize(
+    ("mode", "orientation"),
+    [("RGBA", 6), *(pytest.param(mode, 1, marks=pytest.mark.slow) for mode in ("RGBA", "LA", "P", "RGB"))],
+)
+def test_an_image_that_is_read_in_strips_gives_the_pixels_of_the_whole(mode, orientation):
     noise = Image.fromarray(np.random.default_rng(0).integers(0, 255, (61, 47, 4), dtype=np.uint8))
     exif = Image.Exif()
     exif[0x0112] = orientation
-    content = saved(noise.convert(mode), exif=exif)
+    content = saved(noise.convert(mode).resize((2000, 2500), Image.NEAREST), exif=exif, compress_level=1)
     whole = ImageOps.exif_transpose(Image.open(io.BytesIO(content))).convert("RGBA")
     expected = Image.alpha_composite(Image.new("RGBA", whole.size, "white"), whole).convert("RGB").resize((8, 8))
-    monkeypatch.setattr(images, "_PIXELS_AT_ONCE", 500)
     assert np.array_equal(load_pixels(content, 8, 3), np.asarray(expected).transpose(2, 0, 1))
 
 

@@ -175,7 +175,9 @@ def _require_something_to_learn(labels: sparse.csr_array, keys: list[str], reade
         reader.report.warn(f"{found}, which any model will get right.")
 
 
-def _rows(index: Index, labels: sparse.csr_array, classes: list[str], ancestors: TrainedOn, passages: Iterable[str]) -> Rows:
+def _rows(
+    index: Index, labels: sparse.csr_array, classes: list[str], ancestors: TrainedOn, passages: Iterable[str]
+) -> Rows:
     count, own, of_groups = len(index.split), index.marks, index.groups.marks
     units = find_units(count, *(np.concatenate(parts) for parts in zip(own, of_groups, strict=True)))
     is_seen = _is_recorded(ancestors, *own, count)

@@ -14,7 +14,7 @@ from triptych.data.trained_on import withhold_record
 from triptych.errors import InputError, require
 from triptych.export.onnx import GRAPH_FILE, write_onnx
 from triptych.export.publishing import write_published
-from triptych.models.engines import TITLES, Agreement, OnEngine, engine_type, measure_agreement, refuse_without_network
+from triptych.models.engines import TITLES, OnEngine, engine_type, measure_agreement, refuse_without_network
 from triptych.models.loading import load_predictor
 from triptych.models.predictor import Predictor
 from triptych.pretrained.generation import GENERATION_FILE
@@ -77,7 +77,9 @@ def _write_graph(predictor: Predictor, folder: Path) -> list[str]:
     return [f"`{GRAPH_FILE}` takes {graph.usage}. It gives {graph.gives}."]
 
 
-def _write_for_engine(predictor: Predictor, folder: Path, engine: str, find_inputs: InputFinder, int8: bool) -> list[str]:
+def _write_for_engine(
+    predictor: Predictor, folder: Path, engine: str, find_inputs: InputFinder, int8: bool
+) -> list[str]:
     """Converts the model, and compares the export with the original. Returns notes for the model card."""
     others = " or ".join(f"--format {name}" for name in predictor.engines) or "no --format"
     require(
