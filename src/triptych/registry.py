@@ -103,6 +103,14 @@ class TaskSpec:
         plugin = self.plugin
         return {"task": plugin.source if plugin else self.name, "task_sha256": plugin and plugin.sha256}
 
+    def build_network(self, config: Any, description: Any, *shared: Any) -> Any:
+        """Builds the task's network, or the one from `model.network`. `shared` is an encoder to build it around."""
+        from torch import nn
+
+        if config.network.source:
+            return config.network.build(nn.Module, config, description, *shared)
+        return self.network_type(config, description, *shared)
+
     def build_data(self, options: Any, seed: int = 0, inherited: Any = None) -> Any:
         data = self.data_type(options, seed, inherited)
         data.spec = self

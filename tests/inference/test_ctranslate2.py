@@ -55,7 +55,7 @@ def saved(folder, task, core=None, *, rules=None, **settings):
     data = replace(tiny.TRANSLATION, **sizes) if is_translator else LanguageModelDescription(text_columns=[], **sizes)
     kind, core = spec.predictor_type, {"width": 32, "heads": 2, "layers": 2, "feedforward": 48} | (core or {})
     config = kind.config_type(core=CoreConfig(**core), **{"tie_embeddings": False} | settings)
-    kind(spec, tiny.scrambled(kind.build_network(config, data)), config, data, tokenizer).save(folder / "original")
+    kind(spec, tiny.scrambled(spec.build_network(config, data)), config, data, tokenizer).save(folder / "original")
     return folder / "original"
 
 

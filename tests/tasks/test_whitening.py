@@ -27,8 +27,7 @@ def test_whitened_patches_are_uncorrelated_and_have_unit_variance_above_the_nois
 def test_a_run_fits_the_filters_and_stores_them(configs, tmp_path, config, section):
     flags = f"--{section}.stem=convolutional", f"--{section}.stem_whitening=true", "--trainer.max_steps=1"
     triptych("train", "-c", configs[config], *flags, "--model.optimizer.average_decay=0.9", "--run_dir", tmp_path)
-    model, data = api.load(tmp_path, "cpu", task="images"), task_from(configs[config]).data.members
-    data = data.get("images") or data[""]
+    model, data = api.load(tmp_path, "cpu", task="images"), task_from(configs[config]).data.parts[-1]
     pixels = (torch.tensor(example.input) for example in data.examples(data.corpus.splits["train"]))
     (expected := Whitening(3)).fit(map(model.description.image.normalise, pixels))
     assert_close(model.network.embedding.patches[0].filters, expected.filters)

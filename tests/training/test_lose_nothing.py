@@ -47,9 +47,18 @@ def test_files_from_before_a_run_and_from_between_its_parts_are_kept(configs, tm
     assert len(list((tmp_path / "examples_3").iterdir())) == 4
 
 
+def test_a_run_that_starts_again_sets_aside_what_it_would_replace(trained, configs, tmp_path):
+    mine = plant(tmp_path, "model/config.json", "checkpoints/best.ckpt")
+    shutil.copy(trained("documents") / "config.yaml", tmp_path)
+    kept = tmp_path / "checkpoints" / "replaced-1"
+    assert f"is kept in {kept}" in triptych("train", "--resume", tmp_path, *BRIEF).err
+    assert {file: (kept / file.relative_to(tmp_path)).read_bytes() for file in mine} == mine
+
+
 @pytest.mark.parametrize("has_started", [False, True])
 def test_a_file_that_the_run_cannot_do_without_is_refused(trained, configs, tmp_path, has_started):
-    names = ("metrics.csv", "results.json", "model/config.json", "checkpoints/best.ckpt", "attention", ".lock")
+    names = ["metrics.csv", "results.json", "attention", ".lock"]
+    names += [] if has_started else ["model/config.json", "checkpoints/best.ckpt"]
     for number, name in enumerate(names):
         mine = plant(folder := tmp_path / str(number), name)
         if has_started:

@@ -129,6 +129,7 @@ def _explain(run: "Run", error: BaseException) -> tuple[int, str | None]:
 def _print_summary(run: "Run", results: dict[str, Any]) -> None:
     """Prints the scores, a few predictions, and what to type next."""
     from triptych.evaluation.scorer import format_score
+    from triptych.runs.leaks import describe_leaks
 
     assert run.folder is not None
     folder, metrics = run.folder, run.module.metrics
@@ -138,7 +139,7 @@ def _print_summary(run: "Run", results: dict[str, Any]) -> None:
     if scores:
         print_table(["metric", "value"], scores, title)
     if leaks := results["attention"].get("leaks"):
-        output.print(f"The model leaks the future, so these scores measure no prediction: {printable(leaks[0])}.")
+        output.print(printable(describe_leaks(leaks)))
     for failure in results["attention"].get("broken_invariants", []):
         output.print(f"{printable(failure)}.")
     for name, signature in results.get("signatures", {}).items():
@@ -149,7 +150,7 @@ def _print_summary(run: "Run", results: dict[str, Any]) -> None:
             given = f"{path.name}/{number}.png" if path.is_dir() else printable(sample["input"], 90)
             rows.append((given, sample["expected"], sample["predicted"]))
         print_table(["input", "expected", "predicted"], rows, f"Examples of {task}" if task else "Examples")
-    task = next(iter(results["data"].get("tasks", [""])))
+    task = run.module.parts[0].part_name
     flags = [*(["--task", task] if task else []), *(["--trust_code"] if code_in(run.config.settings) else [])]
     found = sorted(folder.path.glob(f"examples{task and f'-{task}'}*"))
     examples = next((path for path in found if is_own(path) or not (folder.path / RECORD).exists()), None)

@@ -4,7 +4,7 @@ import logging
 import os
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, ClassVar
@@ -57,9 +57,9 @@ class PlannedData(LightningDataModule, ABC):
         return find_task(self.task)
 
     @property
-    @abstractmethod
-    def members(self) -> Mapping[str, Any]:
-        """Maps a shard's `task` to that task's data module. A single task has the name ""."""
+    def parts(self) -> Sequence[Any]:
+        """Lists the data of each of `TaskModule.parts`."""
+        return [self]
 
     @property
     @abstractmethod
@@ -76,13 +76,25 @@ class PlannedData(LightningDataModule, ABC):
         """Returns the part of the summary that results.json keeps."""
 
     @property
+    @abstractmethod
     def default_epochs(self) -> int:
         """Returns how many epochs a run trains when its config sets neither epochs nor steps."""
-        return min(member.default_epochs for member in self.members.values())
+
+    @abstractmethod
+    def batch_of(self, shard: Shard) -> Batch:
+        """Builds a shard's training batch."""
+
+    @abstractmethod
+    def evaluation_shards(self, split: str, rank: int, ranks: int) -> list[Shard]:
+        """Returns a rank's shards of a held-out split."""
+
+    @abstractmethod
+    def examples_of(self, shard: Shard) -> list[Any]:
+        """Returns the examples of one of those shards."""
 
     @property
     def has_validation(self) -> bool:
-        return any(member.evaluation_shards("validation", 0, 1) for member in self.members.values())
+        return bool(self.evaluation_shards("validation", 0, 1))
 
     def prepare_data(self) -> None:
         _ = self.summary
@@ -128,10 +140,9 @@ class PlannedData(LightningDataModule, ABC):
         # On a CPU the model needs the cores. Only Linux says how much shared memory there is for batches.
         if self.trainer is None or self.trainer.strategy.root_device.type == "cpu" or sys.platform != "linux":
             return 0
-        useful = max(member.useful_workers for member in self.members.values())
+        useful = max(part.useful_workers for part in self.parts)
         workers, ranks = min(useful, spare_cores(self.trainer), len(self.plan)), self.trainer.world_size
-        first = [next(data.plan.shards(0, 0, ranks=ranks))._replace(task=task) for task, data in self.members.items()]
-        batches = (_Batches(self)[shard].values() for shard in first)
+        batches = (_Batches(part)[next(part.plan.shards(0, 0, ranks=ranks))].values() for part in self.parts)
         size = max(sum(part.nbytes for part in batch if isinstance(part, torch.Tensor)) for batch in batches)
         fitting = fitting_in_shared_memory(size, self.trainer)
         if fitting < workers:
@@ -165,8 +176,7 @@ class PlannedData(LightningDataModule, ABC):
 
     def _evaluation_loader(self, split: str, place: Callable[[], tuple[int, int]]) -> DataLoader[Batch]:
         def shards() -> list[Shard]:
-            found = {task: data.evaluation_shards(split, *place()) for task, data in self.members.items()}
-            return [shard._replace(task=task) for task in found for shard in found[task]]
+            return self.evaluation_shards(split, *place())
 
         sampler = _Shards(self, lambda: len(shards()), lambda: iter(shards()))
         return DataLoader(_Batches(self, training=False), batch_size=None, sampler=sampler, collate_fn=_unchanged)
@@ -195,12 +205,11 @@ class _Batches(Dataset[Batch]):
     """Makes a shard's batch. Its randomness comes from the shard's seed, so workers change nothing."""
 
     def __init__(self, data: PlannedData, *, training: bool = True) -> None:
-        self.members, self.training = data.members, training
+        self.data, self.training = data, training
 
     def __getitem__(self, shard: Shard) -> Batch:  # type: ignore[override]
-        data = self.members[shard.task]
         with seeded_rng(shard.seed):
-            batch = data.batch_of(shard) if self.training else {"examples": data.evaluation_examples(shard.rows)}
+            batch = self.data.batch_of(shard) if self.training else {"examples": self.data.examples_of(shard)}
         fields = shard._asdict()
         fields["shards"] = fields.pop("shards_per_step")
         return {**batch, **fields, "rows": shard.rows.tolist()}

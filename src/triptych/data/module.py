@@ -4,7 +4,7 @@ import hashlib
 import json
 import logging
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
@@ -89,10 +89,6 @@ class DataModule(PlannedData, Generic[Options, Described]):
         return ExamplePlan(self.corpus.splits["train"], self.options.batch_size)  # type: ignore[attr-defined]
 
     @property
-    def members(self) -> Mapping[str, "DataModule[Any, Any]"]:
-        return {"": self}
-
-    @property
     def default_epochs(self) -> int:
         """A small data set has few steps in an epoch, so it gets more of them."""
         if self.inherited and (length := self.fine_tuning):
@@ -170,6 +166,9 @@ class DataModule(PlannedData, Generic[Options, Described]):
     def evaluation_examples(self, rows: np.ndarray) -> list[Example]:
         """Returns the examples that the task's scorer takes for the rows of an evaluation shard."""
         return list(self.examples(rows))
+
+    def examples_of(self, shard: Shard) -> list[Example]:
+        return self.evaluation_examples(shard.rows)
 
     def evaluation_shards(self, split: str, rank: int, ranks: int) -> list[Shard]:
         rows, lengths = self.corpus.splits[split], self.lengths

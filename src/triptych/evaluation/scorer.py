@@ -64,15 +64,8 @@ class Evaluation:
     """A few examples to show, which are the same in each evaluation."""
     signatures: dict[str, str] = field(default_factory=dict)
     confusion: tuple[np.ndarray, list[str]] | None = None
-    parts: dict[str, "Evaluation"] = field(default_factory=dict)
-    """In joint training, this holds each task's own evaluation."""
     scatter: dict[str, Any] | None = None
     """In regression, this holds the target's `name`, and some `expected` values with the `predicted` ones."""
-
-    @property
-    def by_task(self) -> dict[str, "Evaluation"]:
-        """Returns each task's evaluation by name. A single task has the name ""."""
-        return self.parts or {"": self}
 
     def named(self, split: str) -> dict[str, float]:
         return {f"{split}/{name}": value for name, value in self.metrics.items()}

@@ -80,7 +80,7 @@ def _build_checked_network(path: str | PathLike[str], model: StoredModel, weight
 
     def build(context: AbstractContextManager[Any]) -> nn.Module:
         with seeded_rng(model.seed), context:
-            network = kind.build_network(model.config, model.description)
+            network = model.spec.build_network(model.config, model.description)
         expected = network.state_dict()
         for name in sorted(expected.keys() | weights.keys()):
             fits = name in expected and name in weights and expected[name].shape == weights[name].shape

@@ -110,13 +110,6 @@ class Predictor(ABC, Generic[Config, Described, Network]):
         """Turns on warnings, as about truncated inputs. Training turns them off, since the data's summary has them."""
 
     @classmethod
-    def build_network(cls, config: ModelConfig, description: Description, *shared: nn.Module) -> nn.Module:
-        """Builds the task's network, or the one from `model.network`. `shared` is the encoder of joint training."""
-        if config.network.source:
-            return config.network.build(nn.Module, config, description, *shared)
-        return cls.network_type(config, description, *shared)
-
-    @classmethod
     def may_lack(cls, weight: str, description: Any) -> bool:
         """Tells whether a stored model can do without this weight."""
         return False
@@ -223,7 +216,7 @@ class Predictor(ABC, Generic[Config, Described, Network]):
     def _require_rebuilt_alike(self, config: ModelConfig) -> None:
         """Checks that loading would rebuild this network, since it builds from the config and loses later changes."""
         with torch.device("meta"):
-            rebuilt = dict(self.build_network(config, self.description).named_modules(remove_duplicate=False))
+            rebuilt = dict(self.spec.build_network(config, self.description).named_modules(remove_duplicate=False))
         for name, part in self.network.named_modules():
             require(
                 type(rebuilt.get(name)).__name__ == type(part).__name__,

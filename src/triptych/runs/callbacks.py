@@ -76,8 +76,9 @@ class Monitor(Callback):
         self._log(trainer, module.scoring.evaluation.named(split))
         for logger in trainer.loggers:
             if isinstance(logger, RunLogger):
-                for task, part in module.scoring.evaluation.by_task.items():
-                    logger.log_evaluation(f"{split}/{task}".rstrip("/"), part, trainer.global_step)
+                for part in module.parts:
+                    section = f"{split}/{part.part_name}".rstrip("/")
+                    logger.log_evaluation(section, part.scoring.evaluation, trainer.global_step)
 
     @staticmethod
     def _log(trainer: Trainer, values: dict[str, float]) -> None:
@@ -116,7 +117,7 @@ class Progress(Callback):
     def on_validation_end(self, trainer: Trainer, module: Any) -> None:
         if not trainer.sanity_checking:
             metrics = module.scoring.evaluation.metrics
-            if module.scoring.evaluation.parts:  # One figure for each task fits on a line.
+            if module.main_metrics:  # No more would fit on a line.
                 metrics = {
                     name: metrics[name] for name in metrics if name in (module.metrics[0].name, *module.main_metrics)
                 }
@@ -170,14 +171,14 @@ class AttentionPanels(Callback):
             return
         started = time.perf_counter()
         try:
-            for task, part in module.scoring.evaluation.by_task.items():
-                if not part.samples:  # A validation that met a NaN has none.
+            for part in module.parts:
+                scorer, samples = part.scoring.scorer, part.scoring.evaluation.samples
+                if not samples:  # A validation that met a NaN has none.
                     continue
-                scorer = module.scoring.scorers[task]
-                samples = part.samples[:: max(1, len(part.samples) // self.count)][: self.count]
+                samples = samples[:: max(1, len(samples) // self.count)][: self.count]
                 subjects, titles = zip(*map(scorer.panel, samples), strict=True)
                 found = [inspect_attention(scorer.predictor, subject, with_relevance=False) for subject in subjects]
-                self._report(trainer, task, list(titles), found)
+                self._report(trainer, part.part_name, list(titles), found)
         except InputError as error:
             self.count = 0
             logger.warning(f"Attention is not drawn in this run. {error}")
@@ -208,10 +209,9 @@ class HeadScores(Callback):
         if trainer.sanity_checking or not trainer.is_global_zero:
             return
         values: dict[str, float] = {}
-        for scorer in module.scoring.scorers.values():
-            for name, scores in pattern_scores(scorer.predictor).items():
-                heads = {f"{layer}.{head}": score for layer, head, score in cells(scores)}
-                values |= {f"heads/{name}/{head}": score for head, score in heads.items()}
-                values[f"heads/{name}/max"] = max(heads.values(), default=math.nan)
+        for name, scores in pattern_scores(module.scoring.scorer.predictor).items():
+            heads = {f"{layer}.{head}": score for layer, head, score in cells(scores)}
+            values |= {f"heads/{name}/{head}": score for head, score in heads.items()}
+            values[f"heads/{name}/max"] = max(heads.values(), default=math.nan)
         for run_logger in trainer.loggers:
             run_logger.log_metrics(values, step=trainer.global_step)

@@ -156,7 +156,7 @@ class Checkpoints(Callback):
 
     def on_train_end(self, trainer: Trainer, module: Any) -> None:
         if self.best is None or not self.best["metrics"]:  # Validation is off.
-            module.scoring.begin(module.predictors(), quick=True)
+            module.scoring.begin(quick=True)
             self._keep_as_best(trainer, module, {})
         self._save_last(trainer)
         if signal_number := all_reduce_max(trainer, self.stop.signal_number)[0]:
@@ -189,8 +189,7 @@ class Checkpoints(Callback):
             trainer.save_checkpoint(self.folder.best_checkpoint, weights_only=False)
         if trainer.is_global_zero:
             self.folder.results.unlink(missing_ok=True)  # A run that is trained further has none until it ends again.
-            for task, scorer in module.scoring.scorers.items():
-                scorer.predictor.save(self.folder.model / task)
+            save_model(module, self.folder)
 
     def _save_last(self, trainer: Trainer) -> None:
         if self.enabled and trainer.global_step > self._saved_step:
@@ -198,6 +197,12 @@ class Checkpoints(Callback):
                 run_logger.save()  # This comes first, so that metrics.csv never lacks a step that the checkpoint has.
             trainer.save_checkpoint(self.folder.last_checkpoint, weights_only=False)
         self._saved_step, self._saved_at = trainer.global_step, time.monotonic()
+
+
+def save_model(module: Any, folder: RunFolder) -> None:
+    """Writes model/ from the weights that the module has last scored."""
+    for part in module.parts:
+        part.scoring.scorer.predictor.save(folder.model / part.part_name)
 
 
 def read_checkpoint(path: Path, *, lazily: bool = False, verify: bool = True) -> dict[str, Any]:

@@ -21,7 +21,7 @@ from triptych.data.loader import PlannedData
 from triptych.data.options import DataOptions, former_defaults
 from triptych.data.trained_on import REFERENCE_FILE
 from triptych.errors import InputError, listing, require
-from triptych.registry import TASKS, TaskSpec, find_task
+from triptych.registry import TASKS, TaskSpec, code_in, find_task
 from triptych.runs.ancestors import recovered_record
 from triptych.runs.callbacks import PanelConfig
 from triptych.runs.checkpoints import CheckpointConfig
@@ -71,6 +71,11 @@ class Config:
     @cached_property
     def spec(self) -> TaskSpec:
         return find_task(self.settings["task"], self.settings["task_sha256"])
+
+    @property
+    def has_code(self) -> bool:
+        """Tells whether the config names code of the user's."""
+        return bool(code_in(self.settings))
 
     @property
     def defaults(self) -> dict[str, Any]:

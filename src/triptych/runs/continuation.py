@@ -18,9 +18,9 @@ from triptych.errors import InputError, listing, require
 from triptych.registry import TaskSpec, code_in, find_task, set_code
 from triptych.runs.checkpoints import read_checkpoint
 from triptych.runs.config import Config, default_settings
-from triptych.runs.restoration import MODEL_FILES, best_checkpoint, model_files, restore_model
+from triptych.runs.restoration import restore_model
 from triptych.storage.config_files import copy_code, flatten, read_config, write_run_config
-from triptych.storage.model_folder import CONFIG_FILE, WEIGHTS_FILE, StoredModel, write_model
+from triptych.storage.model_folder import StoredModel, model_files, write_model
 from triptych.storage.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
@@ -61,6 +61,8 @@ def begin_in(folder: RunFolder, config: Config, data: PlannedData, trainer: Trai
         restore_model(folder, config, data, trainer)
     else:
         (folder.path / RECORD).touch()
+        if kept := folder.set_aside(_replaced_files(folder, config.settings)):
+            logger.info(f"What {folder.path} held is kept in {kept}.")
     if not start.is_finished:
         write_run_config(folder.config, config.settings)
         copy_code(config.settings, folder.path)
@@ -154,40 +156,29 @@ def _work(folder: RunFolder) -> list[Path]:
     return [folder.results, folder.last_checkpoint, folder.best_checkpoint, folder.model]
 
 
+def _replaced_files(folder: RunFolder, settings: dict[str, Any]) -> list[Path]:
+    """Lists what a run that starts from step 0 would write over."""
+    origin = model_files(folder.origin) if settings["model"].get("pretrained") else []
+    own = [folder.metrics, folder.best_checkpoint, *model_files(folder.model), *origin]
+    return [path for path in own if os.path.lexists(path)]
+
+
 def _in_the_way(folder: RunFolder, settings: dict[str, Any]) -> list[Path]:
     """Finds others' files where the run must write. Its pictures and examples can take other names instead."""
     is_new, root = not folder.config.is_file(), folder.path.resolve()
     sources = [Path(path) for key, path in flatten(settings["data"]).items() if path and key.split(".")[-1] == "path"]
-    is_tuned = bool(settings["model"].get("pretrained"))
-    origin = [file for pattern in MODEL_FILES for file in folder.origin.glob(pattern)] * is_tuned
     found = []
     for path in (folder.path / name for name in RUN_FOLDERS):
-        is_written = path != folder.origin or is_tuned
+        is_written = path != folder.origin or settings["model"].get("pretrained")
         # In a run that is also the data folder, a class of such a name would be taken for the run's own.
         if (is_written and (root / path.name in sources or not path.is_dir())) or (is_new and root in sources):
             found.append(path)
     if is_new:
-        found += [folder.leak, folder.metrics, *_work(folder), *origin]
+        found += [folder.leak, *_work(folder), *_replaced_files(folder, settings)]
         found += [file for file in folder.path.glob(".*.partial") if file.stat().st_size and not is_stored_run(file)]
     elif folder.metrics.is_file() and not re.fullmatch(rb"step,.*\n(\d+,.*\n)*", folder.metrics.read_bytes()):
         found.append(folder.metrics)
-    if not is_new and not folder.last_checkpoint.is_file():
-        if ((folder.origin / WEIGHTS_FILE).exists() and not _has_lora(read_config(folder.config))) or not _is_own_model(
-            folder.origin
-        ):
-            found += origin
-        if folder.best_checkpoint.is_file():
-            found += [] if best_checkpoint(folder) else [folder.best_checkpoint]
-        else:
-            found += [file for file in model_files(folder) if not _is_own_model(file.parent)]
     return [path for path in dict.fromkeys(found) if os.path.lexists(path)]
-
-
-def _is_own_model(folder: Path) -> bool:
-    try:
-        return "triptych" in json.loads((folder / CONFIG_FILE).read_bytes())
-    except (OSError, ValueError, TypeError):
-        return False
 
 
 def _changes(stored: dict[str, Any], settings: dict[str, Any], spec: TaskSpec) -> dict[str, str]:

@@ -14,6 +14,7 @@ from triptych.errors import listing, require
 from triptych.evaluation.scorer import FEWEST_EXAMPLES, NO_WIDTH, Scorer, has_width, of_test, resampled_intervals
 from triptych.inspection.heads import Head, survey_heads
 from triptych.runs.evaluation_data import EvaluationData
+from triptych.runs.leaks import describe_leaks
 from triptych.storage.run_folder import FORMAT
 from triptych.training.added_metrics import build_added_metrics
 
@@ -51,7 +52,7 @@ def evaluate_model(scorer: Scorer[Any, Any], data: EvaluationData) -> dict[str, 
     changing = {name: value for name, value in scorer.chosen.items() if name != "no_baseline"}
     leaks = data.folder.read_findings().get("leaks", [])
     if leaks:
-        logger.warning(f"The model leaks the future, so these scores measure no prediction: {leaks[0]}.")
+        logger.warning(describe_leaks(leaks))
     return {
         "format": FORMAT,
         "task": scorer.predictor.task,

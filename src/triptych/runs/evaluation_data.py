@@ -22,6 +22,7 @@ from triptych.evaluation.scorer import Model
 from triptych.models.predictor import Predictor
 from triptych.registry import code_in
 from triptych.runs.config import parse_config
+from triptych.runs.leaks import judge_leaks
 from triptych.runs.own_data import OwnData
 from triptych.runs.rewiring import rewired, split_flags
 from triptych.storage.run_folder import RunFolder
@@ -181,11 +182,11 @@ def with_description(predictor: Model, changes: dict[str, Any]) -> Model:
         )
         weights = predictor.network.state_dict()
         with seeded_rng(predictor.seed):
-            network = predictor.build_network(config, description)
+            network = predictor.spec.build_network(config, description)
         network.load_state_dict(weights)
-        if code_in({"model": asdict(config)}) and not config.core.attention.allow_leak:
-            for leak in network_leaks(network, description.max_length, predictor.device):
-                raise InputError(f"At this length the model leaks the future, so it gets no score: {leak}.")
+        if code_in({"model": asdict(config)}):
+            leaks = network_leaks(network, description.max_length, predictor.device)
+            judge_leaks([f"at this length, {leak}" for leak in leaks], config.core)
         adjusted.network = network.to(predictor.device).eval()
     adjusted.description = description
     return adjusted

@@ -10,8 +10,9 @@ from typing import Any
 from triptych.errors import InputError, require
 from triptych.evaluation.scorer import Model
 from triptych.registry import code_in
-from triptych.runs.checks import check_changed_model
+from triptych.runs.checks import check_plugins
 from triptych.runs.config import parse_config
+from triptych.runs.leaks import check_changed_model
 from triptych.runs.unused import RULES
 from triptych.storage.config_files import flatten
 from triptych.storage.model_folder import StoredModel
@@ -56,6 +57,7 @@ def rewired(predictor: Model, name: str, flags: Sequence[str]) -> tuple[Model, d
     )
     module = module_from_stored_model(origin, name, predictor.description, core=config.core).to(predictor.device)
     if code_in(config.settings):
+        check_plugins(module)
         check_changed_model(module)
     if untrained := module.start.untrained:
         logger.warning(

@@ -21,15 +21,15 @@ from triptych._support.terminal import printable
 from triptych.data.summary import log_short_summary
 from triptych.errors import Interrupted, listing, require
 from triptych.evaluation.scorer import LOSS, Evaluation, Metric, Sample
+from triptych.models.loading import load_predictor
 from triptych.models.predictor import Predictor
 from triptych.registry import code_in
-from triptych.runs import checks
+from triptych.runs import checks, leaks
 from triptych.runs.callbacks import AttentionPanels, HeadScores, Monitor, Progress
 from triptych.runs.checkpoints import Checkpoints
 from triptych.runs.config import Config
 from triptych.runs.continuation import BUDGET, Start, begin_in
 from triptych.runs.loggers import MetricsCsv, open_wandb
-from triptych.runs.restoration import saved_predictors
 from triptych.runs.shared_start import shared_start
 from triptych.runs.trainer import budget_seconds, build_trainer
 from triptych.runs.unused import check_used
@@ -73,7 +73,7 @@ class Run:
         checks.check_trainer(self.trainer, self.module, self.data)
         self.monitored = self._monitored_metric()
         if self.config.panels.head_scores:
-            own = self.config.spec.predictor_type.repeated_tokens if self.module.members.get("") else None
+            own = getattr(self.config.spec.predictor_type, "repeated_tokens", None)
             require(own not in (None, Predictor.repeated_tokens), "panels.head_scores is for language models.")
             require(
                 self.trainer.limit_val_batches, "panels.head_scores logs at each validation, and this run has none."
@@ -85,6 +85,7 @@ class Run:
         check_used(self.config, self.data, may_refuse=not (self.run_dir and RunFolder(self.run_dir).config.is_file()))
         if self.run_dir and "trainer.default_root_dir" in self.config.flagged:
             logger.warning(f"trainer.default_root_dir does not place the run, which goes into {self.run_dir}.")
+        checks.warn_of_blind_class_token(self.module)
         log_short_summary(self.data.summary)
 
     def execute(self) -> dict[str, Any]:
@@ -102,9 +103,7 @@ class Run:
     def _monitored_metric(self) -> Metric:
         metrics = {metric.name: metric for metric in self.module.metrics if not metric.test_only}
         name = (self.config.checkpoint.monitor or next(iter(metrics))).removeprefix("validation/").removeprefix("val/")
-        task, _, own = name.rpartition("/")
-        member = self.module.members.get(task)
-        if name not in metrics and member and own in member.spec.scorer_type.constant_metrics:
+        if name not in metrics and name in self.module.constant_metrics:
             logger.warning(f"checkpoint.monitor: {name} cannot vary on this data, so the loss picks the best weights.")
             name = LOSS.name
         require(name in metrics, f"checkpoint.monitor must be one of {listing(metrics, 20)}, not {name!r}.")
@@ -138,7 +137,7 @@ class Run:
         module.step_log.reaches_loggers, module.step_log.has_listeners = False, has_code or bool(settings["callbacks"])
         if not start.step:
             module.network.load_state_dict(shared_start(self.config, module), strict=False)
-        findings = on_rank_zero(trainer, lambda: checks.check_before_training(trainer, module, self.data, folder))
+        findings = on_rank_zero(trainer, lambda: leaks.check_before_training(trainer, module, self.data, folder))
         parameters = sum(weight.numel() for weight in module.parameters())
         trained = sum(weight.numel() for weight in module.parameters() if weight.requires_grad)
         if module.start.summary and not start.step:
@@ -160,9 +159,10 @@ class Run:
             training = self._training_facts(monitor, checkpoints) | {"panel_seconds": round(panels.seconds, 2)}
             trainer.strategy.barrier()
             # The saved model is what is tested: the best checkpoint's weights, as a user will load them.
-            module.scoring.saved_predictors = saved_predictors(folder, module.members, device, trust_code=has_code)
-            last = {task: part.network for task, part in module.predictors().items()} if has_code else {}
-            check = partial(checks.check_after_training, trainer, module, self.data, folder, findings, last)
+            last = module.evaluated_network() if has_code else None
+            for part in module.parts:
+                part.scoring.saved = load_predictor(folder.model / part.part_name, device, trust_code=has_code)
+            check = partial(leaks.check_after_training, trainer, module, self.data, folder, findings, last)
             findings = on_rank_zero(trainer, check)
             trainer.test(module, datamodule=self.data, verbose=False)
             self.test = module.scoring.evaluation if trainer.limit_test_batches else None
@@ -193,7 +193,7 @@ class Run:
             "budget": {name: self.config.settings["trainer"][name] for name in BUDGET},
         }
 
-    def _results(self, checkpoints: Checkpoints, training: dict[str, Any], findings: checks.Findings) -> dict[str, Any]:
+    def _results(self, checkpoints: Checkpoints, training: dict[str, Any], findings: leaks.Findings) -> dict[str, Any]:
         assert checkpoints.best is not None
         settings, best = self.config.settings, checkpoints.best["metrics"]
         known = {metric.name for metric in self.module.metrics}
@@ -215,7 +215,10 @@ class Run:
         }
 
     def _write_samples(self, folder: RunFolder) -> None:
-        for task, part in (self.test.by_task if self.test else {}).items():
+        tested = {part.part_name: part.scoring.evaluation for part in self.module.parts} if self.test else {}
+        for task, part in tested.items():
+            if not part.metrics:  # A limit on test batches has left it out.
+                continue
             suffix = task and f"-{task}"
             if part.confusion or part.scatter:
                 from triptych.views.reports import answers_png

@@ -75,7 +75,7 @@ def _copied_weights(config: Config, module: TaskModule[Any, Any]) -> dict[str, T
 
 def _separate_draws(config: Config, module: TaskModule[Any, Any]) -> dict[str, Tensor]:
     """Draws the mixers and feed-forward layers again, each from a stream that no other setting shifts."""
-    if config.settings["task_sha256"] or any(member.config.network.source for member in module.members.values()):
+    if config.settings["task_sha256"] or any(part.config.network.source for part in module.parts):
         return {}  # A user's network may initialise these layers in its own way.
     weights: dict[str, Tensor] = {}
     for name, stack in module.network.named_modules(remove_duplicate=False):

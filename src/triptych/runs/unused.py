@@ -155,18 +155,11 @@ RULES = [
 def unused_settings(config: Config, data: PlannedData) -> dict[str, Rule]:
     """Finds the settings that the user's flags or own configs changed, and that have no effect."""
     settings, defaults = flatten(config.settings), flatten(config.defaults)
-    members, found = data.members, {}
+    found = {}
     for key in settings:
         if not _is_among(key, config.flagged | config.written) or settings[key] == defaults.get(key):
             continue
-        name, facts = key, Facts(settings, data, config.flagged)
-        member = re.match(r"(?:model|data\.sampling|data)\.(\w+)", key)
-        if member and member[1] in defaults.get("data.tasks", ()):
-            if member[1] not in members:
-                found[key] = Rule(key, bool, f"{member[1]} is not among data.tasks")
-                continue
-            own = {other.replace(f".{member[1]}.", "."): value for other, value in settings.items()}
-            name, facts = key.replace(f".{member[1]}.", "."), Facts(own, members[member[1]])
+        name, facts = config.spec.module_type.in_context(key, Facts(settings, data, config.flagged))
         rules = [*facts.data.spec.module_type.unused_rules, *RULES]
         if rule := next((rule for rule in rules if re.fullmatch(rule.keys, name) and rule.holds(facts)), None):
             found[key] = rule

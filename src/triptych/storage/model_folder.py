@@ -26,6 +26,12 @@ CODE_FILES = ("attention.py", "feedforward_layer.py", "mixer-*.py", "network.py"
 """These glob patterns match the copies of the user's code in a model folder."""
 
 
+def model_files(folder: Path) -> list[Path]:
+    """Lists the files that writing a model would replace, in `folder` and in the folders directly under it."""
+    names = CONFIG_FILE, WEIGHTS_FILE, TOKENIZER_FILE, ORIGINAL_FILE, TRAINED_ON_FILE, *CODE_FILES
+    return [file for name in names for depth in ("", "*/") for file in folder.glob(depth + name)]
+
+
 @dataclass(frozen=True)
 class StoredModel(Preprocessing):
     """A trained model as data, whether Triptych saved it or someone else published it. No network is built yet."""

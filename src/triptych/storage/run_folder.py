@@ -2,7 +2,7 @@
 
 import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import datetime
@@ -93,6 +93,15 @@ class RunFolder:
             ) from error
         with held:
             yield
+
+    def set_aside(self, files: Sequence[Path]) -> Path | None:
+        """Moves files that are about to be replaced, and may be the user's, into a new folder. It returns that."""
+        places = (self.last_checkpoint.with_name(f"replaced-{number}") for number in itertools.count(1))
+        kept = next(place for place in places if not place.exists())
+        for file in files:
+            (target := kept / file.relative_to(self.path)).parent.mkdir(parents=True, exist_ok=True)
+            file.rename(target)
+        return kept if files else None
 
     def read_results(self, task: str | None = None) -> dict[str, Any]:
         """Reads results.json, or returns {} before the run has finished. `task` picks one task of a joint run."""

@@ -301,8 +301,7 @@ def _scored_part(run: Run, split: str) -> str:
     limit = trainer.limit_test_batches if split == "test" else trainer.limit_val_batches
     is_scored: dict[tuple[str, int], bool] = {}
     for rank in range(ranks):
-        own = [(task, data.evaluation_shards(split, rank, ranks)) for task, data in run.data.members.items()]
-        shards = [shard._replace(task=task) for task, found in own for shard in found]
+        shards = run.data.evaluation_shards(split, rank, ranks)
         count = limited_batches(len(shards), limit)
         for number, shard in enumerate(shards):
             is_scored |= {(shard.task, row): number < count for row in shard.rows.tolist() if shard.scale}

@@ -32,8 +32,8 @@ class Accelerated:
             if config.activation_checkpointing:
                 acceleration.checkpoint_activations(module.network)
             if config.compile:
-                for member in module.members.values():
-                    acceleration.compile_training(member.network)
+                for part in module.parts:
+                    acceleration.compile_training(part.network)
         if module.device_mesh is not None and not self._is_sharded:
             self._is_sharded = True
             bf16 = module.trainer.precision == "bf16-mixed"

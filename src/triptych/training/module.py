@@ -1,7 +1,7 @@
 """The one LightningModule that every task's own builds on."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Self, TypeVar
@@ -17,8 +17,8 @@ from triptych.core.auxiliary import collect_auxiliary
 from triptych.data.description import Described
 from triptych.data.loader import Batch, PlannedData
 from triptych.data.tokenizer import Tokenizer
-from triptych.errors import listing, require
-from triptych.evaluation.scorer import Evaluation, Metric
+from triptych.errors import require
+from triptych.evaluation.scorer import Metric
 from triptych.models.predictor import Predictor
 from triptych.storage.model_folder import StoredModel
 from triptych.training import stored_module
@@ -33,7 +33,7 @@ from triptych.training.start import Start
 from triptych.training.step_log import OwnStepLosses, StepLog
 from triptych.training.stored_module import StoredData
 from triptych.training.task_config import TaskConfig
-from triptych.training.unused_rules import Rule
+from triptych.training.unused_rules import Facts, Rule
 
 Config = TypeVar("Config", bound=TaskConfig)
 ModuleData = PlannedData | StoredData
@@ -44,6 +44,7 @@ class TaskModule(LightningModule, Generic[Config, Described]):
 
     config_type: ClassVar[type] = TaskConfig
     start_type: ClassVar[type[Start]] = Start
+    scoring_type: ClassVar[type[Scoring]] = Scoring
     batch_keys: ClassVar[tuple[str, ...]] = ("inputs", "targets")
     """The tensors of a training batch. A DataLoader of your own gives them as a dict, or as a tuple in this order."""
     causal_key: ClassVar[str | None] = None
@@ -53,18 +54,18 @@ class TaskModule(LightningModule, Generic[Config, Described]):
     unused_rules: ClassVar[Sequence[Rule]] = ()
     """They say when one of the task's own settings has no effect."""
     trains_every_weight_each_step: ClassVar[bool] = True
+    part_name = ""
+    """If this module is one of another's `parts`, this names its network there, and its files in a run."""
 
     def __init__(self, config: Config, data: ModuleData, network: nn.Module | None = None) -> None:
         """`data` describes the model, and is not kept. A given `network` takes the place of the task's own."""
         super().__init__()
         self.config, self.spec, self.seed = config, data.spec, data.seed
-        self.members: dict[str, TaskModule[Any, Any]] = {"": self}
-        """The module of each task, by a batch's `task`."""
         self.average: nn.Module | None = None
         """A moving average of the network's weights, if the config asks for one."""
         self.loss_function: nn.Module | None = None
         """The user's loss, from `model.loss`."""
-        self.start, self.scoring = self.start_type(self, data), Scoring(self)
+        self.start, self.scoring = self.start_type(self, data), self.scoring_type(self)
         self.micro_batches, self.step_log = MicroBatches(self), StepLog(self)
         self.accelerated = Accelerated(self)
         self.save_hyperparameters({"config": stored_module.as_plain_values(config)})
@@ -78,7 +79,7 @@ class TaskModule(LightningModule, Generic[Config, Described]):
         self.start.load(data, is_given=network is not None)
 
     def build_network(self, *shared: nn.Module) -> nn.Module:
-        network = self.spec.predictor_type.build_network(self.config, self.description, *shared)
+        network = self.spec.build_network(self.config, self.description, *shared)
         self.start.choose_what_trains(network)
         return network
 
@@ -86,6 +87,11 @@ class TaskModule(LightningModule, Generic[Config, Described]):
         """Builds a new network, which starts from the same weights on every rank."""
         with seeded_rng(self.seed):
             return self.build_network()
+
+    @property
+    def parts(self) -> Sequence["TaskModule[Any, Any]"]:
+        """Lists the modules that each have a model to score and save."""
+        return [self]
 
     # What a task defines.
 
@@ -122,6 +128,11 @@ class TaskModule(LightningModule, Generic[Config, Described]):
     def why_not_sharded(self) -> str | None:
         """Names what FSDP2 cannot serve, if anything."""
         return None
+
+    @staticmethod
+    def in_context(key: str, facts: Facts) -> tuple[str, Facts]:
+        """Gives a setting's key as `unused_rules` spell it, and the facts that decide whether it has an effect."""
+        return key, facts
 
     # Training.
 
@@ -197,9 +208,13 @@ class TaskModule(LightningModule, Generic[Config, Described]):
         return total_steps(self.trainer, self.trainer.num_training_batches)
 
     def setup(self, stage: str) -> None:
-        members = getattr(getattr(self.trainer, "datamodule", None), "members", {})
-        for task, member in self.members.items():
-            member.start.setup(stage, members.get(task))
+        self.start.setup(stage, self.planned_data)
+
+    @property
+    def planned_data(self) -> Any:
+        """Gives the Trainer's DataModule, or None if the Trainer was given loaders or a DataModule of another kind."""
+        data = getattr(self.trainer, "datamodule", None)
+        return data if isinstance(data, PlannedData) else None
 
     def configure_model(self) -> None:
         if self.accelerated.is_new_network() and self.config.optimizer.average_decay is not None:
@@ -213,10 +228,11 @@ class TaskModule(LightningModule, Generic[Config, Described]):
     def on_train_start(self) -> None:
         for optimizer in self.trainer.optimizers:
             self._set_rates(optimizer, self.global_step)
-        self.start.on_train_start(getattr(self.trainer, "datamodule", None))
+        self.start.on_train_start(self.planned_data)
 
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
-        self.scoring.scorers = {}  # They may hold a gathered copy of the weights.
+        for part in self.parts:
+            part.scoring.scorer = None  # It may hold a gathered copy of the weights.
 
     # Validation, the test and prediction go through the predictor, as a saved model does.
 
@@ -228,15 +244,20 @@ class TaskModule(LightningModule, Generic[Config, Described]):
 
     @property
     def main_metrics(self) -> list[str]:
-        """Where several tasks train together, names the first metric of each."""
+        """Names the metrics that stand for the whole model, if the first alone does not."""
         return []
 
-    def combine(self, parts: dict[str, Evaluation], rows: Sequence[int], data: PlannedData | None) -> Evaluation:
-        """Makes the module's evaluation of those of its members, which have scored these rows of `data`."""
-        return parts[""]
+    @property
+    def constant_metrics(self) -> Sequence[str]:
+        """Names the metrics that are left out when the data allows them only one value."""
+        return self.spec.scorer_type.constant_metrics
+
+    def further_test_scores(self, data: Any, rows: Sequence[int]) -> dict[str, float]:
+        """Gives the scores that only the test has. `rows` are those of `data` that the test has scored."""
+        return {}
 
     def on_validation_epoch_start(self) -> None:
-        self.scoring.begin(self.predictors(), quick=True)
+        self.scoring.begin(quick=True)
 
     def validation_step(self, batch: Batch | Sequence[Tensor], batch_idx: int, dataloader_idx: int = 0) -> None:
         self.scoring.step(self.as_batch(batch), "validation", dataloader_idx)
@@ -245,7 +266,7 @@ class TaskModule(LightningModule, Generic[Config, Described]):
         self.scoring.log("validation")
 
     def on_test_epoch_start(self) -> None:
-        self.scoring.begin(self.scoring.saved_predictors or self.predictors(), quick=False)
+        self.scoring.begin(quick=False)
 
     def test_step(self, batch: Batch | Sequence[Tensor], batch_idx: int, dataloader_idx: int = 0) -> None:
         self.scoring.step(self.as_batch(batch), "test", dataloader_idx)
@@ -254,7 +275,7 @@ class TaskModule(LightningModule, Generic[Config, Described]):
         self.scoring.log("test")
 
     def on_predict_epoch_start(self) -> None:
-        self._predictors = self.predictors()
+        self._predict: Callable[[Any], Any] = self.as_predictor(self.evaluated_network())
 
     def predict_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Any:
         """A list of raw inputs gives the results of `triptych predict`, and tensors give the network's output."""
@@ -266,26 +287,22 @@ class TaskModule(LightningModule, Generic[Config, Described]):
         if isinstance(batch, dict) or isinstance(batch[0], Tensor):
             inputs = [batch[key] for key in self.batch_keys[:-1]] if isinstance(batch, dict) else batch
             return self(*inputs[: len(self.batch_keys) - 1])
-        require("" in self._predictors, "To predict with one of several tasks, use `module.predictor(TASK)`.")
-        return self._predictors[""](batch)
+        return self._predict(batch)
 
-    def predictor(self, task: str = "") -> Predictor[Any, Any, Any]:
+    def predictor(self) -> Predictor[Any, Any, Any]:
         """Gives a calibrated copy of the model, to call on raw inputs or to `save`. Every rank must call this."""
-        require(task in self.members, f"Choose the task among {listing(self.members)}.")
-        return self.predictors(copied=True)[task]
+        return self.as_predictor(self.evaluated_network(copied=True))
 
-    def predictors(self, *, copied: bool = False) -> dict[str, Predictor[Any, Any, Any]]:
-        """Gives each task's predictor. Unless `copied`, its weights may be the module's own."""
-        network = self.accelerated.whole_network(copied=copied or self.start.base_digest is not None)
-        predictors = {}
-        for task, member in self.members.items():
-            details = member.config, member.description, member.tokenizer, self.scoring.temperatures.get(task, 1.0)
-            predictor = predictors[task] = member.spec.predictor_type(
-                member.spec, network.get_submodule(task), *details
-            )
-            predictor.seed, predictor.family, predictor.revisions = self.seed, self.start.family, self.start.revisions
-            predictor.trained_on = member.start.trained_on
-        return predictors
+    def evaluated_network(self, *, copied: bool = False) -> nn.Module:
+        """Gives the network as it is scored and saved. Unless `copied`, its weights may be the module's own."""
+        return self.accelerated.whole_network(copied=copied or self.start.base_digest is not None)
+
+    def as_predictor(self, network: nn.Module) -> Predictor[Any, Any, Any]:
+        details = self.config, self.description, self.tokenizer, self.scoring.temperature
+        predictor = self.spec.predictor_type(self.spec, network, *details)
+        predictor.seed, predictor.family, predictor.revisions = self.seed, self.start.family, self.start.revisions
+        predictor.trained_on = self.start.trained_on
+        return predictor
 
     # Checkpoints.
 

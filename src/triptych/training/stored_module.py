@@ -1,8 +1,8 @@
 """What a checkpoint holds beside Lightning's own state, so that it loads without the config or the data."""
 
 import json
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -31,9 +31,9 @@ class StoredData:
     seed: int
     description: Any = None
     tokenizer: Tokenizer | None = None
-    members: Mapping[str, "StoredData"] = field(default_factory=dict)
     inherited: StoredModel | None = None
     new_parts: Sequence[str] = ()
+    parts: Sequence["StoredData"] = ()
 
 
 def as_plain_values(settings: Any) -> Any:
@@ -49,8 +49,8 @@ def save(module: Any, checkpoint: dict[str, Any]) -> None:
     checkpoint[_KEY] = module.spec.stored | {
         "model": as_plain_values(module.config),
         "seed": module.seed,
-        "members": {task: _stored_member(member) for task, member in module.members.items()},
-        "temperatures": module.scoring.temperatures,
+        "members": {part.part_name: _stored_part(part) for part in module.parts},
+        "temperatures": {part.part_name: part.scoring.temperature for part in module.parts},
         "network": module.accelerated.network_name,
         "facts": start.facts,
         "new_parts": start.new_parts,
@@ -71,7 +71,7 @@ def save(module: Any, checkpoint: dict[str, Any]) -> None:
             number_parameters_as_module_does(state, optimizer.param_groups, module)
 
 
-def _stored_member(module: Any) -> dict[str, Any]:
+def _stored_part(module: Any) -> dict[str, Any]:
     tokenizer = module.tokenizer
     stored = {"description": as_plain_values(module.description), "tokenizer": tokenizer and tokenizer.to_json()}
     if tokenizer and tokenizer.original:
@@ -88,7 +88,8 @@ def restore(module: Any, checkpoint: dict[str, Any]) -> None:
         stored["network"] == own,
         f"This checkpoint is of a {stored['network']}, and the module has a {own}: pass one as `network=`.",
     )
-    module.scoring.temperatures = stored["temperatures"]
+    for part in module.parts:
+        part.scoring.temperature = stored["temperatures"].get(part.part_name, 1.0)
     start.family, start.facts = stored.get("family") or start.family, stored.get("facts", {})
     start.revisions = stored.get("revisions") or start.revisions
     require_same_base(module, checkpoint)
@@ -114,14 +115,13 @@ def read(path: Path, *, weights_only: bool, trust_code: bool) -> tuple[dict[str,
     require_trust(stored, trust_code)
     run = RunFolder(path.parent.parent)
     find_moved_code(stored, run.path)
-    spec, members = find_task(stored["task"], stored["task_sha256"]), {}
-    for task, member in stored["members"].items():
-        own = find_task(task) if task else spec
-        description = as_config(own.description_type, member["description"])
-        original = member["original_tokenizer"].numpy().tobytes() if "original_tokenizer" in member else None
-        tokenizer = member["tokenizer"] and tokenizer_from_json(member["tokenizer"], original)
-        origin = None
-        if stored.get("base"):  # The checkpoint holds the adapters alone.
-            origin = open_origin(stored["model"]["pretrained"], own.name, run, trust_code=trust_code)
-        members[task] = StoredData(own, stored["seed"], description, tokenizer, {}, origin, stored.get("new_parts", ()))
-    return stored["model"], members.get("") or StoredData(spec, stored["seed"], members=members)
+    spec, origin, parts = find_task(stored["task"], stored["task_sha256"]), None, []
+    if stored.get("base"):  # The checkpoint holds the adapters alone.
+        origin = open_origin(stored["model"]["pretrained"], spec.name, run, trust_code=trust_code)
+    for name, part in stored["members"].items():
+        own = find_task(name) if name else spec
+        description = as_config(own.description_type, part["description"])
+        original = part["original_tokenizer"].numpy().tobytes() if "original_tokenizer" in part else None
+        tokenizer = part["tokenizer"] and tokenizer_from_json(part["tokenizer"], original)
+        parts.append(StoredData(own, stored["seed"], description, tokenizer, origin, stored.get("new_parts", ())))
+    return stored["model"], parts[0] if parts[0].spec is spec else StoredData(spec, stored["seed"], parts=parts)

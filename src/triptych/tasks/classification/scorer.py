@@ -109,7 +109,8 @@ class HeadScorer(Scorer[Model, Scored]):
         own, origin = data.own, open_model(name, self.predictor.task)
         rows, description = probe_rows(own), self.predictor.description
         logger.info(f"Fitting a linear probe on {name}; --no_baseline skips it.")
-        frozen: Any = module_from_stored_model(origin, name, description).to(self.predictor.device).predictors()[""]
+        module = module_from_stored_model(origin, name, description).to(self.predictor.device)
+        frozen: Any = module.as_predictor(module.evaluated_network())
         frozen.warns = False
         known, unseen = (
             F.normalize(features_of(frozen, part)) for part in (own.examples(rows), data.examples(quietly=True))

@@ -129,7 +129,7 @@ class ClassifierStart(Start):
         """Computes features in the same batches on every rank and on resuming, so that they round alike."""
         module = self.module
         was_training, place = module.network.training, module.device
-        predictor = module.to(module.trainer.strategy.root_device).eval().predictors()[""]
+        predictor = module.as_predictor(module.to(module.trainer.strategy.root_device).eval().evaluated_network())
         predictor.warns = False
         features = features_of(predictor, data.examples(rows))
         module.to(place).train(was_training)

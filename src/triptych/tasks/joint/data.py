@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from triptych.data.loader import PlannedData
+from triptych.data.loader import Batch, PlannedData
 from triptych.data.plan import Plan, Shard
 from triptych.tasks.joint.config import MEMBERS, JointOptions
 
@@ -56,6 +56,27 @@ class JointData(PlannedData):
     def members(self) -> dict[str, Any]:
         chosen = [task for task in MEMBERS if task in self.options.tasks]
         return {task: MEMBERS[task].build_data(getattr(self.options, task), self.seed) for task in chosen}
+
+    @property
+    def parts(self) -> list[Any]:
+        return list(self.members.values())
+
+    @property
+    def default_epochs(self) -> int:
+        return min(data.default_epochs for data in self.parts)
+
+    def batch_of(self, shard: Shard) -> Batch:
+        return self.members[shard.task].batch_of(shard)
+
+    def evaluation_shards(self, split: str, rank: int, ranks: int) -> list[Shard]:
+        return [
+            shard._replace(task=task)
+            for task, data in self.members.items()
+            for shard in data.evaluation_shards(split, rank, ranks)
+        ]
+
+    def examples_of(self, shard: Shard) -> list[Any]:
+        return self.members[shard.task].examples_of(shard)
 
     @cached_property
     def plan(self) -> JointPlan:

@@ -4,27 +4,31 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 from torch import Tensor, nn
 
 from triptych.core import Stack
-from triptych.data.loader import Batch, PlannedData
-from triptych.errors import require_range
-from triptych.evaluation.scorer import LOSS, Evaluation, Metric
+from triptych.data.loader import Batch
+from triptych.errors import InputError, listing, require, require_range
+from triptych.evaluation.scorer import LOSS, Metric
+from triptych.models.predictor import Predictor
 from triptych.tasks.joint.config import MEMBERS, SHARED, JointConfig
+from triptych.tasks.joint.scoring import JointScoring
+from triptych.tasks.joint.unused import UNUSED_RULES, in_own_task
 from triptych.training.module import ModuleData, TaskModule
 
 
 class JointModule(TaskModule[Any, Any]):
     """Its members lend their losses, and only this module holds weights."""
 
-    config_type = JointConfig
+    config_type, scoring_type = JointConfig, JointScoring
+    unused_rules, in_context = UNUSED_RULES, staticmethod(in_own_task)
     trains_every_weight_each_step = False
     why_not_sharded = "task joint, whose models share blocks"
 
     def set_up(self, data: ModuleData, network: nn.Module | None) -> None:
-        self.members = {}
-        for task, member_data in data.members.items():
+        self.members: dict[str, TaskModule[Any, Any]] = {}
+        for member_data in data.parts:
+            task = member_data.spec.name
             own, kind = getattr(self.config, task), MEMBERS[task].module_type
             require_range(own, f"model.{task}.", "loss_weight", low=0)
             settings = vars(own) | {name: getattr(self.config, name) for name in SHARED}
@@ -32,9 +36,13 @@ class JointModule(TaskModule[Any, Any]):
             self.members[task] = kind(kind.config_type(**settings), member_data, nn.Identity())
         self.network = networks = self.seeded_network() if network is None else network
         for task, member in self.members.items():
-            member.network = networks.get_submodule(task)
+            member.part_name, member.network = task, networks.get_submodule(task)
         losses = {task: member.loss_function for task, member in self.members.items() if member.loss_function}
         self.loss_function = nn.ModuleDict(losses) if losses else None
+
+    @property
+    def parts(self) -> Sequence[TaskModule[Any, Any]]:
+        return list(self.members.values())
 
     def build_network(self, *shared: nn.Module) -> nn.Module:
         encoder = Stack(self.config.core)
@@ -64,14 +72,20 @@ class JointModule(TaskModule[Any, Any]):
     def main_metrics(self) -> list[str]:
         return [f"{task}/{member.metrics[0].name}" for task, member in self.members.items()]
 
-    def combine(self, parts: dict[str, Evaluation], rows: Sequence[int], data: PlannedData | None) -> Evaluation:
-        """Adds the tasks' mean loss, and `score`, which is the mean of their main metrics on a scale from 0 to 1."""
-        main = {task: self.members[task].metrics[0] for task in parts}
-        shares = {task: part.metrics[main[task].name] / main[task].scale for task, part in parts.items()}
-        metrics = {
-            "score": float(np.mean([own if main[task].higher_is_better else 1 - own for task, own in shares.items()])),
-            "loss": float(np.mean([part.metrics["loss"] for part in parts.values()])),
-        }
-        metrics |= {f"{task}/{name}": value for task, part in parts.items() for name, value in part.metrics.items()}
-        signatures = {f"{task}/{name}": text for task, part in parts.items() for name, text in part.signatures.items()}
-        return Evaluation(metrics, signatures=signatures, parts=parts)
+    @property
+    def constant_metrics(self) -> list[str]:
+        return [f"{task}/{name}" for task, member in self.members.items() for name in member.constant_metrics]
+
+    def setup(self, stage: str) -> None:
+        for task, member in self.members.items():
+            member.start.setup(stage, self.planned_data and self.planned_data.members.get(task))
+
+    def on_predict_epoch_start(self) -> None:
+        def refuse(inputs: Any) -> None:
+            raise InputError("To predict with one of several tasks, use `module.predictor(TASK)`.")
+
+        self._predict = refuse
+
+    def predictor(self, task: str = "") -> Predictor[Any, Any, Any]:
+        require(task in self.members, f"Choose the task among {listing(self.members)}.")
+        return self.members[task].as_predictor(self.evaluated_network(copied=True).get_submodule(task))

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch.nn.functional as F
@@ -11,8 +11,8 @@ import torchmetrics
 from torch import Tensor, nn
 from torchmetrics.text import Perplexity
 
-from triptych.data.loader import Batch, PlannedData
-from triptych.evaluation.scorer import Evaluation, Metric
+from triptych.data.loader import Batch
+from triptych.evaluation.scorer import Metric
 from triptych.nn.token_loss import Head, features_alone, summed_token_loss, without_padding
 from triptych.tasks.language_model.config import LanguageTaskConfig
 from triptych.tasks.language_model.model import UNSCORED, LanguageModelDescription
@@ -65,9 +65,6 @@ class LanguageModule(TaskModule[LanguageTaskConfig, LanguageModelDescription]):
         loss = replace(loss, length=(self.description.max_length, "tokens"))
         return [perplexity, loss, *(replace(metric, test_only=True) for metric in longer)]
 
-    def combine(self, parts: dict[str, Evaluation], rows: Sequence[int], data: PlannedData | None) -> Evaluation:
-        evaluation, scorer = parts[""], cast(Any, self.scoring.scorers[""])
-        if data and self.longer_lengths:
-            windows = data.members[""].evaluation_examples(np.array(rows))
-            evaluation.metrics.update({name: scorer.loss_at(n, windows) for name, n in self.longer_lengths.items()})
-        return evaluation
+    def further_test_scores(self, data: Any, rows: Sequence[int]) -> dict[str, float]:
+        windows = data.evaluation_examples(np.array(rows)) if self.longer_lengths else []
+        return {name: self.scoring.scorer.loss_at(length, windows) for name, length in self.longer_lengths.items()}
