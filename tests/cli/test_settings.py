@@ -9,9 +9,10 @@ import yaml
 from tests.support import tiny
 from tests.support.commands import logged, results, triptych
 from triptych.registry import TASKS, find_task
-from triptych.runs.config import default_settings, parse_config
+from triptych.runs.config import parse_config
+from triptych.runs.parser import default_settings
 from triptych.runs.unused import unused_settings
-from triptych.storage.config_files import find_config, flatten, read_config
+from triptych.storage.config_files import find_config, read_config
 
 
 def table(text):
@@ -97,7 +98,7 @@ def test_changing_a_setting_changes_the_run(configs, tmp_path, task):
         return outcomes[flags]
 
     ignored = []
-    for key in flatten(default_settings(find_task(task))):
+    for key in default_settings(find_task(task)):
         if plain(key) in CHANGES_THE_RUN and not (task == "probes" and key in FOR_FILES):
             value, *needs = CHANGES_THE_RUN[plain(key)]
             if key != plain(key):

@@ -9,8 +9,8 @@ from tests.support import tiny
 from tests.support.commands import ROOT, refusal, triptych
 from triptych._support.places import cache_root
 from triptych.registry import TASKS, find_task
-from triptych.runs.config import build_parser
-from triptych.runs.early_check import OFTEN_MISPLACED, dotted_keys
+from triptych.runs.keys import OFTEN_MISPLACED, dotted_keys
+from triptych.runs.parser import build_parser
 
 HEAVY = {"lightning", "torchmetrics", "torchvision", "datasets", "pyarrow", "wandb", "jsonargparse", "torch._dynamo"}
 SINGLE_TASKS = [task for task in TASKS if task != "joint"]

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+_UNTYPED_ALLOCATORS = ("DefaultCPUAllocator", "MPS backend out of memory")
 IMPORTED_BY_OPTIMIZERS = "torch._dynamo"
 """An optimiser imports this module on first use, which takes seconds."""
 CPU_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
@@ -77,6 +78,12 @@ def default_to_gloo(strategy: DDPStrategy) -> None:
 def starts_ranks_as_commands(strategy: DDPStrategy) -> bool:
     """Tells whether the strategy starts its ranks as new commands, rather than spawning or forking them."""
     return strategy._start_method == "popen"
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch has an exception class for a GPU's memory only. Its other allocators raise a plain RuntimeError."""
+    is_from_allocator = isinstance(error, RuntimeError) and any(name in str(error) for name in _UNTYPED_ALLOCATORS)
+    return is_from_allocator or isinstance(error, MemoryError | torch.OutOfMemoryError)
 
 
 def cpu_has_bf16() -> bool:

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 from triptych._support.terminal import quieten_libraries
 from triptych.cli.messages import Parser
 from triptych.registry import find_task
-from triptych.runs.early_check import check_keys_early
-from triptych.storage.config_files import find_config, read_layer, task_of
+from triptych.runs.keys import check_keys_early, task_of
+from triptych.storage.config_files import find_config, read_layer
 
 if TYPE_CHECKING:
     from triptych.runs.config import Config
@@ -43,7 +43,8 @@ def load_config(
     else:
         check_keys_early(layers, overrides)
 
-    from triptych.runs.config import build_parser, parse_config
+    from triptych.runs.config import parse_config
+    from triptych.runs.parser import build_parser
 
     quieten_libraries()
     if options.help:

@@ -63,8 +63,7 @@ def _compared_inputs(options: argparse.Namespace, model: "Predictor[Any, Any, An
         try:
             return read(options.compare_on), "the given inputs"
         except InputError as error:
-            hint = " `export` has no such option, so save the inputs in a file of their own." * (" --" in str(error))
-            raise InputError(f"--compare_on: {error}{hint}") from error
+            raise InputError(f"--compare_on takes no reading options, and cannot read this file: {error}") from error
     if (run := RunFolder(options.run)).config.is_file():
         from triptych.runs.evaluation import sample_examples
         from triptych.runs.evaluation_data import EvaluationData

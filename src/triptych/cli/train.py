@@ -15,8 +15,7 @@ from triptych._support.terminal import output, print_table, printable
 from triptych.cli.configs import config_parser, load_config, read_layers
 from triptych.cli.messages import command_line, describe
 from triptych.errors import InputError, Interrupted, require
-from triptych.registry import code_in
-from triptych.storage.config_files import flatten, foreign_code
+from triptych.storage.config_files import foreign_code
 from triptych.storage.run_folder import RunFolder
 from triptych.studies.process import is_planned, record_cpu_fallback, record_divergence, watch_for_stop
 
@@ -25,9 +24,6 @@ if TYPE_CHECKING:
 
 
 logger = logging.getLogger(__name__)
-
-_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory")
-_LOST_A_RANK = ("Connection closed by peer", "Connection reset by peer", "Broken pipe")
 
 
 def main(arguments: list[str]) -> None:
@@ -72,7 +68,7 @@ def _fail(run: "Run", error: BaseException) -> NoReturn:
     from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 
     from triptych.training.divergence import DivergedError
-    from triptych.training.ranks import AgreedError
+    from triptych.training.ranks import AgreedError, announce_failure
 
     if isinstance(error, DivergedError) and (folder := _study_folder(run)):
         record_divergence(folder)
@@ -86,6 +82,7 @@ def _fail(run: "Run", error: BaseException) -> NoReturn:
         (logger.info if isinstance(error, Interrupted) else logger.error)(rank + (message or repr(error)))
     if trainer.world_size == 1:
         sys.exit(code)
+    announce_failure()
     # A launcher kills its ranks once one has failed, and rank 0 has yet to report and to close wandb. So only one
     # rank gives each launcher the code. torchrun is a launcher for each node.
     is_by_node = isinstance(trainer.strategy.cluster_environment, TorchElasticEnvironment)
@@ -101,6 +98,9 @@ def _explain(run: "Run", error: BaseException) -> tuple[int, str | None]:
     """Returns the exit code and the error's cause in one line. A fault in the program gets None for a cause."""
     from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
+    from triptych._support.private_api import is_out_of_memory
+    from triptych.training.ranks import has_lost_a_rank
+
     resume = ""
     if run.folder and run.folder.last_checkpoint.is_file():
         trust = ["--trust_code"] if foreign_code(run.config.settings) else []
@@ -111,8 +111,8 @@ def _explain(run: "Run", error: BaseException) -> tuple[int, str | None]:
         return 130, f"Stopped at once.{resume}"
     if isinstance(error, InputError | MisconfigurationException):
         return 2, str(error)
-    if isinstance(error, MemoryError) or any(text in str(error) for text in _OUT_OF_MEMORY):
-        data = flatten(run.config.settings["data"], "--data.")
+    if is_out_of_memory(error):
+        data = [f"--{key}" for key in run.config.flat if key.startswith("data.")]
         batches = " or ".join(key for key in data if key.endswith(("batch_tokens", "batch_size")))
         sizes = ", ".join(key for key in data if key.endswith(("max_length", "image_size")))
         return 1, (
@@ -121,8 +121,8 @@ def _explain(run: "Run", error: BaseException) -> tuple[int, str | None]:
         )
     if isinstance(error, OSError):
         return 1, describe(error) + (f" The last checkpoint is whole.{resume}" if resume else "")
-    if run.trainer.world_size > 1 and any(text in str(error) for text in _LOST_A_RANK):
-        return (1, f"Another rank has ended. If it printed no error, it was killed, perhaps for memory.{resume}")
+    if has_lost_a_rank():
+        return 1, f"Another rank has ended. If it printed no error, it was killed, perhaps for memory.{resume}"
     return 1, None
 
 
@@ -151,7 +151,7 @@ def _print_summary(run: "Run", results: dict[str, Any]) -> None:
             rows.append((given, sample["expected"], sample["predicted"]))
         print_table(["input", "expected", "predicted"], rows, f"Examples of {task}" if task else "Examples")
     task = run.module.parts[0].part_name
-    flags = [*(["--task", task] if task else []), *(["--trust_code"] if code_in(run.config.settings) else [])]
+    flags = [*(["--task", task] if task else []), *(["--trust_code"] if run.config.has_code else [])]
     found = sorted(folder.path.glob(f"examples{task and f'-{task}'}*"))
     examples = next((path for path in found if is_own(path) or not (folder.path / RECORD).exists()), None)
     following = ["predict", folder.path, examples] if examples else ["evaluate", folder.path]
@@ -165,8 +165,8 @@ def _reading_flags(run: "Run") -> list[str]:
     """Returns the --data flags that make another config read the same examples as this run."""
     from triptych.data.options import having_role
 
-    own, usual = run.config.settings["data"], run.config.defaults["data"]
+    own, usual = run.config.settings["data"], run.config.defaults
     names = having_role(run.config.data, "source", "table", "column", "kept", "draw")
     names |= {"test_fraction", "regression"}
-    chosen = {name: value for name, value in own.items() if name in names and value != usual[name]}
+    chosen = {name: value for name, value in own.items() if name in names and value != usual.get(f"data.{name}")}
     return [f"--data.{name}={value if isinstance(value, str) else json.dumps(value)}" for name, value in chosen.items()]

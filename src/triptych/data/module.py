@@ -154,6 +154,11 @@ class DataModule(PlannedData, Generic[Options, Described]):
         """Returns the file that records what a model and its ancestors train on. Older runs kept none."""
         return None if self.is_generated or self.options.rules == 2 else self.folder / TRAINED_ON_FILE
 
+    @property
+    def excludes_seen(self) -> bool:
+        """Tells whether the held-out splits leave out what a pretrained model was trained on."""
+        return not (self.is_generated or self.options.rules == 2 or self.options.allow_seen)
+
     def examples(self, rows: np.ndarray) -> Iterator[Example]:
         """Yields these rows as the examples that the reader gave."""
         columns = (self.corpus.stream(column, rows) for column in ("place", "input", "target", "other_references"))

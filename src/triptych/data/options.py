@@ -1,7 +1,6 @@
 """The `data` section of a config."""
 
-from collections.abc import Iterator
-from dataclasses import MISSING, dataclass, field, fields, is_dataclass
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 from triptych.errors import require, require_range
@@ -13,7 +12,7 @@ USUAL_FRACTION = 0.1
 Role = Literal["batches", "preparation", "model", "source", "table", "column", "draw", "kept"]
 
 
-def option(default: Any, *roles: Role, former: object = MISSING) -> Any:
+def option(default: Any, *roles: Role) -> Any:
     """Declares a field of the `data` section with its roles. A plain field says how to read examples, and is `kept`.
 
     - `batches`: it acts on training batches only, so changing it keeps the cache.
@@ -22,23 +21,12 @@ def option(default: Any, *roles: Role, former: object = MISSING) -> Any:
     - `source`, `table`, `draw`: it says where new data is, how its table is laid out, or which of it to take.
     - `column`: new data has the column of training, or an obvious one of its own.
     - `kept`: new data is read with the run's value.
-
-    `former` is the value for runs that were stored before this option existed, so that they read their data as before.
     """
-    return field(default=default, metadata={"roles": roles} | ({} if former is MISSING else {"former": former}))
+    return field(default=default, metadata={"roles": roles})
 
 
 def having_role(options: Any, *roles: Role) -> set[str]:
     return {f.name for f in fields(options) if set(roles) & set(f.metadata.get("roles", ["kept"]))}
-
-
-def former_defaults(options: Any, prefix: str) -> Iterator[tuple[str, Any]]:
-    """Yields the values for options that an older stored config lacks, so that its data is read as before."""
-    for option in fields(options):
-        if "former" in option.metadata:
-            yield prefix + option.name, option.metadata["former"]
-        elif is_dataclass(option.type):
-            yield from former_defaults(option.type, f"{prefix}{option.name}.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,9 +43,9 @@ class DataOptions:
     """Whether quotation marks around a cell of CSV or TSV are quoting, and not text. Default: as the data shows."""
     sheet: str | None = option(None, "table")
     """The sheet of a workbook. Default: those named for splits, or the one with the expected columns."""
-    detect_layout: bool = option(True, "source", former=False)
+    detect_layout: bool = option(True, "source")
     """Look inside a folder's only folder, and recognise sheets that are splits, text pairs and source code."""
-    rules: Literal[2, 3] = option(3, "kept", former=2)
+    rules: Literal[2, 3] = option(3, "kept")
     """The stored format whose rules read and split the data. An older run keeps 2, and so its examples."""
     skip_bad: bool = option(False, "source")
     """Skip and count examples that cannot be used, instead of stopping at the first."""

@@ -135,7 +135,6 @@ def _open(path: str | PathLike[str], task: str | None, trust_code: bool) -> tupl
             is_known = stored["task"] in TASKS or "task" in code_in(stored)
             require(is_known, f"{name} holds a model for the unknown task {stored['task']!r}.")
             model = read_model(folder, stored, trust_code)
-            model = replace(model, description=model.spec.predictor_type.completed(model.description, folder))
             is_known = not model.engine or model.engine in model.spec.predictor_type.engines
             require(is_known, f"{name} is for the unknown engine {model.engine!r}: upgrade Triptych to open it.")
     require(task in (None, model.spec.name), f"{name} holds a model of the {model.spec.name} task, and not of {task}.")

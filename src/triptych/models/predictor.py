@@ -114,11 +114,6 @@ class Predictor(ABC, Generic[Config, Described, Network]):
         """Tells whether a stored model can do without this weight."""
         return False
 
-    @classmethod
-    def completed(cls, description: Any, folder: Path) -> Any:
-        """Completes a stored description with what an earlier format kept in the run's folder instead."""
-        return description
-
     @property
     def task(self) -> str:
         return self.spec.name

@@ -1,283 +1,127 @@
-"""From configs and flags to typed settings. They follow LightningCLI, with `task` choosing the classes."""
+"""A run's config, as typed sections. Its plain forms, for files and for comparing, are derived from those."""
 
-import argparse
 import json
-import re
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
-from datetime import timedelta
-from functools import cache, cached_property
-from pathlib import Path
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, is_dataclass, replace
+from enum import Enum
+from functools import cached_property
+from os import PathLike, fspath
 from typing import Any, Self
 
-import jsonargparse
-import yaml
-from lightning import Trainer
-
 from triptych._support.ownership import is_stored_run
-from triptych._support.plugins import Plugin, entries, is_foreign
 from triptych.core import CoreConfig
 from triptych.data.loader import PlannedData
-from triptych.data.options import DataOptions, former_defaults
-from triptych.data.trained_on import REFERENCE_FILE
-from triptych.errors import InputError, listing, require
-from triptych.registry import TASKS, TaskSpec, code_in, find_task
-from triptych.runs.ancestors import recovered_record
+from triptych.registry import TaskSpec, code_in, find_task
+from triptych.runs.ancestors import with_record
 from triptych.runs.callbacks import PanelConfig
 from triptych.runs.checkpoints import CheckpointConfig
-from triptych.runs.trainer import DEFAULTS
+from triptych.runs.parser import RULES_KEY, default_settings, parse_sections
 from triptych.runs.wandb_connection import WandbConfig
-from triptych.storage.config_files import (
-    Preset,
-    StoredSettings,
-    flatten,
-    keys_of,
-    read_config,
-    require_known,
-    task_of,
-    without_empty_sections,
-)
-from triptych.storage.model_folder import StoredModel
+from triptych.storage.config_files import flatten, read_config
 from triptych.storage.run_folder import RunFolder
-from triptych.training.fine_tuning import check_origin, inherited_settings, open_origin
+from triptych.storage.upgrade import upgrade_settings
+from triptych.training.fine_tuning import check_origin, open_origin
 from triptych.training.module import TaskModule
 from triptych.training.task_config import TrainingConfig
 
-jsonargparse.set_parsing_settings(docstring_parse_attribute_docstrings=True)
-
-_RULES = re.compile(r"data\.(\w+\.)?rules")
-_COUNTS_OR_SHARES = {
-    **{f"limit_{stage}_batches": int | float | None for stage in ("train", "val", "test", "predict")},
-    "val_check_interval": int | float | str | timedelta | dict[str, int] | None,
-}
-"""Lightning's own type hints may list float first, depending on the order of imports, which turns 1 into 1.0."""
+_SECTIONS = ("task", "task_sha256", "seed_everything", "model", "data", "checkpoint", "wandb", "panels")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Config:
-    settings: dict[str, Any]
-    """This holds every setting as a plain value, as config.yaml does."""
+    task: str
+    task_sha256: str | None
+    seed_everything: int
     model: TrainingConfig
     data: Any
-    trainer: dict[str, Any]
     checkpoint: CheckpointConfig
     wandb: WandbConfig
     panels: PanelConfig
-    flagged: frozenset[str] = frozenset()
+    trainer: dict[str, Any]
+    """These are the Trainer's arguments, with its callbacks, loggers and plugins built."""
+    trainer_settings: dict[str, Any]
+    """These are the same as they were written, since a built object cannot be written back."""
+    flagged: frozenset[str]
     """Flags have changed these settings."""
-    written: frozenset[str] = frozenset()
+    written: frozenset[str]
     """The user's own configs have changed these settings. Presets and stored runs do not count."""
 
     @cached_property
     def spec(self) -> TaskSpec:
-        return find_task(self.settings["task"], self.settings["task_sha256"])
+        return find_task(self.task, self.task_sha256)
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        """Gives every setting as a plain value, as config.yaml holds it."""
+        sections = {name: getattr(self, name) for name in _SECTIONS} | {"trainer": self.trainer_settings}
+        return json.loads(json.dumps(sections, default=_plain))
+
+    @cached_property
+    def flat(self) -> dict[str, Any]:
+        """Gives the same by dotted key."""
+        return flatten(self.settings)
+
+    @property
+    def defaults(self) -> dict[str, Any]:
+        """Gives each setting's default, by dotted key."""
+        return default_settings(self.spec)
+
+    @property
+    def core(self) -> CoreConfig:
+        return self.model.core  # type: ignore[attr-defined]
+
+    @property
+    def pretrained(self) -> str | None:
+        return getattr(self.model, "pretrained", None)
 
     @property
     def has_code(self) -> bool:
         """Tells whether the config names code of the user's."""
         return bool(code_in(self.settings))
 
-    @property
-    def defaults(self) -> dict[str, Any]:
-        return default_settings(self.spec)
-
     def with_core(self, **changes: Any) -> Self:
-        """Returns a copy with other plain values under `model.core`."""
-        model: Any = self.model
-        stored = self.settings["model"]
-        settings = self.settings | {"model": stored | {"core": stored["core"] | changes}}
-        return replace(self, settings=settings, model=replace(model, core=replace(model.core, **changes)))
+        return _with_value(self, ["model", "core"], replace(self.core, **changes))
 
-    @property
-    def core(self) -> CoreConfig:
-        return self.model.core  # type: ignore[attr-defined]
+    def with_trainer(self, **changes: Any) -> Self:
+        return replace(self, trainer=self.trainer | changes, trainer_settings=self.trainer_settings | changes)
+
+    def with_rules_of(self, run: RunFolder | None) -> Self:
+        """A run reads and splits its data by the rules that it began with. A new one takes today's, from any config."""
+        config, rules = self, self.defaults
+        if run and is_stored_run(run.config):
+            rules = rules | flatten(upgrade_settings(read_config(run.config), self.spec.options_type))
+        for key in filter(RULES_KEY.fullmatch, self.flat.keys() - self.flagged - self.written):
+            config = _with_value(config, key.split("."), rules[key])
+        return config
 
     def build_data(self, run: RunFolder | None = None) -> PlannedData:
         """Builds the DataModule. `run` is the folder that the model will train in, if that is known."""
         origin = None
-        if name := self.settings["model"].get("pretrained"):
+        if name := self.pretrained:
             check_origin(name, origin := open_origin(name, self.spec.name, run), self.model, self.data)
-            origin = self._with_record(name, origin, run)
-        return self.spec.build_data(self.data, self.settings["seed_everything"], origin)
-
-    def _with_record(self, name: str, origin: StoredModel, run: RunFolder | None) -> StoredModel:
-        """Adds to `origin` the record of what it was trained on, which a run of an older format lacks."""
-        is_resumed = run and run.last_checkpoint.is_file() and run.origin.is_dir()
-        is_needless = self.data.rules == 2 or self.data.allow_seen or self.spec.data_type.is_generated  # type: ignore[attr-defined]
-        is_needless |= origin.is_published and not Path(name, REFERENCE_FILE).is_file()
-        if origin.trained_on or is_resumed or is_needless:
-            return origin
-        return replace(origin, trained_on=recovered_record(name, self.spec.name, parse_config))
-
-    def with_rules_of(self, run: RunFolder | None) -> Self:
-        """A run reads and splits its data by the rules that it began with. A new one takes today's, from any config."""
-        stored = flatten(read_config(run.config)) if run and is_stored_run(run.config) else None
-        config = self
-        for key in flatten(self.settings):
-            if _RULES.fullmatch(key) and key not in self.flagged | self.written:
-                rules = DataOptions.rules if stored is None else stored.get(key, 2)
-                config = replace(
-                    config,
-                    settings=_with_value(config.settings, key.split("."), rules),
-                    data=_with_value(config.data, key.split(".")[1:], rules),
-                )
-        return config
+            is_resumed = run and run.last_checkpoint.is_file() and run.origin.is_dir()
+            if not is_resumed and self.spec.build_data(self.data).excludes_seen:
+                origin = with_record(name, origin)
+        return self.spec.build_data(self.data, self.seed_everything, origin)
 
     def build_module(self, data: PlannedData) -> TaskModule[Any, Any]:
         return self.spec.module_type(self.model, data)
 
 
-def _with_value(section: Any, path: list[str], value: Any) -> Any:
-    """Returns a copy of nested dicts or dataclasses, with `value` at `path`."""
-    if not path:
-        return value
-    name, *rest = path
-    if isinstance(section, dict):
-        return section | {name: _with_value(section[name], rest, value)}
-    return replace(section, **{name: _with_value(getattr(section, name), rest, value)})
-
-
-def _load_value(text: str) -> Any:
-    """YAML would take a column such as `# stars` for a comment, and so for null."""
-    return text if text.lstrip().startswith("#") else jsonargparse.get_loader("yaml")(text)
-
-
-@cache
-def build_parser(spec: TaskSpec) -> jsonargparse.ArgumentParser:
-    jsonargparse.set_loader("triptych", _load_value, (yaml.YAMLError,))
-    parser = jsonargparse.ArgumentParser(
-        usage=argparse.SUPPRESS, exit_on_error=False, add_help=False, allow_abbrev=False, parser_mode="triptych"
-    )
-    parser.add_argument("--task", type=str, default=spec.name, help=f"One of {listing(TASKS)}, or FILE.py:SPEC.")
-    parser.add_argument("--task_sha256", type=str | None, help="Of the file of a task of your own. A run fills it in.")
-    parser.add_argument(
-        "--seed_everything", type=int, default=0, help="Seeds weights, batches, dropout and augmentation."
-    )
-    parser.add_class_arguments(spec.module_type.config_type, "model")
-    parser.add_class_arguments(spec.data_type.options_type, "data")
-    parser.add_class_arguments(CheckpointConfig, "checkpoint")
-    parser.add_class_arguments(WandbConfig, "wandb")
-    parser.add_class_arguments(PanelConfig, "panels")
-    parser.add_class_arguments(Trainer, "trainer", instantiate=False, skip=set(_COUNTS_OR_SHARES))
-    for name, kind in _COUNTS_OR_SHARES.items():
-        parser.add_argument(f"--trainer.{name}", type=kind, help="An integer counts batches; a float is their share.")
-    parser.set_defaults({f"trainer.{name}": value for name, value in DEFAULTS.items()})
-    return parser
-
-
-@cache
-def default_settings(spec: TaskSpec) -> dict[str, Any]:
-    parser = build_parser(spec)
-    return _as_settings(parser, parser.get_defaults())
-
-
-def _as_settings(parser: jsonargparse.ArgumentParser, parsed: Any) -> dict[str, Any]:
-    return json.loads(parser.dump(parsed, format="json", skip_unset=False))
-
-
 def parse_config(
     layers: Sequence[dict[str, Any]], overrides: Sequence[str] = (), *, trust_code: bool = False
 ) -> Config:
-    """Each layer is the content of a config, and overrides those before it. `overrides` are flags, and come last.
-
-    The settings of `model.pretrained` come just before the last of those that names it.
-    """
-    task_name = task_of(layers, overrides)
-    require(task_name, "No task is set: start from a preset, as in --config vit.yaml, or put `task:` in your config.")
-    assert task_name is not None
-    spec = find_task(task_name)
-    parser = build_parser(spec)
-    parsed = parser.get_defaults()
-    if any(isinstance(layer, StoredSettings) for layer in layers):
-        parsed.update(jsonargparse.Namespace(dict(former_defaults(spec.data_type.options_type, "data."))))
-    require_known(keys := keys_of(layers, overrides), list(parsed.keys()), spec.name)
-    layers = [without_empty_sections(layer, list(parsed.keys())) for layer in layers]
-    naming = [number for number, named in enumerate(keys) if "model.pretrained" in named]
-    set_by: dict[str, Any] = {}
-    try:
-        for number, layer in enumerate([*layers, overrides]):
-            before, parsed = parsed, _overridden(parser, parsed, layer)
-            if [number] == naming[-1:] and parsed.model.pretrained and not isinstance(layer, StoredSettings):
-                origin = open_origin(parsed.model.pretrained, spec.name, trust_code=trust_code)
-                before = _overridden(parser, before, inherited_settings(origin, before.data))
-                parsed = _overridden(parser, before, layer)
-            set_by |= {key: layer for key, value in parsed.items() if value != before.get(key)}
-            set_by |= dict.fromkeys(filter(_RULES.fullmatch, keys[number]), layer)  # Even an unchanged one is a choice.
-        for key in [key for key in parsed.keys() if re.fullmatch(r"data\.(\w+\.)?path", key)]:  # noqa: SIM118
-            parsed[key] = _absolute_if_local(parsed[key])
-        if (name := parsed.get("model.pretrained")) and Path(name).expanduser().is_dir():
-            parsed.model.pretrained = _absolute_if_local(name)
-        parsed.update(jsonargparse.Namespace(spec.stored))
-        _pin_code(parsed)
-        parsed.trainer.max_time = _as_clock(parsed.trainer.max_time)
-        settings = _as_settings(parser, parsed)
-        built = parser.instantiate(parsed)
-    except (argparse.ArgumentError, TypeError, ValueError, OverflowError) as error:
-        raise _as_one_line(error) from error
-    require(0 <= settings["seed_everything"] < 2**32, "seed_everything must be from 0 to 4294967295.")
-    flagged = frozenset(key for key, layer in set_by.items() if layer is overrides)
-    own = frozenset(key for key, layer in set_by.items() if not isinstance(layer, Preset | StoredSettings))
-    sections = built.model, built.data, dict(vars(built.trainer)), built.checkpoint, built.wandb, built.panels
-    return Config(settings, *sections, flagged, own - flagged)
+    """Each layer is the content of a config, and overrides those before it. `overrides` are flags, and come last."""
+    return Config(**parse_sections(layers, overrides, trust_code=trust_code))
 
 
-def _overridden(parser: jsonargparse.ArgumentParser, parsed: Any, layer: Collection[str]) -> Any:
-    """Returns the parsed settings with `layer` applied, which is a config's content or a list of flags."""
-    if isinstance(layer, dict):
-        return parser.parse_object(dict(layer), namespace=parsed.clone())
-    # A wandb agent spells null as Python does.
-    return parser.parse_args([re.sub("=None$", "=null", flag) for flag in layer], namespace=parsed.clone())
+def _with_value(section: Any, path: list[str], value: Any) -> Any:
+    """Returns a copy of nested dataclasses, with `value` at `path`."""
+    name, *rest = path
+    return replace(section, **{name: _with_value(getattr(section, name), rest, value) if rest else value})
 
 
-def _absolute_if_local(path: str) -> str:
-    """Makes a local path absolute, so that the run resumes from any directory."""
-    local = Path(path).expanduser()
-    return str(local.resolve()) if path and (local.exists() or any(local.parent.glob(f"{local.name}.*"))) else path
-
-
-def _pin_code(parsed: Any) -> None:
-    """Records which version of the user's code this is, so that a run is never continued with another."""
-    for key in [key for key in parsed.keys() if re.fullmatch(r"model\..+\.sha256", key)]:  # noqa: SIM118
-        plugin = parsed[section := key.removesuffix(".sha256")]
-        plugin.source, plugin.sha256 = _pinned(plugin.source, f"{section}.source")
-    core = parsed.model.core
-    pinned = [_pinned(name, "model.core.mixer") if "." in name else (name, None) for name in entries(core.mixer)]
-    core.mixer = pinned[0][0] if len(pinned) == 1 else [source for source, _ in pinned]
-    core.mixer_sha256 = [sha256 for _, sha256 in pinned] if any(sha256 for _, sha256 in pinned) else None
-
-
-def _pinned(source: str | None, key: str) -> tuple[str | None, str | None]:
-    """Returns the source with an absolute path, and its hash."""
-    if source is None:
-        return None, None
-    try:
-        (found := Plugin(source=source)).find()
-    except InputError as error:
-        raise InputError(f"{key}: {error}") from error
-    source = f"{found.file.resolve()}:{found.symbol}" if found.file else source
-    return source, found.load().sha256 if is_foreign(source) else None
-
-
-def _as_clock(budget: Any) -> Any:
-    """Lightning also takes {"hours": 2}, which the parser cannot write back."""
-    span = timedelta(**budget) if isinstance(budget, dict) else budget
-    if not isinstance(span, timedelta):
-        return budget
-    return f"{span.days:02}:{span.seconds // 3600:02}:{span.seconds // 60 % 60:02}:{span.seconds % 60:02}"
-
-
-def _as_one_line(error: BaseException) -> InputError:
-    cause: BaseException | None = error
-    while cause is not None:
-        if isinstance(cause, InputError):
-            return cause
-        cause = cause.__cause__
-    text = " ".join(str(error).split())
-    key = re.search(r'key "([\w.]+)"', text)
-    value = re.search(r"(?:Given|Got) value: (.*?)(?: Subtypes:.*| - .*)?$", text)
-    expected = dict.fromkeys(re.findall(r"Expected an? (?:<class '(\w+)'>|typing\.Literal(\[.*?\]))", text))
-    kinds = [f"one of {choices[1:-1]}" if choices else name.replace("NoneType", "null") for name, choices in expected]
-    if key and value and kinds:
-        return InputError(f"{key[1]} cannot be {value[1]}: it takes {' or '.join(kinds)}.")
-    stray = " A data set goes after --data.path." * ("nrecognized arguments" in text)
-    return InputError(text[:400] + stray)
+def _plain(value: Any) -> Any:
+    if is_dataclass(value):
+        return {own.name: getattr(value, own.name) for own in fields(value) if own.init}
+    return value.name if isinstance(value, Enum) else fspath(value) if isinstance(value, PathLike) else list(value)

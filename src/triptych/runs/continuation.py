@@ -13,15 +13,16 @@ from lightning import Trainer
 from triptych._support import atomic
 from triptych._support.ownership import RECORD, RUN_FOLDERS, is_stored_run
 from triptych.data.loader import PlannedData
-from triptych.data.options import former_defaults
 from triptych.errors import InputError, listing, require
-from triptych.registry import TaskSpec, code_in, find_task, set_code
+from triptych.registry import code_in, find_task, set_code
 from triptych.runs.checkpoints import read_checkpoint
-from triptych.runs.config import Config, default_settings
+from triptych.runs.config import Config
+from triptych.runs.parser import default_settings
 from triptych.runs.restoration import restore_model
 from triptych.storage.config_files import copy_code, flatten, read_config, write_run_config
 from triptych.storage.model_folder import StoredModel, model_files, write_model
 from triptych.storage.run_folder import RunFolder
+from triptych.storage.upgrade import later_data_options, upgrade_settings
 
 logger = logging.getLogger(__name__)
 
@@ -71,7 +72,8 @@ def begin_in(folder: RunFolder, config: Config, data: PlannedData, trainer: Trai
     if isinstance(data.inherited, StoredModel) and not start.step and not start.is_finished:
         # Under LoRA the checkpoints lack the pretrained weights, so the run keeps those once.
         write_model(
-            folder.origin, data.inherited if _has_lora(config.settings) else replace(data.inherited, read_weights=None)
+            folder.origin,
+            data.inherited if config.flat.get("model.lora.rank") else replace(data.inherited, read_weights=None),
         )
     return start
 
@@ -91,8 +93,8 @@ def check_start(
     require(not names, f"{folder.path} holds files that a run would replace ({names}): move them, or {elsewhere}.")
     if not any(path.exists() for path in _work(folder)):
         return Start(folder)
-    stored = read_config(folder.config)
     spec = find_task(settings["task"], settings["task_sha256"])
+    stored = upgrade_settings(read_config(folder.config), spec.options_type)
     earlier_code, code = code_in(stored), code_in(settings)
     for key, plugin in code.items():
         earlier = earlier_code.get(key)
@@ -104,11 +106,14 @@ def check_start(
                 f"{f' from {folder.last_checkpoint.parent}' if plugin.file else ''}, or {elsewhere}.",
             )
             set_code(stored, key, plugin.source, plugin.sha256)
-    changes = _changes(stored, settings, spec)
+    asked = flatten(settings)
+    # A key that the stored config lacks was added to Triptych later, and has its default.
+    had = {key: value for key, value in default_settings(spec).items() if key in asked} | flatten(stored)
+    changes = {key: f"{key} {had.get(key)} → {asked.get(key)}" for key in had | asked if had.get(key) != asked.get(key)}
     # The fingerprint says whether the data has changed, when it has moved or is read under a later option.
-    former = dict(former_defaults(spec.data_type.options_type, "data."))
+    later = later_data_options(changes)
     changed_data = [key for key in changes if _DATA_PLACES.fullmatch(key)]
-    allowed = tuple(f"{key}." for key in (*_MAY_CHANGE, *former, *changed_data))
+    allowed = tuple(f"{key}." for key in (*_MAY_CHANGE, *later, *changed_data))
     refused = [text for key, text in changes.items() if not f"{key}.".startswith(allowed)]
     if "task" in changes:
         refused = [changes["task"]]
@@ -123,8 +128,7 @@ def check_start(
         "fingerprint", fingerprint
     )
     changed = [name for name in fingerprint if fingerprint[name] != earlier.get(name)]
-    had, asked = former | flatten(stored), flatten(settings)
-    flags = " ".join(f"--{key} {json.dumps(had[key])}" for key in former if had[key] != asked[key])
+    flags = " ".join(f"--{key} {json.dumps(had.get(key))}" for key in later)
     require(
         not changed,
         f"The data has changed since {folder.path} was started (in {', '.join(changed)}): "
@@ -146,10 +150,6 @@ def check_start(
         return Start(folder)
     _announce(folder, checkpoint, settings, changes, processes)
     return Start(folder, checkpoint["global_step"])
-
-
-def _has_lora(settings: dict[str, Any]) -> bool:
-    return bool(flatten(settings).get("model.lora.rank"))
 
 
 def _work(folder: RunFolder) -> list[Path]:
@@ -179,13 +179,6 @@ def _in_the_way(folder: RunFolder, settings: dict[str, Any]) -> list[Path]:
     elif folder.metrics.is_file() and not re.fullmatch(rb"step,.*\n(\d+,.*\n)*", folder.metrics.read_bytes()):
         found.append(folder.metrics)
     return [path for path in dict.fromkeys(found) if os.path.lexists(path)]
-
-
-def _changes(stored: dict[str, Any], settings: dict[str, Any], spec: TaskSpec) -> dict[str, str]:
-    old, new = flatten(stored), flatten(settings)
-    # A key that the stored config lacks was added to Triptych later, and has its default.
-    old |= {key: value for key, value in flatten(default_settings(spec)).items() if key not in old and key in new}
-    return {key: f"{key} {old.get(key)} → {new.get(key)}" for key in old | new if old.get(key) != new.get(key)}
 
 
 def _announce(

@@ -21,7 +21,6 @@ from triptych.errors import InputError, require
 from triptych.evaluation.scorer import Model
 from triptych.models.predictor import Predictor
 from triptych.registry import code_in
-from triptych.runs.config import parse_config
 from triptych.runs.leaks import judge_leaks
 from triptych.runs.own_data import OwnData
 from triptych.runs.rewiring import rewired, split_flags
@@ -42,7 +41,7 @@ class EvaluationData:
         self.folder, self.description, self.overrides = folder, (description := predictor.description), overrides
         self.given = {match[1] for flag in overrides if (match := re.match(r"--data\.([^=+]+)", flag))}
         self.is_new = "path" in self.given
-        self._run = OwnData(folder, self.spec, Preprocessing(description, predictor.tokenizer), parse_config)
+        self._run = OwnData(folder, self.spec, Preprocessing(description, predictor.tokenizer))
         self._stored, self.model_settings = self._run.settings, self._run.model_settings
         self.added_metrics = self.model_settings.get(predictor.task, self.model_settings).get("metrics")
         self.pretrained = self._run.pretrained
@@ -50,9 +49,9 @@ class EvaluationData:
         """Once the examples are scored: a number for each, which the members of a group share."""
         if not self.is_new and not self._stored:
             raise InputError(f"{folder.path} is not a run, so it has no data of its own: give --data.path.")
-        self._role = partial(having_role, self.spec.data_type.options_type)
+        self._role = partial(having_role, self.spec.options_type)
         kept = {name: value for name, value in self._stored.items() if name in self._role("kept")}
-        self._options = parse_config([self.spec.stored | {"data": kept}], overrides).data if overrides else None
+        self._options = self._run.options(kept, overrides) if overrides else None
         for name in sorted(self.given - self._role("model")):
             require(
                 name in self._role("source", "table", "draw", "kept"),

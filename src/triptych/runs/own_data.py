@@ -1,40 +1,42 @@
 """Finding the data that a stored run was trained on, wherever it is now."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, cast
 
 from triptych.data.description import Preprocessing
 from triptych.data.module import DataModule
-from triptych.data.options import former_defaults
 from triptych.data.trained_on import TRAINED_ON_FILE
 from triptych.errors import InputError, require
 from triptych.registry import TaskSpec
 from triptych.runs.checkpoints import read_checkpoint
+from triptych.runs.parser import parse_sections
 from triptych.storage.config_files import data_places, read_config
 from triptych.storage.run_folder import RunFolder
+from triptych.storage.upgrade import upgrade_data_section
 
 logger = logging.getLogger(__name__)
-
-Parse = Callable[[Sequence[dict[str, Any]]], Any]
-"""Turns layers of settings into a config."""
 
 
 class OwnData:
     """What a run's config says of one task's data. No class that the config names is imported."""
 
-    def __init__(self, folder: RunFolder, spec: TaskSpec, model: Preprocessing, parse: Parse) -> None:
-        self.folder, self.spec, self._parse = folder, spec, parse
+    def __init__(self, folder: RunFolder, spec: TaskSpec, model: Preprocessing) -> None:
+        self.folder, self.spec = folder, spec
         stored = read_config(folder.config) if folder.config.is_file() else {}
         self.model_settings: dict[str, Any] = stored.get("model", {})
         self.pretrained: str | None = self.model_settings.get("pretrained")
         data = stored.get("data", {})
         data = data.get(spec.name, {}) if "tasks" in data else data
-        self.settings: dict[str, Any] = data and dict(former_defaults(spec.data_type.options_type, "")) | data
+        self.settings: dict[str, Any] = data and upgrade_data_section(data, spec.options_type)
         """The `data` section, which is empty if the folder is no run."""
         record = folder.origin / TRAINED_ON_FILE
         inherited = Preprocessing(model.description, model.tokenizer, trained_on=record if record.is_file() else None)
         self._inherited = inherited if self.pretrained else None
+
+    def options(self, section: dict[str, Any], flags: Sequence[str] = ()) -> Any:
+        """Parses a `data` section of this task."""
+        return parse_sections([self.spec.stored | {"data": section}], flags)["data"]
 
     def build(self, options: Any) -> DataModule[Any, Any]:
         """Builds a DataModule that prepares its examples as the run did."""
@@ -46,7 +48,7 @@ class OwnData:
         then, errors = self._fingerprint(), []
         for path in data_places(self.settings["path"], self.folder.path):
             try:
-                data = self.build(self._parse([self.spec.stored | {"data": self.settings | {"path": path}}]).data)
+                data = self.build(self.options(self.settings | {"path": path}))
                 now = data.summary["fingerprint"]
             except InputError as error:
                 errors.append(f"The run's own data cannot be read. {error}")

@@ -9,7 +9,6 @@ from typing import Any
 
 from triptych.errors import InputError, require
 from triptych.evaluation.scorer import Model
-from triptych.registry import code_in
 from triptych.runs.checks import check_plugins
 from triptych.runs.config import parse_config
 from triptych.runs.leaks import check_changed_model
@@ -50,13 +49,13 @@ def rewired(predictor: Model, name: str, flags: Sequence[str]) -> tuple[Model, d
             "attention_sinks, attention, mixer, short_convolution, gated_output and feedforward_layer.",
         )
         for rule in RULES:
-            if re.fullmatch(rule.keys, f"model.{key}") and rule.holds(Facts(flatten(config.settings), None)):
+            if re.fullmatch(rule.keys, f"model.{key}") and rule.holds(Facts(config.flat, None)):
                 raise InputError(f"model.{key} has no effect in a model with the settings of {name}.")
     origin = StoredModel(
         predictor.description, predictor.tokenizer, spec, old, predictor.network.state_dict, seed=predictor.seed
     )
     module = module_from_stored_model(origin, name, predictor.description, core=config.core).to(predictor.device)
-    if code_in(config.settings):
+    if config.has_code:
         check_plugins(module)
         check_changed_model(module)
     if untrained := module.start.untrained:

@@ -52,7 +52,7 @@ class Run:
         self.data = self.config.build_data(folder)
         self.data.repeats_first_epoch = bool(config.trainer["overfit_batches"])
         # The user's code may leave weights out of a step, as a mixture of experts does.
-        is_sparse = not config.spec.module_type.trains_every_weight_each_step or bool(code_in(config.settings))
+        is_sparse = not config.spec.module_type.trains_every_weight_each_step or config.has_code
         self.trainer = build_trainer(config.trainer, has_unused_weights=is_sparse)
         self.folder: RunFolder | None = None
         self.test: Evaluation | None = None
@@ -65,7 +65,7 @@ class Run:
         self.data.prepare_data()
         if self.trainer.max_epochs is None and self.trainer.max_steps == -1:
             # It goes into the settings too, so that the run keeps this length whatever a later version would choose.
-            self.config.settings["trainer"]["max_epochs"] = self.data.default_epochs
+            self.config = self.config.with_trainer(max_epochs=self.data.default_epochs)
         suit_to_data(self.trainer, self.data)
         with torch.device("meta"):
             self.module = self.config.build_module(self.data)
@@ -90,7 +90,7 @@ class Run:
 
     def execute(self) -> dict[str, Any]:
         """After `check`: trains or resumes, tests the best model, and returns the content of results.json."""
-        with _seeded(self.config.settings["seed_everything"]), handling_stop_signals(self._stop), self._held:
+        with _seeded(self.config.seed_everything), handling_stop_signals(self._stop), self._held:
             self.module = self.config.build_module(self.data)
             self._code = {key: _code_record(own) for key, own in code_in(self.config.settings).items()}
             join_ranks(self.trainer, self.module)
@@ -102,7 +102,7 @@ class Run:
 
     def _monitored_metric(self) -> Metric:
         metrics = {metric.name: metric for metric in self.module.metrics if not metric.test_only}
-        name = (self.config.checkpoint.monitor or next(iter(metrics))).removeprefix("validation/").removeprefix("val/")
+        name = (self.config.checkpoint.monitor or next(iter(metrics))).removeprefix("validation/")
         if name not in metrics and name in self.module.constant_metrics:
             logger.warning(f"checkpoint.monitor: {name} cannot vary on this data, so the loss picks the best weights.")
             name = LOSS.name
@@ -133,7 +133,7 @@ class Run:
         progress = [Progress(monitor, checkpoints)] if shows else []
         panels = AttentionPanels(self.config.panels, folder)
         heads = [HeadScores()] if self.config.panels.head_scores else []
-        has_code = bool(code_in(self.config.settings))
+        has_code = self.config.has_code
         module.step_log.reaches_loggers, module.step_log.has_listeners = False, has_code or bool(settings["callbacks"])
         if not start.step:
             module.network.load_state_dict(shared_start(self.config, module), strict=False)
@@ -190,26 +190,26 @@ class Run:
             "devices": self.trainer.world_size,
             "accelerator": self.trainer.strategy.root_device.type,
             "precision": self.trainer.precision,
-            "budget": {name: self.config.settings["trainer"][name] for name in BUDGET},
+            "budget": {name: self.config.trainer_settings[name] for name in BUDGET},
         }
 
     def _results(self, checkpoints: Checkpoints, training: dict[str, Any], findings: leaks.Findings) -> dict[str, Any]:
         assert checkpoints.best is not None
-        settings, best = self.config.settings, checkpoints.best["metrics"]
+        config, best = self.config, checkpoints.best["metrics"]
         known = {metric.name for metric in self.module.metrics}
         validation = {f"validation/{name}": value for name, value in best.items() if name in known}
-        attention = settings["model"]["core"]["attention"]
+        attention = config.core.attention
         return {
             "task": self.config.spec.name,
             "metrics": (self.test.named("test") if self.test else {}) | validation,
             **(self.test.details("test") if self.test else {}),
-            "seed": settings["seed_everything"],
-            **({"pretrained": name} if (name := settings["model"].get("pretrained")) else {}),
+            "seed": config.seed_everything,
+            **({"pretrained": config.pretrained} if config.pretrained else {}),
             **({"revisions": self.module.start.revisions} if self.module.start.revisions else {}),
             **self.module.start.facts,
             "training": training,
             "data": self.data.record,
-            "attention": {name: attention[name] for name in ("source", "sha256")} | findings,
+            "attention": {"source": attention.source, "sha256": attention.sha256} | findings,
             "code": self._code,
             **provenance(),
         }

@@ -5,8 +5,11 @@ copies each weight from the first variant that has it, built with softmax and th
 only its own mixer or feed-forward layer has comes from a separate stream. Outside a study nothing changes.
 """
 
+import copy
 import json
 import re
+from functools import reduce
+from operator import getitem
 from typing import Any, cast
 
 import torch
@@ -20,7 +23,8 @@ from triptych.core.parts import Linear, own_random_stream
 from triptych.core.stack import build_feedforward, initialise_linear_layers
 from triptych.errors import InputError, require
 from triptych.registry import TaskSpec, find_task
-from triptych.runs.config import Config, default_settings, parse_config
+from triptych.runs.config import Config, parse_config
+from triptych.runs.parser import default_settings
 from triptych.storage.config_files import PLUGIN_SECTIONS, StoredSettings, flatten
 from triptych.training.module import TaskModule
 
@@ -75,7 +79,7 @@ def _copied_weights(config: Config, module: TaskModule[Any, Any]) -> dict[str, T
 
 def _separate_draws(config: Config, module: TaskModule[Any, Any]) -> dict[str, Tensor]:
     """Draws the mixers and feed-forward layers again, each from a stream that no other setting shifts."""
-    if config.settings["task_sha256"] or any(part.config.network.source for part in module.parts):
+    if config.task_sha256 or any(part.config.network.source for part in module.parts):
         return {}  # A user's network may initialise these layers in its own way.
     weights: dict[str, Tensor] = {}
     for name, stack in module.network.named_modules(remove_duplicate=False):
@@ -107,7 +111,7 @@ def _same_draws(module: TaskModule[Any, Any]) -> dict[str, Tensor]:
 
 
 def _variable_keys(spec: TaskSpec) -> set[str]:
-    keys = flatten(default_settings(spec))
+    keys = default_settings(spec)
     return {key for key in keys if key.startswith(("model.", "data.")) and not _NEVER_VARIED.fullmatch(key)}
 
 
@@ -119,14 +123,11 @@ def _plain_variant(config: Config, entry: str) -> TaskModule[Any, Any]:
     except (TypeError, ValueError) as error:
         raise InputError(refusal) from error
     require(changes.keys() <= _variable_keys(config.spec), refusal)
-    settings = json.loads(json.dumps(config.settings))
+    settings = copy.deepcopy(config.settings)
     for name in _LAYER_SETTINGS:
         del settings["model"]["core"][name]
     for key, value in changes.items():
         *sections, name = key.split(".")
-        section = settings
-        for part in sections:
-            section = section[part]
-        section[name] = value
+        reduce(getitem, sections, settings)[name] = value
     variant = parse_config([StoredSettings(settings)])
     return variant.build_module(variant.build_data())

@@ -12,7 +12,6 @@ from triptych.data.loader import PlannedData
 from triptych.data.options import USUAL_FRACTION
 from triptych.errors import require
 from triptych.runs.config import Config
-from triptych.storage.config_files import flatten
 from triptych.training.optimizer import takes
 from triptych.training.unused_rules import Facts, Rule, needs, replaced_by_own_loss
 
@@ -154,7 +153,7 @@ RULES = [
 
 def unused_settings(config: Config, data: PlannedData) -> dict[str, Rule]:
     """Finds the settings that the user's flags or own configs changed, and that have no effect."""
-    settings, defaults = flatten(config.settings), flatten(config.defaults)
+    settings, defaults = config.flat, config.defaults
     found = {}
     for key in settings:
         if not _is_among(key, config.flagged | config.written) or settings[key] == defaults.get(key):

@@ -1,10 +1,7 @@
-"""Finding and reading YAML configs."""
+"""Finding and reading configs, and the code and data that they name."""
 
-import argparse
-import difflib
 import filecmp
 import glob
-import itertools
 import logging
 import re
 from collections.abc import Iterator, Sequence
@@ -20,6 +17,7 @@ from triptych._support.plugins import Plugin, is_foreign
 from triptych.errors import InputError, listing, require
 from triptych.registry import TASKS, code_in, set_code
 from triptych.storage.run_folder import RunFolder
+from triptych.storage.yaml_files import read_yaml
 
 logger = logging.getLogger(__name__)
 
@@ -29,8 +27,6 @@ _TRUSTED = re.compile(
 )
 _PLAIN_WORDS = re.compile(r"[\w\s,'\[\]]*")
 _SECTIONS = {"model", "core", *TASKS, *PLUGIN_SECTIONS}
-_DEEPEST_KEY = 6
-_OPTIONS = ("config", "run_dir", "resume")
 _HARMLESS_KEYS = ("default_root_dir", "save_dir", "dirpath", "filename", "monitor")
 
 
@@ -42,23 +38,6 @@ class Preset(dict[str, Any]):
     """A config that comes with Triptych."""
 
 
-class _Loader(yaml.SafeLoader):
-    """Reads plain values as YAML 1.2 does: `no` is Norwegian, and 12:00:00:00 is not a number in base 60."""
-
-
-_REPLACED = {f"tag:yaml.org,2002:{name}" for name in ("bool", "int", "float", "timestamp")}
-_Loader.yaml_implicit_resolvers = {
-    first: [resolver for resolver in resolvers if resolver[0] not in _REPLACED]
-    for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
-}
-for _name, _pattern in {
-    "bool": "true|True|TRUE|false|False|FALSE",
-    "int": "[-+]?(0|[1-9][0-9_]*)",
-    "float": r"[-+]?([0-9]+\.[0-9]*|\.[0-9]+|[0-9]+(?=[eE]))([eE][-+]?[0-9]+)?|[-+]?\.inf",
-}.items():
-    _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_name}", re.compile(f"^({_pattern})$"), None)
-
-
 def find_config(name: str) -> Path:
     """Finds the file of this name or, if there is none, the preset."""
     for path in (Path(name).expanduser(), PRESETS / name, PRESETS / f"{name}.yaml"):
@@ -66,41 +45,6 @@ def find_config(name: str) -> Path:
             return path
     presets = sorted(preset.name for preset in PRESETS.glob("*.yaml"))
     raise InputError(f"{name} is neither a file nor a preset. The presets are {listing(presets, 30)}.")
-
-
-class _LoaderOfNames(_Loader):
-    """Refuses a key that is given twice, dotted or nested. A key or a `name` such as 2.50 stays as it is typed."""
-
-    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
-        node, seen = super().compose_mapping_node(anchor), set[str]()
-        for key, value in node.value:
-            for text in (key, value) if key.value == "name" else (key,):
-                if text.tag.endswith((":int", ":float")):
-                    text.tag = "tag:yaml.org,2002:str"
-            paths = {str(key.value), *_dotted(key, value)}
-            if twice := sorted(paths & seen):
-                raise yaml.MarkedYAMLError(problem=f"{twice[0]} is given twice", problem_mark=key.start_mark)
-            seen |= paths
-        return node
-
-
-def _dotted(key: yaml.Node, value: yaml.Node, depth: int = 0) -> list[str]:
-    """Lists the dotted keys of the values under `key`. A YAML alias may hold itself, so the depth is bounded."""
-    if not isinstance(value, yaml.MappingNode) or key.value == "<<" or depth == _DEEPEST_KEY:
-        return [str(key.value)]
-    return [f"{key.value}.{rest}" for inner, held in value.value for rest in _dotted(inner, held, depth + 1)]
-
-
-def read_yaml(path: Path, *, repeats: bool = True) -> Any:
-    """Reads a YAML file. With `repeats`, the last of two equal keys counts. Without, they are refused."""
-    try:
-        return yaml.load(path.read_bytes(), _Loader if repeats else _LoaderOfNames)
-    except yaml.reader.ReaderError as error:
-        raise InputError(f"{path} is not text in UTF-8 ({error.reason}): save it as that.") from error
-    except yaml.YAMLError as error:
-        mark = getattr(error, "problem_mark", None)
-        place = f"{path}, line {mark.line + 1}" if mark else path
-        raise InputError(f"{place} is not valid YAML: {getattr(error, 'problem', error)}.") from error
 
 
 def read_config(path: Path) -> dict[str, Any]:
@@ -150,44 +94,6 @@ def flatten(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     for key, value in settings.items():
         flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) and value else {f"{prefix}{key}": value}
     return flat
-
-
-def task_of(layers: Sequence[dict[str, Any]], overrides: Sequence[str]) -> str | None:
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument("--task", nargs="?")
-    named = [layer["task"] for layer in layers if "task" in layer]
-    return parser.parse_known_args(overrides)[0].task or (str(named[-1]) if named else None)
-
-
-def keys_of(layers: Sequence[dict[str, Any]], overrides: Sequence[str]) -> list[list[str]]:
-    """Lists the dotted keys of each layer, and then the keys of the flags."""
-    flags = [match[1] for argument in overrides if (match := re.match(r"--([^=+]+)", argument))]
-    return [*(list(flatten(layer)) for layer in layers), flags]
-
-
-def require_known(keys: Sequence[Sequence[str]], known: Sequence[str], task_name: str) -> None:
-    for key in itertools.chain.from_iterable(keys):
-        if not any(f"{key}.".startswith(f"{name}.") or name.startswith(f"{key}.") for name in known):
-            last = key.split(".")[-1]
-            same_name = [name for name in known if name.split(".")[-1] in (last, f"max_{last}")]
-            require(key not in _OPTIONS, f"{key} is not a setting: give it to the command, as --{key}.")
-            close = same_name or difflib.get_close_matches(key, [*known, *_OPTIONS], n=1, cutoff=0.75)
-            hint = f" Did you mean {' or '.join(close[:3])}?" if close else " Add --help to the command to list them."
-            raise InputError(f"{key} is not a setting of the {task_name} task.{hint}")
-
-
-def without_empty_sections(layer: dict[str, Any], known: Sequence[str], prefix: str = "") -> dict[str, Any]:
-    """A section whose keys are all commented out reads as null, and sets nothing."""
-    kept = type(layer)()
-    for key, value in layer.items():
-        section = f"{prefix}{key}."
-        if not any(name.startswith(section) for name in known):
-            kept[key] = value
-        elif value is not None:
-            kept[key] = without_empty_sections(value, known, section) if isinstance(value, dict) else value
-        elif f"{section}source" in known:
-            raise InputError(f"{prefix}{key} is empty: remove it or, to drop a part of your own, give it source: null.")
-    return kept
 
 
 def foreign_code(settings: dict[str, Any]) -> str | None:

@@ -20,6 +20,7 @@ from triptych.nn.config import ModelConfig
 from triptych.registry import TaskSpec, code_in, find_task, require_trust, set_code
 from triptych.storage.checksums import file_checksums, pack_tensors, read_tensors, require_file, require_whole_files
 from triptych.storage.run_folder import FORMAT
+from triptych.storage.upgrade import upgrade_model
 
 CONFIG_FILE, WEIGHTS_FILE = "config.json", "model.safetensors"
 CODE_FILES = ("attention.py", "feedforward_layer.py", "mixer-*.py", "network.py", "task.py")
@@ -103,12 +104,13 @@ def copy_trained_on(record: Path | None, folder: Path) -> None:
 
 def read_model(folder: Path, stored: dict[str, Any], trust_code: bool) -> StoredModel:
     """Reads a model folder, whose parsed config.json is `stored`. The weights are read later, on demand."""
+    stored = upgrade_model(stored, folder)
     for key, plugin in code_in(stored).items():
         if plugin.file:
             set_code(stored, key, str(folder / str(plugin.source)), plugin.sha256)
     require_trust(stored, trust_code)
-    require_whole_files(folder, stored.get("checksums", {}))
-    spec = find_task(stored["task"], stored.get("task_sha256"))
+    require_whole_files(folder, stored["checksums"])
+    spec = find_task(stored["task"], stored["task_sha256"])
     config: Any = TypeAdapter(spec.network_config_type).validate_python(stored["model"])
     description: Any = TypeAdapter(spec.description_type).validate_python(stored["data"])
     temperature, tokenizer = float(stored["temperature"]), None
@@ -124,6 +126,6 @@ def read_model(folder: Path, stored: dict[str, Any], trust_code: bool) -> Stored
         require_file(folder, WEIGHTS_FILE)
         return read_tensors(folder / WEIGHTS_FILE)
 
-    seed, family = int(stored.get("seed", 0)), stored.get("family")
-    history = stored.get("engine"), stored.get("revisions", {}), bool(stored.get("is_published"))
+    seed, family = int(stored["seed"]), stored["family"]
+    history = stored.get("engine"), stored["revisions"], bool(stored["is_published"])
     return StoredModel(description, tokenizer, spec, config, read_weights, temperature, seed, family, *history)

@@ -40,7 +40,7 @@ def _import_once() -> None:
     from triptych._support.hardware import stop_trusting_nvml
     from triptych._support.private_api import IMPORTED_BY_OPTIMIZERS
     from triptych.registry import built_in_tasks
-    from triptych.runs.config import default_settings
+    from triptych.runs.parser import default_settings
 
     for name in (*_LAZILY_IMPORTED, IMPORTED_BY_OPTIMIZERS):
         importlib.import_module(name)

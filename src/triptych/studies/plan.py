@@ -222,7 +222,8 @@ class Planner:
             (run := Run(config)).check()
             require(run.data.has_validation, "a study needs a validation split: set --data.min_validation 0.")
             if design.match and self.arms and (other := matched(config, run.data, self.arms[0].parameters)):
-                (run := Run(config := other)).check()
+                (run := Run(other)).check()
+            config = run.config  # It has the number of epochs that the data decides.
             for arm in self.arms:
                 is_twin = identity(arm.config.settings) == identity(config.settings)
                 require(not is_twin, f"it is the same run as {arm.variant.name}: drop one of them.")

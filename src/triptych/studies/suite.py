@@ -8,7 +8,8 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
 
 from triptych._support.places import PRESETS
 from triptych.errors import InputError, listing, require
-from triptych.storage.config_files import Preset, find_config, flatten, read_layer, read_yaml
+from triptych.storage.config_files import Preset, find_config, flatten, read_layer
+from triptych.storage.yaml_files import read_yaml
 from triptych.studies.tuning import DEFAULT_FACTORS
 
 SUITES = ("quick", "full")

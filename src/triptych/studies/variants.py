@@ -11,7 +11,8 @@ from typing import Any
 
 from triptych._support.plugins import Plugin
 from triptych.errors import require
-from triptych.storage.config_files import flatten, is_at_hand, read_yaml
+from triptych.storage.config_files import flatten, is_at_hand
+from triptych.storage.yaml_files import read_yaml
 
 MAX_RUNS = 10_000
 Variation = tuple[str, list[str]]

@@ -6,7 +6,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 import torch
@@ -18,6 +18,7 @@ from triptych._support.processes import STOP_SIGNALS, exit_with_parent
 from triptych.errors import InputError
 
 _PARENT = "TRIPTYCH_PARENT_PID"
+_FAILED = "triptych/failed"
 STEPS_BETWEEN_WAITS = 10
 """Reading a number back from a GPU empties its queue of work, so that is not done at each step."""
 
@@ -82,6 +83,21 @@ def gather_lists(trainer: Trainer, items: list[Result]) -> list[Result]:
     gathered: list[Any] = [None] * trainer.world_size
     dist.all_gather_object(gathered, items)
     return [item for part in gathered for item in part]
+
+
+def announce_failure() -> None:
+    """Tells the other ranks that this one is about to end, so that they do not report its lost connection."""
+    with suppress(dist.DistError):
+        if dist.is_initialized() and dist.group.WORLD:
+            dist.group.WORLD.get_group_store().set(_FAILED, "")
+
+
+def has_lost_a_rank() -> bool:
+    """Tells whether another rank has announced its failure, or the one that holds the ranks' store is gone."""
+    try:
+        return bool(dist.is_initialized() and dist.group.WORLD and dist.group.WORLD.get_group_store().check([_FAILED]))
+    except dist.DistError:
+        return True
 
 
 def set_stop_handler(handler: Any) -> dict[int, Any]:

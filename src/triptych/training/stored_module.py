@@ -17,6 +17,7 @@ from triptych.storage.checksums import require_whole_archive
 from triptych.storage.config_files import find_moved_code
 from triptych.storage.model_folder import StoredModel
 from triptych.storage.run_folder import RunFolder
+from triptych.storage.upgrade import upgrade_module
 from triptych.training.acceleration import number_parameters_as_module_does
 from triptych.training.fine_tuning import open_origin
 
@@ -81,7 +82,7 @@ def _stored_part(module: Any) -> dict[str, Any]:
 
 
 def restore(module: Any, checkpoint: dict[str, Any]) -> None:
-    if not (stored := checkpoint.get(_KEY)):
+    if not (stored := upgrade_module(checkpoint.get(_KEY))):
         return
     start, own = module.start, module.accelerated.network_name
     require(
@@ -90,8 +91,8 @@ def restore(module: Any, checkpoint: dict[str, Any]) -> None:
     )
     for part in module.parts:
         part.scoring.temperature = stored["temperatures"].get(part.part_name, 1.0)
-    start.family, start.facts = stored.get("family") or start.family, stored.get("facts", {})
-    start.revisions = stored.get("revisions") or start.revisions
+    start.family, start.facts = stored["family"] or start.family, stored["facts"]
+    start.revisions = stored["revisions"] or start.revisions
     require_same_base(module, checkpoint)
     if start.base_digest and "state_dict" in checkpoint:  # FSDP2 has loaded it already.
         checkpoint["state_dict"] = module.state_dict() | checkpoint["state_dict"]
@@ -99,8 +100,9 @@ def restore(module: Any, checkpoint: dict[str, Any]) -> None:
 
 def require_same_base(module: Any, checkpoint: dict[str, Any]) -> None:
     """A checkpoint of LoRA's adapters fits only the weights that they were trained on."""
-    stored, base = checkpoint[_KEY], module.start.base_digest
-    if stored.get("base") != base or (base and stored["model"]["lora"] != as_plain_values(module.config.lora)):
+    stored, base = upgrade_module(checkpoint[_KEY]), module.start.base_digest
+    assert stored
+    if stored["base"] != base or (base and stored["model"]["lora"] != as_plain_values(module.config.lora)):
         raise InputError(
             f"This checkpoint does not fit the weights of {stored['model'].get('pretrained')} as they now are, or "
             "these settings of model.lora."
@@ -110,18 +112,19 @@ def require_same_base(module: Any, checkpoint: dict[str, Any]) -> None:
 def read(path: Path, *, weights_only: bool, trust_code: bool) -> tuple[dict[str, Any], StoredData] | None:
     """Gives a checkpoint's `model` settings and what it knows of its data, or None if it has neither."""
     require_whole_archive(path)
-    if not (stored := torch.load(path, map_location="cpu", weights_only=weights_only, mmap=True).get(_KEY)):
+    checkpoint = torch.load(path, map_location="cpu", weights_only=weights_only, mmap=True)
+    if not (stored := upgrade_module(checkpoint.get(_KEY))):
         return None
     require_trust(stored, trust_code)
     run = RunFolder(path.parent.parent)
     find_moved_code(stored, run.path)
     spec, origin, parts = find_task(stored["task"], stored["task_sha256"]), None, []
-    if stored.get("base"):  # The checkpoint holds the adapters alone.
+    if stored["base"]:  # The checkpoint holds the adapters alone.
         origin = open_origin(stored["model"]["pretrained"], spec.name, run, trust_code=trust_code)
     for name, part in stored["members"].items():
         own = find_task(name) if name else spec
         description = as_config(own.description_type, part["description"])
         original = part["original_tokenizer"].numpy().tobytes() if "original_tokenizer" in part else None
         tokenizer = part["tokenizer"] and tokenizer_from_json(part["tokenizer"], original)
-        parts.append(StoredData(own, stored["seed"], description, tokenizer, origin, stored.get("new_parts", ())))
+        parts.append(StoredData(own, stored["seed"], description, tokenizer, origin, stored["new_parts"]))
     return stored["model"], parts[0] if parts[0].spec is spec else StoredData(spec, stored["seed"], parts=parts)

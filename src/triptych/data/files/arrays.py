@@ -65,5 +65,4 @@ def _opened(path: Path) -> Iterator[Any]:
     except InputError:
         raise
     except (ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
-        cause = "it holds Python objects, whose loading could run code" if "pickle" in str(error) else error
-        raise InputError(f"{path} cannot be read as NumPy arrays ({cause}).") from error
+        raise InputError(f"{path} cannot be read as NumPy arrays without Python objects ({error}).") from error

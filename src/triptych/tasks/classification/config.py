@@ -37,7 +37,7 @@ class ClassificationOptions(TableOptions):
     """The decimal mark of a number to predict. Default: as the training data shows."""
     label_separator: str | None = None
     """Splits a cell into several labels, such as ';'. Cells that hold lists need none."""
-    literal_labels: bool = option(False, "kept", former=True)
+    literal_labels: bool = option(False, "kept")
     """Take labels for names of classes even if they look like numbers, vectors, lists, slips or split folders."""
     exclude_classes: str | list[str] | None = None
     """Classes to leave out of every split, such as unsup or spam,other."""

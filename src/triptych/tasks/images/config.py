@@ -73,9 +73,9 @@ class ImageOptions(ClassificationOptions):
     """Side of the square that images are resized to. Default: their median side, up to 64, or a pretrained model's."""
     center_crop: float | None = option(None, "preparation")
     """Keep a central square of this share of the shorter side, such as 0.875. Default: squash the whole image."""
-    crop_originals: bool = option(True, "preparation", former=False)
+    crop_originals: bool = option(True, "preparation")
     """Take the crops of augmentation.crop_scale from each image in its own shape, and not from its square."""
-    fit_value_range: bool = option(True, "preparation", former=False)
+    fit_value_range: bool = option(True, "preparation")
     """Scale images of 16 or 32 bits by the range of the training images, and not each by the range of its type."""
     augmentation: Augmentation = field(default_factory=Augmentation, metadata={"roles": ["batches"]})
 

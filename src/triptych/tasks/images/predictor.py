@@ -1,6 +1,5 @@
 import logging
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from os import PathLike
@@ -9,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import yaml
 from PIL import Image
 from torch import Tensor
 
@@ -18,7 +16,6 @@ from triptych.errors import InputError, require
 from triptych.models.inputs import InputReader
 from triptych.models.predictor import BATCH_SIZE, Card, OnnxGraph
 from triptych.models.subjects import Label, Labels, Subject, one_hot
-from triptych.storage.run_folder import RunFolder
 from triptych.tasks.classification.predictor import Classifier
 from triptych.tasks.images.cells import ImageCells
 from triptych.tasks.images.config import VisionTransformerConfig
@@ -74,19 +71,6 @@ class ImagePredictor(Classifier[VisionTransformerConfig, ImageDescription]):
     options = ("top_k", "skip_bad", "average_flips")
     sample = ("fashion-mnist/test.parquet", "image")
     card = Card("image-classification", "An image classifier", '"photo.jpg"')
-
-    @classmethod
-    def completed(cls, description: ImageDescription, folder: Path) -> ImageDescription:
-        if description.trained_with_flips is not None:
-            return description
-        folder = folder.resolve()
-        for run in map(RunFolder, folder.parents[:2]):
-            if run.model in (folder, folder.parent) and run.config.is_file():
-                with suppress(yaml.YAMLError, LookupError, TypeError, ValueError):  # The model works without it.
-                    data = yaml.safe_load(run.config.read_bytes())["data"]
-                    own = data if run.model == folder else data[folder.name]
-                    return replace(description, trained_with_flips=own["augmentation"]["flip"] is True)
-        return description
 
     def check_options(self, options: dict[str, Any], *, shows_scores: bool = True) -> None:
         super().check_options(options, shows_scores=shows_scores)

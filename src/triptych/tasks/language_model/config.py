@@ -39,7 +39,7 @@ class LanguageOptions(TextOptions):
     """In a table, the text's column, or several to join. Default: the column named text, body or the like."""
     header: bool | None = option(None, "table")
     """Whether a table's first row names its columns. Default: as it looks."""
-    rows_are_lines: bool | None = option(None, "table", "kept", former=False)
+    rows_are_lines: bool | None = option(None, "table", "kept")
     """Whether a table's rows are the lines of one text. Default: if they end in line breaks and some are blank."""
     batch_tokens: int = option(4096, "batches")
     """Tokens in a batch, as whole windows of max_length, over all devices together."""
