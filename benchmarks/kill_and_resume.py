@@ -88,7 +88,8 @@ def _differences(whole: Path, killed: Path) -> list[str]:
     def facts(run: Path) -> dict[str, object]:
         weights = torch.load(run / "checkpoints" / "last.ckpt", weights_only=True)["state_dict"]
         with (run / "metrics.csv").open(newline="") as file:
-            rows = [{k: v for k, v in row.items() if "per_second" not in k} for row in csv.DictReader(file)]
+            timed = ("per_second", "rate_share")
+            rows = [{k: v for k, v in row.items() if not k.endswith(timed)} for row in csv.DictReader(file)]
         return {
             **{name: weight.tolist() for name, weight in weights.items()},
             "the best model": (run / "model" / "model.safetensors").read_bytes(),

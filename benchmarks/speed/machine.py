@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from triptych.training.operations import matrix_rate
+
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 
@@ -36,13 +38,6 @@ def precisions(device: str) -> list[str]:
     return ["fp32", "bf16"] if has_bf16 else ["fp32"]
 
 
-def matmul_rate(device: str, precision: str) -> float:
-    """Operations a second in large matrix products, at best."""
-    side = 8192 if device == "cuda" else 1536
-    x = torch.randn(side, side, device=device, dtype=DTYPES[precision])
-    return 2 * side**3 / min(timed(device, lambda: x @ x)[1] for _ in range(12))
-
-
 def survey(device: str, seconds: Callable[[str, str], float], among: Sequence[str], ours: str) -> dict[str, Any]:
     """Finds a peer's fastest attention and precision by their `seconds`, and measures the machine in `ours`."""
     attention, precision = min(itertools.product(("sdpa", "eager"), among), key=lambda pair: seconds(*pair))
@@ -51,5 +46,5 @@ def survey(device: str, seconds: Callable[[str, str], float], among: Sequence[st
         "threads": torch.get_num_threads(),
         "best": {"attention": attention, "precision": precision},
         "precision": ours,
-        "matmul_rate": matmul_rate(device, ours),
+        "matmul_rate": matrix_rate(torch.device(device), DTYPES[ours], shortest=0.02),
     }

@@ -7,7 +7,8 @@ from torch import profiler
 
 from triptych.core import CoreConfig, Mixer, Stack, Visibility
 from triptych.core.mixers import MIXERS
-from triptych.studies.cost import count_operations, measure_costs, peak_bytes
+from triptych.studies.cost import measure_costs, peak_bytes
+from triptych.training.operations import count_operations
 
 CPU, WIDTH, HIDDEN, LAYERS = torch.device("cpu"), 16, 24, 2
 LENGTHS = [64, 128]

@@ -111,9 +111,10 @@ def results(run):
 
 
 def logged(run):
-    """metrics.csv, without the throughput, which is a time."""
+    """metrics.csv, without the rates, which depend on time."""
     with (run / "metrics.csv").open(newline="") as file:
-        return [{k: float(v) for k, v in row.items() if v and "per_second" not in k} for row in csv.DictReader(file)]
+        rows = list(csv.DictReader(file))
+    return [{k: float(v) for k, v in row.items() if v and not k.endswith(("per_second", "rate_share"))} for row in rows]
 
 
 def checkpoint(run, name="last"):

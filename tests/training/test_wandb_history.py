@@ -21,21 +21,19 @@ def server(monkeypatch):
         return mock.Mock(id=options["id"], resumed=bool(rows), summary=summary, log=rows.append)
 
     monkeypatch.setattr("wandb.init", init)
-    monkeypatch.setattr("triptych.runs.wandb_connection._why_offline", lambda mode: None)
+    monkeypatch.setattr("wandb.login", lambda **options: True)
+    monkeypatch.setattr("wandb.setup", mock.Mock())
+    monkeypatch.setattr("urllib.request.urlopen", mock.Mock())
     return histories
 
 
 def attempt(path, losses, first_step=0, exit_code=0):
-    """Logs the losses after `first_step`, and gives the warnings."""
+    """Logs the losses after `first_step`."""
     path.mkdir(exist_ok=True)
-    with mock.patch.object(loggers.logger, "warning") as warn:
-        logger = loggers.open_wandb(WandbConfig(), RunFolder(path), {}, first_step)
-        steps = list(enumerate(losses, 1))
-        logger.catch_up({step: {"step": str(step), "train/loss": str(loss)} for step, loss in steps[:first_step]})
-        for step, loss in steps[first_step:]:
-            logger.log_metrics({"train/loss": loss}, step)
-        logger.finish(exit_code)
-    return [call.args[0] for call in warn.call_args_list]
+    logger = loggers.open_wandb(WandbConfig(), RunFolder(path), {}, first_step)
+    for step, loss in enumerate(losses[first_step:], first_step + 1):
+        logger.log_metrics({"train/loss": loss}, step)
+    logger.finish(exit_code)
 
 
 def curves(server):
@@ -47,20 +45,20 @@ def test_a_copy_is_a_new_run_and_a_moved_folder_is_not(server, tmp_path, monkeyp
     monkeypatch.setenv("WANDB_RUN_ID", given_id)
     attempt(tmp_path / "a", [9, 8])
     shutil.copytree(tmp_path / "a", tmp_path / "copy")
-    assert not attempt(tmp_path / "copy", [9, 8, 5], 2)
-    assert not attempt(tmp_path / "copy", [9, 8, 5, 4], 3)
-    assert not attempt((tmp_path / "a").rename(tmp_path / "moved"), [9, 8, 7], 2)
+    attempt(tmp_path / "copy", [9, 8, 5], 2)
+    attempt(tmp_path / "copy", [9, 8, 5, 4], 3)
+    attempt((tmp_path / "a").rename(tmp_path / "moved"), [9, 8, 7], 2)
     assert curves(server) == [[9, 8, 7], [5, 4]]
 
 
-@pytest.mark.parametrize(("losses", "warnings"), [([9, 8, 7, 6, 5], 0), ([9, 8, 4, 3, 2, 1], 1), ([9, 8, 7], 1)])
-def test_steps_of_a_dead_attempt_are_warned_of_if_they_differ(server, tmp_path, losses, warnings):
+def test_steps_of_a_dead_attempt_are_not_sent_again(server, tmp_path):
     attempt(tmp_path, [9, 8, 7, 6], exit_code=1)
-    assert [text.partition(",")[0] for text in attempt(tmp_path, losses, 2)] == ["Up to step 4"] * warnings
+    attempt(tmp_path, [9, 8, 7, 6, 5], 2)
+    assert curves(server) == [[9, 8, 7, 6, 5]]
 
 
 def test_a_restart_under_a_given_id_sends_each_step_once(server, tmp_path, monkeypatch):
     monkeypatch.setenv("WANDB_RUN_ID", "job")
     attempt(tmp_path, [9, 8], exit_code=1)
-    assert not attempt(tmp_path, [9, 8, 7])
+    attempt(tmp_path, [9, 8, 7])
     assert curves(server) == [[9, 8, 7]]

@@ -66,25 +66,22 @@ def test_a_slow_server_gets_the_whole_run_from_a_home_that_cannot_be_written(tra
 
 
 def test_a_stopped_run_is_preempted_and_resumes_with_its_edits_and_each_step_once(track, server, tmp_path):
-    """The server loses steps 3 and 4. The second attempt fails after step 11, so the third repeats those from 8."""
+    """The second attempt fails after step 11, so the third repeats those from 8."""
     flags = *mishaps.FLAGS, "--wandb.samples", "false"
     labels = {"WANDB_NAME": "mine", "WANDB_TAGS": "a"}
     stopped = track(*flags, env=labels | mishaps.at(4, "sigterm"), check=False)
     assert (stopped.code, "It uploads samples" in stopped.err) == (143, False)
     (run,) = server.runs.values()
     run.fields |= {"displayName": "renamed on the site", "tags": ["edited"]}
-    run.history = [row for row in run.history if row["trainer/global_step"] <= 2]
-    run.summary = run.history[-1]
     track(*flags, env=labels | mishaps.at(11, "fault"), check=False)
     assert curve(run, "train/loss")[-1][0] > 7
-    resumed = track(*flags, env=labels).err
-    assert ("Resuming" in resumed, "an earlier attempt" in resumed) == (True, False)
+    assert "Resuming" in track(*flags, env=labels).err
     assert len(server.runs) == 1
     assert run.exits == [(143, True), (1, False), (0, False)]
     assert (run.fields["displayName"], run.fields["tags"]) == ("renamed on the site", ["edited"])
     for name in ("train/loss", "validation/loss", "test/accuracy"):
         assert curve(run, name) == curve_in_csv(tmp_path / "run", name) != []
-    assert "an earlier attempt" not in track(*flags, "--trainer.max_epochs", 4, "--wandb.name", "asked for").err
+    track(*flags, "--trainer.max_epochs", 4, "--wandb.name", "asked for")
     assert run.fields["displayName"] == "asked for"
 
 

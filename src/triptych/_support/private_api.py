@@ -14,7 +14,8 @@ _UNTYPED_ALLOCATORS = ("DefaultCPUAllocator", "MPS backend out of memory")
 IMPORTED_BY_OPTIMIZERS = "torch._dynamo"
 """An optimiser imports this module on first use, which takes seconds."""
 CPU_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-"""The operator behind fused attention on a CPU."""
+CPU_ATTENTION_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+"""These are the operators behind fused attention on a CPU."""
 
 
 def next_batch(trainer: Trainer) -> tuple[int, int]:

@@ -1,4 +1,4 @@
-"""Following a run: its numbers, its progress, and pictures of its attention."""
+"""Following a run: its progress, and pictures of its attention."""
 
 import io
 import logging
@@ -21,6 +21,7 @@ from triptych.inspection.heads import pattern_scores
 from triptych.inspection.layer_tables import cells
 from triptych.runs.checkpoints import Checkpoints
 from triptych.runs.loggers import RunLogger
+from triptych.runs.monitor import Monitor, log_values
 from triptych.storage.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
@@ -28,62 +29,6 @@ logger = logging.getLogger(__name__)
 _SECONDS_BETWEEN_LINES = 30
 
 _DPI, _MOST_WORDS = 100, 50
-
-
-class Monitor(Callback):
-    """Sends a run's numbers to its loggers, each under the optimiser step that it belongs to."""
-
-    def __init__(self, every_steps: int, unit: str) -> None:
-        self.every_steps, self.unit = every_steps, unit
-        self.latest_loss: float | None = None
-        self.units, self.seconds = 0, 0.0
-        """Examples or tokens trained on, and the time that took, loading included and validation not."""
-        self._logged = (0, 0.0)
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"units": self.units, "seconds": self.seconds}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._logged = self.units, self.seconds = state["units"], state["seconds"]
-
-    def on_train_start(self, trainer: Trainer, module: Any) -> None:
-        self._step, self._clock = trainer.global_step, time.perf_counter()
-
-    def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-        now = time.perf_counter()
-        self.units, self.seconds, self._clock = self.units + batch["units"], self.seconds + now - self._clock, now
-        if trainer.global_step == self._step:
-            return
-        self._step = trainer.global_step
-        if trainer.is_last_batch or self._step % self.every_steps == 0:
-            scalars = {name: float(value) for name, value in module.step_log.scalars.items()}
-            self.latest_loss = scalars.get("train/loss")
-            units, seconds = self.units - self._logged[0], self.seconds - self._logged[1]
-            self._logged = self.units, self.seconds
-            rate = {f"train/{self.unit}_per_second": units / seconds}
-            self._log(trainer, {"epoch": trainer.current_epoch, **scalars, **rate})
-
-    def on_validation_end(self, trainer: Trainer, module: Any) -> None:
-        if not trainer.sanity_checking:
-            self._log(trainer, {"epoch": trainer.current_epoch})
-            self._log_evaluation(trainer, module, "validation")
-        self._clock = time.perf_counter()
-
-    def on_test_end(self, trainer: Trainer, module: Any) -> None:
-        self._log_evaluation(trainer, module, "test")
-
-    def _log_evaluation(self, trainer: Trainer, module: Any, split: str) -> None:
-        self._log(trainer, module.scoring.evaluation.named(split))
-        for logger in trainer.loggers:
-            if isinstance(logger, RunLogger):
-                for part in module.parts:
-                    section = f"{split}/{part.part_name}".rstrip("/")
-                    logger.log_evaluation(section, part.scoring.evaluation, trainer.global_step)
-
-    @staticmethod
-    def _log(trainer: Trainer, values: dict[str, float]) -> None:
-        for logger in trainer.loggers:
-            logger.log_metrics(values, step=trainer.global_step)
 
 
 class Progress(Callback):
@@ -196,8 +141,8 @@ class AttentionPanels(Callback):
             f"{section}/entropy/{name}": float(np.mean([a.entropies[name] for a in found]))
             for name in found[0].entropies
         }
+        log_values(trainer, entropies)
         for run_logger in trainer.loggers:
-            run_logger.log_metrics(entropies, step=step)
             if isinstance(run_logger, RunLogger):
                 run_logger.log_sample_picture(f"{section}/examples", Image.open(io.BytesIO(png)), step)
 
@@ -213,5 +158,4 @@ class HeadScores(Callback):
             heads = {f"{layer}.{head}": score for layer, head, score in cells(scores)}
             values |= {f"heads/{name}/{head}": score for head, score in heads.items()}
             values[f"heads/{name}/max"] = max(heads.values(), default=math.nan)
-        for run_logger in trainer.loggers:
-            run_logger.log_metrics(values, step=trainer.global_step)
+        log_values(trainer, values)

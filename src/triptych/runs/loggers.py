@@ -3,13 +3,10 @@
 import csv
 import io
 import logging
-import math
 import time
-from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +21,7 @@ from triptych.storage.run_folder import RunFolder
 logger = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_WRITES = 30
-_STEP, _LOSS = "trainer/global_step", "train/loss"
+_STEP = "trainer/global_step"
 
 
 class MetricsCsv(Logger):
@@ -93,54 +90,17 @@ class MetricsCsv(Logger):
 class RunLogger(WandbLogger):
     """Lightning's logger, with a run's samples and pictures. A failure in wandb never ends training."""
 
-    def __init__(self, run: Any, config: WandbConfig, folder: RunFolder, summary: Mapping[str, Any] | None) -> None:
-        """`summary` holds the last value of each metric on the server, if `run` continues one that is there."""
+    def __init__(self, run: Any, config: WandbConfig, folder: RunFolder) -> None:
         super().__init__(experiment=run, save_dir=folder.path)
-        self.config, self.folder, self._summary = config, folder, summary
-        self.logged_step = (summary or {}).get(_STEP, 0)
-        """A run that was killed resumes from an earlier step than this."""
-        self._failed: set[str] = set()
-        self._logged_loss = (summary or {}).get(_LOSS)
-        self._own_losses: deque[float] = deque(maxlen=2)
-        """The last up to `logged_step`. The server may have a picture of that step, and not yet its loss."""
+        self.config, self.folder, self._failed = config, folder, set[str]()
+        self.logged_step = run.summary.get(_STEP, 0) if run.resumed else 0
+        """The server has the steps up to this one. A run that was killed resumes from an earlier one."""
 
     def log_hyperparams(self, params: Any) -> None:
         """`open_wandb` has logged the whole config."""
 
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
-        if step is not None and step > self.logged_step:
-            self._warn_of_other_history()
-        elif _LOSS in metrics:
-            self._own_losses.append(float(metrics[_LOSS]))
         self._log("metrics", lambda: metrics, step)
-
-    def _warn_of_other_history(self) -> None:
-        """Steps that the server has are not sent again, which is right only if this run's were the same."""
-        theirs, self._logged_loss = self._logged_loss, None
-        if isinstance(theirs, int | float) and not any(
-            math.isclose(theirs, own, rel_tol=1e-3) for own in self._own_losses
-        ):
-            logger.warning(
-                f"Up to step {self.logged_step}, wandb keeps the curves of an earlier attempt, whose loss differs "
-                f"from this one's. {self.folder.metrics} has this run's values."
-            )
-
-    def catch_up(self, rows: Mapping[int, Mapping[str, Any]]) -> None:
-        """Sends the rows of metrics.csv that the server lacks, since an earlier attempt was cut off from it."""
-        if self._summary is None:
-            return
-        summary = self._summary
-        self._own_losses += (float(row[_LOSS]) for at, row in rows.items() if at <= self.logged_step and _LOSS in row)
-
-        def missing(step: int) -> dict[str, float]:
-            values = {name: float(text) for name, text in rows[step].items() if name != "step"}
-            return {
-                name: value for name, value in values.items() if step > self.logged_step or value != summary.get(name)
-            }
-
-        for step in rows:
-            if step >= self.logged_step:
-                self._log("earlier steps", partial(missing, step), step)
 
     def log_evaluation(self, split: str, evaluation: Evaluation, step: int) -> None:
         import wandb
@@ -170,8 +130,6 @@ class RunLogger(WandbLogger):
     def finish(self, exit_code: int, *, is_preempted: bool = False) -> None:
         """A run that `is_preempted` has saved, and can be resumed."""
         run = self.experiment
-        if exit_code == 0:
-            self._warn_of_other_history()
         if self.config.log_model and exit_code == 0:
             self._try("the model", lambda: run.log_artifact(self.folder.model, name=f"model-{run.id}", type="model"))
         try:
@@ -219,7 +177,7 @@ def open_wandb(
         run = start_run(config, folder, continues=first_step > 0)
         run.config.update(settings, allow_val_change=True)
         run.define_metric("*", step_metric=_STEP)
-        return RunLogger(run, config, folder, dict(run.summary) if run.resumed else None)
+        return RunLogger(run, config, folder)
     except Exception as error:
         _warn_of_failure(error)
         return None

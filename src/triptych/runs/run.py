@@ -25,11 +25,12 @@ from triptych.models.loading import load_predictor
 from triptych.models.predictor import Predictor
 from triptych.registry import code_in
 from triptych.runs import checks, leaks
-from triptych.runs.callbacks import AttentionPanels, HeadScores, Monitor, Progress
+from triptych.runs.callbacks import AttentionPanels, HeadScores, Progress
 from triptych.runs.checkpoints import Checkpoints
 from triptych.runs.config import Config
 from triptych.runs.continuation import BUDGET, Start, begin_in
 from triptych.runs.loggers import MetricsCsv, open_wandb
+from triptych.runs.monitor import Monitor, measure_work
 from triptych.runs.shared_start import shared_start
 from triptych.runs.trainer import budget_seconds, build_trainer
 from triptych.runs.unused import check_used
@@ -128,7 +129,8 @@ class Run:
             budget=budget_seconds(settings["max_time"]),
             enabled=settings["enable_checkpointing"] is not False,
         )
-        monitor = Monitor(settings["log_every_n_steps"] or 1, self.data.unit)
+        work = on_rank_zero(trainer, lambda: measure_work(trainer, module, self.data))
+        monitor = Monitor(settings["log_every_n_steps"] or 1, self.data.unit, work)
         shows = trainer.is_global_zero and settings["enable_progress_bar"] is not False
         progress = [Progress(monitor, checkpoints)] if shows else []
         panels = AttentionPanels(self.config.panels, folder)
@@ -149,8 +151,6 @@ class Run:
         tracks = trainer.is_global_zero and settings["logger"] is not False
         wandb = open_wandb(self.config.wandb, folder, self.config.settings, start.step) if tracks else None
         table = MetricsCsv(folder, start.step, writes=trainer.is_global_zero)
-        if wandb:
-            wandb.catch_up(table.rows)
         trainer.loggers = [table, *([wandb] if wandb else []), *trainer.loggers]
         exit_code, is_preempted = 1, False
         try:
@@ -186,7 +186,8 @@ class Run:
             "stopped_early": checkpoints.has_stopped_early,
             "ran_out_of_time": checkpoints.is_out_of_time,
             "seconds": round(checkpoints.seconds, 1),
-            f"{self.data.unit}_per_second": round(monitor.units / monitor.seconds, 1),
+            **{name: round(value, 4) for name, value in monitor.throughput(self.module).items()},
+            **({"matrix_rate": round(monitor.work.matrix_rate)} if monitor.work else {}),
             "devices": self.trainer.world_size,
             "accelerator": self.trainer.strategy.root_device.type,
             "precision": self.trainer.precision,

@@ -113,6 +113,12 @@ def build_trainer(settings: dict[str, Any], *, has_unused_weights: bool = False)
     return trainer
 
 
+def dtype_of(trainer: Trainer) -> torch.dtype:
+    """Gives the type in which a training step multiplies matrices."""
+    known = {"bf16": torch.bfloat16, "16": torch.float16, "64": torch.float64}
+    return known.get(trainer.precision.partition("-")[0], torch.float32)
+
+
 def budget_seconds(max_time: str | None) -> float | None:
     if max_time is None:
         return None

@@ -1,23 +1,20 @@
 """Measures how a mechanism's operations, decoding state, training time and memory grow with length."""
 
-import contextvars
 import time
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import flop_counter
 
-from triptych._support.private_api import CPU_ATTENTION, OnAllocation
+from triptych._support.private_api import OnAllocation
 from triptych.core import CoreConfig, KeyValueCache, Mixer, Stack, Visibility
-from triptych.core.attention import skips_later_keys
 from triptych.core.mixers import find_mixer
 from triptych.studies.matching import count_parameters
+from triptych.training.operations import count_operations
 
 _ROUNDS, _DEEPEST_STATE = 5, 8
 _SECONDS_FOR_A_LENGTH = 1.5
@@ -93,25 +90,6 @@ def _measure(core: CoreConfig, lengths: list[int], device: torch.device, is_caus
                 )
             getattr(cost, name).append(value)
     return replace(cost, notes=list(notes.values()))
-
-
-def count_operations(work: Callable[[], object]) -> int:
-    def attention(query: Any, key: Any, value: Any, *_: Any, **__: Any) -> int:
-        return flop_counter.sdpa_flop_count(query, key, value)
-
-    # torch's counter knows the fused attention of GPUs only.
-    counter = flop_counter.FlopCounterMode(display=False, custom_mapping={CPU_ATTENTION: attention})
-    # Without gradients or with these libraries, torch's own attention and RNNs take kernels that it does not count.
-    with (
-        torch.enable_grad(),
-        torch.backends.mkldnn.flags(False, allow_tf32=None),
-        torch.backends.cudnn.flags(False),
-        counter,
-    ):
-        context = contextvars.copy_context()
-        context.run(skips_later_keys.set, False)
-        context.run(work)
-    return counter.get_total_flops()
 
 
 def state_bytes(stack: Stack, x: Tensor) -> int:

@@ -25,6 +25,7 @@ from triptych.training import stored_module
 from triptych.training.accelerated import Accelerated
 from triptych.training.added_metrics import describe_metrics
 from triptych.training.micro_batches import MicroBatches
+from triptych.training.operations import mean_batch
 from triptych.training.optimizer import build_optimizer, clip_gradients, set_rates, update_average
 from triptych.training.own_loss import build_loss
 from triptych.training.run_length import total_steps
@@ -160,6 +161,11 @@ class TaskModule(LightningModule, Generic[Config, Described]):
         if self.loss_function is None:
             return self.summed_loss(batch)
         return self.loss_function(*self.outputs_and_targets(batch)).mean() * self.loss_terms(batch)
+
+    def operations_per_unit(self, data: Any) -> float:
+        """Estimates the operations of training on one `data.unit`. It leaves gradients behind, so call it on a copy."""
+        operations, units = mean_batch(self, data)
+        return operations / units
 
     def as_batch(self, batch: Batch | Sequence[Tensor]) -> Batch:
         return batch if isinstance(batch, dict) else dict(zip(self.batch_keys, batch, strict=True))

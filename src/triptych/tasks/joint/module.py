@@ -15,6 +15,7 @@ from triptych.tasks.joint.config import MEMBERS, SHARED, JointConfig
 from triptych.tasks.joint.scoring import JointScoring
 from triptych.tasks.joint.unused import UNUSED_RULES, in_own_task
 from triptych.training.module import ModuleData, TaskModule
+from triptych.training.operations import mean_batch
 
 
 class JointModule(TaskModule[Any, Any]):
@@ -59,6 +60,12 @@ class JointModule(TaskModule[Any, Any]):
 
     def loss_terms(self, batch: Batch) -> Tensor | int:
         return self.members[batch["task"]].loss_terms(batch)
+
+    def operations_per_unit(self, data: Any) -> float:
+        each = {
+            task: mean_batch(member.to(self.device), data.members[task])[0] for task, member in self.members.items()
+        }
+        return sum(each[task] * count for task, count in data.plan.counts.items()) / len(data.plan)
 
     def tokens_in(self, batch: Batch) -> int:
         return self.members[batch["task"]].tokens_in(batch)
