@@ -1,6 +1,6 @@
 from pathlib import Path
 
-from triptych import api
+from triptych.api.studies import ablation_report
 from triptych.cli.messages import Parser
 from triptych.cli.studies import exiting_on_a_signal, factors, parse_study, print_report
 from triptych.studies.variants import parse_variation
@@ -33,7 +33,7 @@ def _parser() -> Parser:
 def main(arguments: list[str]) -> None:
     options, overrides = parse_study(_parser(), arguments)
     with exiting_on_a_signal():
-        report, stem = api.ablation_report(
+        report, stem = ablation_report(
             options.config,
             options.variants or [],
             list(map(parse_variation, options.vary)),

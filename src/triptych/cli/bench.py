@@ -1,6 +1,6 @@
 from pathlib import Path
 
-from triptych import api
+from triptych.api.studies import bench_report
 from triptych.cli.messages import Parser
 from triptych.cli.studies import exiting_on_a_signal, factors, parse_study, print_report
 
@@ -25,7 +25,7 @@ def _parser() -> Parser:
 def main(arguments: list[str]) -> None:
     options, overrides = parse_study(_parser(), arguments)
     with exiting_on_a_signal():
-        report, stem = api.bench_report(
+        report, stem = bench_report(
             options.mechanisms,
             overrides,
             run_dir=options.run_dir,

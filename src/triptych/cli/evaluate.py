@@ -7,10 +7,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from triptych import api
 from triptych._support import atomic
 from triptych._support.ownership import write_own
 from triptych._support.terminal import output, print_table, printable
+from triptych.api.evaluation import prepare_evaluation
 from triptych.cli.diagnostics import require_not_data, source_of
 from triptych.cli.messages import Parser, describe
 from triptych.cli.predict import add_model_options, chosen_options
@@ -48,7 +48,7 @@ def main(arguments: list[str]) -> None:
     if options.picture:
         require(options.picture.suffix.lower() == ".png", f"--picture {options.picture}: its name must end in .png.")
         require_not_data(options.picture, options.path)
-    scorer, data = api.prepare_evaluation(
+    scorer, data = prepare_evaluation(
         options.run,
         overrides,
         chosen_options(options, "stride", "no_baseline"),

@@ -9,9 +9,9 @@ import traceback
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from triptych import api
 from triptych._support.ownership import RECORD, is_own
 from triptych._support.terminal import output, print_table, printable
+from triptych.api.training import prepare_run
 from triptych.cli.configs import config_parser, load_config, read_layers
 from triptych.cli.messages import command_line, describe
 from triptych.errors import InputError, Interrupted, require
@@ -40,7 +40,7 @@ def main(arguments: list[str]) -> None:
             raise InputError("--resume continues a run in its own folder: drop --run_dir.")
     config = load_config(parser, options, overrides, read_layers(options, stored))
     name = Path(options.config[0]).stem if options.config else None
-    run = api.prepare_run(config, options.resume or options.run_dir, name)
+    run = prepare_run(config, options.resume or options.run_dir, name)
     _tell_study_of_fallback(run)
     try:
         results = run.execute()

@@ -1,0 +1,20 @@
+"""The commands as functions. Each imports what it needs when it is called, and raises InputError for bad input."""
+
+from triptych.api.evaluation import evaluate
+from triptych.api.models import attend, head_scores, intervene, lens, load, patch
+from triptych.api.studies import ablate, bench
+from triptych.api.training import build, train
+
+__all__ = [
+    "ablate",
+    "attend",
+    "bench",
+    "build",
+    "evaluate",
+    "head_scores",
+    "intervene",
+    "lens",
+    "load",
+    "patch",
+    "train",
+]

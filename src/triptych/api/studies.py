@@ -1,0 +1,219 @@
+"""Studies from Python. The command line calls `ablation_report` and `bench_report` too."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from os import PathLike, fspath
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from triptych.api.common import Place, Settings, as_a_command, as_folder
+from triptych.errors import InputError, require
+
+if TYPE_CHECKING:
+    from triptych.studies.report import Report
+    from triptych.studies.variants import Variant, Variation
+
+
+def ablate(
+    configs: Place | Sequence[Place],
+    vary: Mapping[str, Sequence[Any]] | None = None,
+    overrides: Settings | None = None,
+    run_dir: Place | None = None,
+    *,
+    variants: Place | Mapping[str, Settings] | None = None,
+    seeds: int = 3,
+    tune: bool | Sequence[float] = False,
+    match: bool = False,
+    control: bool = False,
+    split: str = "validation",
+    metric: str | None = None,
+    jobs: int | None = None,
+    executor: str = "local",
+    slurm: Mapping[str, str | int | bool] | None = None,
+    trust_code: bool = False,
+) -> list[dict[str, Any]]:
+    """Runs or continues a study, and returns the rows of its report.csv. The first values are the baseline's.
+
+    `variants` is a file, or each variant's settings by its name. With `executor="slurm"`, `slurm` holds options of
+    sbatch, such as {"time": "02:00:00", "exclusive": True}.
+    """
+    from triptych.runs.python_settings import as_flags, as_text, key_for, require_classes_as_written
+
+    with as_a_command():
+        names, vary = [configs] if isinstance(configs, str | PathLike) else configs, vary or {}
+        if not all(isinstance(values, list | tuple | range) for values in vary.values()):
+            raise InputError("vary takes lists of values.")
+        require_classes_as_written([vary, overrides, variants])
+        variations = [
+            (key_for(key, *values), [as_text(key, value) for value in values]) for key, values in vary.items()
+        ]
+        report, stem = ablation_report(
+            names,
+            Path(variants) if isinstance(variants, str | PathLike) else _variants(variants or {}),
+            variations,
+            as_flags(overrides or {}),
+            run_dir=run_dir,
+            seeds=seeds,
+            tune=tune,
+            match=match,
+            control=control,
+            split=split,
+            metric=metric,
+            jobs=jobs,
+            executor=executor,
+            slurm=_sbatch_options(slurm or {}),
+            trust_code=trust_code,
+        )
+        _require_no_failures(report.failures, stem)
+        return report.rows
+
+
+def ablation_report(
+    configs: Sequence[Place],
+    variants: Path | Sequence[Variant],
+    variations: Sequence[Variation],
+    flags: Sequence[str],
+    *,
+    run_dir: Place | None,
+    tune: bool | Sequence[float] | None,
+    jobs: int | None,
+    executor: str,
+    slurm: Sequence[str],
+    trust_code: bool,
+    **design: Any,
+) -> tuple[Report, Path]:
+    """Runs or continues a study, and returns its report and the report's path, which has no suffix.
+
+    `design` holds the other fields of a `Design`, such as `seeds`.
+    """
+    from triptych._support.terminal import quieten_libraries
+    from triptych.storage.config_files import find_config, named_configs
+    from triptych.studies.variants import combine, read_variants
+
+    layers = named_configs([find_config(fspath(name)) for name in configs], trust_code)
+    combined = combine(read_variants(variants) if isinstance(variants, Path) else variants, variations)
+
+    # These import Lightning, which a mistake in the arguments above need not wait for.
+    from triptych.studies.executors import choose_executor
+    from triptych.studies.plan import Design
+    from triptych.studies.study import run_ablation
+    from triptych.studies.tuning import factors_of
+
+    quieten_libraries()
+    return run_ablation(
+        layers,
+        combined,
+        flags,
+        choose_executor(executor, jobs, slurm),
+        Design(tune=factors_of(tune), **design),
+        run_dir=as_folder(run_dir),
+        trust_code=trust_code,
+    )
+
+
+def bench(
+    mechanisms: Any,
+    overrides: Settings | None = None,
+    run_dir: Place | None = None,
+    *,
+    suite: Place = "quick",
+    tasks: Sequence[str] | None = None,
+    seeds: int | None = None,
+    tune: bool | Sequence[float] = True,
+    cost: bool = True,
+    jobs: int | None = None,
+    executor: str = "local",
+    slurm: Mapping[str, str | int | bool] | None = None,
+    trust_code: bool = False,
+) -> dict[str, Any]:
+    """Runs or continues `triptych bench`, and returns the content of its report.json.
+
+    A mechanism is what the command takes, a class or function, or a dict of settings by name. Give one, or a list.
+    """
+    from triptych.runs.python_settings import as_flags, as_text, require_classes_as_written
+
+    with as_a_command():
+        require_classes_as_written([mechanisms, overrides])
+        given: list[str | Variant] = []
+        for entry in mechanisms if isinstance(mechanisms, list | tuple) else [mechanisms]:
+            given += _variants(entry) if isinstance(entry, Mapping) else [as_text("mechanisms", entry)]
+        report, stem = bench_report(
+            given,
+            as_flags(overrides or {}),
+            run_dir=run_dir,
+            suite=suite,
+            tasks=[tasks] if isinstance(tasks, str) else tasks,
+            seeds=seeds,
+            tune=None if tune is True else tune or (),
+            cost=cost,
+            jobs=jobs,
+            executor=executor,
+            slurm=_sbatch_options(slurm or {}),
+            trust_code=trust_code,
+        )
+        _require_no_failures(report.failures, stem)
+        return json.loads(stem.with_suffix(".json").read_bytes())
+
+
+def bench_report(
+    mechanisms: Sequence[str | Variant],
+    flags: Sequence[str],
+    *,
+    run_dir: Place | None,
+    suite: Place,
+    tasks: Sequence[str] | None,
+    seeds: int | None,
+    tune: Sequence[float] | None,
+    cost: bool,
+    jobs: int | None,
+    executor: str,
+    slurm: Sequence[str],
+    trust_code: bool,
+) -> tuple[Report, Path]:
+    """Runs or continues a bench, and returns its report and the report's path, which has no suffix.
+
+    Where `tasks`, `seeds` or `tune` is None, the suite decides.
+    """
+    from triptych._support.terminal import quieten_libraries
+    from triptych.studies.bench import run_bench
+    from triptych.studies.executors import choose_executor
+    from triptych.studies.suite import Suite
+
+    quieten_libraries()
+    chosen = Suite.read(fspath(suite))
+    return run_bench(
+        mechanisms,
+        chosen if tasks is None else chosen.only(list(tasks)),
+        flags,
+        choose_executor(executor, jobs, slurm),
+        seeds=seeds,
+        tune=tune,
+        run_dir=as_folder(run_dir),
+        cost=cost,
+        trust_code=trust_code,
+    )
+
+
+def _variants(named: Mapping[str, Settings]) -> list[Variant]:
+    from triptych.runs.python_settings import as_flags
+    from triptych.studies.variants import named_variant
+
+    require(all(isinstance(own, Mapping) for own in named.values()), "Give each variant's settings by its name.")
+    flags = {name: (flag.removeprefix("--").split("=", 1) for flag in as_flags(own)) for name, own in named.items()}
+    return [named_variant(str(name), dict(pairs)) for name, pairs in flags.items()]
+
+
+def _sbatch_options(slurm: Mapping[str, str | int | bool]) -> list[str]:
+    """Writes each option as --slurm takes it: KEY=VALUE, or KEY alone for a switch."""
+    given = dict(slurm)
+    if given.get("requeue") is False:  # This is the only switch that is on unless it is turned off.
+        given["no-requeue"] = True
+    return [key if value is True else f"{key}={value}" for key, value in given.items() if value is not False]
+
+
+def _require_no_failures(failures: Mapping[str, str], report: Path) -> None:
+    if failures:
+        trial, why = next(iter(failures.items()))
+        raise InputError(f"{len(failures)} runs failed, and {report}.md reports the rest. {trial}: {why}")
