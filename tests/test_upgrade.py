@@ -37,7 +37,7 @@ def test_todays_config_is_unchanged(task):
 def test_an_older_config_reads_each_tasks_data_by_the_rules_that_it_had(version):
     settings = flatten(upgraded_settings(STORED / f"format-{version}" / "joint"))
     assert [settings[f"data.{task}.rules"] for task in ("translation", "documents", "images")] == [2, 2, 2]
-    assert settings["data.documents.literal_labels"] is True
+    assert settings["data.documents.literal_labels"] is (version == 1)  # Format 2 had the option, and keeps it.
     assert "data.translation.literal_labels" not in settings
 
 
