@@ -11,7 +11,7 @@ from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy, Str
 from torch.utils.flop_counter import FlopCounterMode
 
 from tests.support.commands import ROOT
-from triptych._support import private_api
+from triptych._support import private_api, private_torch
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -110,7 +110,7 @@ def test_the_module_that_optimisers_import_exists():
 
 def test_allocations_are_told_of_and_views_are_not():
     x, sizes = torch.ones(8, requires_grad=True), []
-    with private_api.OnAllocation(lambda storage: sizes.append(storage.nbytes())):
+    with private_torch.OnAllocation(lambda storage: sizes.append(storage.nbytes())):
         doubled = (2 * x).view(2, 4)
     assert sizes == [doubled.nbytes]
 

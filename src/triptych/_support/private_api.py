@@ -1,14 +1,11 @@
 """Holds every use of Lightning's and torch's private APIs. tests/test_private_api.py fails when one changes."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from lightning import Callback, Trainer
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 _UNTYPED_ALLOCATORS = ("DefaultCPUAllocator", "MPS backend out of memory")
 IMPORTED_BY_OPTIMIZERS = "torch._dynamo"
@@ -99,22 +96,3 @@ def lerp_all(tensors: list[Tensor], ends: list[Tensor], weight: float) -> None:
 def norm_of_all(tensors: list[Tensor]) -> Tensor:
     """Returns the norm of tensors on one device. `get_total_norm` takes twice as long, since it moves each one's."""
     return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(tensors)))
-
-
-class OnAllocation(TorchDispatchMode):
-    """Calls `tell` with each storage that an operator allocates, in backward passes too. A view allocates none."""
-
-    def __init__(self, tell: Callable[[torch.UntypedStorage], None]) -> None:
-        super().__init__()
-        self.tell = tell
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        def storages(values: Any) -> dict[int, torch.UntypedStorage]:
-            found = (value.untyped_storage() for value in tree_leaves(values) if isinstance(value, Tensor))
-            return {storage.data_ptr(): storage for storage in found}
-
-        given, result = storages([args, kwargs]), func(*args, **(kwargs or {}))
-        for address, storage in storages(result).items():
-            if address not in given:
-                self.tell(storage)
-        return result

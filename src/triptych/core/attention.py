@@ -1,17 +1,23 @@
-"""Computes attention, either from explicit scores or with torch's fused `scaled_dot_product_attention`."""
+"""Computes attention: from explicit scores, with torch's `scaled_dot_product_attention`, or with the CPU's kernel."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
+from functools import partial
 from itertools import compress
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
 
+from triptych._support.private_torch import is_transformed
 from triptych.core.config import Backend
+from triptych.core.kernels.compiler import machine
+from triptych.core.kernels.fused import suits_kernel
 from triptych.core.parts import at_least_fp32, drop
+from triptych.core.tiled import Weighting, tiled_attention
 from triptych.core.visibility import Visibility, places
 
 Places = tuple[Tensor, Tensor]
@@ -49,6 +55,10 @@ def attend(
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     if backend == "explicit":
         return explicit_attention(query, key, value, places(query, key), visibility, scale, dropout)
+    if backend == "auto" and _is_faster_in_tiles(query, visibility, dropout):
+        plain = partial(_explicit_output, visibility=visibility, scale=scale)
+        if (output := tiled_attention(query, key, value, visibility, Weighting(scale, dropout), plain)) is not None:
+            return output, None
     if backend == "auto" and _is_faster_explicitly(query, key, visibility):
         return explicit_attention(query, key, value, places(query, key), visibility, scale, dropout)[0], None
     return fused_attention(query, key, value, visibility, scale, dropout), None
@@ -63,6 +73,17 @@ def dot_product_attention(embeddings: Tensor) -> tuple[Tensor, Tensor]:
     context, weights = attend(x, x, x, scale=1.0, backend="explicit")
     assert weights is not None
     return context[0, 0], weights[0, 0]
+
+
+def _explicit_output(query: Tensor, key: Tensor, value: Tensor, visibility: Visibility, scale: float) -> Tensor:
+    return explicit_attention(query, key, value, places(query, key), visibility, scale, 0.0)[0]
+
+
+def _is_faster_in_tiles(query: Tensor, visibility: Visibility, dropout: float) -> bool:
+    """Without AVX2, as on Apple's CPUs, torch's products may use matrix units, so its kernel keeps what it does well."""
+    if not suits_kernel(query):
+        return False
+    return machine.has("avx2") or bool(dropout or visibility.position_bias or visibility.score_bias)
 
 
 def _is_faster_explicitly(query: Tensor, key: Tensor, visibility: Visibility) -> bool:
@@ -125,12 +146,10 @@ def fused_attention(
     # From the H100 on, torch prefers cuDNN's kernel, which builds a plan for each shape. Text has many shapes.
     avoids_cudnn = visibility.grid is None and _may_use_cudnn(query)
     with without_cudnn() if avoids_cudnn else nullcontext():
-        if visibility.window is not None or visibility.score_bias is not None:
-            outputs = [
-                _fused_with_mask(*tile, visibility, scale, dropout) for tile in tiles(query, key, value, visibility)
-            ]
-            return torch.cat(outputs, dim=-2)
-        if visibility.position_bias is None and visibility.key_mask is None:
+        if any(part is not None for part in (visibility.window, visibility.score_bias, visibility.position_bias)):
+            attend_tile = partial(_fused_with_mask, visibility=visibility, scale=scale, dropout=dropout)
+            return in_tiles(attend_tile, query, key, value, visibility)
+        if visibility.key_mask is None:
             # is_causal aligns to the top left, which is wrong once keys are cached. One new query sees them all.
             if not visibility.causal or query.shape[-2] == 1:
                 return F.scaled_dot_product_attention(query, key, value, dropout_p=dropout, scale=scale)
@@ -176,17 +195,26 @@ Tile = tuple[Tensor, Tensor, Tensor, Places]
 """A tile holds some queries, the keys and values that they may see, and the indices of both."""
 
 
+def in_tiles(
+    attend_tile: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor, visibility: Visibility
+) -> Tensor:
+    """Joins the tiles' outputs. Those of a long input are computed again in the backward pass, and keep no scores."""
+    is_eager = not torch.compiler.is_compiling() and not is_transformed()
+    if is_eager and torch.is_grad_enabled() and visibility.window is None and query.shape[-2] > _QUERIES_AT_ONCE:
+        attend_tile = partial(checkpoint, attend_tile, use_reentrant=False)
+    return torch.cat([attend_tile(*tile) for tile in tiles(query, key, value, visibility)], dim=-2)
+
+
 def tiles(query: Tensor, key: Tensor, value: Tensor, visibility: Visibility) -> Iterator[Tile]:
     """Splits the queries into tiles, so that no matrix holds every score.
 
     With a window, a tile gets only the keys near it.
     """
-    if visibility.window is None:
+    if visibility.reach is None:
         yield from _query_tiles(query, key, value, visibility.causal)
         return
     length, leading = key.shape[-2], visibility.global_tokens
-    reach = visibility.window * (1 if visibility.grid is None else visibility.grid[1] + 1)
-    size = max(reach, _SMALLEST_TILE)
+    size = max(visibility.reach, _SMALLEST_TILE)
     # Cached decoding has few queries anyway, and an exported graph must not depend on one length.
     if torch.compiler.is_exporting() or query.shape[-2] != length or length - leading <= 3 * size:
         yield query, key, value, places(query, key)

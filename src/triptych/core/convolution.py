@@ -1,9 +1,9 @@
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from triptych.core.cache import State
 from triptych.core.config import MAX_CONVOLUTION, Kind
+from triptych.core.kernels.convolution import convolve
 from triptych.core.visibility import Visibility
 from triptych.errors import require
 
@@ -19,16 +19,14 @@ class ShortConvolution(nn.Module):
         self.weight = nn.Parameter(torch.empty(channels, taps).uniform_(-(taps**-0.5), taps**-0.5))
         self.bias = nn.Parameter(torch.zeros(channels)) if bias else None
 
-    def forward(self, x: Tensor, visibility: Visibility, state: State | None = None) -> Tensor:
-        """Maps (batch, tokens, channels) to the same shape."""
-        weight = self.weight[:, : self.size] if visibility.causal else self.weight
+    def forward(self, x: Tensor, visibility: Visibility, state: State | None = None, *, silu: bool = False) -> Tensor:
+        """Maps (batch, tokens, channels) to the same shape. With `silu`, that activation follows in the same pass."""
+        weight, earlier = self.weight, self.size - 1
+        if visibility.causal and weight.shape[1] > self.size:
+            weight = weight[:, : self.size]
         x = visibility.without_padding(x)
-        if state is not None and self in state:
-            padded = torch.cat([state[self], x], dim=1)
-        else:
-            padded = F.pad(x, (0, 0, self.size - 1, weight.shape[1] - self.size))
-        if state is not None:
-            state[self] = padded[:, x.shape[1] :].clone()
-        # Treating the sequence as a channels-last image of one row saves a copy.
-        row = padded.transpose(1, 2)[:, :, None]
-        return F.conv2d(row, weight[:, None, None], self.bias, groups=len(weight))[:, :, 0].transpose(1, 2)
+        if state is None:
+            return convolve(x, weight, self.bias, earlier, weight.shape[1] - self.size, silu)
+        joined = torch.cat([state[self] if self in state else x.new_zeros(len(x), earlier, x.shape[2]), x], dim=1)
+        state[self] = joined[:, x.shape[1] :].clone()
+        return convolve(joined, weight, self.bias, 0, weight.shape[1] - self.size, silu)

@@ -2,35 +2,29 @@
 
 import math
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from triptych.core.config import CoreConfig
-
-_LEVELS = 2**16
+from triptych.core.kernels.dropout import Drop, draw_seed
+from triptych.core.kernels.fused import suits_kernel
+from triptych.core.kernels.norm import Form, normalise
+from triptych.core.kernels.pointwise import Pointwise
 
 _WORTH_SPLITTING = 2**18
 """Below this many weights, one thread is faster than splitting the product."""
 
 
 def drop(x: Tensor, rate: float) -> Tensor:
-    """Applies dropout.
-
-    On a CPU the mask is cut from bulk random bits, which is far faster than a draw for each unit.
-    """
+    """Applies dropout. On a CPU a kernel does, since torch draws its mask one unit at a time."""
     if rate == 0:
         return x
-    dropped = round(rate * _LEVELS)
-    if not x.is_cpu or torch.compiler.is_compiling() or not 0 < dropped < _LEVELS:
-        return F.dropout(x, rate)
-    bits = torch.empty(x.numel() // 4 + 1, dtype=torch.int64).random_(-(2**63), None)
-    draws = bits.view(torch.int16)[: x.numel()].view(x.shape)
-    kept = (draws >= dropped - _LEVELS // 2).view(torch.uint8)  # Bytes turn into floats faster than booleans do.
-    return (x * kept).mul_(_LEVELS / (_LEVELS - dropped))
+    return Drop.apply(x, float(rate), draw_seed()) if rate < 1 and suits_kernel(x) else F.dropout(x, rate)
 
 
 def at_least_fp32(x: Tensor) -> Tensor:
@@ -59,59 +53,63 @@ class Linear(nn.Linear):
 
 
 class RMSNorm(nn.RMSNorm):
-    """Applies RMSNorm (Zhang and Sennrich, 2019) in the weight's precision, and returns the input's dtype."""
+    """Applies RMSNorm (Zhang and Sennrich, 2019) in the weight's precision, and returns the input's dtype.
 
-    def __init__(self, width: int, epsilon: float = 1e-6) -> None:
+    If it is given a `gate`, SiLU of that multiplies its output, or with `gated="before"` its input.
+    """
+
+    def __init__(self, width: int, epsilon: float = 1e-6, gated: Literal["before", "after"] = "after") -> None:
         super().__init__(width, eps=epsilon)
+        self.form = Form(epsilon, gate=gated)
 
+    def forward(self, x: Tensor, gate: Tensor | None = None) -> Tensor:
+        return normalise(x, self.weight, None, gate, self.form)
+
+
+class LayerNorm(nn.LayerNorm):
     def forward(self, x: Tensor) -> Tensor:
-        return super().forward(x.to(self.weight.dtype)).to(x.dtype)
+        if not suits_kernel(x):
+            return super().forward(x)
+        return normalise(x, self.weight, self.bias, None, Form(self.eps, centred=True))
 
 
 def build_norm(config: CoreConfig) -> nn.Module:
     if config.norm == "rms":
         return RMSNorm(config.width, config.norm_epsilon or 1e-6)
-    return nn.LayerNorm(config.width, config.norm_epsilon or 1e-5, bias=config.norm_bias)
+    return LayerNorm(config.width, config.norm_epsilon or 1e-5, bias=config.norm_bias)
 
 
-class Gated(nn.Module):
-    """Lets half of the channels gate the other half (Shazeer, 2020)."""
-
-    def __init__(self, activation: nn.Module) -> None:
-        super().__init__()
-        self.activation = activation
-
-    def forward(self, x: Tensor) -> Tensor:
-        gate, value = x.chunk(2, dim=-1)
-        return self.activation(gate) * value
-
-
-class SquaredReLU(nn.Module):
-    """Squares the output of a ReLU (So et al., 2021)."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        return x.relu().square()
-
-
-_ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
-    "relu": nn.ReLU,
-    "gelu": nn.GELU,
-    "gelu_tanh": lambda: nn.GELU("tanh"),
-    "silu": nn.SiLU,
-    "relu_squared": SquaredReLU,
-    "swiglu": lambda: Gated(nn.SiLU()),
-    "geglu": lambda: Gated(nn.GELU("tanh")),
-    "geglu_exact": lambda: Gated(nn.GELU()),
+_ACTIVATIONS = {
+    "relu": Pointwise(F.relu),
+    "gelu": Pointwise(F.gelu),
+    "gelu_tanh": Pointwise(lambda x: F.gelu(x, approximate="tanh")),
+    "silu": Pointwise(F.silu),
+    "relu_squared": Pointwise(lambda x: x.relu().square()),  # So et al., 2021
+    # Half of the channels gate the other half (Shazeer, 2020).
+    "swiglu": Pointwise(lambda gate, value: F.silu(gate) * value, parts=2),
+    "geglu": Pointwise(lambda gate, value: F.gelu(gate, approximate="tanh") * value, parts=2),
+    "geglu_exact": Pointwise(lambda gate, value: F.gelu(gate) * value, parts=2),
 }
+
+
+class Activation(nn.Module):
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self.name = name
+
+    def forward(self, x: Tensor) -> Tensor:
+        return _ACTIVATIONS[self.name](x)
+
+    def extra_repr(self) -> str:
+        return self.name
 
 
 class FeedForward(nn.Module):
     def __init__(self, config: CoreConfig) -> None:
         super().__init__()
         hidden = config.feedforward or 4 * config.width
-        activation = _ACTIVATIONS[config.activation]()
-        self.input = Linear(config.width, 2 * hidden if isinstance(activation, Gated) else hidden, config.bias)
-        self.activation = activation
+        self.input = Linear(config.width, _ACTIVATIONS[config.activation].parts * hidden, config.bias)
+        self.activation = Activation(config.activation)
         self.output = Linear(hidden, config.width, config.bias)
 
     def forward(self, x: Tensor) -> Tensor:

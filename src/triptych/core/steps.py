@@ -3,15 +3,16 @@
 import inspect
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from triptych._support.plugins import instantiate
-from triptych.core.attention import Places, attend, explicit_attention, masked_softmax, tiles
+from triptych.core.attention import Places, attend, explicit_attention, in_tiles, masked_softmax
 from triptych.core.config import CoreConfig
+from triptych.core.tiled import Weighting, tiled_attention
 from triptych.core.visibility import Visibility
 from triptych.errors import InputError, require
 
@@ -30,24 +31,44 @@ class SoftmaxAttention(nn.Module):
 
 
 class ExplicitAttention(nn.Module):
-    """Computes softmax with what no fused kernel has: a soft cap (Gemma Team, 2024) and sinks (OpenAI, 2025)."""
+    """Computes softmax with what torch's kernel lacks: a soft cap (Gemma Team, 2024) and sinks (OpenAI, 2025).
+
+    `modify` and `weigh` define it on a tile of scores, and `weighting` says the same to the kernels.
+    """
+
+    has_kernel: ClassVar[bool] = True
+
+    def __init_subclass__(cls) -> None:
+        if vars(cls).keys() & {"modify", "weigh"} and "weighting" not in vars(cls):
+            cls.has_kernel = False
 
     def __init__(self, core: CoreConfig) -> None:
         super().__init__()
         require(core.backend != "fused", "model.core.backend fused has no kernel for this attention: use auto.")
-        self.dropout, self.cap = core.attention_dropout, core.score_cap
+        self.dropout, self.cap, self.backend = core.attention_dropout, core.score_cap, core.backend
         self.sinks = nn.Parameter(torch.zeros(core.heads)) if core.attention_sinks else None
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, visibility: Visibility) -> Tensor:
         scale, dropout = query.shape[-1] ** -0.5, self.dropout * self.training
-        outputs = [
-            explicit_attention(*tile, visibility, scale, dropout, modify=self.modify, weigh=self.weigh)[0]
-            for tile in tiles(query, key, value, visibility)
-        ]
-        return torch.cat(outputs, dim=-2)
+
+        def attend_tile(*tile: Any) -> Tensor:
+            return explicit_attention(*tile, visibility, scale, dropout, modify=self.modify, weigh=self.weigh)[0]
+
+        plain = partial(in_tiles, attend_tile, visibility=visibility)
+        if self.has_kernel and self.backend == "auto" and not torch.compiler.is_compiling():
+            output = tiled_attention(query, key, value, visibility, self.weighting(scale, dropout), plain)
+            if output is not None:
+                return output
+        return plain(query, key, value)
+
+    def weighting(self, scale: float, dropout: float) -> Weighting:
+        return Weighting(scale, dropout, lambda score, *place: self.capped(score), sinks=self.sinks)
+
+    def capped(self, scores: Tensor) -> Tensor:
+        return scores if self.cap is None else self.cap * (scores / self.cap).tanh()
 
     def modify(self, scores: Tensor, where: Places) -> Tensor:
-        return scores if self.cap is None else self.cap * (scores / self.cap).tanh()
+        return self.capped(scores)
 
     def weigh(self, scores: Tensor, mask: Tensor | None) -> Tensor:
         """Turns scores into weights. `mask` is True for a visible key, and None if every key is visible."""
@@ -69,6 +90,12 @@ class FlexStep(ExplicitAttention):
     """Maps the scalars (score, batch, head, query, key) to the new score."""
     mask_mod: Callable[..., Tensor] | None = None
     """Maps the scalars (batch, head, query, key) to True if the key may be attended to."""
+
+    def weighting(self, scale: float, dropout: float) -> Weighting:
+        def score_mod(score: Tensor, *place: Tensor) -> Tensor:
+            return self.score_mod(self.capped(score), *place) if self.score_mod else self.capped(score)
+
+        return Weighting(scale, dropout, score_mod, self.mask_mod, self.sinks)
 
     def modify(self, scores: Tensor, where: Places) -> Tensor:
         scores = super().modify(scores, where)

@@ -26,7 +26,15 @@ class Visibility:
     position_bias: Callable[[Tensor, bool], Tensor] | None = None
     """Maps (queries, keys, axes) offsets, and `causal`, to a (heads, queries, keys) bias for the scores."""
     score_bias: Callable[[Tensor, Tensor], Tensor] | None = None
-    """Maps the indices of queries and keys to a (batch, heads, queries, keys) bias, which may depend on the input."""
+    """Maps the indices of queries and keys to a (batch, heads, queries, keys) bias, which may depend on the input.
+
+    If it has a method `at(batch, head, query, key)` that gives one entry, the CPU's kernel computes it.
+    """
+
+    @property
+    def reach(self) -> int | None:
+        """Returns how many places apart in the sequence a query and a key within its window can be."""
+        return None if self.window is None else self.window * (1 if self.grid is None else self.grid[1] + 1)
 
     def without_padding(self, x: Tensor) -> Tensor:
         """Zeroes padding in a (batch, ..., tokens, width) tensor that holds the last tokens of the sequence."""

@@ -10,7 +10,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from triptych._support.private_api import OnAllocation
+from triptych._support.private_torch import OnAllocation
 from triptych.core import CoreConfig, KeyValueCache, Mixer, Stack, Visibility
 from triptych.core.mixers import find_mixer
 from triptych.studies.matching import count_parameters

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from triptych.core.cache import State, start_of
 from triptych.core.config import CoreConfig, Kind
 from triptych.core.convolution import ShortConvolution
+from triptych.core.kernels.norm import Form, normalise
 from triptych.core.mixers.recurrence import Recurrence, SelectiveDecay
 from triptych.core.multihead import MultiHeadMixer
 from triptych.core.parts import Linear, RMSNorm, at_least_fp32
@@ -43,15 +44,14 @@ class DeltaNet(MultiHeadMixer):
     def forward(self, x: Tensor, visibility: Visibility, *, state: State | None = None) -> Tensor:
         return self.merge(self.recall(x, visibility, None, state), x)
 
-    def recall(self, x: Tensor, visibility: Visibility, log_decay: Tensor | None, state: State | None) -> Tensor:
+    def recall(self, x: Tensor, visibility: Visibility, log_decay: Tensor | None, state: State | None, gate: Tensor | None = None) -> Tensor:
         projected = torch.cat([self.query(x), self.key(x), self.value(x)], dim=-1)
-        if self.convolution:
-            projected = self.convolution(projected, visibility, state)
-        query, key, value = map(self.split, F.silu(projected).split(self.widths, dim=-1))
-        query, key = (_unit(self.positions.rotate(part, visibility, start_of(state))) for part in (query, key))
+        projected = self.convolution(projected, visibility, state, silu=True) if self.convolution else F.silu(projected)
+        query, key, value = map(self.split, projected.split(self.widths, dim=-1))
+        query = _with_length(self.positions.rotate(query, visibility, start_of(state)), self.head_width**-0.5)
+        key = _with_length(self.positions.rotate(key, visibility, start_of(state)), 1.0)
         beta = self.max_beta * at_least_fp32(self.beta(x)).sigmoid().mT[..., None]
-        query, key, value = query * self.head_width**-0.5, self.repeat(key), self.repeat(value)
-        return self.norm(self.step(query, key, value, visibility, log_decay, beta, state))
+        return self.norm(self.step(query, self.repeat(key), self.repeat(value), visibility, log_decay, beta, state), gate)
 
 
 class GatedDeltaNet(DeltaNet):
@@ -67,10 +67,10 @@ class GatedDeltaNet(DeltaNet):
 
     def forward(self, x: Tensor, visibility: Visibility, *, state: State | None = None) -> Tensor:
         log_decay, _ = self.decay(self.time_step(x))
-        return self.merge(self.recall(x, visibility, log_decay, state) * self.split(F.silu(self.swish(x))), x)
+        return self.merge(self.recall(x, visibility, log_decay, state, self.split(self.swish(x))), x)
 
 
-def _unit(x: Tensor) -> Tensor:
-    """Normalises to length 1 in fp32, since a key that rounds to a greater length makes the memory grow."""
-    x = at_least_fp32(x)
-    return x * ((x * x).sum(-1, keepdim=True) + 1e-6).rsqrt()
+def _with_length(x: Tensor, length: float) -> Tensor:
+    """Normalises in fp32, since a key that rounds to a length above 1 makes the memory grow."""
+    width = x.shape[-1]
+    return normalise(at_least_fp32(x), None, None, None, Form(1e-6 / width, scale=length * width**-0.5))

@@ -5,6 +5,7 @@ lies between its key and its query:
 """
 
 from dataclasses import replace
+from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -26,14 +27,22 @@ class ForgettingAttention(MultiHeadAttention):
     def describe(self, x: Tensor, visibility: Visibility, state: State | None) -> Visibility:
         log_gates = visibility.without_padding(F.logsigmoid(at_least_fp32(self.forget(x))))
         log_gates = (log_gates if state is None else state.extend("log_gates", log_gates)).mT
+        return replace(super().describe(x, visibility, state), score_bias=GatesBetween(log_gates, visibility.causal))
+
+
+class GatesBetween:
+    """Sums the (batch, heads, tokens) log gates that lie between a key and a query."""
+
+    def __init__(self, log_gates: Tensor, causal: bool) -> None:
         # After thousands of tokens, a running sum is too coarse for the gap between two neighbours.
         # So a second sum holds what the first has rounded away.
-        coarse = log_gates.detach().cumsum(-1)
-        fine = (log_gates - (coarse - F.pad(coarse, (1, 0))[..., :-1])).cumsum(-1)
+        self.coarse, self.causal = log_gates.detach().cumsum(-1), causal
+        self.fine = (log_gates - (self.coarse - F.pad(self.coarse, (1, 0))[..., :-1])).cumsum(-1)
 
-        def bias(queries: Tensor, keys: Tensor) -> Tensor:
-            between = coarse[..., queries, None] - coarse[..., None, keys]
-            between = between + (fine[..., queries, None] - fine[..., None, keys])
-            return between if visibility.causal else between * (queries[:, None] - keys).sign()
+    def __call__(self, queries: Tensor, keys: Tensor) -> Tensor:
+        return self.at(slice(None), slice(None), queries[:, None], keys[None])
 
-        return replace(super().describe(x, visibility, state), score_bias=bias)
+    def at(self, batch: Any, head: Any, query: Tensor, key: Tensor) -> Tensor:
+        between = self.coarse[batch, head, query] - self.coarse[batch, head, key]
+        between = between + (self.fine[batch, head, query] - self.fine[batch, head, key])
+        return between if self.causal else between * (query - key).sign()

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from triptych.core.cache import State, start_of
 from triptych.core.config import CoreConfig, Kind
+from triptych.core.kernels.pointwise import Pointwise
 from triptych.core.mixers.recurrence import Recurrence
 from triptych.core.multihead import MultiHeadMixer
 from triptych.core.parts import Linear, RMSNorm, at_least_fp32
@@ -19,6 +20,7 @@ from triptych.core.visibility import Visibility
 _GATE_RANK = 16
 _TEMPERATURE = 16
 """The log gates are divided by this, which keeps the gates near 1, so that the memory starts out long."""
+_log_gate = Pointwise(lambda logits: F.logsigmoid(logits) / _TEMPERATURE)
 
 
 class GatedLinearAttention(MultiHeadMixer):
@@ -38,6 +40,6 @@ class GatedLinearAttention(MultiHeadMixer):
         query = self.query_norm(self.split(self.query(x))) * self.head_width**-0.5
         key, value = self.repeat(self.key_norm(self.split(self.key(x)))), self.repeat(self.split(self.value(x)))
         query, key = (self.positions.rotate(part, visibility, start_of(state)) for part in (query, key))
-        log_decay = F.logsigmoid(at_least_fp32(self.forget(x))) / _TEMPERATURE
+        log_decay = _log_gate(at_least_fp32(self.forget(x)))
         output = self.step(query, key, value, visibility, self.split(log_decay), None, state)
-        return self.merge(self.norm(output) * self.split(F.silu(self.swish(x))), x)
+        return self.merge(self.norm(output, self.split(self.swish(x))), x)

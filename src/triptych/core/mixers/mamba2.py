@@ -59,16 +59,17 @@ class Mamba2(Mixer):
         self.positions = relative_positions(core)
         self.step = RecurrenceWithSkip(core)
         self.swish = Linear(core.width, inner, core.bias)
-        self.norm = RMSNorm(inner, 1e-5)
+        self.norm = RMSNorm(inner, 1e-5, gated="before")
         self.output = Linear(inner, core.width, core.bias)
 
     def forward(self, x: Tensor, visibility: Visibility, *, state: State | None = None) -> Tensor:
-        projected = self.convolution(self.input(x), visibility, state) if self.convolution else self.input(x)
-        value, key, query = F.silu(projected).split(self.widths, dim=-1)
+        projected = self.input(x)
+        projected = self.convolution(projected, visibility, state, silu=True) if self.convolution else F.silu(projected)
+        value, key, query = projected.split(self.widths, dim=-1)
         value = value.unflatten(-1, (self.heads, -1)).transpose(1, 2)
         query, key = (self.positions.rotate(part[:, None], visibility, start_of(state)) for part in (query, key))
         log_decay, step = self.decay(self.time_step(x))
         # The values stay in fp32 up to the norm, since most of the skip term's gradient cancels there.
         value = at_least_fp32(value)
         output = self.step(query.expand(-1, self.heads, -1, -1), key * step, value, visibility, log_decay, None, state)
-        return self.output(self.norm(output.transpose(1, 2).flatten(2) * F.silu(self.swish(x))).to(x.dtype))
+        return self.output(self.norm(output.transpose(1, 2).flatten(2), self.swish(x)).to(x.dtype))

@@ -5,11 +5,13 @@
     S ← S + k vᵀ                   write
     output = qᵀS                   read
 
-`stepwise` is these four lines. `chunked` gives the same through matrix products (Yang et al., 2024).
+`stepwise` is these four lines. `chunked` gives the same through matrix products (Yang et al., 2024). On a CPU,
+the kernel in `kernels/recurrence.py` runs in their place.
 """
 
 import math
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -17,6 +19,8 @@ from torch import Tensor, nn
 
 from triptych.core.cache import State
 from triptych.core.config import CoreConfig
+from triptych.core.kernels import recurrence as kernel
+from triptych.core.kernels.fused import Fused, suits_kernel
 from triptych.core.parts import at_least_fp32
 from triptych.core.visibility import Visibility
 from triptych.errors import require
@@ -119,6 +123,44 @@ def _surviving_share(log_decay: Tensor) -> Tensor:
     return log_decay.clamp(min=_LOWEST_LOG_DECAY).exp()
 
 
+def plain_scan(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    log_decay: Tensor | None,
+    beta: Tensor | None,
+    memory: Tensor | None,
+    fastest: float = _LOWEST_LOG_DECAY,
+    reverse: bool = False,
+    is_explicit: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """Runs `chunked` or `stepwise` in fp32, from an empty memory if none is given, and backwards with `reverse`."""
+    dtype = value.dtype
+    with torch.autocast(query.device.type, enabled=False):
+        value = at_least_fp32(value)
+        log_decay = None if log_decay is None else log_decay.clamp(min=fastest)
+        inputs: list[Any] = [x if x is None else x.to(value.dtype) for x in (query, key, value, log_decay, beta)]
+        if reverse:
+            inputs = [x if x is None else x.flip(2) for x in inputs]
+        if memory is None:
+            memory = value.new_zeros(*key.shape[:2], key.shape[-1], value.shape[-1])
+        output, memory = stepwise(*inputs, memory) if is_explicit or query.shape[2] == 1 else chunked(*inputs, memory, fastest)
+    return (output.flip(2) if reverse else output).to(dtype), memory
+
+
+class _Scan(Fused):
+    plain, forward, backward = map(staticmethod, (plain_scan, kernel.forward, kernel.backward))
+
+    def __call__(self, *arguments: Any) -> tuple[Tensor, Tensor]:
+        """Takes the arguments of `plain_scan`, up to `reverse`."""
+        if suits_kernel(*arguments) and kernel.fits(*arguments[:6]):
+            return self.run(*arguments)
+        return self.plain(*arguments)
+
+
+scan = _Scan()
+
+
 class Recurrence(nn.Module):
     """Runs the recurrence as an attention step, in fp32. If it is not causal, it runs both ways and adds the two."""
 
@@ -126,7 +168,7 @@ class Recurrence(nn.Module):
         """Log decays are clamped to `fastest_decay`. With a decay in each channel, -4 allows chunks 8 times as long."""
         super().__init__()
         require(_LOWEST_LOG_DECAY <= fastest_decay < 0, f"fastest_decay must be from {_LOWEST_LOG_DECAY} to below 0.")
-        self.is_explicit, self.fastest_decay = core.backend == "explicit", fastest_decay
+        self.is_explicit, self.fastest_decay = core.backend == "explicit", float(fastest_decay)
 
     def forward(
         self,
@@ -139,29 +181,18 @@ class Recurrence(nn.Module):
         state: State | None = None,
     ) -> Tensor:
         require(visibility.window is None and visibility.position_bias is None, "A recurrence has no window or bias.")
-        dtype, batch = value.dtype, len(value)
         key = visibility.without_padding(key)
-        log_decay = None if log_decay is None else visibility.without_padding(log_decay).clamp(min=self.fastest_decay)
-        with torch.autocast(query.device.type, enabled=False):
-            query, key, value = map(at_least_fp32, (query, key, value))
-            log_decay, beta = (None if x is None else x.to(value.dtype) for x in (log_decay, beta))
-            if not visibility.causal:
-                if log_decay is None and beta is None:  # Order does not matter, so one S serves every token.
-                    return (query @ (key.mT @ value)).to(dtype)
-                query, key, value = map(_with_reversed, (query, key, value))
-                log_decay, beta = (None if x is None else _with_reversed(x) for x in (log_decay, beta))
-            memory = None if state is None else state.get(self)
-            if memory is None:
-                memory = value.new_zeros(*key.shape[:2], key.shape[-1], value.shape[-1])
-            scan = stepwise if self.is_explicit or query.shape[2] == 1 else partial(chunked, fastest=self.fastest_decay)
-            output, memory = scan(query, key, value, log_decay, beta, memory)
+        log_decay = None if log_decay is None else visibility.without_padding(log_decay)
+        if not visibility.causal and log_decay is None and beta is None:
+            # Order does not matter, so one S serves every token.
+            with torch.autocast(query.device.type, enabled=False):
+                return (at_least_fp32(query) @ (at_least_fp32(key).mT @ at_least_fp32(value))).to(value.dtype)
+        run = partial(plain_scan, is_explicit=True) if self.is_explicit else scan
+        inputs = query, key, value, log_decay, beta
+        output, memory = run(*inputs, None if state is None else state.get(self), self.fastest_decay, False)
         if state is not None:
             state[self] = memory
-        return (output if visibility.causal else output[:batch] + output[batch:].flip(2)).to(dtype)
-
-
-def _with_reversed(x: Tensor) -> Tensor:
-    return torch.cat([x, x.flip(2)])
+        return output if visibility.causal else output + run(*inputs, None, self.fastest_decay, True)[0]
 
 
 class SelectiveDecay(nn.Module):

@@ -6,6 +6,7 @@ n is the number of keys that the query sees, so neither padding nor later tokens
 """
 
 from collections.abc import Collection
+from dataclasses import replace
 from typing import ClassVar
 
 import torch
@@ -14,9 +15,13 @@ from torch import Tensor, nn
 from triptych.core.config import CoreConfig
 from triptych.core.multihead import MultiHeadAttention
 from triptych.core.steps import ExplicitAttention, hide
+from triptych.core.tiled import Weighting
 
 
 class SigmoidStep(ExplicitAttention):
+    def weighting(self, scale: float, dropout: float) -> Weighting:
+        return replace(super().weighting(scale, dropout), is_sigmoid=True)
+
     def weigh(self, scores: Tensor, mask: Tensor | None) -> Tensor:
         scores = hide(scores, mask)
         seen = (scores != -torch.inf).sum(-1, keepdim=True).clamp(min=1)

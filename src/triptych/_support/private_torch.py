@@ -1,0 +1,41 @@
+"""Holds the uses of torch's private API that need no Lightning. tests/test_private_api.py fails when one changes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
+from torch.utils._pytree import tree_leaves
+
+
+def is_transformed() -> bool:
+    """Tells whether something records or rewrites torch's operators: a mode, a trace, `torch.func` or forward AD."""
+    if torch._C._len_torch_dispatch_stack():
+        return not all(isinstance(mode, OnAllocation) for mode in _get_current_dispatch_mode_stack())
+    return (
+        torch._C._is_torch_function_mode_enabled()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+        or forward_ad._current_level >= 0
+    )
+
+
+class OnAllocation(TorchDispatchMode):
+    """Calls `tell` with each storage that an operator allocates, in backward passes too. A view allocates none."""
+
+    def __init__(self, tell: Callable[[torch.UntypedStorage], None]) -> None:
+        super().__init__()
+        self.tell = tell
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def storages(values: Any) -> dict[int, torch.UntypedStorage]:
+            found = (value.untyped_storage() for value in tree_leaves(values) if isinstance(value, Tensor))
+            return {storage.data_ptr(): storage for storage in found}
+
+        given, result = storages([args, kwargs]), func(*args, **(kwargs or {}))
+        for address, storage in storages(result).items():
+            if address not in given:
+                self.tell(storage)
+        return result

@@ -1,0 +1,93 @@
+"""Chooses between a compiled operation and its plain form, and joins the compiled one to autograd."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from triptych._support.private_torch import is_transformed
+
+_DTYPES = (torch.float32, torch.bfloat16)
+_uses_kernels = ContextVar("uses_kernels", default=os.environ.get("TRIPTYCH_KERNELS") != "0")
+
+
+@contextmanager
+def plain_forms() -> Iterator[None]:
+    """Computes everything in torch's own operators, as `TRIPTYCH_KERNELS=0` does for a whole process."""
+    token = _uses_kernels.set(False)
+    try:
+        yield
+    finally:
+        _uses_kernels.reset(token)
+
+
+def suits_kernel(*arguments: Any) -> bool:
+    """Tells whether the tensors among these are ordinary fp32 or bf16 ones on a CPU, in ordinary eager code.
+
+    Whatever records or rewrites torch's operators, such as compiling, export, `vmap` or counting, must see them all.
+    """
+    if torch.compiler.is_compiling() or not _uses_kernels.get() or is_transformed():
+        return False
+    for x in arguments:
+        if isinstance(x, Tensor) and not (
+            type(x) in (Tensor, nn.Parameter) and x.is_cpu and x.dtype in _DTYPES and x.numel() and x.ndim
+        ):
+            return False
+    return True
+
+
+class Fused:
+    """Is one operation in two forms, which a subclass defines. `run` is the compiled form with its gradient.
+
+    `plain(*arguments)` computes it with torch. `forward(*arguments)` returns the same result from a kernel, and a
+    tuple of further tensors to keep. `backward(gradient, *arguments, *kept)` returns the gradients of the leading
+    arguments. Where the result is a tuple, so is `gradient`.
+    """
+
+    plain: Callable[..., Any]
+    forward: Callable[..., tuple[Any, tuple[Tensor | None, ...]]]
+    backward: Callable[..., tuple[Tensor | None, ...]]
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.run(*arguments) if suits_kernel(*arguments) else self.plain(*arguments)
+
+    def run(self, *arguments: Any) -> Any:
+        return _Differentiated.apply(self, *arguments) if torch.is_grad_enabled() else self.forward(*arguments)[0]
+
+
+class _Differentiated(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, operation: Fused, *arguments: Any) -> Any:
+        result, kept = operation.forward(*arguments)
+        ctx.operation, ctx.others = operation, [None if isinstance(x, Tensor) else x for x in arguments]
+        ctx.save_for_backward(*[x if isinstance(x, Tensor) else None for x in arguments], *kept)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        saved, count = ctx.saved_tensors, len(ctx.others)
+        arguments = [other if x is None else x for x, other in zip(saved, ctx.others, strict=False)]
+        if torch.is_grad_enabled() or not suits_kernel(*gradients):
+            return None, *_through_plain_form(ctx.operation, arguments, gradients, ctx.needs_input_grad[1:])
+        found = ctx.operation.backward(gradients if len(gradients) > 1 else gradients[0], *arguments, *saved[count:])
+        return None, *found, *[None] * (count - len(found))
+
+
+def _through_plain_form(
+    operation: Fused, arguments: list[Any], gradients: tuple[Tensor, ...], are_wanted: tuple[bool, ...]
+) -> list[Tensor | None]:
+    """Serves a gradient that is itself differentiated, as for a Hessian or a gradient penalty, or that is batched."""
+    keeps_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # A view of its own keeps each argument's gradient apart, if one is computed from another or given twice.
+        arguments = [x.view_as(x) if is_wanted else x for x, is_wanted in zip(arguments, are_wanted, strict=True)]
+        result = operation.plain(*arguments)
+    pairs = zip(result if isinstance(result, tuple) else [result], gradients, strict=True)
+    outputs, gradients = zip(*((output, gradient) for output, gradient in pairs if output.requires_grad), strict=True)
+    wanted = [x for x, is_wanted in zip(arguments, are_wanted, strict=True) if is_wanted]
+    found = iter(torch.autograd.grad(outputs, wanted, gradients, create_graph=keeps_graph, allow_unused=True))
+    return [next(found) if is_wanted else None for is_wanted in are_wanted]
