@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from triptych.core.config import CoreConfig
 from triptych.core.kernels.dropout import Drop, draw_seed
 from triptych.core.kernels.fused import suits_kernel
+from triptych.core.kernels.linear import compiled_linear, is_faster
 from triptych.core.kernels.norm import Form, normalise
 from triptych.core.kernels.pointwise import Pointwise
 
@@ -38,10 +39,13 @@ class Dropout(nn.Dropout):
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Computes `F.linear`, but on several threads even for a single token, which a CPU's BLAS may not do."""
-    if torch.compiler.is_compiling() or x.numel() != x.shape[-1] or not x.is_cpu or weight.numel() < _WORTH_SPLITTING:
+    """Computes `F.linear` in the way that is fastest on this device."""
+    if torch.compiler.is_compiling() or not x.is_cpu:
         return F.linear(x, weight, bias)
-    if (parts := math.gcd(torch.get_num_threads(), x.numel())) == 1:
+    if x.numel() != x.shape[-1]:
+        return compiled_linear.run(x, weight, bias) if is_faster(x, weight, bias) else F.linear(x, weight, bias)
+    # A CPU's BLAS may give a single token only one thread.
+    if weight.numel() < _WORTH_SPLITTING or (parts := math.gcd(torch.get_num_threads(), x.numel())) == 1:
         return F.linear(x, weight, bias)
     y = torch.bmm(x.reshape(parts, 1, -1), weight.T.unflatten(0, (parts, -1))).sum(0).view(*x.shape[:-1], -1)
     return y if bias is None else y + bias.to(y.dtype)

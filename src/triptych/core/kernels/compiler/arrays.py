@@ -78,8 +78,9 @@ class Array:
 
     def prefetch(self, width: int) -> None:
         """Asks for a row early. The CPU does not foresee rows that lie far apart, as one head's do."""
+        row = Array(self.address, self.dtype, [1])
         for start in range(0, width, _CACHE_LINE // self.dtype.itemsize):
-            call("llvm.prefetch.p0", ir.VoidType(), self[start].address, INT32(0), INT32(3), INT32(1))
+            call("llvm.prefetch.p0", ir.VoidType(), row[start].address, INT32(0), INT32(3), INT32(1))
 
 
 def scratch(*shape: Value | int) -> Array:
