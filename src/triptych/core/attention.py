@@ -55,8 +55,8 @@ def attend(
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     if backend == "explicit":
         return explicit_attention(query, key, value, places(query, key), visibility, scale, dropout)
-    if backend == "auto" and _is_faster_in_tiles(query, visibility, dropout):
-        plain = partial(_explicit_output, visibility=visibility, scale=scale)
+    if backend == "auto" and _has_faster_kernel(query, visibility, dropout):
+        plain = partial(_plain_output, scale=scale)
         if (output := tiled_attention(query, key, value, visibility, Weighting(scale, dropout), plain)) is not None:
             return output, None
     if backend == "auto" and _is_faster_explicitly(query, key, visibility):
@@ -75,15 +75,15 @@ def dot_product_attention(embeddings: Tensor) -> tuple[Tensor, Tensor]:
     return context[0, 0], weights[0, 0]
 
 
-def _explicit_output(query: Tensor, key: Tensor, value: Tensor, visibility: Visibility, scale: float) -> Tensor:
-    return explicit_attention(query, key, value, places(query, key), visibility, scale, 0.0)[0]
+def _plain_output(query: Tensor, key: Tensor, value: Tensor, visibility: Visibility, scale: float) -> Tensor:
+    return in_tiles(lambda *tile: explicit_attention(*tile, visibility, scale, 0.0)[0], query, key, value, visibility)
 
 
-def _is_faster_in_tiles(query: Tensor, visibility: Visibility, dropout: float) -> bool:
+def _has_faster_kernel(query: Tensor, visibility: Visibility, dropout: float) -> bool:
     """Without AVX2, as on Apple's CPUs, torch's products may use matrix units, so its kernel keeps what it does well."""
-    if not suits_kernel(query):
-        return False
-    return machine.has("avx2") or bool(dropout or visibility.position_bias or visibility.score_bias)
+    if dropout or any(part is not None for part in (visibility.window, visibility.position_bias, visibility.score_bias)):
+        return True
+    return not torch.compiler.is_compiling() and query.shape[-2] > 1 and suits_kernel(query) and machine.has("avx2")
 
 
 def _is_faster_explicitly(query: Tensor, key: Tensor, visibility: Visibility) -> bool:

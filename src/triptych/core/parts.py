@@ -30,7 +30,7 @@ def drop(x: Tensor, rate: float) -> Tensor:
 
 def at_least_fp32(x: Tensor) -> Tensor:
     """Casts a 16-bit tensor to fp32, since sums and decays over many tokens need the precision."""
-    return x.to(torch.promote_types(x.dtype, torch.float32))
+    return x if x.dtype is torch.float32 else x.to(torch.promote_types(x.dtype, torch.float32))
 
 
 class Dropout(nn.Dropout):

@@ -51,15 +51,18 @@ class ExplicitAttention(nn.Module):
     def forward(self, query: Tensor, key: Tensor, value: Tensor, visibility: Visibility) -> Tensor:
         scale, dropout = query.shape[-1] ** -0.5, self.dropout * self.training
 
-        def attend_tile(*tile: Any) -> Tensor:
-            return explicit_attention(*tile, visibility, scale, dropout, modify=self.modify, weigh=self.weigh)[0]
-
-        plain = partial(in_tiles, attend_tile, visibility=visibility)
-        if self.has_kernel and self.backend == "auto" and not torch.compiler.is_compiling():
+        plain = partial(self._in_tiles, scale=scale, dropout=dropout)
+        if self.has_kernel and self.backend == "auto":
             output = tiled_attention(query, key, value, visibility, self.weighting(scale, dropout), plain)
             if output is not None:
                 return output
-        return plain(query, key, value)
+        return plain(query, key, value, visibility)
+
+    def _in_tiles(self, query: Tensor, key: Tensor, value: Tensor, visibility: Visibility, scale: float, dropout: float) -> Tensor:
+        def attend_tile(*tile: Any) -> Tensor:
+            return explicit_attention(*tile, visibility, scale, dropout, modify=self.modify, weigh=self.weigh)[0]
+
+        return in_tiles(attend_tile, query, key, value, visibility)
 
     def weighting(self, scale: float, dropout: float) -> Weighting:
         return Weighting(scale, dropout, lambda score, *place: self.capped(score), sinks=self.sinks)

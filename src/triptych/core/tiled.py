@@ -1,13 +1,15 @@
-"""Describes a call of attention to the CPU's kernel, as one formula for a score and one for what is visible."""
+"""Hands a call of attention to the device's kernel, as one function for a score and one for what is visible."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from triptych.core.kernels import attention as kernel
+from triptych.core.kernels.cuda import flex, gate
 from triptych.core.kernels.dropout import draw_seed
 from triptych.core.kernels.formula import Symbol, Trace, Untraceable
 from triptych.core.kernels.fused import suits_kernel
@@ -32,7 +34,12 @@ class Weighting:
 def tiled_attention(
     query: Tensor, key: Tensor, value: Tensor, visibility: Visibility, weighting: Weighting, plain: Callable[..., Tensor]
 ) -> Tensor | None:
-    """Returns the kernel's output, or None if the caller must compute `plain(query, key, value)` itself."""
+    """Returns the kernel's output, or None if the caller must compute `plain(query, key, value, visibility)`."""
+    if gate.is_on_gpu(query):
+        is_softmax = not weighting.dropout and weighting.sinks is None and not weighting.is_sigmoid
+        if not is_softmax or weighting.scale != query.shape[-1] ** -0.5:
+            return None
+        return flex.attend(query, key, value, visibility, weighting.score_mod, weighting.mask_mod, plain)
     if not (suits_kernel(query, key, value, weighting.sinks) and _fits(query, key, value, weighting)):
         return None
     trace = Trace()
@@ -48,7 +55,7 @@ def tiled_attention(
     reach = key.shape[2] + query.shape[2] if visibility.reach is None else visibility.reach
     dropout, seed = (float(weighting.dropout), draw_seed()) if weighting.dropout else (None, 0)
     call = kernel.Call(float(weighting.scale), reach, visibility.global_tokens, dropout, seed)
-    return kernel.attend.run(query, key, value, weighting.sinks, plain, rule, call, *trace.arguments)
+    return kernel.attend.run(query, key, value, weighting.sinks, partial(plain, visibility=visibility), rule, call, *trace.arguments)
 
 
 def _fits(query: Tensor, key: Tensor, value: Tensor, weighting: Weighting) -> bool:

@@ -18,7 +18,7 @@ from triptych.core.kernels.compiler.matrices import copy, fill, sums, total, tra
 from triptych.core.kernels.compiler.values import Value, maximum, minimum, where
 from triptych.core.kernels.rows import heads_side_by_side
 
-_CHUNK = 16
+_CHUNK = 32
 _AHEAD = 8
 """Rows are prefetched this many tokens early."""
 _WIDEST = 512
@@ -33,7 +33,7 @@ class Widths(NamedTuple):
 
 
 def fits(
-    query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor | None, beta: Tensor | None, memory: Tensor | None
+    query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor | None, beta: Tensor | None, memory: Tensor | None, skip: Tensor | None
 ) -> bool:
     """Checks every shape, since the kernel checks no bounds."""
     rows, keys, values = value.shape[:-1], key.shape[-1], value.shape[-1]
@@ -43,6 +43,7 @@ def fits(
         and (log_decay is None or log_decay.shape in ((*rows, 1), key.shape))
         and (beta is None or beta.shape == (*rows, 1))
         and (memory is None or memory.shape == (*rows[:2], keys, values))
+        and (skip is None or (beta is None and skip.shape == rows[1:2]))
         and max(keys, values) <= _WIDEST
     )
 
@@ -54,6 +55,7 @@ def forward(
     log_decay: Tensor | None,
     beta: Tensor | None,
     memory: Tensor | None,
+    skip: Tensor | None,
     fastest: float,
     reverse: bool,
 ) -> tuple[tuple[Tensor, Tensor], tuple[Tensor | None]]:
@@ -63,7 +65,7 @@ def forward(
     output, last = heads_side_by_side(value.shape, value.dtype), torch.empty(batch, heads, widths.key, widths.value, dtype=torch.float32)
     error = None if beta is None else torch.empty(value.shape, dtype=torch.float32)
     tensors = query, key, value, log_decay, beta, memory, output, last, error
-    _forward(batch * heads, length * widths.key * widths.value, heads, length, fastest, reverse, *tensors, widths=widths)
+    _forward(batch * heads, length * widths.key * widths.value, heads, length, fastest, reverse, skip, *tensors, widths=widths)
     return (output, last), (error,)
 
 
@@ -75,6 +77,7 @@ def backward(
     log_decay: Tensor | None,
     beta: Tensor | None,
     memory: Tensor | None,
+    skip: Tensor | None,
     fastest: float,
     reverse: bool,
     error: Tensor | None,
@@ -82,10 +85,11 @@ def backward(
     batch, heads, length, _ = value.shape
     widths = _widths(key, value, log_decay)
     found = [None if x is None else heads_side_by_side(x.shape, x.dtype) for x in (query, key, value, log_decay, beta, memory)]
-    tensors = query, key, value if error is None else error, log_decay, beta, memory, *gradients, *found
+    d_skip = None if skip is None else torch.empty(batch, heads, 1, dtype=torch.float32)
+    tensors = query, key, value if error is None else error, log_decay, beta, memory, *gradients, *found, d_skip
     cost = 4 * length * widths.key * widths.value
-    _backward(batch * heads, cost, heads, length, fastest, reverse, *tensors, widths=widths)
-    return tuple(found)
+    _backward(batch * heads, cost, heads, length, fastest, reverse, skip, *tensors, widths=widths)
+    return *found, None if d_skip is None else d_skip.sum((0, 2))
 
 
 def _widths(key: Tensor, value: Tensor, log_decay: Tensor | None) -> Widths:
@@ -99,7 +103,7 @@ def _of_head(item: Value, heads: Value, arrays: tuple[Array | None, ...]) -> lis
 
 @Kernel
 def _forward(
-    items: Iterator[Value], heads: Value, length: Value, fastest: Value, reverse: Value, *arrays: Array, widths: Widths
+    items: Iterator[Value], heads: Value, length: Value, fastest: Value, reverse: Value, skip: Array | None, *arrays: Array, widths: Widths
 ) -> None:
     memory = scratch(widths.key, widths.value)
     q, k, decay = (scratch(widths.key) for _ in range(3))
@@ -132,7 +136,7 @@ def _forward(
                         wrong.value -= total([k[top + n].load() * faded(top + n, column, width) for n in range(count)])
                     error[t, column].store(wrong.value)
                     written = beta[t].load() * wrong.value
-                read = Variable(0.0, width)
+                read = Variable(0.0 if skip is None else skip[item % heads].load() * written, width)
                 for top, count in blocks(widths.key):
                     terms = []
                     for row in (top + n for n in range(count)):
@@ -146,16 +150,16 @@ def _forward(
 
 @Kernel
 def _backward(
-    items: Iterator[Value], heads: Value, length: Value, fastest: Value, reverse: Value, *arrays: Array, widths: Widths
+    items: Iterator[Value], heads: Value, length: Value, fastest: Value, reverse: Value, skip: Array | None, *arrays: Array, widths: Widths
 ) -> None:
     K, V = widths.key, widths.value
     chunks = (length + (_CHUNK - 1)) // _CHUNK
     checkpoints, faded = scratch(chunks, V, K), scratch(_CHUNK, V, K)
     memory, d_memory = scratch(V, K), scratch(V, K)
-    written, d_read, d_written = (scratch(V) for _ in range(3))
+    written, d_read, d_written, d_skips = (scratch(V) for _ in range(4))
     for item in items:
         query, key, error, log_decay, beta, first, d_output, d_last, *found = _of_head(item, heads, arrays)
-        d_query, d_key, d_value, d_log_decay, d_beta, d_first = found
+        d_query, d_key, d_value, d_log_decay, d_beta, d_first, d_skip = found
 
         def place(step: Value) -> Value:
             return where(reverse != 0, length - 1 - step, step)
@@ -198,6 +202,8 @@ def _backward(
                 if beta is not None:
                     d_b.value += (d_v * error[t, top].load(count)).sum()
                     d_written[top].store(d_v := d_v * beta[t].load())
+                if skip is not None:
+                    d_v += skip[item % heads].load() * d_read[top].load(count)
                 d_value[t, top].store(d_v)
                 corrections, decays = [], []
                 for row, d_row in zip(rows, d_rows, strict=True):
@@ -212,6 +218,8 @@ def _backward(
                 if decays:
                     d_decay.value += total(decays)
             d_key[t].store(d_k.value)
+            if skip is not None:
+                d_skips.add(d_read.load(V) * written.load(V))
             if beta is not None:
                 d_beta[t].store(d_b.value)
             if log_decay is not None:
@@ -230,6 +238,7 @@ def _backward(
                         array[place(step + _AHEAD)].prefetch(width)
                 advance(step, None)
         transpose(d_memory, d_last, K, V)
+        d_skips.store(0.0, V)
         for chunk in loop(chunks - 1, -1, -1):
             start, stop = chunk * _CHUNK, minimum((chunk + 1) * _CHUNK, length)
             copy(memory, checkpoints[chunk], V, K)
@@ -241,5 +250,7 @@ def _backward(
                 for array in (error, d_output, d_value):
                     array[place(step - _CHUNK)].prefetch(V)
                 retreat(place(step), faded[step - start])
+        if skip is not None:
+            d_skip.store(d_skips.load(V).sum())
         if d_first is not None:
             transpose(d_first, d_memory, V, K)

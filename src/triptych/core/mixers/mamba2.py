@@ -6,7 +6,7 @@ C is the query and B the key, and all heads share them.
 """
 
 from collections.abc import Collection
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -29,8 +29,8 @@ class RecurrenceWithSkip(Recurrence):
         super().__init__(core)
         self.skip = nn.Parameter(torch.ones(core.heads))
 
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Tensor:  # type: ignore[override]
-        return torch.addcmul(super().forward(query, key, value, *rest), value, self.skip[:, None, None].to(value.dtype))
+    def skip_weights(self) -> Tensor:
+        return self.skip
 
 
 class Mamba2(Mixer):

@@ -10,6 +10,7 @@ the kernel in `kernels/recurrence.py` runs in their place.
 """
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -20,6 +21,7 @@ from torch import Tensor, nn
 from triptych.core.cache import State
 from triptych.core.config import CoreConfig
 from triptych.core.kernels import recurrence as kernel
+from triptych.core.kernels.cuda import recurrence as cuda
 from triptych.core.kernels.fused import Fused, suits_kernel
 from triptych.core.parts import at_least_fp32
 from triptych.core.visibility import Visibility
@@ -130,22 +132,31 @@ def plain_scan(
     log_decay: Tensor | None,
     beta: Tensor | None,
     memory: Tensor | None,
+    skip: Tensor | None = None,
     fastest: float = _LOWEST_LOG_DECAY,
     reverse: bool = False,
     is_explicit: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """Runs `chunked` or `stepwise` in fp32, from an empty memory if none is given, and backwards with `reverse`."""
-    dtype = value.dtype
+    """Runs `stepwise` if it is asked to be explicit, and otherwise `chunked` or a GPU's kernel.
+
+    With `reverse` it starts at the last token. Each head adds `skip` times a token's value to its output.
+    """
+    log_decay = None if log_decay is None else log_decay.clamp(min=fastest)
+    inputs: list[Any] = [x.flip(2) if reverse and x is not None else x for x in (query, key, value, log_decay, beta)]
+    form = partial(_in_fp32, stepwise if is_explicit or query.shape[2] == 1 else partial(chunked, fastest=fastest))
+    output, memory = (None if is_explicit else cuda.scan(*inputs, memory, form)) or form(*inputs, memory)  # type: ignore[call-arg]
+    output = output.flip(2) if reverse else output
+    return (output if skip is None else torch.addcmul(output, value, skip[:, None, None])).to(value.dtype), memory
+
+
+def _in_fp32(form: Callable[..., tuple[Tensor, Tensor]], *inputs: Any) -> tuple[Tensor, Tensor]:
+    """Runs a form of the recurrence at full precision, and from an empty memory if none is given."""
+    dtype = torch.promote_types(inputs[2].dtype, torch.float32)
+    query, key, value, log_decay, beta, memory = (x if x is None else x.to(dtype) for x in inputs)
+    if memory is None:
+        memory = value.new_zeros(*key.shape[:2], key.shape[-1], value.shape[-1])
     with torch.autocast(query.device.type, enabled=False):
-        value = at_least_fp32(value)
-        log_decay = None if log_decay is None else log_decay.clamp(min=fastest)
-        inputs: list[Any] = [x if x is None else x.to(value.dtype) for x in (query, key, value, log_decay, beta)]
-        if reverse:
-            inputs = [x if x is None else x.flip(2) for x in inputs]
-        if memory is None:
-            memory = value.new_zeros(*key.shape[:2], key.shape[-1], value.shape[-1])
-        output, memory = stepwise(*inputs, memory) if is_explicit or query.shape[2] == 1 else chunked(*inputs, memory, fastest)
-    return (output.flip(2) if reverse else output).to(dtype), memory
+        return form(query, key, value, log_decay, beta, memory)
 
 
 class _Scan(Fused):
@@ -153,7 +164,7 @@ class _Scan(Fused):
 
     def __call__(self, *arguments: Any) -> tuple[Tensor, Tensor]:
         """Takes the arguments of `plain_scan`, up to `reverse`."""
-        if suits_kernel(*arguments) and kernel.fits(*arguments[:6]):
+        if suits_kernel(*arguments) and kernel.fits(*arguments[:7]):
             return self.run(*arguments)
         return self.plain(*arguments)
 
@@ -183,16 +194,21 @@ class Recurrence(nn.Module):
         require(visibility.window is None and visibility.position_bias is None, "A recurrence has no window or bias.")
         key = visibility.without_padding(key)
         log_decay = None if log_decay is None else visibility.without_padding(log_decay)
-        if not visibility.causal and log_decay is None and beta is None:
+        skip = self.skip_weights()
+        if not visibility.causal and log_decay is None and beta is None and skip is None:
             # Order does not matter, so one S serves every token.
             with torch.autocast(query.device.type, enabled=False):
                 return (at_least_fp32(query) @ (at_least_fp32(key).mT @ at_least_fp32(value))).to(value.dtype)
         run = partial(plain_scan, is_explicit=True) if self.is_explicit else scan
         inputs = query, key, value, log_decay, beta
-        output, memory = run(*inputs, None if state is None else state.get(self), self.fastest_decay, False)
+        output, memory = run(*inputs, None if state is None else state.get(self), skip, self.fastest_decay, False)
         if state is not None:
             state[self] = memory
-        return output if visibility.causal else output + run(*inputs, None, self.fastest_decay, True)[0]
+        return output if visibility.causal else output + run(*inputs, None, None, self.fastest_decay, True)[0]
+
+    def skip_weights(self) -> Tensor | None:
+        """Gives the share of a token's own value that each head adds to its output, as Mamba-2's D does."""
+        return None
 
 
 class SelectiveDecay(nn.Module):

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from llvmlite import ir
-from torch import Tensor
 
 from triptych.core.kernels.compiler import machine
 from triptych.core.kernels.compiler.arrays import Array, allocations
@@ -18,6 +17,7 @@ from triptych.core.kernels.compiler.values import FLOAT, INT64, Value, builder, 
 
 _WORTH_A_THREAD = 2**17
 """A thread gets at least about this many operations, since waking it takes microseconds."""
+_NUMBERS = {int, float, bool, type(None)}
 _compiling = threading.Lock()
 
 
@@ -32,23 +32,22 @@ class Kernel:
         self.body = body
         self.compiled: dict[Any, tuple[int, Callable[..., bytes]]] = {}
 
-    def __call__(self, items: int, cost: int, *arguments: Tensor | float | None, **options: Any) -> None:
+    def __call__(self, items: int, cost: int, *arguments: Any, **options: Any) -> None:
         """Runs so many items, each of which takes about `cost` operations."""
         kinds: list[Any] = []
         words: list[float] = []
         copies = []
         for argument in arguments:
-            if isinstance(argument, Tensor):
-                strides = argument.stride()
-                if strides[-1] != 1 and argument.shape[-1] != 1:
-                    copies.append(argument := argument.contiguous())
-                    strides = argument.stride()
-                kinds.append((argument.dtype, len(strides)))
-                words.append(argument.data_ptr())
-                words += strides
-            else:
+            if type(argument) in _NUMBERS:
                 kinds.append(type(argument))
                 words.append(argument or 0)
+                continue
+            strides = argument.stride()
+            if strides[-1] != 1 and argument.shape[-1] != 1:
+                copies.append(argument := argument.contiguous())
+                strides = argument.stride()
+            kinds.append((argument.dtype, len(strides)))
+            words += argument.data_ptr(), *strides
         variant = (*kinds, *options.items())
         address, pack = self.compiled.get(variant) or self._compile(variant, kinds, options)
         machine.parallel_for()(0, items, _WORTH_A_THREAD // (cost + 1) + 1, address, pack(*words))

@@ -32,6 +32,7 @@ def processor() -> tuple[str, str]:
     return _llvm().get_host_cpu_name(), _llvm().get_host_cpu_features().flatten()
 
 
+@cache
 def has(feature: str) -> bool:
     return f"+{feature}" in processor()[1].split(",")
 
