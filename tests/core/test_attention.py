@@ -17,6 +17,7 @@ from triptych.core import (
 )
 
 BACKENDS = ["auto", "fused", "explicit"]
+from triptych.core.kernels.fused import plain_forms
 
 
 def one_query_at_a_time(query, key, value, key_mask, causal):
@@ -118,7 +119,7 @@ def test_bf16_on_a_cpu_stays_close_to_fp32():
 
 
 @pytest.mark.parametrize(("keys", "window", "is_fused"), [(512, None, False), (513, None, True), (512, 16, True)])
-def test_training_in_bf16_follows_fp32_and_holds_every_score_of_short_inputs_only(keys, window, is_fused):
+def test_plain_training_in_bf16_follows_fp32_and_holds_every_score_of_short_inputs_only(keys, window, is_fused):
     inputs, upstream = torch.randn(3, 2, 1, keys, 16).bfloat16(), torch.randn(2, 1, keys, 16).bfloat16()
     visibility = Visibility(key_mask=torch.arange(keys) < torch.tensor([[keys], [300]]), causal=True, window=window)
 
@@ -127,7 +128,7 @@ def test_training_in_bf16_follows_fp32_and_holds_every_score_of_short_inputs_onl
         return torch.cat([output[None], *torch.autograd.grad(output, x, upstream.to(x.dtype))]).float()
 
     expected = output_and_gradients(inputs.float(), "explicit")
-    with torch.profiler.profile() as profile:
+    with plain_forms(), torch.profiler.profile() as profile:
         found = output_and_gradients(inputs, "auto")
     assert any("dot_product" in event.name for event in profile.events()) == is_fused
     assert ((found - expected).flatten(1).norm(dim=1) < 0.01 * expected.flatten(1).norm(dim=1)).all()

@@ -39,3 +39,8 @@ class OnAllocation(TorchDispatchMode):
             if address not in given:
                 self.tell(storage)
         return result
+
+
+def has_storage(x: Tensor) -> bool:
+    """A gradient has none if `autograd.grad` was asked for a batch of them."""
+    return torch._C._has_storage(x)

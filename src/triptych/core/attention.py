@@ -80,9 +80,11 @@ def _plain_output(query: Tensor, key: Tensor, value: Tensor, visibility: Visibil
 
 
 def _has_faster_kernel(query: Tensor, visibility: Visibility, dropout: float) -> bool:
-    """Without AVX2, as on Apple's CPUs, torch's products may use matrix units, so its kernel keeps what it does well."""
-    if dropout or any(part is not None for part in (visibility.window, visibility.position_bias, visibility.score_bias)):
+    if dropout or any(
+        part is not None for part in (visibility.window, visibility.position_bias, visibility.score_bias)
+    ):
         return True
+    # Without AVX2, as on Apple's CPUs, torch's own kernel may use matrix units that ours cannot.
     return not torch.compiler.is_compiling() and query.shape[-2] > 1 and suits_kernel(query) and machine.has("avx2")
 
 

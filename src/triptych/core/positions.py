@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from triptych.core.config import CoreConfig
+from triptych.core.kernels.rotation import rotate
 from triptych.core.visibility import Visibility
 
 _LONGEST_DECODING_TABLE = 1024
@@ -92,7 +93,7 @@ class Rotary(RelativePositions):
         else:
             cos, sin = _rotation_table(1 << (end - 1).bit_length(), layout, settings, position_dtype(), x.device)
             cos, sin = cos[start:end], sin[start:end]
-        return x * cos.to(x.dtype) + x.roll(x.shape[-1] // 2, -1) * sin.to(x.dtype)
+        return rotate(x, cos, sin)
 
 
 class _RotarySettings(NamedTuple):

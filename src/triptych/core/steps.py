@@ -58,7 +58,9 @@ class ExplicitAttention(nn.Module):
                 return output
         return plain(query, key, value, visibility)
 
-    def _in_tiles(self, query: Tensor, key: Tensor, value: Tensor, visibility: Visibility, scale: float, dropout: float) -> Tensor:
+    def _in_tiles(
+        self, query: Tensor, key: Tensor, value: Tensor, visibility: Visibility, scale: float, dropout: float
+    ) -> Tensor:
         def attend_tile(*tile: Any) -> Tensor:
             return explicit_attention(*tile, visibility, scale, dropout, modify=self.modify, weigh=self.weigh)[0]
 

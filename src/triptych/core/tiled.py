@@ -32,7 +32,12 @@ class Weighting:
 
 
 def tiled_attention(
-    query: Tensor, key: Tensor, value: Tensor, visibility: Visibility, weighting: Weighting, plain: Callable[..., Tensor]
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    visibility: Visibility,
+    weighting: Weighting,
+    plain: Callable[..., Tensor],
 ) -> Tensor | None:
     """Returns the kernel's output, or None if the caller must compute `plain(query, key, value, visibility)`."""
     if gate.is_on_gpu(query):
@@ -43,7 +48,9 @@ def tiled_attention(
     if not (suits_kernel(query, key, value, weighting.sinks) and _fits(query, key, value, weighting)):
         return None
     trace = Trace()
-    batch, head = (trace.input(name, int, owns=size) for name, size in zip(("batch", "head"), query.shape, strict=False))
+    batch, head = (
+        trace.input(name, int, owns=size) for name, size in zip(("batch", "head"), query.shape, strict=False)
+    )
     place = batch, head, trace.input("query", int), trace.input("key", int)
     try:
         score = _score(trace.input("score", float), place, visibility, weighting, key.shape[2])
@@ -51,11 +58,15 @@ def tiled_attention(
     except Exception:  # A user's function may do anything. The plain form computes it, or says what is wrong.
         return None
     is_sparse = any(part is not None for part in (visibility.key_mask, visibility.window, weighting.mask_mod))
-    rule = kernel.Rule(score.step, None if visible is None else visible.step, visibility.causal, is_sparse, weighting.is_sigmoid)
+    rule = kernel.Rule(
+        score.step, None if visible is None else visible.step, visibility.causal, is_sparse, weighting.is_sigmoid
+    )
     reach = key.shape[2] + query.shape[2] if visibility.reach is None else visibility.reach
     dropout, seed = (float(weighting.dropout), draw_seed()) if weighting.dropout else (None, 0)
     call = kernel.Call(float(weighting.scale), reach, visibility.global_tokens, dropout, seed)
-    return kernel.attend.run(query, key, value, weighting.sinks, partial(plain, visibility=visibility), rule, call, *trace.arguments)
+    return kernel.attend.run(
+        query, key, value, weighting.sinks, partial(plain, visibility=visibility), rule, call, *trace.arguments
+    )
 
 
 def _fits(query: Tensor, key: Tensor, value: Tensor, weighting: Weighting) -> bool:
@@ -84,7 +95,9 @@ def _score(score: Any, place: tuple[Any, ...], visibility: Visibility, weighting
         table = table.reshape(-1, *(2 * extent - 1 for extent in extents))
         biases.append(table[head, *(gap + (extent - 1) for gap, extent in gaps)])
     for bias in biases:
-        score = score + (torch.where(_is_global(query, key, visibility), 0.0, bias) if visibility.global_tokens else bias)
+        score = score + (
+            torch.where(_is_global(query, key, visibility), 0.0, bias) if visibility.global_tokens else bias
+        )
     return score
 
 

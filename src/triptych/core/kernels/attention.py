@@ -25,6 +25,7 @@ from triptych.core.kernels.rows import heads_side_by_side
 from triptych.errors import require
 
 _KEYS = 64
+_SLOWNESS = {16: 1.5, 32: 1.15, 64: 1.0}
 _LOWEST = torch.finfo(torch.float32).min
 WIDEST = 512
 
@@ -99,7 +100,10 @@ class _Attend(Fused):
         found = [heads_side_by_side(x.shape, x.dtype) for x in (query, key, value)]
         d_sinks = None if sinks is None else torch.zeros(batch, heads, 1, dtype=torch.float32)
         is_learned = [isinstance(x, Tensor) and x.requires_grad for x in arguments]
-        tables = [torch.zeros(x.shape, dtype=torch.float32) if is_it else None for x, is_it in zip(arguments, is_learned, strict=True)]
+        tables = [
+            torch.zeros(x.shape, dtype=torch.float32) if is_it else None
+            for x, is_it in zip(arguments, is_learned, strict=True)
+        ]
         shared = heads, queries, keys, *call, query, key, value, output, norms, None
         own = sinks, gradient, *found, d_sinks
         _backward(batch * heads, queries * keys * sizes.key, *own, *shared, *arguments, *tables, rule=rule, sizes=sizes)
@@ -110,17 +114,20 @@ attend = _Attend()
 
 
 def _sizes(query: Tensor, value: Tensor) -> _Sizes:
-    """Cuts the queries into equal tiles of whole vectors."""
-    queries, most = query.shape[2], widest_row()
-    share = math.ceil(queries / math.ceil(queries / most))
-    return _Sizes(query.shape[3], value.shape[3], min(most, 16 * math.ceil(share / 16)))
+    """Chooses how many queries a tile has. Wider tiles are faster for each lane, but the last leaves more idle."""
+    costs = {width: slowness * width * math.ceil(query.shape[2] / width) for width, slowness in _SLOWNESS.items()}
+    return _Sizes(
+        query.shape[3], value.shape[3], min((width for width in costs if width <= widest_row()), key=costs.__getitem__)
+    )
 
 
 class _Tiles:
     """Holds what the two passes share: a tile of queries, the walk over the keys that it sees, and their scores."""
 
     def __init__(self, shared: tuple[Any, ...], rule: Rule, sizes: _Sizes) -> None:
-        self.heads, self.queries, self.keys, self.scale, self.reach, self.global_tokens, self.rate, self.seed = shared[:8]
+        self.heads, self.queries, self.keys, self.scale, self.reach, self.global_tokens, self.rate, self.seed = shared[
+            :8
+        ]
         self.query, self.key, self.value, self.output, self.norms, self.faults, *self.arguments = shared[8:]
         self.rule, self.sizes, self.fault = rule, sizes, Variable(False)
         self.query_rows, self.query_columns = scratch(sizes.queries, sizes.key), scratch(sizes.key, sizes.queries)
@@ -183,7 +190,9 @@ class _Tiles:
     def dropped(self, weights: Value, key: Value) -> Value:
         if self.rate is None:
             return weights
-        return weights * dropout.factors(dropout.row_hash(self.seed, self.head * self.keys + key), self.positions, self.rate)
+        return weights * dropout.factors(
+            dropout.row_hash(self.seed, self.head * self.keys + key), self.positions, self.rate
+        )
 
 
 @Kernel

@@ -1,10 +1,12 @@
 """Applies dropout without a mask in memory: a hash of one seed and a unit's place decides it, in both passes."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from triptych._support.private_torch import has_storage
 from triptych.core.kernels.compiler.arrays import Array
 from triptych.core.kernels.compiler.control import blocks, loop
 from triptych.core.kernels.compiler.kernel import Kernel
@@ -38,8 +40,8 @@ class Drop(torch.autograd.Function):
     """Dropout is linear, so its gradient is the same dropout of the gradient."""
 
     @staticmethod
-    def forward(ctx: torch.autograd.function.FunctionCtx, x: Tensor, rate: float, seed: int) -> Tensor:
-        ctx.draw = rate, seed  # type: ignore[attr-defined]
+    def forward(ctx: Any, x: Tensor, rate: float, seed: int) -> Tensor:
+        ctx.draw = rate, seed
         width, output = x.shape[-1], x.new_empty(x.shape)
         count = x.numel() // width
         matrices = x.reshape(count, width), output.view(count, width)
@@ -47,12 +49,16 @@ class Drop(torch.autograd.Function):
         return output
 
     @staticmethod
-    def backward(ctx: torch.autograd.function.FunctionCtx, gradient: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
-        return Drop.apply(gradient, *ctx.draw), None, None  # type: ignore[attr-defined]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        if not has_storage(gradient):
+            return gradient * Drop.apply(torch.ones(gradient.shape, dtype=gradient.dtype), *ctx.draw), None, None
+        return Drop.apply(gradient, *ctx.draw), None, None
 
 
 @Kernel
-def _drop(items: Iterator[Value], count: Value, rate: Value, seed: Value, x: Array, output: Array, *, width: int) -> None:
+def _drop(
+    items: Iterator[Value], count: Value, rate: Value, seed: Value, x: Array, output: Array, *, width: int
+) -> None:
     for item in items:
         for row in loop(item * _ROWS, minimum((item + 1) * _ROWS, count)):
             bits = row_hash(seed, row)

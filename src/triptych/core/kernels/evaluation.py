@@ -121,7 +121,7 @@ class Evaluation:
 
 
 def _patterns(index: Value) -> Iterator[int | None]:
-    """Branches on whether the lanes' indices rise by 1, fall by 1 or stay, which need no slow gather. None is the rest."""
+    """Branches on whether the indices rise by 1, fall by 1 or stay, which need no slow gather. None is the rest."""
 
     def branches(slopes: list[int]) -> Iterator[int | None]:
         for holds in either((index == index[0] + lanes(index.width) * slopes[0]).all()):

@@ -55,7 +55,7 @@ class Trace:
         return Symbol(self, type(value), ("small" if is_small else "number", len(self.arguments) - 1))
 
     def look_up(self, table: Tensor, indices: tuple[Any, ...]) -> "Symbol":
-        """Records `table[indices]`. The kernel gets the table as (batch, heads, rest), so that no threads share a row."""
+        """Records `table[indices]`. The kernel gets the table as (batch, heads, rest), so threads share no row."""
         symbols = [self.symbol(index) for index in indices]
         is_plain = table.dtype in _TABLE_KINDS and table.is_cpu and table.numel()
         if not is_plain or len(symbols) != table.ndim or any(symbol.kind is not int for symbol in symbols):

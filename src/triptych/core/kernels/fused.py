@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from triptych._support.private_torch import is_transformed
+from triptych._support.private_torch import has_storage, is_transformed
 
 _DTYPES = (torch.float32, torch.bfloat16)
 _uses_kernels = ContextVar("uses_kernels", default=os.environ.get("TRIPTYCH_KERNELS") != "0")
@@ -71,7 +71,7 @@ class _Differentiated(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         saved, count = ctx.saved_tensors, len(ctx.others)
         arguments = [other if x is None else x for x, other in zip(saved, ctx.others, strict=False)]
-        if torch.is_grad_enabled() or not suits_kernel(*gradients):
+        if torch.is_grad_enabled() or not suits_kernel(*gradients) or not all(map(has_storage, gradients)):
             return None, *_through_plain_form(ctx.operation, arguments, gradients, ctx.needs_input_grad[1:])
         found = ctx.operation.backward(gradients if len(gradients) > 1 else gradients[0], *arguments, *saved[count:])
         return None, *found, *[None] * (count - len(found))

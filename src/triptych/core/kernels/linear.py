@@ -64,7 +64,9 @@ class _Linear(Fused):
         tensors = gradient, x.reshape(count, inputs), d_weight, d_bias
         cost = count // slabs * _PANEL * _PANEL // 8
         _weight_gradient(slabs * tiles, cost, count, slabs, *tensors, shape=_Shape(outputs, inputs))
-        return (d_x, d_weight, d_bias) if slabs == 1 else (d_x, d_weight.sum(0), None if d_bias is None else d_bias.sum(0))
+        return (
+            (d_x, d_weight, d_bias) if slabs == 1 else (d_x, d_weight.sum(0), None if d_bias is None else d_bias.sum(0))
+        )
 
 
 compiled_linear = _Linear()

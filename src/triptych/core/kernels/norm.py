@@ -28,7 +28,9 @@ class Form(NamedTuple):
 
 
 class _Normalise(Fused):
-    def __call__(self, x: Tensor, weight: Tensor | None, bias: Tensor | None, gate: Tensor | None, form: Form) -> Tensor:
+    def __call__(
+        self, x: Tensor, weight: Tensor | None, bias: Tensor | None, gate: Tensor | None, form: Form
+    ) -> Tensor:
         if suits_kernel(x, weight, bias, gate) and x.ndim in (3, 4):
             fits = all(part is None or part.shape == x.shape[-1:] for part in (weight, bias))
             if fits and (gate is None or gate.shape == x.shape):
@@ -91,7 +93,10 @@ def _standardise(row: Array, x: Array, gate: Array | None, form: Form, width: in
         if gate is not None and form.gate == "before":
             value = value * (g := gate[start].load(size)) * sigmoid(g)
         row[start].store(value)
-        values.add(value) if form.centred else squares.add(value * value)
+        if form.centred:
+            values.add(value)
+        else:
+            squares.add(value * value)
     if form.centred:
         mean = values.total() * (1 / width)
         for start, size in blocks(width):
@@ -103,6 +108,13 @@ def _standardise(row: Array, x: Array, gate: Array | None, form: Form, width: in
 def _affine(value: Value, weight: Array | None, bias: Array | None, start: Value | int) -> Value:
     value = value if weight is None else value * weight[start].load(value.width)
     return value if bias is None else value + bias[start].load(value.width)
+
+
+def _through_gate(d: Value, gated: Value, gate: Array, d_gate: Array) -> Value:
+    """Takes the gradient of `gated` · SiLU(gate). It stores the gate's gradient, and returns that of `gated`."""
+    opening = sigmoid(g := gate.load(d.width))
+    d_gate.store(d * gated * opening * (1 + g * (1 - opening)))
+    return d * g * opening
 
 
 @Kernel
@@ -144,18 +156,12 @@ def _backward(
     row, d_row = scratch(width), scratch(width)
     for item in items:
         for x, gate, d_output, d_x, d_gate in rows(item, batch, heads, length, *arrays):
-
-            def through_gate(d: Value, gated: Value, start: Value | int) -> Value:
-                opening = sigmoid(g := gate[start].load(d.width))
-                d_gate[start].store(d * gated * opening * (1 + g * (1 - opening)))
-                return d * g * opening
-
             factor = _standardise(row, x, gate, form, width)
             alone, along = _Sum(width), _Sum(width)
             for start, size in blocks(width):
                 normal, d = row[start].load(size) * factor, d_output[start].load(size) * float(form.scale)
                 if gate is not None and form.gate == "after":
-                    d = through_gate(d, _affine(normal, weight, bias, start), start)
+                    d = _through_gate(d, _affine(normal, weight, bias, start), gate[start], d_gate[start])
                 if shares is not None:
                     shares[item, 0, start].add(d * normal)
                     if bias is not None:
@@ -168,5 +174,5 @@ def _backward(
             for start, size in blocks(width):
                 d = (d_row[start].load(size) - shift - row[start].load(size) * stretch) * factor
                 if gate is not None and form.gate == "before":
-                    d = through_gate(d, x[start].load(size), start)
+                    d = _through_gate(d, x[start].load(size), gate[start], d_gate[start])
                 d_x[start].store(d)

@@ -5,7 +5,7 @@ for the same reason. It stores no S for each token: it rebuilds them from checkp
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -33,7 +33,13 @@ class Widths(NamedTuple):
 
 
 def fits(
-    query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor | None, beta: Tensor | None, memory: Tensor | None, skip: Tensor | None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    log_decay: Tensor | None,
+    beta: Tensor | None,
+    memory: Tensor | None,
+    skip: Tensor | None,
 ) -> bool:
     """Checks every shape, since the kernel checks no bounds."""
     rows, keys, values = value.shape[:-1], key.shape[-1], value.shape[-1]
@@ -62,10 +68,23 @@ def forward(
     """Returns the outputs and the last S, and for the delta rule each token's error v - kᵀS."""
     batch, heads, length, _ = value.shape
     widths = _widths(key, value, log_decay)
-    output, last = heads_side_by_side(value.shape, value.dtype), torch.empty(batch, heads, widths.key, widths.value, dtype=torch.float32)
+    output, last = (
+        heads_side_by_side(value.shape, value.dtype),
+        torch.empty(batch, heads, widths.key, widths.value, dtype=torch.float32),
+    )
     error = None if beta is None else torch.empty(value.shape, dtype=torch.float32)
     tensors = query, key, value, log_decay, beta, memory, output, last, error
-    _forward(batch * heads, length * widths.key * widths.value, heads, length, fastest, reverse, skip, *tensors, widths=widths)
+    _forward(
+        batch * heads,
+        length * widths.key * widths.value,
+        heads,
+        length,
+        fastest,
+        reverse,
+        skip,
+        *tensors,
+        widths=widths,
+    )
     return (output, last), (error,)
 
 
@@ -84,11 +103,14 @@ def backward(
 ) -> tuple[Tensor | None, ...]:
     batch, heads, length, _ = value.shape
     widths = _widths(key, value, log_decay)
-    found = [None if x is None else heads_side_by_side(x.shape, x.dtype) for x in (query, key, value, log_decay, beta, memory)]
+    found = [
+        None if x is None else heads_side_by_side(x.shape, x.dtype)
+        for x in (query, key, value, log_decay, beta, memory)
+    ]
     d_skip = None if skip is None else torch.empty(batch, heads, 1, dtype=torch.float32)
     tensors = query, key, value if error is None else error, log_decay, beta, memory, *gradients, *found, d_skip
     cost = 4 * length * widths.key * widths.value
-    _backward(batch * heads, cost, heads, length, fastest, reverse, skip, *tensors, widths=widths)
+    _backward(batch * heads, cost, -(-length // _CHUNK), heads, length, fastest, reverse, skip, *tensors, widths=widths)
     return *found, None if d_skip is None else d_skip.sum((0, 2))
 
 
@@ -97,46 +119,62 @@ def _widths(key: Tensor, value: Tensor, log_decay: Tensor | None) -> Widths:
     return Widths(width, value.shape[-1], 0 if log_decay is None or log_decay.shape[-1] == 1 else width)
 
 
-def _of_head(item: Value, heads: Value, arrays: tuple[Array | None, ...]) -> list[Array]:
-    return [array and array[item // heads, item % heads] for array in arrays]  # type: ignore[misc]
+class _Head:
+    """Holds one head's part of each input, and reads its tokens in the order of the scan."""
+
+    def __init__(self, item: Value, shared: tuple[Any, ...], widths: Widths) -> None:
+        heads, self.length, self.fastest, self.reverse, skip, *arrays = shared
+        self.widths, self.skip = widths, skip and skip[item % heads].load()
+        parts: list[Any] = [array and array[item // heads, item % heads] for array in arrays]
+        self.query, self.key, self.value, self.log_decay, self.beta, self.first, *self.rest = parts
+
+    def place(self, step: Value) -> Value:
+        return where(self.reverse != 0, self.length - 1 - step, step)
+
+    def decay(self, t: Value) -> Value | None:
+        return self.log_decay and exp(maximum(self.log_decay[t].load(self.widths.decay), self.fastest))
+
+    def prefetch(self, step: Value, like_keys: list[Array], like_values: list[Array]) -> None:
+        t = self.place(step)
+        for array in [*like_keys, self.log_decay] if self.widths.decay else like_keys:
+            array[t].prefetch(self.widths.key)
+        for array in like_values:
+            array[t].prefetch(self.widths.value)
 
 
 @Kernel
-def _forward(
-    items: Iterator[Value], heads: Value, length: Value, fastest: Value, reverse: Value, skip: Array | None, *arrays: Array, widths: Widths
-) -> None:
+def _forward(items: Iterator[Value], *shared: Any, widths: Widths) -> None:
     memory = scratch(widths.key, widths.value)
     q, k, decay = (scratch(widths.key) for _ in range(3))
+
+    def faded(row: Value | int, column: Value | int, width: int) -> Value:
+        kept = memory[row, column].load(width)
+        return kept if head.log_decay is None else kept * decay[row if widths.decay else 0].load()
+
     for item in items:
-        query, key, value, log_decay, beta, first, output, last, error = _of_head(item, heads, arrays)
-        if first is None:
+        head = _Head(item, shared, widths)
+        output, last, error = head.rest
+        if head.first is None:
             fill(memory, 0, widths.key, widths.value)
         else:
-            copy(memory, first, widths.key, widths.value)
-        for step in loop(length):
-            t, soon = (where(reverse != 0, length - 1 - n, n) for n in (step, step + _AHEAD))
-            for array, width in (query, widths.key), (key, widths.key), (value, widths.value), (output, widths.value):
-                array[soon].prefetch(width)
-            q.store(query[t].load(widths.key))
-            k.store(key[t].load(widths.key))
-            if log_decay is not None:
-                log_decay[soon].prefetch(widths.decay)
-                decay.store(exp(maximum(log_decay[t].load(widths.decay), fastest)))
-
-            def faded(row: Value | int, column: Value | int, width: int) -> Value:
-                kept = memory[row, column].load(width)
-                return kept if arrays[3] is None else kept * decay[row if widths.decay else 0].load()
-
+            copy(memory, head.first, widths.key, widths.value)
+        for step in loop(head.length):
+            t = head.place(step)
+            head.prefetch(step + _AHEAD, [head.query, head.key], [head.value, output])
+            q.store(head.query[t].load(widths.key))
+            k.store(head.key[t].load(widths.key))
+            if (kept := head.decay(t)) is not None:
+                decay.store(kept)
             # Each column of S is a recurrence of its own.
             for column, width in blocks(widths.value, widest_row()):
-                written = value[t, column].load(width)
-                if beta is not None:
+                written = head.value[t, column].load(width)
+                if head.beta is not None:
                     wrong = Variable(written)
                     for top, count in blocks(widths.key):
                         wrong.value -= total([k[top + n].load() * faded(top + n, column, width) for n in range(count)])
                     error[t, column].store(wrong.value)
-                    written = beta[t].load() * wrong.value
-                read = Variable(0.0 if skip is None else skip[item % heads].load() * written, width)
+                    written = head.beta[t].load() * wrong.value
+                read = Variable(0.0 if head.skip is None else head.skip * written, width)
                 for top, count in blocks(widths.key):
                     terms = []
                     for row in (top + n for n in range(count)):
@@ -148,109 +186,112 @@ def _forward(
         copy(last, memory, widths.key, widths.value)
 
 
-@Kernel
-def _backward(
-    items: Iterator[Value], heads: Value, length: Value, fastest: Value, reverse: Value, skip: Array | None, *arrays: Array, widths: Widths
-) -> None:
-    K, V = widths.key, widths.value
-    chunks = (length + (_CHUNK - 1)) // _CHUNK
-    checkpoints, faded = scratch(chunks, V, K), scratch(_CHUNK, V, K)
-    memory, d_memory = scratch(V, K), scratch(V, K)
-    written, d_read, d_written, d_skips = (scratch(V) for _ in range(4))
-    for item in items:
-        query, key, error, log_decay, beta, first, d_output, d_last, *found = _of_head(item, heads, arrays)
-        d_query, d_key, d_value, d_log_decay, d_beta, d_first, d_skip = found
+class _Gradients:
+    """Holds S and its gradient, each with a row for each value channel, and moves them a token at a time.
 
-        def place(step: Value) -> Value:
-            return where(reverse != 0, length - 1 - step, step)
+    With the delta rule, the head's `value` holds the errors that the forward pass kept.
+    """
 
-        def token(t: Value) -> tuple[Value, Value | None]:
-            """Returns the key and the decay, and puts what the token wrote into `written`."""
-            written.store(error[t].load(V) if beta is None else error[t].load(V) * beta[t].load())
-            return key[t].load(K), log_decay and exp(maximum(log_decay[t].load(widths.decay), fastest))
+    def __init__(self, widths: Widths) -> None:
+        self.widths = widths
+        self.memory, self.d_memory = scratch(widths.value, widths.key), scratch(widths.value, widths.key)
+        self.written, self.d_read, self.d_error, self.d_skips = (scratch(widths.value) for _ in range(4))
 
-        def advance(step: Value, kept: Array | None) -> None:
-            """Takes S one token further. With `kept`, it notes the faded S there, and finds the query's gradient."""
-            t = place(step)
-            k, decay = token(t)
-            d_q = Variable(0.0, K)
-            if kept is not None:
-                d_read.store(d_output[t].load(V))
-            for top, count in blocks(V):
-                terms = []
-                for row in (top + n for n in range(count)):
-                    old = memory[row].load(K) if decay is None else memory[row].load(K) * decay
-                    memory[row].store(new := old + written[row].load() * k)
-                    if kept is not None:
-                        kept[row].store(old)
-                        terms.append(d_read[row].load() * new)
-                if terms:
-                    d_q.value += total(terms)
-            if kept is not None:
-                d_query[t].store(d_q.value)
-
-        def retreat(t: Value, kept: Array) -> None:
-            """Takes the gradient of S back through one token's read, write, correction and decay."""
-            q, (k, decay) = query[t].load(K), token(t)
-            d_read.store(d_output[t].load(V))
-            d_k, d_decay, d_b = Variable(0.0, K), Variable(0.0, K), Variable(0.0)
-            for top, count in blocks(V):
-                rows = [top + n for n in range(count)]
-                d_rows = [d_memory[row].load(K) + d_read[row].load() * q for row in rows]
-                d_k.value += total([d_row * written[row].load() for row, d_row in zip(rows, d_rows, strict=True)])
-                d_v = sums([d_row * k for d_row in d_rows])
-                if beta is not None:
-                    d_b.value += (d_v * error[t, top].load(count)).sum()
-                    d_written[top].store(d_v := d_v * beta[t].load())
-                if skip is not None:
-                    d_v += skip[item % heads].load() * d_read[top].load(count)
-                d_value[t, top].store(d_v)
-                corrections, decays = [], []
-                for row, d_row in zip(rows, d_rows, strict=True):
-                    if beta is not None:
-                        d_row = d_row - d_written[row].load() * k
-                        corrections.append(d_written[row].load() * kept[row].load(K))
-                    if decay is not None:
-                        decays.append(d_row * kept[row].load(K))
-                    d_memory[row].store(d_row if decay is None else d_row * decay)
-                if corrections:
-                    d_k.value -= total(corrections)
-                if decays:
-                    d_decay.value += total(decays)
-            d_key[t].store(d_k.value)
-            if skip is not None:
-                d_skips.add(d_read.load(V) * written.load(V))
-            if beta is not None:
-                d_beta[t].store(d_b.value)
-            if log_decay is not None:
-                is_clamped = log_decay[t].load(widths.decay) < fastest
-                d_log_decay[t].store(where(is_clamped, 0.0, d_decay.value if widths.decay else d_decay.value.sum()))
-
-        if first is None:
-            fill(memory, 0, V, K)
+    def start(self, head: _Head) -> None:
+        self.head, (keys, values, _) = head, self.widths
+        self.d_output, d_last, self.d_query, self.d_key, self.d_value, self.d_log_decay, self.d_beta = head.rest[:7]
+        if head.first is None:
+            fill(self.memory, 0, values, keys)
         else:
-            transpose(memory, first, K, V)
+            transpose(self.memory, head.first, keys, values)
+        transpose(self.d_memory, d_last, keys, values)
+        self.d_skips.store(0.0, values)
+
+    def _load_written(self, t: Value) -> None:
+        value = self.head.value[t].load(self.widths.value)
+        self.written.store(value if self.head.beta is None else value * self.head.beta[t].load())
+
+    def advance(self, t: Value, faded: Array | None = None) -> None:
+        """Takes S one token further. With `faded`, it keeps S after the decay there, and finds the query's gradient."""
+        keys, values, _ = self.widths
+        k, decay, d_q = self.head.key[t].load(keys), self.head.decay(t), Variable(0.0, keys)
+        self._load_written(t)
+        if faded is not None:
+            self.d_read.store(self.d_output[t].load(values))
+        for top, count in blocks(values):
+            terms = []
+            for row in (top + n for n in range(count)):
+                old = self.memory[row].load(keys) if decay is None else self.memory[row].load(keys) * decay
+                self.memory[row].store(new := old + self.written[row].load() * k)
+                if faded is not None:
+                    faded[row].store(old)
+                    terms.append(self.d_read[row].load() * new)
+            if terms:
+                d_q.value += total(terms)
+        if faded is not None:
+            self.d_query[t].store(d_q.value)
+
+    def retreat(self, t: Value, faded: Array) -> None:
+        """Takes the gradient of S back through one token's read, write, correction and decay."""
+        head, (keys, values, _) = self.head, self.widths
+        q, k, decay = head.query[t].load(keys), head.key[t].load(keys), head.decay(t)
+        self._load_written(t)
+        self.d_read.store(self.d_output[t].load(values))
+        d_k, d_decay, d_b = Variable(0.0, keys), Variable(0.0, keys), Variable(0.0)
+        for top, count in blocks(values):
+            rows = [top + n for n in range(count)]
+            d_rows = [self.d_memory[row].load(keys) + self.d_read[row].load() * q for row in rows]
+            d_k.value += total([d_row * self.written[row].load() for row, d_row in zip(rows, d_rows, strict=True)])
+            d_v = sums([d_row * k for d_row in d_rows])
+            if head.beta is not None:
+                d_b.value += (d_v * head.value[t, top].load(count)).sum()
+                self.d_error[top].store(d_v := d_v * head.beta[t].load())
+            self.d_value[t, top].store(d_v if head.skip is None else d_v + head.skip * self.d_read[top].load(count))
+            corrections, decays = [], []
+            for row, d_row in zip(rows, d_rows, strict=True):
+                if head.beta is not None:
+                    d_row = d_row - self.d_error[row].load() * k
+                    corrections.append(self.d_error[row].load() * faded[row].load(keys))
+                if decay is not None:
+                    decays.append(d_row * faded[row].load(keys))
+                self.d_memory[row].store(d_row if decay is None else d_row * decay)
+            if corrections:
+                d_k.value -= total(corrections)
+            if decays:
+                d_decay.value += total(decays)
+        self.d_key[t].store(d_k.value)
+        if head.skip is not None:
+            self.d_skips.add(self.d_read.load(values) * self.written.load(values))
+        if head.beta is not None:
+            self.d_beta[t].store(d_b.value)
+        if decay is not None:
+            is_clamped = head.log_decay[t].load(self.widths.decay) < head.fastest
+            found = d_decay.value if self.widths.decay else d_decay.value.sum()
+            self.d_log_decay[t].store(where(is_clamped, 0.0, found))
+
+
+@Kernel
+def _backward(items: Iterator[Value], chunks: Value, *shared: Any, widths: Widths) -> None:
+    keys, values, _ = widths
+    checkpoints, faded, state = scratch(chunks, values, keys), scratch(_CHUNK, values, keys), _Gradients(widths)
+    for item in items:
+        state.start(head := _Head(item, shared, widths))
         for chunk in loop(chunks):
-            copy(checkpoints[chunk], memory, V, K)
+            copy(checkpoints[chunk], state.memory, values, keys)
             for step in loop(chunk * _CHUNK, minimum(chunk + 1, chunks - 1) * _CHUNK):
-                for array, width in (key, K), (error, V), (log_decay, widths.decay):
-                    if array is not None:
-                        array[place(step + _AHEAD)].prefetch(width)
-                advance(step, None)
-        transpose(d_memory, d_last, K, V)
-        d_skips.store(0.0, V)
+                head.prefetch(step + _AHEAD, [head.key], [head.value])
+                state.advance(head.place(step))
         for chunk in loop(chunks - 1, -1, -1):
-            start, stop = chunk * _CHUNK, minimum((chunk + 1) * _CHUNK, length)
-            copy(memory, checkpoints[chunk], V, K)
+            start, stop = chunk * _CHUNK, minimum((chunk + 1) * _CHUNK, head.length)
+            copy(state.memory, checkpoints[chunk], values, keys)
             for step in loop(start, stop):
-                advance(step, faded[step - start])
+                state.advance(head.place(step), faded[step - start])
             for step in loop(stop - 1, start - 1, -1):
-                for array in (query, key, d_query, d_key, *([log_decay, d_log_decay] if widths.decay else [])):
-                    array[place(step - _CHUNK)].prefetch(K)
-                for array in (error, d_output, d_value):
-                    array[place(step - _CHUNK)].prefetch(V)
-                retreat(place(step), faded[step - start])
-        if skip is not None:
-            d_skip.store(d_skips.load(V).sum())
+                like_keys = [head.query, head.key, state.d_query, state.d_key]
+                head.prefetch(step - _CHUNK, like_keys, [head.value, state.d_output, state.d_value])
+                state.retreat(head.place(step), faded[step - start])
+        d_first, d_skip = head.rest[7:]
         if d_first is not None:
-            transpose(d_first, d_memory, V, K)
+            transpose(d_first, state.d_memory, values, keys)
+        if d_skip is not None:
+            d_skip.store(state.d_skips.load(values).sum())

@@ -44,14 +44,23 @@ class DeltaNet(MultiHeadMixer):
     def forward(self, x: Tensor, visibility: Visibility, *, state: State | None = None) -> Tensor:
         return self.merge(self.recall(x, visibility, None, state), x)
 
-    def recall(self, x: Tensor, visibility: Visibility, log_decay: Tensor | None, state: State | None, gate: Tensor | None = None) -> Tensor:
+    def recall(
+        self,
+        x: Tensor,
+        visibility: Visibility,
+        log_decay: Tensor | None,
+        state: State | None,
+        gate: Tensor | None = None,
+    ) -> Tensor:
         projected = torch.cat([self.query(x), self.key(x), self.value(x)], dim=-1)
         projected = self.convolution(projected, visibility, state, silu=True) if self.convolution else F.silu(projected)
         query, key, value = map(self.split, projected.split(self.widths, dim=-1))
         query = _with_length(self.positions.rotate(query, visibility, start_of(state)), self.head_width**-0.5)
         key = _with_length(self.positions.rotate(key, visibility, start_of(state)), 1.0)
         beta = self.max_beta * at_least_fp32(self.beta(x)).sigmoid().mT[..., None]
-        return self.norm(self.step(query, self.repeat(key), self.repeat(value), visibility, log_decay, beta, state), gate)
+        return self.norm(
+            self.step(query, self.repeat(key), self.repeat(value), visibility, log_decay, beta, state), gate
+        )
 
 
 class GatedDeltaNet(DeltaNet):

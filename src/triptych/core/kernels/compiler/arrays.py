@@ -7,6 +7,7 @@ from contextvars import ContextVar
 import torch
 from llvmlite import ir
 
+from triptych.core.kernels.compiler import machine
 from triptych.core.kernels.compiler.control import POINTER
 from triptych.core.kernels.compiler.values import (
     BOOL,
@@ -18,6 +19,7 @@ from triptych.core.kernels.compiler.values import (
     as_value,
     builder,
     call,
+    power_of_two,
     shaped,
     where,
 )
@@ -61,17 +63,17 @@ class Array:
 
     def load(self, width: int = 0) -> Value:
         """Reads a vector of `width` lanes, or a scalar."""
-        value = Value(builder().load(self.address, typ=shaped(STORED_AS[self.dtype], width), align=1))
+        kind = STORED_AS[self.dtype]
+        code = builder().load(self.address, typ=ir.VectorType(kind, width) if width else kind, align=1)
+        value = Value(_resized(code, power_of_two(width)) if width else code, width)
         if self.dtype == torch.bfloat16:
             return (value.to(INT32) << 16).view(FLOAT)
-        return Value(builder().trunc(value.code, shaped(BOOL, width))) if self.dtype == torch.bool else value
+        return Value(builder().trunc(value.code, shaped(BOOL, width)), width) if self.dtype == torch.bool else value
 
     def store(self, number: Number, width: int = 0) -> None:
         value = as_value(number, width)
-        if self.dtype == torch.bfloat16:
-            bits = value.view(INT32)
-            value = where(value != value, 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)  # Ties go to even.
-        builder().store(value.to(STORED_AS[self.dtype]).code, self.address, align=1)
+        code = (_rounded_to_bf16(value) if self.dtype == torch.bfloat16 else value.to(STORED_AS[self.dtype])).code
+        builder().store(_resized(code, value.width) if value.width else code, self.address, align=1)
 
     def add(self, value: Value) -> None:
         self.store(self.load(value.width) + value)
@@ -81,6 +83,28 @@ class Array:
         row = Array(self.address, self.dtype, [1])
         for start in range(0, width, _CACHE_LINE // self.dtype.itemsize):
             call("llvm.prefetch.p0", ir.VoidType(), row[start].address, INT32(0), INT32(3), INT32(1))
+
+
+def _resized(vector: ir.Value, width: int) -> ir.Value:
+    """Cuts a vector short, or pads it with zeros, so that no load or store reaches past a row."""
+    if width == vector.type.count:
+        return vector
+    order = ir.VectorType(INT32, width)([min(lane, vector.type.count) for lane in range(width)])
+    return builder().shuffle_vector(vector, vector.type(None), order)
+
+
+class _BrainFloat(ir.Type):
+    """Names LLVM's type for bf16, which llvmlite lacks."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+def _rounded_to_bf16(value: Value) -> Value:
+    if value.width >= 8 and machine.has("avx512bf16"):
+        return Value(builder().fptrunc(value.code, shaped(_BrainFloat(), value.width)), value.width).view(_HALF)
+    bits = value.view(INT32)
+    return where(value != value, 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).to(_HALF)  # Ties go to even.
 
 
 def scratch(*shape: Value | int) -> Array:

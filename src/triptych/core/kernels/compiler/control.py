@@ -22,7 +22,7 @@ class Variable:
 
     @property
     def value(self) -> Value:
-        return Value(builder().load(self.slot, typ=self.type))
+        return Value(builder().load(self.slot, typ=self.type), self.width)
 
     @value.setter
     def value(self, new: Number) -> None:

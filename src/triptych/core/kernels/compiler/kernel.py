@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import copy_context
+from functools import partial
 from typing import Any
 
 import torch
@@ -53,9 +54,12 @@ class Kernel:
         machine.parallel_for()(0, items, _WORTH_A_THREAD // (cost + 1) + 1, address, pack(*words))
 
     def _compile(self, variant: Any, kinds: list[Any], options: dict[str, Any]) -> tuple[int, Callable[..., bytes]]:
-        layout = "".join("q" * (1 + kind[1]) if type(kind) is tuple else "d" if kind is float else "q" for kind in kinds)
+        layout = "".join(
+            "q" * (1 + kind[1]) if type(kind) is tuple else "d" if kind is float else "q" for kind in kinds
+        )
+        name = repr((self.body.__module__, self.body.__name__, variant))
         with _compiling:
-            address = machine.load(copy_context().run(self._source, kinds, options))
+            address = machine.load(name, partial(copy_context().run, self._source, kinds, options))
         self.compiled[variant] = address, struct.Struct(layout).pack
         return self.compiled[variant]
 

@@ -15,6 +15,8 @@ from triptych._support.places import cache_root
 
 ENTRY = "triptych_kernel"
 """Every kernel is a C function of this name, which takes a range of items and the address of its arguments."""
+_VERSION = hashlib.sha256(b"".join(map(Path.read_bytes, sorted(Path(__file__).parents[1].rglob("*.py"))))).hexdigest()
+"""Any change to the kernels' code compiles them again."""
 
 
 @cache
@@ -51,25 +53,25 @@ _engines: list[Any] = []
 """An engine owns its kernel's code, so none is ever freed."""
 
 
-def load(source: str) -> int:
-    """Returns the address of the compiled kernel."""
+def load(name: str, source: Callable[[], str]) -> int:
+    """Returns the address of the compiled kernel. `name` must tell it from every other that this package can write."""
     llvm = _llvm()
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target())
-    engine.add_object_file(llvm.ObjectFileRef.from_data(_cached(source)))
+    engine.add_object_file(llvm.ObjectFileRef.from_data(_cached(name, source)))
     engine.finalize_object()
     _engines.append(engine)
     return engine.get_function_address(ENTRY)
 
 
-def _cached(source: str) -> bytes:
+def _cached(name: str, source: Callable[[], str]) -> bytes:
     """Compiles a kernel once for each kind of CPU. A damaged file would crash the process, so each has a checksum."""
-    identity = repr((source, processor(), _llvm().get_default_triple(), _llvm().llvm_version_info))
+    identity = repr((name, _VERSION, processor(), _llvm().get_default_triple(), _llvm().llvm_version_info))
     path = cache_root() / "kernels" / hashlib.sha256(identity.encode()).hexdigest()[:32]
     with contextlib.suppress(OSError):
         stored = path.read_bytes()
         if hashlib.sha256(stored[32:]).digest() == stored[:32]:
             return stored[32:]
-    code = _compile(source)
+    code = _compile(source())
     with contextlib.suppress(OSError):  # Without a cache that can be written, each process compiles for itself.
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as file:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from triptych.core.kernels.compiler import machine
 from triptych.core.kernels.compiler.arrays import Array
 from triptych.core.kernels.compiler.control import Variable, blocks, loop
-from triptych.core.kernels.compiler.values import Value, as_value
+from triptych.core.kernels.compiler.values import Value, as_value, power_of_two
 
 
 def total(terms: Sequence[Value]) -> Value:
@@ -17,9 +17,9 @@ def total(terms: Sequence[Value]) -> Value:
 
 def sums(rows: Sequence[Value]) -> Value:
     """Returns the vector of each row's sum. Halving all the rows together takes far fewer shuffles than one by one."""
-    count, size = len(rows), min(16, _power_of_two(rows[0].width))
+    count, size = len(rows), min(16, power_of_two(rows[0].width))
     rows = [total([_part(row, start, size) for start in range(0, row.width, size)]) for row in rows]
-    rows += [as_value(0.0, size)] * (max(size, _power_of_two(count)) - count)
+    rows += [as_value(0.0, size)] * (max(size, power_of_two(count)) - count)
     for _ in range(size.bit_length() - 1):
         pairs = zip(rows[::2], rows[1::2], strict=True)
         rows = [a.shuffle(range(0, 2 * size, 2), b) + a.shuffle(range(1, 2 * size, 2), b) for a, b in pairs]
@@ -31,10 +31,6 @@ def sums(rows: Sequence[Value]) -> Value:
 def _part(row: Value, start: int, size: int) -> Value:
     """Returns `size` lanes from `start`, with zeros past the row's end."""
     return row.shuffle([min(lane, row.width) for lane in range(start, start + size)], as_value(0.0, row.width))
-
-
-def _power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()
 
 
 def transpose(target: Array, source: Array, rows: int, columns: int) -> None:

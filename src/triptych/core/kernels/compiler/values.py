@@ -20,8 +20,8 @@ def _arithmetic(on_floats: str, on_integers: str) -> Callable[[Number, Number], 
     def operate(left: Number, right: Number) -> "Value":
         left, right = alike(left, right)
         if left.kind == FLOAT:  # A product and a sum may become one instruction. Nothing else is reordered.
-            return Value(getattr(builder(), on_floats)(left.code, right.code, flags=["contract"]))
-        return Value(getattr(builder(), on_integers)(left.code, right.code))
+            return Value(getattr(builder(), on_floats)(left.code, right.code, flags=["contract"]), left.width)
+        return Value(getattr(builder(), on_integers)(left.code, right.code), left.width)
 
     return operate
 
@@ -31,7 +31,7 @@ def _comparison(symbol: str) -> Callable[[Number, Number], "Value"]:
         left, right = alike(left, right)
         on_floats = builder().fcmp_unordered if symbol == "!=" else builder().fcmp_ordered
         on_integers = builder().icmp_unsigned if left.kind == BOOL else builder().icmp_signed
-        return Value((on_floats if left.kind == FLOAT else on_integers)(symbol, left.code, right.code))
+        return Value((on_floats if left.kind == FLOAT else on_integers)(symbol, left.code, right.code), left.width)
 
     return compare
 
@@ -43,12 +43,10 @@ def _swapped(operate: Callable[[Number, Number], "Value"]) -> Callable[[Number, 
 class Value:
     """Stands for a scalar or a vector. Operators broadcast and promote as torch's do, but `//` and `%` are C's."""
 
-    def __init__(self, code: ir.Value) -> None:
-        self.code = code
-        is_vector = isinstance(code.type, ir.VectorType)
-        self.kind = code.type.element if is_vector else code.type
-        self.width: int = code.type.count if is_vector else 0
-        """Counts a vector's lanes. It is 0 for a scalar."""
+    def __init__(self, code: ir.Value, width: int = 0) -> None:
+        self.code, self.kind = code, code.type.element if width else code.type
+        self.width = width
+        """Counts a vector's lanes, and is 0 for a scalar. `code` has more of them, unless this is a power of two."""
 
     __add__ = __radd__ = _arithmetic("fadd", "add")
     __mul__ = __rmul__ = _arithmetic("fmul", "mul")
@@ -61,7 +59,7 @@ class Value:
     __eq__, __ne__ = _comparison("=="), _comparison("!=")  # type: ignore[assignment]
 
     def __neg__(self) -> "Value":
-        return Value(builder().fneg(self.code)) if self.kind == FLOAT else 0 - self
+        return Value(builder().fneg(self.code), self.width) if self.kind == FLOAT else 0 - self
 
     def __invert__(self) -> "Value":
         return self ^ (True if self.kind == BOOL else -1)
@@ -84,38 +82,53 @@ class Value:
             cast = "fptosi" if self.kind == FLOAT else "uitofp" if self.kind == BOOL else "sitofp"
         else:
             cast = "trunc" if kind.width < self.kind.width else "zext" if self.kind == BOOL else "sext"
-        return Value(getattr(builder(), cast)(self.code, shaped(kind, self.width)))
+        return Value(getattr(builder(), cast)(self.code, shaped(kind, self.width)), self.width)
 
     def view(self, kind: ir.Type) -> "Value":
         """Reads the same bits as another kind of number."""
-        return Value(builder().bitcast(self.code, shaped(kind, self.width)))
+        return Value(builder().bitcast(self.code, shaped(kind, self.width)), self.width)
 
     def broadcast(self, width: int) -> "Value":
         if width == self.width:
             return self
         assert not self.width, f"Vectors of {self.width} and {width} lanes do not match."
         single = builder().insert_element(shaped(self.kind, 1)(ir.Undefined), self.code, INT32(0))
-        return Value(single).shuffle([0] * width)
+        return Value(single, 1).shuffle([0] * width)
 
     def shuffle(self, lanes: Sequence[int], other: "Value | None" = None) -> "Value":
         """Picks lanes from this vector followed by `other`."""
-        order = shaped(INT32, len(lanes))(list(lanes))
-        return Value(builder().shuffle_vector(self.code, (self if other is None else other).code, order))
+        spare = power_of_two(self.width) - self.width
+        order = _constants([lane if lane < self.width else lane + spare for lane in lanes])
+        return Value(builder().shuffle_vector(self.code, (self if other is None else other).code, order), len(lanes))
 
     def sum(self) -> "Value":
         if not self.width:
             return self
-        return Value(call(f"llvm.vector.reduce.fadd.{_suffix(self)}", FLOAT, FLOAT(-0.0), self.code, flags=["reassoc"]))
+        terms = where(lanes(self.width, spare=-1) >= 0, self, 0.0).code
+        return Value(call(f"llvm.vector.reduce.fadd.{_suffix(self)}", FLOAT, FLOAT(-0.0), terms, flags=["reassoc"]))
 
     def any(self) -> "Value":
-        return Value(call(f"llvm.vector.reduce.or.{_suffix(self)}", BOOL, self.code)) if self.width else self
+        if not self.width:
+            return self
+        return Value(
+            call(f"llvm.vector.reduce.or.{_suffix(self)}", BOOL, (self & (lanes(self.width, spare=-1) >= 0)).code)
+        )
 
     def all(self) -> "Value":
         return ~(~self).any()
 
 
+def power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
+
+
 def shaped(kind: ir.Type, width: int) -> ir.Type:
-    return ir.VectorType(kind, width) if width else kind
+    """Pads a vector to a power of two, since LLVM breaks any other into scalars wherever it outlives a branch."""
+    return ir.VectorType(kind, power_of_two(width)) if width else kind
+
+
+def _constants(numbers: Sequence[int], spare: int = 0) -> ir.Constant:
+    return shaped(INT32, len(numbers))([*numbers, *[spare] * (power_of_two(len(numbers)) - len(numbers))])
 
 
 def as_value(number: Number, width: int = 0) -> Value:
@@ -132,14 +145,14 @@ def alike(*numbers: Number) -> list[Value]:
     return [value.to(kind).broadcast(width) for value in values]
 
 
-def lanes(width: int) -> Value:
-    """Returns the vector 0, 1, 2 and so on."""
-    return Value(shaped(INT32, width)(list(range(width))))
+def lanes(width: int, spare: int = 0) -> Value:
+    """Returns the vector 0, 1, 2 and so on. Its padding holds `spare`."""
+    return Value(_constants(range(width), spare), width)
 
 
 def where(condition: Value, chosen: Number, other: Number) -> Value:
     chosen, other = alike(as_value(chosen, condition.width), other)
-    return Value(builder().select(condition.code, chosen.code, other.code))
+    return Value(builder().select(condition.code, chosen.code, other.code), chosen.width)
 
 
 def maximum(value: Number, least: Number) -> Value:
@@ -153,7 +166,7 @@ def minimum(value: Number, most: Number) -> Value:
 
 def intrinsic(name: str, value: Value) -> Value:
     """Applies one of LLVM's functions of a float, such as `sqrt`."""
-    return Value(call(f"llvm.{name}.{_suffix(value)}", value.code.type, value.code))
+    return Value(call(f"llvm.{name}.{_suffix(value)}", value.code.type, value.code), value.width)
 
 
 def call(name: str, result: ir.Type, *arguments: ir.Value, flags: Any = ()) -> ir.Value:
@@ -162,4 +175,4 @@ def call(name: str, result: ir.Type, *arguments: ir.Value, flags: Any = ()) -> i
 
 
 def _suffix(value: Value) -> str:
-    return (f"v{value.width}" if value.width else "") + value.kind.intrinsic_name
+    return (f"v{power_of_two(value.width)}" if value.width else "") + value.kind.intrinsic_name
