@@ -17,7 +17,6 @@ from triptych.core import (
 )
 
 BACKENDS = ["auto", "fused", "explicit"]
-from triptych.core.kernels.fused import plain_forms
 
 
 def one_query_at_a_time(query, key, value, key_mask, causal):

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from functools import partial
 from itertools import compress
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -56,7 +57,7 @@ def attend(
     if backend == "explicit":
         return explicit_attention(query, key, value, places(query, key), visibility, scale, dropout)
     if backend == "auto" and _has_faster_kernel(query, visibility, dropout):
-        plain = partial(_plain_output, scale=scale)
+        plain = partial(explicit_in_tiles, scale=scale, dropout=dropout)
         if (output := tiled_attention(query, key, value, visibility, Weighting(scale, dropout), plain)) is not None:
             return output, None
     if backend == "auto" and _is_faster_explicitly(query, key, visibility):
@@ -73,10 +74,6 @@ def dot_product_attention(embeddings: Tensor) -> tuple[Tensor, Tensor]:
     context, weights = attend(x, x, x, scale=1.0, backend="explicit")
     assert weights is not None
     return context[0, 0], weights[0, 0]
-
-
-def _plain_output(query: Tensor, key: Tensor, value: Tensor, visibility: Visibility, scale: float) -> Tensor:
-    return in_tiles(lambda *tile: explicit_attention(*tile, visibility, scale, 0.0)[0], query, key, value, visibility)
 
 
 def _has_faster_kernel(query: Tensor, visibility: Visibility, dropout: float) -> bool:
@@ -138,6 +135,17 @@ def explicit_attention(
     return drop(weights.to(dtype), dropout) @ value, weights
 
 
+def explicit_in_tiles(
+    query: Tensor, key: Tensor, value: Tensor, visibility: Visibility, scale: float, dropout: float, **rules: Any
+) -> Tensor:
+    """Gives the output of `explicit_attention`, which takes the `rules`, without the whole matrix."""
+
+    def attend_tile(query: Tensor, key: Tensor, value: Tensor, where: Places) -> Tensor:
+        return explicit_attention(query, key, value, where, visibility, scale, dropout, **rules)[0]
+
+    return _in_tiles(attend_tile, query, key, value, visibility)
+
+
 def fused_attention(
     query: Tensor, key: Tensor, value: Tensor, visibility: Visibility, scale: float, dropout: float
 ) -> Tensor:
@@ -150,7 +158,7 @@ def fused_attention(
     with without_cudnn() if avoids_cudnn else nullcontext():
         if any(part is not None for part in (visibility.window, visibility.score_bias, visibility.position_bias)):
             attend_tile = partial(_fused_with_mask, visibility=visibility, scale=scale, dropout=dropout)
-            return in_tiles(attend_tile, query, key, value, visibility)
+            return _in_tiles(attend_tile, query, key, value, visibility)
         if visibility.key_mask is None:
             # is_causal aligns to the top left, which is wrong once keys are cached. One new query sees them all.
             if not visibility.causal or query.shape[-2] == 1:
@@ -197,7 +205,7 @@ Tile = tuple[Tensor, Tensor, Tensor, Places]
 """A tile holds some queries, the keys and values that they may see, and the indices of both."""
 
 
-def in_tiles(
+def _in_tiles(
     attend_tile: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor, visibility: Visibility
 ) -> Tensor:
     """Joins the tiles' outputs. Those of a long input are computed again in the backward pass, and keep no scores."""

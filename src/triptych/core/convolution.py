@@ -21,12 +21,13 @@ class ShortConvolution(nn.Module):
 
     def forward(self, x: Tensor, visibility: Visibility, state: State | None = None, *, silu: bool = False) -> Tensor:
         """Maps (batch, tokens, channels) to the same shape. With `silu`, that activation follows in the same pass."""
-        weight, earlier = self.weight, self.size - 1
+        weight: Tensor = self.weight
         if visibility.causal and weight.shape[1] > self.size:
             weight = weight[:, : self.size]
+        earlier, later = self.size - 1, weight.shape[1] - self.size
         x = visibility.without_padding(x)
         if state is None:
-            return convolve(x, weight, self.bias, earlier, weight.shape[1] - self.size, silu)
+            return convolve(x, weight, self.bias, earlier, later, silu)
         joined = torch.cat([state[self] if self in state else x.new_zeros(len(x), earlier, x.shape[2]), x], dim=1)
         state[self] = joined[:, x.shape[1] :].clone()
-        return convolve(joined, weight, self.bias, 0, weight.shape[1] - self.size, silu)
+        return convolve(joined, weight, self.bias, 0, later, silu)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from triptych._support.plugins import instantiate
-from triptych.core.attention import Places, attend, explicit_attention, in_tiles, masked_softmax
+from triptych.core.attention import Places, attend, explicit_in_tiles, masked_softmax
 from triptych.core.config import CoreConfig
 from triptych.core.tiled import Weighting, tiled_attention
 from triptych.core.visibility import Visibility
@@ -51,23 +51,16 @@ class ExplicitAttention(nn.Module):
     def forward(self, query: Tensor, key: Tensor, value: Tensor, visibility: Visibility) -> Tensor:
         scale, dropout = query.shape[-1] ** -0.5, self.dropout * self.training
 
-        plain = partial(self._in_tiles, scale=scale, dropout=dropout)
+        plain = partial(explicit_in_tiles, scale=scale, dropout=dropout, modify=self.modify, weigh=self.weigh)
         if self.has_kernel and self.backend == "auto":
             output = tiled_attention(query, key, value, visibility, self.weighting(scale, dropout), plain)
             if output is not None:
                 return output
         return plain(query, key, value, visibility)
 
-    def _in_tiles(
-        self, query: Tensor, key: Tensor, value: Tensor, visibility: Visibility, scale: float, dropout: float
-    ) -> Tensor:
-        def attend_tile(*tile: Any) -> Tensor:
-            return explicit_attention(*tile, visibility, scale, dropout, modify=self.modify, weigh=self.weigh)[0]
-
-        return in_tiles(attend_tile, query, key, value, visibility)
-
     def weighting(self, scale: float, dropout: float) -> Weighting:
-        return Weighting(scale, dropout, lambda score, *place: self.capped(score), sinks=self.sinks)
+        score_mod = None if self.cap is None else lambda score, *place: self.capped(score)
+        return Weighting(scale, dropout, score_mod, sinks=self.sinks)
 
     def capped(self, scores: Tensor) -> Tensor:
         return scores if self.cap is None else self.cap * (scores / self.cap).tanh()
@@ -100,7 +93,7 @@ class FlexStep(ExplicitAttention):
         def score_mod(score: Tensor, *place: Tensor) -> Tensor:
             return self.score_mod(self.capped(score), *place) if self.score_mod else self.capped(score)
 
-        return Weighting(scale, dropout, score_mod, self.mask_mod, self.sinks)
+        return Weighting(scale, dropout, self.score_mod if self.cap is None else score_mod, self.mask_mod, self.sinks)
 
     def modify(self, scores: Tensor, where: Places) -> Tensor:
         scores = super().modify(scores, where)

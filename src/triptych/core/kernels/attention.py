@@ -233,8 +233,8 @@ def _forward(items: Iterator[Value], sinks: Array | None, *shared: Any, rule: Ru
         factor = where(total.value == 0, 0.0, 1 / total.value)
         copy(output_columns, output_columns, sizes.value, width, factor)
         tiles.store(tiles.output, output_rows, output_columns, sizes.value)
-        for row, norm in enumerate((shift.value, factor)):
-            tiles.norms[tiles.owner][row, tiles.first].store(norm)
+        tiles.norms[tiles.owner][0, tiles.first].store(shift.value)
+        tiles.norms[tiles.owner][1, tiles.first].store(factor)
     if tiles.faults is not None:
         with when(tiles.fault.value):
             tiles.faults.store(1)

@@ -152,7 +152,8 @@ def plain_scan(
 def _in_fp32(form: Callable[..., tuple[Tensor, Tensor]], *inputs: Any) -> tuple[Tensor, Tensor]:
     """Runs a form of the recurrence at full precision, and from an empty memory if none is given."""
     dtype = torch.promote_types(inputs[2].dtype, torch.float32)
-    query, key, value, log_decay, beta, memory = (x if x is None else x.to(dtype) for x in inputs)
+    query, key, value = (x.to(dtype) for x in inputs[:3])
+    log_decay, beta, memory = (x if x is None else x.to(dtype) for x in inputs[3:])
     if memory is None:
         memory = value.new_zeros(*key.shape[:2], key.shape[-1], value.shape[-1])
     with torch.autocast(query.device.type, enabled=False):
@@ -160,7 +161,8 @@ def _in_fp32(form: Callable[..., tuple[Tensor, Tensor]], *inputs: Any) -> tuple[
 
 
 class _Scan(Fused):
-    plain, forward, backward = map(staticmethod, (plain_scan, kernel.forward, kernel.backward))
+    plain = staticmethod(plain_scan)
+    forward, backward = staticmethod(kernel.forward), staticmethod(kernel.backward)
 
     def __call__(self, *arguments: Any) -> tuple[Tensor, Tensor]:
         """Takes the arguments of `plain_scan`, up to `reverse`."""

@@ -31,12 +31,11 @@ class Variable:
 
 def loop(start: Number, stop: Value | int | None = None, step: int = 1) -> Iterator[Value]:
     """Acts as `range` does while the kernel runs. Python goes through the body once, and must not leave it early."""
-    start, stop = (0, start) if stop is None else (start, stop)
-    index = Variable(as_value(start).to(INT64))
+    index, end = Variable(as_value(0 if stop is None else start).to(INT64)), start if stop is None else stop
     test, body, after = (builder().append_basic_block() for _ in range(3))
     builder().branch(test)
     builder().position_at_end(test)
-    builder().cbranch((index.value < stop if step > 0 else index.value > stop).code, body, after)
+    builder().cbranch((index.value < end if step > 0 else index.value > end).code, body, after)
     builder().position_at_end(body)
     yield index.value
     index.value += step
