@@ -15,6 +15,7 @@ from triptych.core import (
     attention,
     dot_product_attention,
 )
+from triptych.core.kernels.fused import plain_forms
 
 BACKENDS = ["auto", "fused", "explicit"]
 

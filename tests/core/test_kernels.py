@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from tests.support.kernels import assert_all_close, assert_matches_plain_form, in_fp64, is_compiled, results
-from triptych.core import CoreConfig, Recurrence, Stack, Visibility
+from triptych.core import CoreConfig, Recurrence, Stack, Visibility, attend
 from triptych.core.kernels.convolution import convolve
 from triptych.core.kernels.fused import plain_forms
 from triptych.core.kernels.linear import compiled_linear
@@ -116,6 +116,27 @@ def test_a_rotation_matches_its_formula():
 def test_a_linear_layer_matches_torchs(rows, inputs, outputs):
     arguments = [torch.randn(1, rows, inputs), torch.randn(outputs, inputs), torch.randn(outputs)]
     assert_matches_plain_form(compiled_linear, arguments)
+
+
+@pytest.mark.parametrize(
+    "layout", [lambda x: x.mT.contiguous().mT, lambda x: x[..., :1].expand_as(x), lambda x: x[:1, :, :1].expand_as(x)]
+)
+def test_inputs_and_gradients_may_lie_in_memory_in_any_way(layout):
+    cos, sin = torch.randn(2, 20, 20)
+    operations = [
+        Activation("swiglu"),
+        lambda x: normalise(x, cos[0].to(x.dtype), None, x, Form(1e-6)),
+        lambda x: rotate(x, cos, sin),
+        lambda x: convolve(x[0], cos[:, :4].to(x.dtype), None, 3, 0, True)[None],
+        lambda x: scan(x, x, x, None, None, None, None, -1.0, False)[0],
+        lambda x: attend(x / 3, x, x)[0],
+    ]
+    for operation in operations:
+        x, found = torch.randn(2, 3, 20, 20), []
+        for dtype in torch.float32, torch.float64:
+            y = operation(leaf := layout(x.to(dtype)).requires_grad_())
+            found.append([y, *torch.autograd.grad(y, leaf, layout(y.detach()))])
+        assert_all_close(*found, 1e-4)
 
 
 @pytest.mark.parametrize("width", [4, 40])

@@ -13,7 +13,7 @@ from triptych.core.kernels.compiler.functions import sigmoid, sqrt
 from triptych.core.kernels.compiler.kernel import Kernel
 from triptych.core.kernels.compiler.values import Value
 from triptych.core.kernels.fused import Fused, suits_kernel
-from triptych.core.kernels.rows import rows, shared_out
+from triptych.core.kernels.rows import rows, rows_like, shared_out
 
 
 class Form(NamedTuple):
@@ -53,7 +53,7 @@ class _Normalise(Fused):
     def forward(
         self, x: Tensor, weight: Tensor | None, bias: Tensor | None, gate: Tensor | None, form: Form
     ) -> tuple[Tensor, tuple[()]]:
-        output = torch.empty_like(x, dtype=form.dtype)
+        output = rows_like(x, dtype=form.dtype)
         _forward(*shared_out(x), weight, bias, x, gate, output, form=form, width=x.shape[-1])
         return output, ()
 
@@ -61,7 +61,7 @@ class _Normalise(Fused):
         self, gradient: Tensor, x: Tensor, weight: Tensor | None, bias: Tensor | None, gate: Tensor | None, form: Form
     ) -> tuple[Tensor | None, ...]:
         work, width = shared_out(x), x.shape[-1]
-        d_x, d_gate = torch.empty_like(x), None if gate is None else torch.empty_like(gate)
+        d_x, d_gate = rows_like(x), None if gate is None else rows_like(gate)
         shares = None if weight is None else torch.zeros(work[0], 1 + (bias is not None), width, dtype=torch.float32)
         _backward(*work, weight, bias, shares, x, gate, gradient, d_x, d_gate, form=form, width=width)
         d_weight, d_bias, *_ = *(() if shares is None else shares.sum(0).unbind()), None, None

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from triptych.core.kernels.compiler.arrays import Array
@@ -14,7 +13,7 @@ from triptych.core.kernels.compiler.values import Value
 from triptych.core.kernels.evaluation import Evaluation
 from triptych.core.kernels.formula import Step, Trace
 from triptych.core.kernels.fused import Fused, suits_kernel
-from triptych.core.kernels.rows import rows, shared_out
+from triptych.core.kernels.rows import rows, rows_like, shared_out
 
 
 class Pointwise(Fused):
@@ -38,13 +37,13 @@ class Pointwise(Fused):
 
     def forward(self, x: Tensor) -> tuple[Tensor, tuple[()]]:
         width, (formula, numbers) = x.shape[-1] // self.parts, self.recorded
-        output = torch.empty_like(x if self.parts == 1 else x[..., :width])
+        output = rows_like(x if self.parts == 1 else x[..., :width])
         _apply(*shared_out(x), x, None, output, *numbers, formula=formula, parts=self.parts, width=width)
         return output, ()
 
     def backward(self, gradient: Tensor, x: Tensor) -> tuple[Tensor]:
         width, (formula, numbers) = x.shape[-1] // self.parts, self.recorded
-        found = torch.empty_like(x)
+        found = rows_like(x)
         _apply(*shared_out(x), x, gradient, found, *numbers, formula=formula, parts=self.parts, width=width)
         return (found,)
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-import torch
 from torch import Tensor
 
 from triptych.core.kernels.compiler.arrays import Array
@@ -10,7 +9,7 @@ from triptych.core.kernels.compiler.control import blocks
 from triptych.core.kernels.compiler.kernel import Kernel
 from triptych.core.kernels.compiler.values import Value
 from triptych.core.kernels.fused import Fused, suits_kernel
-from triptych.core.kernels.rows import rows, shared_out
+from triptych.core.kernels.rows import rows, rows_like, shared_out
 
 
 class _Rotate(Fused):
@@ -25,7 +24,7 @@ class _Rotate(Fused):
         return x * cos.to(x.dtype) + x.roll(x.shape[-1] // 2, -1) * sin.to(x.dtype)
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, direction: float = 1.0) -> tuple[Tensor, tuple[()]]:
-        output, tables = torch.empty_like(x), (table.expand(x.shape[0], -1, -1) for table in (cos, sin))
+        output, tables = rows_like(x), (table.expand(x.shape[0], -1, -1) for table in (cos, sin))
         _rotate(*shared_out(x), direction, x, *tables, output, half=x.shape[-1] // 2)
         return output, ()
 

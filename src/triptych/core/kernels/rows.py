@@ -32,3 +32,9 @@ def heads_side_by_side(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """Allocates (batch, heads, tokens, width) so that joining the heads copies nothing."""
     _, heads, length, width = shape
     return torch.empty_strided(shape, (length * heads * width, width, heads * width, 1), dtype=dtype)
+
+
+def rows_like(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """Allocates a result in the layout of `x`, unless that scatters a row. A kernel would write to a copy of that."""
+    result = torch.empty_like(x, dtype=dtype)
+    return result if result.stride(-1) == 1 else result.new_empty(x.shape)
