@@ -23,13 +23,13 @@ class _Rotate(Fused):
     def plain(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         return x * cos.to(x.dtype) + x.roll(x.shape[-1] // 2, -1) * sin.to(x.dtype)
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, direction: float = 1.0) -> tuple[Tensor, tuple[()]]:
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, back: bool = False) -> tuple[Tensor, tuple[()]]:
         output, tables = rows_like(x), (table.expand(x.shape[0], -1, -1) for table in (cos, sin))
-        _rotate(*shared_out(x), direction, x, *tables, output, half=x.shape[-1] // 2)
+        _rotate(*shared_out(x), x, *tables, output, half=x.shape[-1] // 2, back=back)
         return output, ()
 
     def backward(self, gradient: Tensor, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor]:
-        return (self.forward(gradient, cos, sin, -1.0)[0],)
+        return (self.forward(gradient, cos, sin, back=True)[0],)
 
 
 rotate = _Rotate()
@@ -37,11 +37,11 @@ rotate = _Rotate()
 
 @Kernel
 def _rotate(
-    items: Iterator[Value], batch: Value, heads: Value, length: Value, direction: Value, *arrays: Array, half: int
+    items: Iterator[Value], batch: Value, heads: Value, length: Value, *arrays: Array, half: int, back: bool
 ) -> None:
     for item in items:
         for x, cos, sin, output in rows(item, batch, heads, length, *arrays):
             for start, size in blocks(half):
                 for own, other in (start, start + half), (start + half, start):
-                    turned = x[other].load(size) * sin[own].load(size) * direction
+                    turned = x[other].load(size) * sin[other if back else own].load(size)
                     output[own].store(x[own].load(size) * cos[own].load(size) + turned)
