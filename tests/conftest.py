@@ -1,4 +1,5 @@
 import json
+import logging
 import os
 import sys
 import tempfile
@@ -40,6 +41,18 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def as_on_a_gpu(monkeypatch, caplog):
+    """Opens the gate to CPU tensors, and gives a function that lists what has been said since."""
+    from triptych.core.kernels.cuda import gate
+
+    monkeypatch.setattr(gate, "is_on_gpu", lambda x: True)
+    caplog.set_level(logging.INFO, "triptych")
+    gate.reset()
+    yield lambda: [record.getMessage() for record in caplog.records if record.name.startswith("triptych")]
+    gate.reset()
 
 
 @pytest.fixture(scope="session")

@@ -9,10 +9,11 @@ import pytest
 import torch
 
 from benchmarks.gpu import __main__ as command
-from benchmarks.gpu import core, report
+from benchmarks.gpu import core, fast_kernels, layers, report
 from benchmarks.gpu.parts import PARTS, Failed, Setup, within
-from benchmarks.gpu.worker import Worker
+from benchmarks.gpu.worker import Worker, checks_of
 from tests.support.commands import ROOT
+from tests.support.no_gpu import import_library, naive_kernels, printed_by, training_flex_attention, wrong_gradient
 from triptych.core import attention
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="the check uses process groups")
@@ -63,6 +64,39 @@ def test_the_check_goes_on_after_a_failure_or_a_crash_and_stops_what_hangs(monke
     assert "Traceback" in (tmp_path / "log").read_text()
 
 
+def test_a_kernel_that_passes_a_runs_check_and_goes_wrong_later_is_caught(as_on_a_gpu, monkeypatch, tmp_path):
+    def faulty(q, *others, **named):
+        return right(wrong_gradient(q) if len(q) in batches else q, *others, **named)
+
+    right, batches = naive_kernels()["chunk_gla"], []
+    monkeypatch.setattr(import_library(), "chunk_gla", faulty)
+    check = fast_kernels.recurrences(Setup("cpu", tmp_path), "gla")["bf16, widths 32 and 32"]
+    assert "chunk_gla" in check()
+    for batch, reason in [(3, "^the gradient of the queries is off by 2.0e-01"), (2, "^a run would use the plain")]:
+        batches.append(batch)
+        with pytest.raises(Failed, match=reason):
+            check()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("part", [part for part in PARTS if part.startswith(("recurrence/", "flex/"))])
+def test_the_parts_for_kernels_pass_on_the_libraries_reference_forms(as_on_a_gpu, monkeypatch, tmp_path, part):
+    for name, naive in naive_kernels().items():
+        monkeypatch.setattr(import_library(), name, naive)
+    with training_flex_attention():
+        for check in checks_of(Setup("cpu", tmp_path), part, PARTS[part]).values():
+            check()
+
+
+@pytest.mark.slow
+def test_a_class_that_refuses_the_cpu_is_checked_on_the_other_device():
+    found = printed_by("gpu_only")
+    assert (found["RunningMean"], found["Step"]) == (None, None)
+    assert found["Leaking"].startswith("Leaking breaks:\n- causality: ")
+    assert found["Forgetful"].startswith("Forgetful breaks:\n- cached decoding: ")
+    assert "takes no CPU tensor" in found["cpu"]
+
+
 def run(*arguments):
     start = [sys.executable, "-m", "benchmarks.gpu"]
     return subprocess.run([*start, *arguments], cwd=ROOT, capture_output=True, text=True, check=False)
@@ -84,6 +118,7 @@ def test_a_rehearsal_on_the_cpu_passes_every_kind_of_part(tmp_path):
     assert done.returncode == 0, done.stderr
     records = report.read_records(tmp_path)
     assert list(records) == parts
-    checks = [(name, check["status"]) for record in records.values() for name, check in record["checks"].items()]
-    assert [name for name, status in checks if status != "passed"] == ["tf32", "16-mixed", "16-true"]
+    parts = [part for part in parts if not part.startswith(("recurrence/", "flex/"))]  # A CPU skips these whole.
+    skipped = [name for part in parts for name, check in records[part]["checks"].items() if check["status"] != "passed"]
+    assert skipped == ["against the plain form"] * len(layers.SETTINGS) + ["tf32", "16-mixed", "16-true"]
     assert "says nothing of a GPU" in (tmp_path / "report.md").read_text(encoding="utf-8")

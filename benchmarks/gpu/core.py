@@ -11,6 +11,7 @@ from torch import Tensor
 from benchmarks.gpu.parts import Checks, Failed, Setup, within
 from triptych._support.hardware import tf32
 from triptych.core import CoreConfig, KeyValueCache, Stack, Visibility
+from triptych.core.kernels.cuda.gate import plain_forms
 from triptych.core.mixers import MIXERS
 
 VARIANTS: dict[str, dict[str, Any]] = {
@@ -107,7 +108,8 @@ def _results(stack: Stack, layout: str, inputs: list[Tensor], device: str, preci
     if layout == "padded":  # No loss reads the outputs at padding.
         direction = context[0].without_padding(direction)
     autocast = partial(torch.autocast, device, _AUTOCAST.get(precision), enabled=precision in _AUTOCAST)
-    with tf32(precision == "tf32"):
+    # Compiling Triton's kernels for each case would be slow. They have parts of their own.
+    with tf32(precision == "tf32"), plain_forms():
         with autocast():
             results = {"output": stack(x.requires_grad_(), *context)}
         results["output"].backward(direction.to(results["output"].dtype))

@@ -6,10 +6,16 @@ from pathlib import Path
 from typing import TypeVar
 
 PRESETS = ("translation", "vit", "documents", "language-model")
+_RECURRENCES = ("linear", "decay", "gla", "delta", "gated-delta", "kda")
+_LAYERS = ("linear", "gla", "mamba2", "delta", "gated_delta", "forgetting", "alibi", "window")
 
 PARTS = {
     "core": ".core.checks",
     "kernels": ".kernels.checks",
+    **{f"recurrence/{name}": ".fast_kernels.recurrences" for name in _RECURRENCES},
+    **{f"flex/{name}": ".fast_kernels.flex_attention" for name in ("functions", "window", "image", "cached")},
+    **{f"layers/{name}": ".layers.checks" for name in _LAYERS},
+    "own-mixer": ".own_mixer.checks",
     **{f"quick-start/{preset}": ".quick_starts.checks" for preset in (*PRESETS, "joint")},
     **{f"precision/{preset}": ".training.precisions" for preset in PRESETS},
     **{f"compile/{preset}": ".training.compiling" for preset in PRESETS},

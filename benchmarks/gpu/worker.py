@@ -3,6 +3,7 @@
 import functools
 import gc
 import importlib
+import importlib.metadata
 import os
 import signal
 import subprocess
@@ -86,6 +87,9 @@ def describe_machine(setup: Setup) -> str:
     if (fault := why_gpu_is_unusable()) or not torch.cuda.is_available():
         raise Failed(fault or "torch finds no GPU. To rehearse the checks without one, add --device cpu.")
     cards = ", ".join(torch.cuda.get_device_name(number) for number in range(torch.cuda.device_count()))
+    for package in ("triton", "fla-core"):
+        with suppress(importlib.metadata.PackageNotFoundError):
+            versions = f"{package} {importlib.metadata.version(package)}, {versions}"
     return f"On {cards}, with CUDA {torch.version.cuda} and cuDNN {torch.backends.cudnn.version()}; {versions}"
 
 

@@ -9,7 +9,7 @@ from torch.nn.attention.flex_attention import create_mask
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from tests.support.no_gpu import as_on_a_gpu, training_flex_attention, wrong_gradient  # noqa: F401
+from tests.support.no_gpu import printed_by, training_flex_attention, wrong_gradient
 from triptych.core import CoreConfig, FlexStep, Visibility
 from triptych.core.kernels.cuda import flex, gate
 from triptych.core.kernels.cuda.mods import Mods, fold
@@ -19,7 +19,7 @@ CORE = CoreConfig(width=32, heads=2, backend="explicit")
 
 
 @pytest.fixture
-def said(as_on_a_gpu):  # noqa: F811
+def said(as_on_a_gpu):
     with training_flex_attention():
         yield as_on_a_gpu
 
@@ -160,6 +160,14 @@ def test_a_graph_that_cannot_be_compiled_later_leaves_the_run_going(said):
     with torch.compiler.set_stance(force_backend=refusing):
         assert attend([x[:1] for x in drawn()], Visibility(window=3)) is None
     assert "This shape has no kernel" in said()[0]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not torch.__version__.startswith("2.14."), reason="it changes the inside of this series' compiler")
+def test_inductors_gpu_kernels_pass_the_check_under_tritons_interpreter():
+    pytest.importorskip("triton")
+    ((_, is_trusted, evidence),) = printed_by("interpreted_flex")
+    assert is_trusted, evidence
 
 
 def test_what_needs_no_kernel_or_has_none_is_left_to_the_plain_form(said):

@@ -1,18 +1,12 @@
 """The calls into flash-linear-attention. Its naive forms stand in for its kernels, and `stepwise` is the oracle."""
 
-import json
-import os
-import subprocess
-import sys
-
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from tests.support.commands import HUNG, ROOT
-from tests.support.no_gpu import as_on_a_gpu, import_library, naive_kernels, wrong_gradient  # noqa: F401
+from tests.support.no_gpu import import_library, naive_kernels, printed_by, wrong_gradient
 from triptych._support.hardware import tf32
 from triptych.core.kernels.cuda import gate, recurrence
 from triptych.core.mixers.recurrence import chunked, stepwise
@@ -29,7 +23,7 @@ KERNELS = {
 
 
 @pytest.fixture
-def said(as_on_a_gpu, monkeypatch):  # noqa: F811
+def said(as_on_a_gpu, monkeypatch):
     for name, naive in naive_kernels().items():
         monkeypatch.setattr(import_library(), name, naive)
     return as_on_a_gpu
@@ -162,7 +156,7 @@ def test_what_the_kernels_cannot_take_is_left_to_the_plain_form(said, monkeypatc
     assert scan(*drawn()) is None
     monkeypatch.setattr(recurrence, "IS_INSTALLED", False)
     assert [scan(*drawn()), scan(*drawn())] == [None, None]
-    for note, reason in zip(said(), ["widths 8 and 24", "65,535", "deterministic", "triptych[fla]"], strict=True):
+    for note, reason in zip(said(), ["widths 8 and 24", "65,535", "deterministic", ".[fla]"], strict=True):
         assert reason in note
     assert not gate.verdicts
 
@@ -184,9 +178,5 @@ def test_a_compiled_model_calls_the_kernel_between_its_graphs(said):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_the_real_kernels_pass_the_check_under_tritons_interpreter(dtype):
     import_library()
-    environment = os.environ | {"TRITON_INTERPRET": "1", "FLA_CACHE_RESULTS": "0", "PYTHONPATH": str(ROOT / "src")}
-    command = [sys.executable, "-m", "tests.support.interpreter", dtype]
-    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=HUNG, check=False)
-    assert done.returncode == 0, done.stderr
-    verdicts = json.loads(done.stdout)
+    verdicts = printed_by("interpreted_fla", dtype)
     assert [is_trusted for _, is_trusted, _ in verdicts] == [True] * len(KERNELS), verdicts

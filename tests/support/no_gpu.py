@@ -1,24 +1,17 @@
 """Stand-ins that let the code for GPU kernels run on a CPU."""
 
 import inspect
-import logging
+import json
+import os
+import subprocess
+import sys
 import warnings
 from contextlib import contextmanager
 
 import pytest
 import torch
 
-from triptych.core.kernels.cuda import gate
-
-
-@pytest.fixture
-def as_on_a_gpu(monkeypatch, caplog):
-    """Opens the gate to CPU tensors, and gives a function that lists what has been said since."""
-    monkeypatch.setattr(gate, "is_on_gpu", lambda x: True)
-    caplog.set_level(logging.INFO, "triptych")
-    gate.reset()
-    yield lambda: [record.getMessage() for record in caplog.records if record.name.startswith("triptych")]
-    gate.reset()
+from tests.support.commands import HUNG, ROOT
 
 
 def import_library():
@@ -79,6 +72,15 @@ def training_flex_attention():
     with pytest.MonkeyPatch.context() as patch, torch.compiler.set_stance(force_backend="aot_eager"):
         patch.setattr(flex_attention, "_validate_device", lambda *tensors: None)
         yield
+
+
+def printed_by(module, *arguments):
+    """Runs a module in a process of its own, since it changes torch or Triton for good, and reads its JSON."""
+    environment = os.environ | {"TRITON_INTERPRET": "1", "FLA_CACHE_RESULTS": "0", "PYTHONPATH": str(ROOT / "src")}
+    command = [sys.executable, "-m", f"tests.support.{module}", *arguments]
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=HUNG, check=False)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
 
 
 def wrong_gradient(x, factor=1.2):

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from triptych._support.plugins import Plugin
@@ -25,20 +26,25 @@ def check_attention(
     kinds: Sequence[Kind] = EVERYWHERE,
     tolerance: float = 1e-4,
     length: int = LENGTHS[-1],
+    device: torch.device | str | None = None,
 ) -> None:
     """Raises an AssertionError that names each invariant which a step, mixer, score_mod or mask_mod breaks.
 
     It may also be given as "FILE.py:Name", or as a built-in mixer's name. `kinds` leaves out the checks for places
     where it is not used. A step's window and biases are checked if `core` has them, and a mixer's if it
-    honours them. `length` is the longest input.
+    honours them. `length` is the longest input. The checks run on `device`, or else on the CPU unless the class needs
+    a GPU.
     """
     kinds = [kinds] if isinstance(kinds, str) else kinds  # type: ignore[list-item]
     require(kinds and set(kinds) <= set(EVERYWHERE), f"kinds takes some of {listing(EVERYWHERE)}, not {kinds}.")
     require(length >= 2, f"length must be at least 2, not {length}.")
     found = MIXERS.get(attention) or Plugin(source=attention).find() if isinstance(attention, str) else attention
     core = core or CoreConfig(width=32, heads=4)
+    place = None if device is None else torch.device(device)
     try:
-        failures = broken_invariants(found, args or {}, core, kinds, tolerance, length=length, every_option=True)
+        failures = broken_invariants(
+            found, args or {}, core, kinds, tolerance, length=length, every_option=True, device=place
+        )
     except InputError as error:
         raise AssertionError(str(error)) from error
     if failures:

@@ -31,12 +31,15 @@ from triptych.testing.invariants import (
     reach,
 )
 from triptych.testing.layers import Layer, MixerLayer, StepLayer
-from triptych.testing.leaks import CAUSAL, SHORT, mode_of, own_randomness, unrounded
+from triptych.testing.leaks import CAUSAL, SHORT, mode_of, own_randomness, seed_all, unrounded
 
 LENGTHS = (SHORT, 32, 67, 263, 521)
 """The checks run at these lengths. One fills the usual chunks exactly, and the longer ones end in a partial chunk."""
 _MOST_SCORES = 2**25
 """A class may build one example's whole attention matrices, so the checks stay short enough for this many scores."""
+_CPU = torch.device("cpu")
+_GPU_ROUNDING = 2e-2
+"""A GPU kernel may round to bf16 inside, and differently for each shape. A leak is sought within one shape."""
 _TURNED_ON = {"rotary": "rotary", "position_bias": "alibi", "key_value_heads": 1, "attention_dropout": 0.5}
 _TURNED_ON |= {"qk_norm": True, "gated_output": True, "attention_sinks": True, "score_cap": 0.5}
 
@@ -50,21 +53,24 @@ def broken_invariants(
     *,
     length: int,
     every_option: bool = False,
+    device: torch.device | None = None,
 ) -> list[Violation]:
     """Lists the invariants that a user's class or function breaks. A wrong return type or shape is an InputError.
 
     With `every_option`, a mixer is checked under each option that it honours, though `core` has it off.
+    Without a `device`, the checks run on the CPU, unless the class needs a GPU.
     """
     windows = [window for window in entries(core.window) if window]
     core = replace(core, window=min(windows, default=None))
-    with own_randomness(), unrounded(torch.device("cpu")):
-        if isinstance(found, type) and issubclass(found, Mixer):
+    device = device or _where_it_runs(found, args, core, kinds)
+    with own_randomness(device), unrounded(device):
+        if _is_mixer(found):
             options = [
                 name for name in OPTIONS if name in found.honours and (every_option or OPTIONS[name].is_on(core))
             ]
-            return _check_mixer(found, args, without_declined(found, core), kinds, options, tolerance, length)
+            return _check_mixer(found, args, without_declined(found, core), kinds, options, tolerance, length, device)
         kinds = set(kinds) - {"cross"} if is_flex(found) else kinds
-        step = StepLayer(own_step(found, core, args), core, kinds, tolerance)
+        step = StepLayer(own_step(found, core, args), core, kinds, tolerance, device)
         has_window = core.window is not None and set(kinds) != {"cross"}
         checks = {invariant: check for invariant, check in STEP_CHECKS.items() if has_window or invariant != WINDOWED}
         failures = _failures(step, checks, length)
@@ -73,11 +79,34 @@ def broken_invariants(
     return list(failures.values())
 
 
+def _is_mixer(found: Any) -> bool:
+    return isinstance(found, type) and issubclass(found, Mixer)
+
+
+def _where_it_runs(found: Any, args: dict[str, Any], core: CoreConfig, kinds: Collection[str]) -> torch.device:
+    """Prefers the CPU, whose rounding allows finer checks. A class that raises there gets the GPU, if there is one."""
+    gpu = torch.accelerator.current_accelerator(check_available=True)
+    if gpu is None:
+        return _CPU
+    layer: Layer
+    try:
+        with own_randomness(), unrounded(_CPU):
+            if _is_mixer(found):
+                kind, own = next(kind for kind in found.kinds if kind in kinds), without_declined(found, core)
+                layer = MixerLayer(instantiate(found, (own, kind, 0), args), own, [kind], 0, _CPU)
+            else:
+                layer = StepLayer(own_step(found, core, args), core, kinds, 0, _CPU)
+            layer(*layer.inputs(1, SHORT), Visibility(causal="decoder" in layer.kinds))
+    except Exception:
+        return gpu
+    return _CPU
+
+
 def _ignored_biases(step: StepLayer, core: CoreConfig, plain: Visibility) -> list[Violation]:
     """Tries each kind of bias that `core` would hand to the step."""
     biased = {}
     if OPTIONS["position_bias"].is_on(core):
-        biased["position bias"] = replace(plain, position_bias=Alibi(core))
+        biased["position bias"] = replace(plain, position_bias=Alibi(core).to(step.device))
     if any(find_mixer(entry).adds_score_bias for entry in core.mixers):
         biased["score bias"] = replace(plain, score_bias=_by_distance)
     inputs = step.inputs(1, SHORT)
@@ -100,11 +129,12 @@ def _check_mixer(
     options: Collection[str],
     tolerance: float,
     length: int,
+    device: torch.device,
 ) -> list[Violation]:
     def layer(kind: str, **changes: Any) -> MixerLayer:
-        torch.default_generator.manual_seed(0)
+        seed_all(0, device)
         own = replace(core, **changes)
-        return MixerLayer(instantiate(mixer, (own, kind, 0), args), own, [kind], tolerance)
+        return MixerLayer(instantiate(mixer, (own, kind, 0), args), own, [kind], tolerance, device)
 
     used = [kind for kind in mixer.kinds if kind in kinds]
     require(used, f"{mixer.__name__} is for {listing(mixer.kinds)} only, so there is nothing to check.")
@@ -152,8 +182,9 @@ def _failures(step: Layer, checks: Checks, length: int) -> dict[Invariant, Viola
 
 
 def _violation(invariant: Invariant, check: Check, step: Layer, inputs: Sequence[Tensor]) -> Violation | None:
+    tolerance = step.tolerance if step.device.type == "cpu" else max(step.tolerance, _GPU_ROUNDING)
     try:
-        evidence = _evidence(check(step, *inputs), step.tolerance)
+        evidence = _evidence(check(step, *inputs), tolerance)
     except InputError:
         raise
     except Exception as error:
@@ -169,7 +200,7 @@ def _evidence(result: Pairs | str | None, tolerance: float) -> str | None:
         return result
     # Large outputs round coarsely, so a gap counts relative to them.
     gaps = [((found - wanted).abs().max() / wanted.abs().max().clamp(min=1)).detach() for found, wanted in result]
-    gap = torch.stack([torch.zeros(()), *gaps]).max()
+    gap = torch.stack([torch.zeros(()), *(gap.cpu() for gap in gaps)]).max()
     if gap.isnan():
         return "the output is NaN"
     return f"by up to {gap:.2g}" if gap > tolerance else None

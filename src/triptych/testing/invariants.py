@@ -47,7 +47,8 @@ def _split_point(x: Tensor) -> int:
 
 
 def _real_tokens(key: Tensor) -> Tensor:
-    return torch.arange(key.shape[2]) < torch.tensor([_split_point(key), key.shape[2], 1])[: len(key), None]
+    lengths = torch.tensor([_split_point(key), key.shape[2], 1])[: len(key), None]
+    return (torch.arange(key.shape[2]) < lengths).to(key.device)
 
 
 # Random draws depend on the shape. So a random step is only compared with itself on other inputs of the same shape.
@@ -119,7 +120,8 @@ def _row_selection(step: MixerLayer, x: Tensor) -> Pairs:
     if step.module.training or len(x) < 3 or step.randomness(x, CAUSAL)[0]:
         return
     cut = _split_point(x)
-    for rows in map(torch.tensor, ([2, 0, 1], [2], [1, 1, 0, 2, 2])):
+    for chosen in ([2, 0, 1], [2], [1, 1, 0, 2, 2]):
+        rows = torch.tensor(chosen).to(x.device)
 
         def resumed(x: Tensor, rows: Tensor = rows) -> Tensor:
             step.in_pieces(x, ends=[cut], cache=(cache := KeyValueCache()))

@@ -18,13 +18,19 @@ from triptych.testing.leaks import CAUSAL, Subject
 class Layer(Subject):
     """Wraps the step or mixer under test. Its inputs are (batch, heads, tokens, width) tensors."""
 
-    def __init__(self, module: nn.Module, core: CoreConfig, kinds: Collection[str], tolerance: float) -> None:
+    def __init__(
+        self, module: nn.Module, core: CoreConfig, kinds: Collection[str], tolerance: float, device: torch.device
+    ) -> None:
         super().__init__(module)
-        self.core, self.kinds, self.tolerance = core, kinds, tolerance
+        self.core, self.kinds, self.tolerance, self.device = core, kinds, tolerance, device
         with torch.no_grad():
             for parameter in filter(lambda parameter: parameter.requires_grad, module.parameters()):
                 # A part that starts at zero would hide its faults.
                 parameter.add_(self.noise(parameter) * torch.randn_like(parameter))
+        module.to(device)
+
+    def draw(self, *shape: int) -> Tensor:
+        return super().draw(*shape).to(self.device)
 
     def noise(self, parameter: Tensor) -> float:
         return 0.3
@@ -64,7 +70,7 @@ class Layer(Subject):
                 torch.set_default_dtype(torch.bfloat16)
                 for tensor, data in saved:
                     tensor.data = data.bfloat16()
-            with torch.autocast("cpu", torch.bfloat16, enabled=mixed):
+            with torch.autocast(self.device.type, torch.bfloat16, enabled=mixed):
                 yield
         finally:
             torch.set_default_dtype(default)

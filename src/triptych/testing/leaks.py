@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from triptych._support.hardware import tf32
 from triptych.core import KeyValueCache, Stack, Visibility
+from triptych.core.kernels.cuda.gate import plain_forms
 from triptych.core.stack import Branch
 
 SHORT = 12
@@ -104,11 +105,11 @@ def batch_leak(
 
 @contextmanager
 def unrounded(device: torch.device) -> Iterator[None]:
-    """Turns off TF32, a CPU's bf16 products and the caller's autocast.
+    """Turns off TF32, a CPU's bf16 products, the caller's autocast, and the GPU kernels that have their own check.
 
     A chunked recurrence scales early tokens by later ones and back, so coarse rounding would pass for a leak.
     """
-    with tf32(False), torch.autocast(device.type, enabled=False):
+    with tf32(False), torch.autocast(device.type, enabled=False), plain_forms():
         yield
 
 
@@ -143,7 +144,7 @@ class Subject:
         for part, _, buffers in attributes:
             for name, buffer in buffers.items():
                 setattr(part, name, buffer.clone())
-        _seed(seed, inputs[0].device)
+        seed_all(seed, inputs[0].device)
         try:
             with torch.set_grad_enabled(training := self.module.training):
                 leaves = (
@@ -206,7 +207,7 @@ def mode_of(module: nn.Module) -> str:
     return "in training mode" if module.training else "in evaluation mode"
 
 
-def _seed(seed: int, device: torch.device) -> None:
+def seed_all(seed: int, device: torch.device) -> None:
     random.seed(seed)
     np.random.seed(seed)
     torch.default_generator.manual_seed(seed)
@@ -219,7 +220,7 @@ def own_randomness(device: torch.device | None = None) -> Iterator[None]:
     device = device or torch.device("cpu")
     python, numpy = random.getstate(), np.random.get_state()
     with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
-        _seed(0, device)
+        seed_all(0, device)
         try:
             yield
         finally:

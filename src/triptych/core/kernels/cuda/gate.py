@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
-from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -45,7 +44,7 @@ class Verdict(NamedTuple):
 verdicts: dict[Kernel, Verdict] = {}
 """Holds what this process has found out about each kernel that it was asked for."""
 _said: set[str] = set()
-_is_switched_off = ContextVar("is_switched_off", default=False)
+_wishes_for_plain_forms: list[None] = []
 
 
 def is_on_gpu(x: Tensor) -> bool:
@@ -61,12 +60,15 @@ def reset() -> None:
 
 @contextmanager
 def plain_forms() -> Iterator[None]:
-    """Keeps the forward passes within the block off the GPU kernels."""
-    token = _is_switched_off.set(True)
+    """Keeps the process off the GPU kernels within the block.
+
+    That includes other threads, since on a GPU checkpointing repeats a pass in the thread of the backward pass.
+    """
+    _wishes_for_plain_forms.append(None)
     try:
         yield
     finally:
-        _is_switched_off.reset(token)
+        _wishes_for_plain_forms.pop()
 
 
 def outside_graphs(function: Callable[..., Result], *arguments: Any) -> Result | None:
@@ -79,7 +81,7 @@ def outside_graphs(function: Callable[..., Result], *arguments: Any) -> Result |
 
 
 def _if_allowed(function: Callable[..., Result], *arguments: Any) -> Result | None:
-    if _is_switched_off.get():
+    if _wishes_for_plain_forms:
         return None
     if torch.are_deterministic_algorithms_enabled():
         # Triton picks its block sizes by timing them, and FlexAttention adds some gradients in any order.
@@ -108,7 +110,7 @@ def is_trusted(kernel: Kernel, run_both: Callable[[], tuple[Results, Results]]) 
     if kernel not in verdicts:
         try:
             with _apart_from_the_run(kernel.device):
-                name, error = _largest_error(*run_both())
+                name, error = largest_error(*run_both())
         except (InputError, torch.OutOfMemoryError):
             raise  # Neither is the kernel's fault, and a verdict must not depend on the free memory.
         except Exception as failure:
@@ -158,7 +160,8 @@ def _apart_from_the_run(device: torch.device) -> Iterator[None]:
         yield
 
 
-def _largest_error(found: Results, expected: Results) -> tuple[str, float]:
+def largest_error(found: Results, expected: Results) -> tuple[str, float]:
+    """Names the result with the largest relative error, and gives that error. NaN counts as infinite."""
     sizes = {name: tensor.detach().double().norm() for name, tensor in expected.items()}
     typical, errors = torch.stack(list(sizes.values())).median(), {}
     for name, size in sizes.items():

@@ -20,7 +20,10 @@ class Mods(NamedTuple):
 
 
 def can_fold(visibility: Visibility) -> bool:
-    """A score bias must offer `at(batch, head, query, key)`, which gives one entry, since a kernel builds no matrix."""
+    """A score bias must offer `at(batch, head, query, key)`, which gives one entry, since a kernel builds no matrix.
+
+    torch refuses an `at` that indexes one tensor twice, if that tensor needs a gradient. Give each use its own clone.
+    """
     return visibility.score_bias is None or hasattr(visibility.score_bias, "at")
 
 

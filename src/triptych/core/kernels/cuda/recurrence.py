@@ -17,6 +17,7 @@ Scan = Callable[[Tensor, Tensor, Tensor, Tensor | None, Tensor | None, Tensor], 
 
 IS_INSTALLED = importlib.util.find_spec("fla") is not None
 
+_MISSING = "The recurrence's GPU kernels need the fla extra: in Triptych's folder, run pip install -e '.[fla]'."
 _FEW_TOKENS = 32
 """Up to here the plain form is a single chunk, and the library would compile other kernels than the checked ones."""
 _WIDTHS = range(16, 257, 8)
@@ -43,7 +44,7 @@ def scan(
         return None
     if not IS_INSTALLED:
         if not torch.compiler.is_compiling():
-            gate.say_once("Recurrent mixers have GPU kernels in flash-linear-attention: pip install 'triptych[fla]'.")
+            gate.say_once(_MISSING)
         return None
     return gate.outside_graphs(_scan, query, key, value, log_decay, beta, memory, plain)
 
@@ -60,7 +61,7 @@ def _scan(
     (batch, heads), widths = query.shape[:2], (key.shape[-1], value.shape[-1])
     dtype = _kernel_dtype(query, key, value)
     if dtype is None:
-        reason = "at full precision, which evaluation and the checks use too, since its kernels round to TF32"
+        reason = "at full precision, which evaluation always has, since its kernels round to TF32"
     elif not all(width in _WIDTHS for width in widths):
         reason = f"at widths {widths[0]} and {widths[1]}: its kernels get multiples of 8 from 16 to 256"
     elif batch * heads > _MOST_SEQUENCES:

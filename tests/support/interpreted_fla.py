@@ -1,6 +1,6 @@
 """Runs flash-linear-attention's real kernels under Triton's interpreter, and prints the verdict on each as JSON.
 
-TRITON_INTERPRET=1 python -m tests.support.interpreter DTYPE
+TRITON_INTERPRET=1 python -m tests.support.interpreted_fla DTYPE
 """
 
 import json
