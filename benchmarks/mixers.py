@@ -1,4 +1,4 @@
-"""What one layer of each mixer costs at width 128: in training, in decoding, and beside transformers' PyTorch forms.
+"""What one layer of each mixer costs: in training, in decoding, and beside its plain form and transformers' forms.
 
 python -m benchmarks.mixers [NAME ...]     # Linux or macOS, with the package and its dev extra installed
 """
@@ -7,6 +7,7 @@ import multiprocessing
 import sys
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from functools import partial
 from typing import Any
 from unittest import mock
@@ -16,25 +17,62 @@ from torch import Tensor, nn
 
 from benchmarks.speed.machine import peak_megabytes, timed
 from triptych._support.allocator import keep_all_freed_memory
-from triptych.core import CoreConfig, KeyValueCache, Visibility
+from triptych.core import CoreConfig, FlexStep, KeyValueCache, Visibility
+from triptych.core.kernels.fused import plain_forms
 from triptych.core.mixers import MIXERS, build_mixer
 
 WIDTH, HEADS, LONG, ROUNDS = 128, 4, 8192, 7
+PROBE = 32, 64, 32, 2
+"""The batch, tokens, width and heads of a probe."""
 CAUSAL = Visibility(causal=True)
 Forward = Callable[[Tensor], Tensor]
 
 
-def mixer(name: str) -> nn.Module:
-    return build_mixer(CoreConfig(width=WIDTH, heads=HEADS, mixer=name, bias=False), "decoder", 0)
+class ByDistance(FlexStep):
+    """A user's score_mod, with a slope to learn for each head."""
+
+    def __init__(self, core: CoreConfig) -> None:
+        super().__init__(core)
+        self.slopes = nn.Parameter(torch.ones(core.heads))
+
+    def score_mod(self, score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return score - self.slopes[head] * (query - key).abs() / 64
 
 
-def causal(name: str) -> Forward:
-    return partial(mixer(name), visibility=CAUSAL)
+class Documents(FlexStep):
+    """A user's mask_mod, which keeps documents of 512 tokens apart."""
+
+    def mask_mod(self, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return query // 512 == key // 512
 
 
-def training_pass(forward: Forward, batch: int, tokens: int) -> Callable[[], None]:
-    x = torch.randn(batch, tokens, WIDTH, requires_grad=True)
+STEPS = {"score_mod": ByDistance, "mask_mod": Documents}
+POSITIONS = ("alibi", "relative")
+RECURRENT = ("linear", "gla", "mamba2", "delta", "gated_delta")
+
+
+def mixer(name: str, width: int = WIDTH, heads: int = HEADS) -> nn.Module:
+    """Builds a mixer, or softmax with one of the STEPS or POSITIONS."""
+    core = CoreConfig(width=width, heads=heads, mixer=name if name in MIXERS else "softmax", bias=False)
+    layer = build_mixer(replace(core, positions=name) if name in POSITIONS else core, "decoder", 0)  # type: ignore[arg-type]
+    if name in STEPS:
+        layer.step = STEPS[name](core)
+    return layer
+
+
+def causal(name: str, *sizes: int) -> Forward:
+    return partial(mixer(name, *sizes), visibility=CAUSAL)
+
+
+def training_pass(forward: Forward, batch: int, tokens: int, width: int = WIDTH) -> Callable[[], None]:
+    x = torch.randn(batch, tokens, width, requires_grad=True)
     return lambda: forward(x).square().sum().backward()
+
+
+def gain_by_kernels(name: str, batch: int, tokens: int, width: int, heads: int) -> float:
+    work = training_pass(causal(name, width, heads), batch, tokens, width)
+    compiled, plain = fastest(work, plain_forms()(work), rounds=max(ROUNDS, 100_000 // (batch * tokens)))
+    return plain / compiled
 
 
 def fastest(*works: Callable[[], Any], rounds: int = ROUNDS) -> list[float]:
@@ -105,27 +143,34 @@ def row(*cells: str) -> None:
 
 
 def main(names: list[str]) -> None:
-    lengths, rows = (1000, 10_000), []
+    lengths = (1000, LONG, 10_000)
     # First, since a process starts from its parent's peak.
-    memories = {name: [apart(training_memory, name, tokens) for tokens in lengths] for name in names}
+    memories = {name: [apart(training_memory, name, tokens) for tokens in lengths] for name in {"softmax", *names}}
     keep_all_freed_memory()  # As a training run does. It serves the peers too.
-    table("mixer", f"ms at {LONG:,} tokens", "speed over softmax", "MB at 10,000", "10× the length: time", "memory")
+    header = f"ms at {LONG:,} tokens", "over softmax's", f"MB at {LONG:,}", "over softmax's", "at 10,000"
+    table("mixer", *header, "10× the length: time", "memory")
     for name in names:
-        works = [training_pass(causal(name), 1, tokens) for tokens in (LONG, *lengths)]
-        rounds = 3 if fastest(works[0], rounds=1)[0] > 0.5 else ROUNDS
-        softmax, seconds, *times = fastest(training_pass(causal("softmax"), 1, LONG), *works, rounds=rounds)
-        growth = (f"{long / short:.1f}×" for short, long in (times, memories[name]))
-        row(f"`{name}`", f"{1e3 * seconds:,.0f}", f"{softmax / seconds:.1f}×", f"{memories[name][1]:,.0f}", *growth)
+        works = [training_pass(causal(name), 1, tokens) for tokens in lengths]
+        rounds = 3 if fastest(works[1], rounds=1)[0] > 0.1 else ROUNDS
+        softmax, *times = fastest(training_pass(causal("softmax"), 1, LONG), *works, rounds=rounds)
+        memory = memories[name]
+        time_cells = f"{1e3 * times[1]:,.0f}", f"{times[1] / softmax:.2f}×"
+        shares = (f"{memory[n] / memories['softmax'][n]:.1f}×" for n in (1, 2))
+        growth = (f"{long / short:.1f}×" for short, _, long in (times, memory))
+        row(f"`{name}`", *time_cells, f"{memory[1]:,.0f}", *shares, *growth)
+    table("mixer", "µs a token after 100", "over softmax's", "after 10,000", "kB of state after 100", "after 10,000")
+    for name in filter(MIXERS.__contains__, names):
         steps, held = zip(*(decoding_step(name, earlier) for earlier in (100, 10_000)), strict=True)
-        sizes = [1e6 * part for part in fastest(*steps, rounds=50)] + [part / 1e3 for part in held]
-        rows.append([f"`{name}`", *(f"{size:,.0f}" for size in sizes)])
-    table("mixer", "µs a token after 100", "after 10,000", "kB of state after 100", "after 10,000")
-    for cells in rows:
-        row(*cells)
+        softmax, early = fastest(decoding_step("softmax", 100)[0], steps[0], rounds=50)
+        sizes = 1e6 * fastest(steps[1], rounds=50)[0], *(part / 1e3 for part in held)
+        row(f"`{name}`", f"{1e6 * early:.0f}", f"{early / softmax:.2f}×", *(f"{size:,.0f}" for size in sizes))
+    table("gain over the plain form", "32 × 64 tokens at width 32", f"1 × {LONG:,} at width {WIDTH}")
+    for name in filter(("softmax", *RECURRENT).__contains__, names):
+        row(f"`{name}`", *(f"{gain_by_kernels(name, *sizes):.1f}×" for sizes in (PROBE, (1, LONG, WIDTH, HEADS))))
     table("lead over transformers", "32 × 128 tokens", "4 × 1,024", "1 × 4,096")
     for name in sorted({"gated_delta", "mamba2"} & set(names)):
         row(f"`{name}`", *(f"{lead(name, batch, 4096 // batch):.1f}×" for batch in (32, 4, 1)))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or list(MIXERS))
+    main(sys.argv[1:] or [*MIXERS, *POSITIONS, *STEPS])

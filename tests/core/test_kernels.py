@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from tests.support.kernels import assert_all_close, assert_matches_plain_form, in_fp64, is_compiled, results
-from triptych.core import CoreConfig, Recurrence, Stack, Visibility, attend
+from triptych.core import CoreConfig, KeyValueCache, Recurrence, ShortConvolution, Stack, Visibility, attend
 from triptych.core.kernels.convolution import convolve
 from triptych.core.kernels.fused import plain_forms
 from triptych.core.kernels.linear import compiled_linear
@@ -179,6 +179,50 @@ def test_a_block_matches_its_plain_form_with_padding_in_fp32_and_bf16(mixer, cau
     with plain_forms():
         plain_error = error_in_bf16()
     assert error_in_bf16() < 1.5 * plain_error
+
+
+@torch.no_grad()
+def decoded(model, x, prompt=3):
+    cache = KeyValueCache()
+    return torch.cat(
+        [model(part, CAUSAL, cache=cache) for part in x.split([prompt] + [1] * (x.shape[1] - prompt), 1)], 1
+    )
+
+
+@pytest.mark.parametrize(
+    ("mixer", "settings"),
+    [
+        ("gla", {}),
+        ("mamba2", {"mixer_args": {"state_size": 6, "expand": 3}}),
+        ("gated_delta", {"mixer_args": {"max_beta": 2}}),
+        slow("gated_delta", {"mixer_args": {"convolution": 0}}),
+        slow("mamba2", {"mixer_args": {"convolution": 1}}),
+        slow("gated_delta", {"positions": "rotary", "key_value_heads": 1}),
+        slow("gla", {"qk_norm": True}),
+    ],
+)
+def test_decoding_token_by_token_matches_a_whole_pass_in_fp64(mixer, settings):
+    model, x = stack(mixer, **settings), torch.randn(3, 12, 32)
+    for parameter in model.parameters():
+        parameter.data += 0.2 * torch.randn_like(parameter)
+    assert_all_close([decoded(copy.deepcopy(model), x)], [model.double()(x.double(), CAUSAL)], 1e-5)
+
+
+@pytest.mark.parametrize("change", ["hook", "replace", "subclass"])
+def test_decoding_heeds_a_change_to_a_mixers_parts(change):
+    class Doubled(MIXERS["gated_delta"]):
+        def recall(self, *arguments):
+            return 2 * super().recall(*arguments)
+
+    model, x = stack("gated_delta"), torch.randn(3, 12, 32)
+    branch = model.blocks[0].self_attention
+    if change == "hook":
+        branch.sublayer.step.register_forward_hook(lambda module, inputs, output: -output)
+    elif change == "replace":
+        branch.sublayer.convolution = ShortConvolution(96, 2, "decoder")
+    else:
+        branch.sublayer = Doubled(model.config, "decoder")
+    assert_all_close([decoded(model, x)], [model(x, CAUSAL)], 1e-5)
 
 
 @pytest.mark.parametrize("mixer", ["softmax", "gated_delta"])

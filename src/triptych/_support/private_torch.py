@@ -4,8 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd import forward_ad
+from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_leaves
 
@@ -44,3 +45,12 @@ class OnAllocation(TorchDispatchMode):
 def has_storage(x: Tensor) -> bool:
     """A gradient has none if `autograd.grad` was asked for a batch of them."""
     return torch._C._has_storage(x)
+
+
+def is_untouched(module: nn.Module, children: dict[str, nn.Module]) -> bool:
+    """Tells whether `module` still has these children, and no hook watches or changes their forward passes."""
+    present = module._modules
+    return not (_global_forward_hooks or _global_forward_pre_hooks) and all(
+        present.get(name) is child and not child._forward_hooks and not child._forward_pre_hooks
+        for name, child in children.items()
+    )

@@ -117,6 +117,25 @@ def _through_gate(d: Value, gated: Value, gate: Array, d_gate: Array) -> Value:
     return d * g * opening
 
 
+def normalise_row(
+    row: Array,
+    x: Array,
+    weight: Array | None,
+    bias: Array | None,
+    gate: Array | None,
+    output: Array,
+    form: Form,
+    width: int,
+) -> None:
+    """Normalises `x` into `output`. `row` is scratch space, and may be `x` itself."""
+    factor = _standardise(row, x, gate, form, width)
+    for start, size in blocks(width):
+        value = _affine(row[start].load(size) * factor, weight, bias, start)
+        if gate is not None and form.gate == "after":
+            value = value * (g := gate[start].load(size)) * sigmoid(g)
+        output[start].store(value * float(form.scale))
+
+
 @Kernel
 def _forward(
     items: Iterator[Value],
@@ -132,12 +151,7 @@ def _forward(
     row = scratch(width)
     for item in items:
         for x, gate, output in rows(item, batch, heads, length, *arrays):
-            factor = _standardise(row, x, gate, form, width)
-            for start, size in blocks(width):
-                value = _affine(row[start].load(size) * factor, weight, bias, start)
-                if gate is not None and form.gate == "after":
-                    value = value * (g := gate[start].load(size)) * sigmoid(g)
-                output[start].store(value * float(form.scale))
+            normalise_row(row, x, weight, bias, gate, output, form, width)
 
 
 @Kernel

@@ -21,7 +21,7 @@ from triptych.core.kernels.rows import heads_side_by_side
 _CHUNK = 32
 _AHEAD = 8
 """Rows are prefetched this many tokens early."""
-_WIDEST = 512
+WIDEST = 512
 """A row of S is one vector, and wider ones take too long to compile."""
 
 
@@ -50,7 +50,7 @@ def fits(
         and (beta is None or beta.shape == (*rows, 1))
         and (memory is None or memory.shape == (*rows[:2], keys, values))
         and (skip is None or (beta is None and skip.shape == rows[1:2]))
-        and max(keys, values) <= _WIDEST
+        and max(keys, values) <= WIDEST
     )
 
 
@@ -142,48 +142,75 @@ class _Head:
             array[t].prefetch(self.widths.value)
 
 
+class Token(NamedTuple):
+    """Holds what one token gives one head. The decay is a scalar or a vector, and no logarithm."""
+
+    query: Value
+    key: Value
+    value: Array
+    decay: Value | None = None
+    beta: Value | None = None
+    skip: Value | None = None
+
+
+class Memory:
+    """Holds S, with a row for each key channel."""
+
+    def __init__(self, keys: int, values: int) -> None:
+        self.keys, self.values, self.matrix = keys, values, scratch(keys, values)
+        self.query, self.key, self.decay = (scratch(keys) for _ in range(3))
+
+    def advance(self, token: Token, output: Array, error: Array | None = None) -> None:
+        """Forgets, corrects, writes and reads. The delta rule's v - kᵀS goes into `error`."""
+        self.query.store(token.query)
+        self.key.store(token.key)
+        if token.decay is not None:
+            self.decay.store(token.decay)
+
+        def faded(row: Value | int, column: Value | int, width: int) -> Value:
+            kept = self.matrix[row, column].load(width)
+            return kept if token.decay is None else kept * self.decay[row if token.decay.width else 0].load()
+
+        # Each column of S is a recurrence of its own.
+        for column, width in blocks(self.values, widest_row()):
+            written = token.value[column].load(width)
+            if token.beta is not None:
+                wrong = Variable(written)
+                for top, count in blocks(self.keys):
+                    rows = [top + n for n in range(count)]
+                    wrong.value -= total([self.key[row].load() * faded(row, column, width) for row in rows])
+                if error is not None:
+                    error[column].store(wrong.value)
+                written = token.beta * wrong.value
+            read = Variable(0.0 if token.skip is None else token.skip * written, width)
+            for top, count in blocks(self.keys):
+                terms = []
+                for row in (top + n for n in range(count)):
+                    new = faded(row, column, width) + self.key[row].load() * written
+                    self.matrix[row, column].store(new)
+                    terms.append(self.query[row].load() * new)
+                read.value += total(terms)
+            output[column].store(read.value)
+
+
 @Kernel
 def _forward(items: Iterator[Value], *shared: Any, widths: Widths) -> None:
-    memory = scratch(widths.key, widths.value)
-    q, k, decay = (scratch(widths.key) for _ in range(3))
-
-    def faded(row: Value | int, column: Value | int, width: int) -> Value:
-        kept = memory[row, column].load(width)
-        return kept if head.log_decay is None else kept * decay[row if widths.decay else 0].load()
-
+    keys, values, _ = widths
+    memory = Memory(keys, values)
     for item in items:
         head = _Head(item, shared, widths)
         output, last, error = head.rest
         if head.first is None:
-            fill(memory, 0, widths.key, widths.value)
+            fill(memory.matrix, 0, keys, values)
         else:
-            copy(memory, head.first, widths.key, widths.value)
+            copy(memory.matrix, head.first, keys, values)
         for step in loop(head.length):
             t = head.place(step)
             head.prefetch(step + _AHEAD, [head.query, head.key], [head.value, output])
-            q.store(head.query[t].load(widths.key))
-            k.store(head.key[t].load(widths.key))
-            if (kept := head.decay(t)) is not None:
-                decay.store(kept)
-            # Each column of S is a recurrence of its own.
-            for column, width in blocks(widths.value, widest_row()):
-                written = head.value[t, column].load(width)
-                if head.beta is not None:
-                    wrong = Variable(written)
-                    for top, count in blocks(widths.key):
-                        wrong.value -= total([k[top + n].load() * faded(top + n, column, width) for n in range(count)])
-                    error[t, column].store(wrong.value)
-                    written = head.beta[t].load() * wrong.value
-                read = Variable(0.0 if head.skip is None else head.skip * written, width)
-                for top, count in blocks(widths.key):
-                    terms = []
-                    for row in (top + n for n in range(count)):
-                        new = faded(row, column, width) + k[row].load() * written
-                        memory[row, column].store(new)
-                        terms.append(q[row].load() * new)
-                    read.value += total(terms)
-                output[t, column].store(read.value)
-        copy(last, memory, widths.key, widths.value)
+            gates = head.decay(t), head.beta and head.beta[t].load(), head.skip
+            token = Token(head.query[t].load(keys), head.key[t].load(keys), head.value[t], *gates)
+            memory.advance(token, output[t], error and error[t])
+        copy(last, memory.matrix, keys, values)
 
 
 class _Gradients:

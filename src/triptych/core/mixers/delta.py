@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from triptych.core.cache import State, start_of
 from triptych.core.config import CoreConfig, Kind
 from triptych.core.convolution import ShortConvolution
+from triptych.core.kernels.decoding import TokenDecoder
 from triptych.core.kernels.norm import Form, normalise
 from triptych.core.mixers.recurrence import Recurrence, SelectiveDecay
 from triptych.core.multihead import MultiHeadMixer
@@ -73,8 +74,12 @@ class GatedDeltaNet(DeltaNet):
         self.time_step = Linear(core.width, core.heads, bias=False)
         self.decay = SelectiveDecay(core.heads)
         self.swish = Linear(core.width, core.heads * core.head_width, core.bias)
+        self._one_token = TokenDecoder(self, core, "delta", self.widths, gain=max_beta)
 
     def forward(self, x: Tensor, visibility: Visibility, *, state: State | None = None) -> Tensor:
+        if self._one_token.takes(self, x, visibility, state):
+            projections = [self.query(x), self.key(x), self.value(x)]
+            return self.output(self._one_token(projections, self.time_step(x), self.beta(x), self.swish(x), state))
         log_decay, _ = self.decay(self.time_step(x))
         return self.merge(self.recall(x, visibility, log_decay, state, self.split(self.swish(x))), x)
 

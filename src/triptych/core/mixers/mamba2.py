@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from triptych.core.cache import State, start_of
 from triptych.core.config import CoreConfig, Kind
 from triptych.core.convolution import ShortConvolution
+from triptych.core.kernels.decoding import TokenDecoder
 from triptych.core.mixer import Mixer, require_size
 from triptych.core.mixers.recurrence import Recurrence, SelectiveDecay
 from triptych.core.parts import Linear, RMSNorm, at_least_fp32
@@ -61,8 +62,13 @@ class Mamba2(Mixer):
         self.swish = Linear(core.width, inner, core.bias)
         self.norm = RMSNorm(inner, 1e-5, gated="before")
         self.output = Linear(inner, core.width, core.bias)
+        self._one_token = TokenDecoder(
+            self, core, "mamba2", [sum(self.widths)], widths=(state_size, inner // core.heads)
+        )
 
     def forward(self, x: Tensor, visibility: Visibility, *, state: State | None = None) -> Tensor:
+        if self._one_token.takes(self, x, visibility, state):
+            return self.output(self._one_token([self.input(x)], self.time_step(x), None, self.swish(x), state))
         projected = self.input(x)
         projected = self.convolution(projected, visibility, state, silu=True) if self.convolution else F.silu(projected)
         value, key, query = projected.split(self.widths, dim=-1)

@@ -38,14 +38,19 @@ def transpose(target: Array, source: Array, rows: int, columns: int) -> None:
     size = 16 if machine.has("avx512f") else 8
     for top, height in blocks(rows, size):
         for left, width in blocks(columns, size):
-            square = [_part(source[top + row, left].load(width), 0, size) for row in range(height)]
-            square += [as_value(0.0, size)] * (size - height)
-            woven = [lane // 2 + size * (lane % 2) for lane in range(2 * size)]
-            for _ in range(size.bit_length() - 1):
-                pairs = zip(square[: size // 2], square[size // 2 :], strict=True)
-                square = [a.shuffle(order, b) for a, b in pairs for order in (woven[:size], woven[size:])]
-            for column in range(width):
-                target[left + column, top].store(_part(square[column], 0, height))
+            for number, column in enumerate(columns_of(source.at(top, left), height, width)):
+                target[left + number, top].store(column)
+
+
+def columns_of(source: Array, rows: int, columns: int) -> list[Value]:
+    """Loads a small matrix by rows, and weaves those into its columns."""
+    size = power_of_two(max(rows, columns))
+    square = [_part(source[row].load(columns), 0, size) for row in range(rows)] + [as_value(0.0, size)] * (size - rows)
+    woven = [lane // 2 + size * (lane % 2) for lane in range(2 * size)]
+    for _ in range(size.bit_length() - 1):
+        pairs = zip(square[: size // 2], square[size // 2 :], strict=True)
+        square = [a.shuffle(order, b) for a, b in pairs for order in (woven[:size], woven[size:])]
+    return [_part(column, 0, rows) for column in square[:columns]]
 
 
 def copy(target: Array, source: Array, rows: Value | int, width: int, scale: Value | None = None) -> None:
