@@ -17,7 +17,12 @@ from pathlib import Path
 from triptych._support.processes import STOP_SIGNALS
 from triptych.studies.process import LOG_FILE, run_arguments, run_environment, start_run
 
-_LAZILY_IMPORTED = ("triptych.cli.train", "triptych.runs.run", "triptych.views.reports")
+_LAZILY_IMPORTED = (
+    "triptych.cli.train",
+    "triptych.runs.run",
+    "triptych.tasks.images.augmentation",
+    "triptych.views.reports",
+)
 
 
 def train(folder: Path, *, may_fork: bool) -> int:
@@ -39,6 +44,7 @@ def _import_once() -> None:
     gc.disable()
     from triptych._support.hardware import stop_trusting_nvml
     from triptych._support.private_api import IMPORTED_BY_OPTIMIZERS
+    from triptych.data.code_version import version_of
     from triptych.registry import built_in_tasks
     from triptych.runs.parser import default_settings
 
@@ -46,6 +52,8 @@ def _import_once() -> None:
         importlib.import_module(name)
     for spec in built_in_tasks():
         default_settings(spec)  # It imports the task, and builds its parser.
+        version_of([spec.data_type])  # It parses the task's imports, and remembers them.
+        _ = spec.scorer_type
     stop_trusting_nvml()
     gc.freeze()
     gc.enable()
