@@ -12,6 +12,7 @@ from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
 import triptych
+from benchmarks import small_runs
 from benchmarks.speed import beam_peers, marian, operations, report, training, training_peers
 from benchmarks.speed.job import Job
 from benchmarks.speed.suite import SUITE
@@ -111,6 +112,28 @@ def test_what_compiling_gains_is_taken_within_each_side():
     result = report.summarise_compiled(SUITE["vit_training"], {"best": {}}, {"runs": runs, "first_pass": first_pass})
     cells = "2.00× (2.00 to 2.00) | 3.00× (3.00 to 3.00) | 1.33× (1.33 to 1.33) | 30 and 20 |"
     assert report.tables({"vit_training": result}).endswith(cells)
+
+
+def test_runs_for_a_core_hour_follow_from_the_seconds_of_all_tasks():
+    seconds = {("a", "before"): 10, ("a", "now"): 2, ("b", "before"): 2, ("b", "now"): 2}
+    rows = [
+        {"task": task, "side": side, "seconds": taken, "steps": 5, "metric": "test/loss", "score": 1 / taken}
+        for (task, side), taken in seconds.items()
+    ]
+    result = small_runs.summarise(rows)
+    assert (result["ratio"], result["runs_per_core_hour"]) == (3, {"before": 600, "now": 1800})
+    assert "| softmax | a | 10.0 | 2.0 | 5.00× | test/loss | 0.100 | 0.500 |" in small_runs.tables({"softmax": result})
+    with pytest.raises(SystemExit, match="differ in the steps"):
+        small_runs.summarise([rows[0] | {"steps": 6}, *rows[1:]])
+
+
+@pytest.mark.slow
+def test_small_runs_of_one_checkout_score_the_same_on_both_sides(tmp_path):
+    command = [sys.executable, "-m", "benchmarks.small_runs", "parity", "--json", "--against", ROOT, "--work", tmp_path]
+    results = json.loads(subprocess.run(command, cwd=ROOT, capture_output=True, check=True).stdout)
+    assert list(results) == ["softmax", "gated_delta"]
+    for result in results.values():
+        assert result["tasks"]["parity"]["score"]["before"] == result["tasks"]["parity"]["score"]["now"]
 
 
 @pytest.mark.slow
