@@ -7,8 +7,10 @@ from tests.support import tiny
 from tests.support.commands import checkpoint, logged, results, triptych
 from triptych import load
 from triptych.core import CoreConfig
+from triptych.core.kernels.fused import plain_forms
 from triptych.tasks.images.config import VisionTransformerConfig
 from triptych.tasks.images.model import ConvolutionalStem, VisionTransformer
+from triptych.training.muon import Muon
 from triptych.training.optimizer import build_optimizer, learning_rate, update_average
 from triptych.training.task_config import OptimizerConfig
 
@@ -93,6 +95,20 @@ def test_muon_takes_a_stems_inner_convolutions_as_matrices():
     torch.testing.assert_close(first, starts[0] - 0.01 * first.grad.sign())  # AdamW's first step.
     for start, mine, other in zip(starts[1:], inner, matrices, strict=True):
         assert (mine.flatten(1) - other).norm() <= 0.05 * (other - start.flatten(1)).norm()
+
+
+@pytest.mark.parametrize("size", [1, 1e-9, 0, torch.nan])
+def test_muons_kernel_takes_the_steps_of_its_plain_form(size):
+    starts = [torch.randn(shape) for shape in [(32, 32), (77, 32), (33, 100), (2, 32), (5, 1), (16, 4, 3, 3)]]
+    ours, plain = ([torch.nn.Parameter(start.clone()) for start in starts] for _ in range(2))
+    optimizers = [Muon([{"params": weights, "lr": 0.5, "weight_decay": 0.1}], {}) for weights in (ours, plain)]
+    for _ in range(3):
+        for mine, other in zip(ours, plain, strict=True):
+            mine.grad = other.grad = size * torch.randn_like(mine)
+        optimizers[0].step()
+        with plain_forms():
+            optimizers[1].step()
+    torch.testing.assert_close(ours, plain, atol=1e-4, rtol=0, equal_nan=True)
 
 
 def test_the_average_forgets_its_start_and_then_decays():

@@ -14,11 +14,10 @@ from torch.optim import Optimizer
 from triptych._support.private_api import lerp_all, norm_of_all
 from triptych.core import Block
 from triptych.errors import InputError, require
-from triptych.training.acceleration import gather, shard_of
+from triptych.training.acceleration import gather
 from triptych.training.fine_tuning import depths, may_be_new
+from triptych.training.muon import Muon
 from triptych.training.task_config import OptimizerConfig
-
-_MOMENTUM = 0.95
 
 
 def build_optimizer(
@@ -139,45 +138,14 @@ class Combined(Optimizer):
             optimizer.step()
         return loss
 
-
-class Muon(Optimizer):
-    """Jordan et al., 2024. The update is scaled to the size of AdamW's (Liu et al., 2025), so they can share a rate."""
-
-    @torch.no_grad()
-    def step(self, closure: None = None) -> None:  # type: ignore[override]
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        if not set_to_none:
+            super().zero_grad(set_to_none)
+            return
+        # torch's wraps this loop for its profiler and compiler, and those wrappers take longer than the loop.
         for group in self.param_groups:
-            self._step_matrices(group)
-
-    def _step_matrices(self, group: dict[str, Any]) -> None:
-        by_shape = defaultdict(list)
-        for weight in group["params"]:
-            if weight.grad is not None:
-                by_shape[weight.shape].append(weight)
-        for shape, weights in by_shape.items():
-            # A convolution counts as a matrix with a row for each filter. Under FSDP2, every rank does this in full.
-            updates = orthogonalise(torch.stack([gather(self._nesterov(weight)).flatten(1) for weight in weights]))
-            for weight, update in zip(weights, updates, strict=True):
-                weight.mul_(1 - group["lr"] * group["weight_decay"]).add_(
-                    shard_of(update.reshape(shape), weight), alpha=-group["lr"] * 0.2 * max(update.shape) ** 0.5
-                )
-
-    def _nesterov(self, weight: Any) -> Tensor:
-        state = self.state[weight]
-        if "momentum" not in state:
-            state["momentum"] = torch.zeros_like(weight)
-        return weight.grad.lerp(state["momentum"].lerp_(weight.grad, 1 - _MOMENTUM), _MOMENTUM)
-
-
-def orthogonalise(matrices: Tensor) -> Tensor:
-    """Brings the singular values of (count, rows, columns) near 1, by five Newton-Schulz steps."""
-    is_tall = matrices.shape[1] > matrices.shape[2]
-    # bf16 is enough, but slow on most CPUs.
-    x = (matrices.mT if is_tall else matrices).to(torch.bfloat16 if matrices.is_cuda else torch.float32)
-    x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
-    for _ in range(5):
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.7750, alpha=2.0315), x, beta=3.4445)
-    return (x.mT if is_tall else x).to(matrices.dtype)
+            for weight in group["params"]:
+                weight.grad = None
 
 
 def set_rates(optimizer: Optimizer, config: OptimizerConfig, step: int, total: float) -> None:
