@@ -10,6 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from triptych.core.parts import linear
+from triptych.nn import token_loss_kernel
+
 Head = Callable[[Tensor, Tensor], Tensor]
 """A head takes (batch, tokens, width) features and the (vocabulary, width) table. `F.linear` gives the logits."""
 
@@ -19,7 +22,7 @@ def summed_token_loss(features: Tensor, table: Tensor, *, targets: Tensor, ignor
     device = features.device.type
     precision = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else table.dtype
     inputs = features.flatten(0, 1), table, targets.flatten()
-    return _TokenLoss.apply(*inputs, ignored, smoothing, precision, table.requires_grad)
+    return _TokenLoss.apply(*inputs, ignored, smoothing, precision)
 
 
 def sequence_losses(features: Tensor, table: Tensor, *, targets: Tensor, ignored: int) -> Tensor:
@@ -31,7 +34,7 @@ def token_losses(features: Tensor, table: Tensor, *, targets: Tensor, ignored: i
     """Returns each target's negative log-likelihood, (batch, tokens), or 0 where it is `ignored`."""
     size = _chunk_size(table)
     chunks = zip(features.flatten(0, 1).split(size), targets.flatten().split(size), strict=True)
-    losses = [F.cross_entropy(F.linear(x, table), y, ignore_index=ignored, reduction="none") for x, y in chunks]
+    losses = [F.cross_entropy(linear(x, table), y, ignore_index=ignored, reduction="none") for x, y in chunks]
     return torch.cat(losses).view_as(targets)
 
 
@@ -107,15 +110,27 @@ class _TokenLoss(torch.autograd.Function):
     """Finds the gradients with the loss, so that the backward pass only scales them."""
 
     @staticmethod
-    def forward(ctx: Any, features: Tensor, table: Tensor, *rest: Any) -> Tensor:
-        loss, feature_gradient, table_gradient = _operator(features, table, *rest)
-        ctx.save_for_backward(feature_gradient, table_gradient)
+    def forward(
+        ctx: Any,
+        features: Tensor,
+        table: Tensor,
+        targets: Tensor,
+        ignored: int,
+        smoothing: float,
+        precision: torch.dtype,
+    ) -> Tensor:
+        inputs, trains_table = (features, table, targets, ignored, smoothing), ctx.needs_input_grad[1]
+        if token_loss_kernel.suits(features, table, targets, precision):
+            loss, *gradients = token_loss_kernel.loss_and_gradients(*inputs, trains_table)
+        else:
+            loss, *gradients = _operator(*inputs, precision, trains_table)
+        ctx.save_for_backward(*gradients)
         return loss
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         feature_gradient, table_gradient = ctx.saved_tensors
-        return feature_gradient * scale, table_gradient * scale if ctx.needs_input_grad[1] else None, *[None] * 5
+        return feature_gradient * scale, table_gradient * scale if ctx.needs_input_grad[1] else None, *[None] * 4
 
 
 def without_padding(logits: Tensor, targets: Tensor, ignored: int) -> tuple[Tensor, Tensor]:
