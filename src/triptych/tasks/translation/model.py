@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from triptych.core import KeyValueCache, Stack, Visibility
+from triptych.core.parts import linear
 from triptych.data.description import WriterDescription
 from triptych.nn.embedding import TextEmbedding
 from triptych.nn.generation import NO_RULES, Generation
@@ -106,7 +107,7 @@ class TranslatorStepper:
     def step(self, tokens: Tensor) -> Tensor:
         features = self._model.decode(tokens[:, None], self._memory, self._visibility, self._cache)
         bias = getattr(self._model, "output_bias", None)  # A network of the user's need not have one.
-        return self._rules.log_probabilities(F.linear(features[:, 0], self._model.output_table, bias))
+        return self._rules.log_probabilities(linear(features[:, 0], self._model.output_table, bias))
 
     def select(self, rows: Tensor) -> None:
         assert self._visibility.key_mask is not None
