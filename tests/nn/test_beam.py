@@ -1,4 +1,5 @@
 import itertools
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -6,7 +7,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from triptych.core.kernels.fused import plain_forms
 from triptych.nn.beam import SearchConfig, beam_search
+from triptych.nn.extensions import best_extensions
 from triptych.nn.tokens import OWN_CONTROL
 
 END, WORDS = OWN_CONTROL.end, [3, 4, 5]
@@ -78,6 +81,19 @@ def test_searching_blocks_finds_what_sorting_everything_does(vocabulary):
     best, places = (scores[:, None] + table[firsts]).flatten().topk(4)
     tokens = [[int(firsts[place // vocabulary]), place % vocabulary] for place in places.tolist()]
     assert found == [list(zip(best.tolist(), tokens, strict=True))] * 4
+
+
+@pytest.mark.parametrize("form", [nullcontext, plain_forms])
+@pytest.mark.parametrize("vocabulary", [2, 16, 65, 1000])
+def test_the_best_extensions_are_the_top_of_all_totals_with_a_nan_first(form, vocabulary):
+    scores, log_probs = torch.randn(4, 3), torch.randn(12, vocabulary)
+    scores[0, 0], log_probs[4, -1], log_probs[6:9, 1:], log_probs[9:] = -torch.inf, torch.nan, -torch.inf, -torch.inf
+    totals = scores.view(12, 1) + log_probs
+    with form():
+        best, rows, tokens = best_extensions(scores, log_probs, 8)
+    for expected in (totals.view(4, -1).topk(min(8, 3 * vocabulary)).values, totals[rows, tokens]):
+        torch.testing.assert_close(best, expected, atol=0, rtol=0, equal_nan=True)
+    assert (rows // 3 == torch.arange(4)[:, None]).all()
 
 
 @pytest.mark.parametrize("size", [1, 2])

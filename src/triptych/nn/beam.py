@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 
 from triptych.errors import require_range
+from triptych.nn.extensions import best_extensions
 from triptych.nn.generation import block_repeats
 from triptych.nn.tokens import OWN_CONTROL, ControlTokens
-
-_BLOCK = 64
 
 
 class Stepper(Protocol):
@@ -74,7 +73,7 @@ def beam_search(
         at_limit = torch.tensor([length >= limits[sentence] for sentence in active], device=device)
         if force_end and (forced := at_limit.repeat_interleave(scores.shape[1])).any():
             log_probs[forced], log_probs[forced, control.end] = -torch.inf, 0
-        scores, rows, tokens = _best_extensions(scores, log_probs, 2 * config.beam_size)
+        scores, rows, tokens = best_extensions(scores, log_probs, 2 * config.beam_size)
         is_broken = scores.isnan().any(1)
         for i in is_broken.nonzero()[:, 0].tolist():
             finished[active[i]] = [Hypothesis(torch.nan, [])]
@@ -98,27 +97,6 @@ def beam_search(
         history = history[keep[:, None], open_[keep]].flatten(0, 1)
         stepper.select(rows[keep[:, None], open_[keep]])
     return finished
-
-
-def _best_extensions(scores: Tensor, log_probs: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns the scores of each sentence's best continuations, the rows that they extend, and their tokens.
-
-    A maximum costs less than a top-k, so it searches only the `count` vocabulary blocks with the highest maxima.
-    """
-    (sentences, width), vocabulary, device = scores.shape, log_probs.shape[1], scores.device
-    full_blocks = (vocabulary - 1) // _BLOCK
-    blocks, rest = (
-        log_probs[:, : full_blocks * _BLOCK].unflatten(1, (full_blocks, _BLOCK)),
-        log_probs[:, full_blocks * _BLOCK :],
-    )
-    peaks = torch.cat([blocks.amax(-1), rest.amax(-1, keepdim=True)], dim=1) + scores.reshape(-1, 1)
-    highest = peaks.view(sentences, -1).topk(min(count, width * (full_blocks + 1))).indices
-    rows = (highest // (full_blocks + 1) + width * torch.arange(sentences, device=device)[:, None])[..., None]
-    places = (highest % (full_blocks + 1) * _BLOCK)[..., None] + torch.arange(_BLOCK, device=device)
-    tokens = places.clamp(max=vocabulary - 1)
-    totals = (log_probs[rows, tokens] + scores.flatten()[rows]).masked_fill(places >= vocabulary, -torch.inf)
-    best, chosen = totals.flatten(1).topk(min(count, width * vocabulary))
-    return best, rows[..., 0].gather(1, chosen // _BLOCK), tokens.flatten(1).gather(1, chosen)
 
 
 def _collect_finished(

@@ -23,11 +23,14 @@ class Generation:
     """Holds the model's defaults for a SamplingConfig."""
 
     def log_probabilities(self, logits: Tensor, history: Tensor | None = None) -> Tensor:
-        """Applies the rules to the next token's (rows, vocabulary) logits, given the (rows, length) tokens so far."""
+        """Applies the rules to the next token's (rows, vocabulary) logits, given the (rows, length) tokens so far.
+
+        The logits may be overwritten, since a beam's do not fit in a CPU's cache twice.
+        """
         if history is not None and self.repetition_penalty != 1:  # The penalty follows Keskar et al., 2019.
             seen, penalty = logits.gather(1, history), self.repetition_penalty
             logits = logits.scatter(1, history, torch.where(seen < 0, seen * penalty, seen / penalty))
-        log_probs = logits.log_softmax(-1)
+        log_probs = torch.log_softmax(logits, -1, out=logits if logits.is_cpu and not logits.requires_grad else None)
         if history is not None:
             log_probs = block_repeats(log_probs, history, self.no_repeat_ngram)
         if self.banned:
