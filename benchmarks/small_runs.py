@@ -71,10 +71,10 @@ def check_out(version: str, folder: Path) -> Path:
 
 
 def one_task_suite(checkout: Path, task: str) -> dict[str, Any]:
-    """Runs of one step come first. They pay for the imports and the caches, which a study pays for only once."""
+    """Short runs come first. They pay for the imports and the compiled kernels, as a study does only once."""
     suite = read_suite(checkout)
     own = suite["tasks"][task]
-    short = own | {"settings": own.get("settings", {}) | {"trainer.max_steps": 1}}
+    short = own | {"settings": own.get("settings", {}) | {"trainer.max_steps": 20}}
     return {"seeds": 1, "tune": [], "settings": suite["settings"], "tasks": {_WARM_UP: short, task: own}}
 
 
