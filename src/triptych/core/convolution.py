@@ -1,3 +1,5 @@
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -19,12 +21,21 @@ class ShortConvolution(nn.Module):
         self.weight = nn.Parameter(torch.empty(channels, taps).uniform_(-(taps**-0.5), taps**-0.5))
         self.bias = nn.Parameter(torch.zeros(channels)) if bias else None
 
-    def forward(self, x: Tensor, visibility: Visibility, state: State | None = None, *, silu: bool = False) -> Tensor:
-        """Maps (batch, tokens, channels) to the same shape. With `silu`, that activation follows in the same pass."""
+    def forward(self, x: Any, visibility: Visibility, state: State | None = None, *, silu: bool = False) -> Any:
+        """Maps (batch, tokens, channels) to the same shape. With `silu`, that activation follows in the same pass.
+
+        A list of tensors that share out the channels gives such a list, and saves the memory of joining them.
+        """
         weight: Tensor = self.weight
         if visibility.causal and weight.shape[1] > self.size:
             weight = weight[:, : self.size]
         earlier, later = self.size - 1, weight.shape[1] - self.size
+        if isinstance(x, list):
+            widths = [part.shape[2] for part in x]
+            if state is not None or self.bias is not None:
+                return list(self.forward(torch.cat(x, dim=2), visibility, state, silu=silu).split(widths, dim=2))
+            pairs = zip(map(visibility.without_padding, x), weight.split(widths), strict=True)
+            return [convolve(part, own, None, earlier, later, silu) for part, own in pairs]
         x = visibility.without_padding(x)
         if state is None:
             return convolve(x, weight, self.bias, earlier, later, silu)

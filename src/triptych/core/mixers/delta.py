@@ -53,9 +53,9 @@ class DeltaNet(MultiHeadMixer):
         state: State | None,
         gate: Tensor | None = None,
     ) -> Tensor:
-        projected = torch.cat([self.query(x), self.key(x), self.value(x)], dim=-1)
-        projected = self.convolution(projected, visibility, state, silu=True) if self.convolution else F.silu(projected)
-        query, key, value = map(self.split, projected.split(self.widths, dim=-1))
+        parts = [self.query(x), self.key(x), self.value(x)]
+        parts = self.convolution(parts, visibility, state, silu=True) if self.convolution else list(map(F.silu, parts))
+        query, key, value = map(self.split, parts)
         query = _with_length(self.positions.rotate(query, visibility, start_of(state)), self.head_width**-0.5)
         key = _with_length(self.positions.rotate(key, visibility, start_of(state)), 1.0)
         beta = self.max_beta * at_least_fp32(self.beta(x)).sigmoid().mT[..., None]
