@@ -103,11 +103,11 @@ class CoreConfig:
     dropout: float = 0.1
     """Dropout on the embeddings and on each sublayer's output."""
     attention_dropout: float = 0.0
-    """Dropout on attention weights. On a CPU it costs memory in the square of the length."""
+    """Dropout on attention weights."""
     stochastic_depth: float = 0.0
     """Chance that an example skips a sublayer of the last block. It rises to that evenly from block to block."""
     backend: Backend = "auto"
-    """How attention is computed. The result is the same. auto is fused, but for some short inputs on a CPU."""
+    """How attention is computed. The result is the same. fused is torch's kernel, and auto takes the fastest."""
 
     def __post_init__(self) -> None:
         require_range(self, "model.core.", "width", "heads", "feedforward", "key_value_heads", low=1)

@@ -1,11 +1,14 @@
 """Makes a kernel of a Python function: it is compiled at its first call, for that call's dtypes and options."""
 
+import hashlib
+import inspect
 import struct
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import copy_context
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -31,6 +34,8 @@ class Kernel:
 
     def __init__(self, body: Callable[..., None]) -> None:
         self.body = body
+        self.version = hashlib.sha256(Path(inspect.getfile(body)).read_bytes()).hexdigest()
+        """A change to the body's file compiles it again, wherever that file lies."""
         self.compiled: dict[Any, tuple[int, Callable[..., bytes]]] = {}
 
     def __call__(self, items: int, cost: int, *arguments: Any, **options: Any) -> None:
@@ -57,7 +62,7 @@ class Kernel:
         layout = "".join(
             "q" * (1 + kind[1]) if type(kind) is tuple else "d" if kind is float else "q" for kind in kinds
         )
-        name = repr((self.body.__module__, self.body.__name__, variant))
+        name = repr((self.version, self.body.__name__, variant))
         with _compiling:
             address = machine.load(name, partial(copy_context().run, self._source, kinds, options))
         self.compiled[variant] = address, struct.Struct(layout).pack
