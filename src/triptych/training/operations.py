@@ -4,7 +4,7 @@ import contextvars
 import itertools
 import time
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,7 @@ from triptych.core.kernels.cuda.gate import plain_forms
 from triptych.data.loader import Batch, PlannedData
 from triptych.testing.leaks import own_randomness
 
-_BATCHES_SURVEYED, _EXAMPLES_COUNTED = 256, 6
+_BATCHES_SURVEYED, _EXAMPLES_COUNTED = 256, 3
 _LARGEST_SIDE = 8192
 
 
@@ -62,20 +62,22 @@ def mean_batch(module: Any, data: PlannedData) -> tuple[float, float]:
     It counts a few examples, each alone and so without padding, and scales them to the lengths in the plan.
     """
     shards = list(itertools.islice(data.plan.shards(data.seed, 0), _BATCHES_SURVEYED))
-    rows, lengths = np.concatenate([shard.rows for shard in shards]), getattr(data, "lengths", None)
-    sizes = np.ones(len(rows)) if lengths is None else np.maximum(lengths[rows], 1)
+    rows, units = np.concatenate([shard.rows for shard in shards]), sum(shard.units for shard in shards)
+    known = getattr(data, "lengths", None)
+    lengths = np.ones(len(rows)) if known is None else np.maximum(known[rows], 1)
     # Each counted example stands for an equal share of the tokens, from the shortest examples to the longest.
-    order = np.lexsort((rows, sizes))
-    middles = (np.arange(_EXAMPLES_COUNTED) + 0.5) / _EXAMPLES_COUNTED * sizes.sum()
+    order = np.lexsort((rows, lengths))
+    middles = (np.arange(_EXAMPLES_COUNTED) + 0.5) / _EXAMPLES_COUNTED * lengths.sum()
     by_shapes, rates = dict[str, int](), []
-    for place in order[np.searchsorted(sizes[order].cumsum(), middles)]:
+    for place in order[np.searchsorted(lengths[order].cumsum(), middles)]:
         with own_randomness(module.device):
             batch = data.batch_of(shards[0]._replace(rows=rows[[place]]))
             shapes = str([getattr(part, "shape", None) for part in batch.values()])
             if shapes not in by_shapes:
                 by_shapes[shapes] = count_operations(partial(_train_on, module, batch))
-        rates.append(by_shapes[shapes] / sizes[place])
-    return float(np.mean(rates) * sizes.sum()) / len(shards), sum(shard.units for shard in shards) / len(shards)
+        # The work grows with what an example reads, and with the terms that it adds to the loss.
+        rates.append(by_shapes[shapes] / (lengths[place] + int(module.loss_terms(batch))))
+    return float(np.mean(rates) * (lengths.sum() + units)) / len(shards), units / len(shards)
 
 
 def _train_on(module: Any, batch: Batch) -> None:
@@ -83,9 +85,10 @@ def _train_on(module: Any, batch: Batch) -> None:
         module.batch_loss(move_data_to_device(batch, module.device)).backward()
 
 
+@cache
 def matrix_rate(device: torch.device, precision: torch.dtype, shortest: float = 0.001) -> float:
-    """Measures the operations a second of torch's fastest product, on matrices that take `shortest` seconds or more."""
-    generator, side = torch.Generator(device), 128
+    """Measures torch's fastest product, in operations a second. Matrices grow until it takes `shortest` seconds."""
+    generator, side, best = torch.Generator(device), 128, 0.0
     while True:
         x = torch.rand(side, side, generator=generator, device=device).to(precision)
         products = [partial(torch.mm, x, x)]
@@ -93,8 +96,9 @@ def matrix_rate(device: torch.device, precision: torch.dtype, shortest: float = 
         if device.type == "cpu" and precision == torch.float32 and torch.backends.mkldnn.is_available():
             products.append(partial(F.linear, x.to_mkldnn(), x.to_mkldnn()))
         seconds = min(_seconds(product, device) for product in products for _ in range(4))
+        best = max(best, 2 * side**3 / seconds)
         if seconds >= shortest or side == _LARGEST_SIDE:
-            return 2 * side**3 / seconds
+            return best
         side *= 2
 
 
