@@ -126,3 +126,10 @@ def test_no_other_file_reaches_into_lightning_or_torch():
     pattern = r"\b(torch|trainer|strategy|lightning)(\.\w+)*\._[a-z]|\b(fit|epoch)_loop\b"
     files = [file for file in (ROOT / "src").rglob("*.py") if re.search(pattern, file.read_text(encoding="utf-8"))]
     assert {file.name for file in files} == {"private_api.py", "private_compiler.py", "private_torch.py"}
+
+
+def test_a_cpu_that_is_out_of_memory_is_told_from_another_error():
+    with pytest.raises(RuntimeError) as refused:
+        torch.empty(2**50)
+    assert private_api.is_out_of_memory(refused.value)
+    assert not private_api.is_out_of_memory(RuntimeError("a fault"))

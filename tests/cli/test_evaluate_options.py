@@ -1,15 +1,14 @@
 """Every option of `evaluate`, `heads` and `deletion` changes what the command does, or is refused."""
 
+import shutil
 from dataclasses import fields
 from functools import cache
 
 import pytest
 
 from tests.support import tiny
-from tests.support.commands import refusal, triptych
+from tests.support.commands import options_in_help, refusal, triptych
 from triptych import InputError, load
-from triptych.cli.diagnostics import diagnostics_parser
-from triptych.cli.evaluate import evaluate_parser
 from triptych.registry import find_task
 from triptych.runs.evaluation_data import EvaluationData
 from triptych.storage.run_folder import RunFolder
@@ -122,14 +121,18 @@ def expand(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def outcome(trained, expand):
+def outcome(trained, expand, tmp_path_factory):
     """A command's scores, or its error."""
+
+    @cache
+    def copy_of(task):
+        return shutil.copytree(trained(task), tmp_path_factory.mktemp("scored") / task)
 
     @cache
     def run(command, task, *flags):
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr("triptych.cli.evaluate._draw", lambda *_: None)
-            found = triptych(command, trained(task), *expand(task, flags), "--json", check=False)
+            patch.setattr("triptych.views.reports.answers_png", lambda *_: b"")  # Drawing would take most of the time.
+            found = triptych(command, copy_of(task), *expand(task, flags), "--json", check=False)
         if found.code:
             return found.error
         return {key: value for key, value in found.objects[0].items() if key not in ("data", "options")}
@@ -138,8 +141,7 @@ def outcome(trained, expand):
 
 
 def test_every_option_has_a_case():
-    parsers = evaluate_parser(), diagnostics_parser("heads", "")
-    options = {action.option_strings[-1] for parser in parsers for action in parser._actions if action.option_strings}
+    options = options_in_help("evaluate") | options_in_help("heads")
     options |= {f"--data.{f.name}" for task in tiny.TASKS for f in fields(find_task(task).data_type.options_type)}
     cases = {name_of(flags) for _, flags in USED + REFUSED} | {f"--data.{name.split('.')[0]}" for name in OF_TRAINING}
     assert options == cases | TESTED_ELSEWHERE | {"--batch_size"}

@@ -19,10 +19,9 @@ from PIL import Image
 from torch.testing import assert_close
 
 from tests.support import tiny
-from tests.support.commands import ROOT, refusal, triptych
+from tests.support.commands import ROOT, options_in_help, refusal, triptych
 from triptych import InputError, load
 from triptych.cli import main
-from triptych.cli.predict import build_parser
 from triptych.data.tokenizer import Tokenizer
 
 TEXTS = ["rain and snow", "", "=cmd|' /C calc'!A0 bread soup", "a goal\u2028for the team"]
@@ -442,11 +441,7 @@ OPTION_CASES = {
 
 
 def test_every_option_has_a_case():
-    options = {
-        max(action.option_strings, key=lambda name: (name.startswith("--"), "." not in name))
-        for action in build_parser()._actions
-        if action.option_strings
-    }
+    options = {name for name in options_in_help("predict") if not name.startswith("--data.")}
     # --trust_code only permits, and is tested with a model that has its own attention.
     assert options - {"--help", "--trust_code"} == set(OPTION_CASES)
 

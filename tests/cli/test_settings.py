@@ -1,13 +1,15 @@
 """Changing a setting changes the run, and a setting that can have no effect is found."""
 
+import json
 import re
+import shutil
 from unittest import mock
 
 import pytest
 import yaml
 
 from tests.support import tiny
-from tests.support.commands import logged, results, triptych
+from tests.support.commands import logged, refusal, results, triptych
 from triptych.registry import TASKS, find_task
 from triptych.runs.config import parse_config
 from triptych.runs.parser import default_settings
@@ -181,14 +183,18 @@ def test_settings_for_splits_that_the_data_has_are_warned_of(configs, tmp_path):
 
 
 @pytest.mark.parametrize("command", ["attend", "export", "deletion", "heads", "patch", "lens"])
-def test_task_trust_code_and_device_reach_the_loading_of_the_model(command, tmp_path):
+def test_task_trust_code_and_device_reach_the_loading_of_the_model(command, trained, tmp_path):
     own = {"attend": ["text", "-o", tmp_path / "a.html"], "export": [tmp_path / "out"]}
     own = (own | {"patch": ["a", "b"], "lens": ["a"]}).get(command, [])
-    device = [] if command == "export" else ["--device=meta"]
-    with mock.patch("triptych.models.loading._load_predictor", side_effect=SystemExit) as load:
-        triptych(command, tmp_path, *own, "--task=images", "--trust_code", *device)
-    _, place, task, trust_code = load.call_args.args
-    assert (place, task, trust_code) == ("meta" if device else "cpu", "images", True)
+    model = shutil.copytree(trained("documents") / "model", tmp_path / "model")
+    assert "and not of images" in refusal(command, model, *own, "--task=images")
+    if command != "export":
+        assert "'abacus' is not available" in refusal(command, model, *own, "--device=abacus")
+    stored = json.loads((model / "config.json").read_bytes())
+    stored["model"]["core"]["attention"]["source"] = "gone_module.Step"
+    (model / "config.json").write_text(json.dumps(stored))
+    assert "add --trust_code" in refusal(command, model, *own)
+    assert "add --trust_code" not in refusal(command, model, *own, "--trust_code")
 
 
 @pytest.mark.parametrize("command", ["deletion", "heads"])

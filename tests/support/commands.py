@@ -5,6 +5,7 @@ import csv
 import io
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -57,6 +58,11 @@ def triptych(*arguments, stdin="", check=True):
 
 def refusal(*arguments, stdin=""):
     return triptych(*arguments, stdin=stdin, check=False).error
+
+
+def options_in_help(command):
+    entries = re.findall(r"^  (-\S.*?)(?:  |$)", triptych(command, "--help").out, re.MULTILINE)
+    return {name for entry in entries for name in re.findall(r"--[\w.]+", entry)}
 
 
 def start(*arguments, env=None, launcher=()):

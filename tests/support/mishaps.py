@@ -80,6 +80,15 @@ class Mishap(Callback):
     def nan(self, trainer, module):
         next(module.network.parameters()).data.fill_(torch.nan)
 
+    def spoil_validation(self, trainer, module):
+        """Makes the loss of the next validation NaN, and leaves the weights alone."""
+
+        def spoil(trainer, module):
+            module.scoring.evaluation.metrics["loss"] = torch.nan
+            del self.on_validation_end
+
+        self.on_validation_end = spoil
+
     def exhaust_memory(self, trainer, module):
         torch.empty(2**50, device=module.device)
 

@@ -1,4 +1,5 @@
 import errno
+import math
 import sys
 
 import pytest
@@ -6,7 +7,6 @@ import pytest
 from benchmarks.kill_and_resume import kill_and_resume
 from tests.support import mishaps
 from tests.support.commands import checkpoint, logged, refusal, train, triptych
-from triptych.runs.checkpoints import Checkpoints
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="uses POSIX signals and limits")
 
@@ -25,16 +25,10 @@ def test_nan_stops_the_run_and_overwrites_nothing(configs, tmp_path, monkeypatch
 
 
 def test_a_validation_score_of_nan_does_not_stay_the_best(configs, tmp_path, monkeypatch):
-    rank = Checkpoints.on_validation_end
-
-    def spoil_the_first(self, trainer, module):
-        if trainer.global_step == 7:
-            module.scoring.evaluation.metrics["loss"] = float("nan")
-        rank(self, trainer, module)
-
-    monkeypatch.setattr(Checkpoints, "on_validation_end", spoil_the_first)
-    flags = "--checkpoint.monitor=loss", "--trainer.max_epochs=2"
+    monkeypatch.setenv("MISHAP", mishaps.at(7, "spoil_validation")["MISHAP"])
+    flags = *mishaps.FLAGS, "--checkpoint.monitor=loss", "--trainer.max_epochs=2"
     triptych("train", "-c", configs["documents"], "--run_dir", tmp_path, *flags)
+    assert math.isnan(logged(tmp_path)[6]["validation/loss"])
     assert checkpoint(tmp_path, "best")["global_step"] == 14
 
 

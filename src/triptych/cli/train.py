@@ -9,7 +9,7 @@ import traceback
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from triptych._support.ownership import RECORD, is_own
+from triptych._support.ownership import is_own
 from triptych._support.terminal import output, print_table, printable
 from triptych.api.training import prepare_run
 from triptych.cli.configs import config_parser, load_config, read_layers
@@ -153,7 +153,7 @@ def _print_summary(run: "Run", results: dict[str, Any]) -> None:
     task = run.module.parts[0].part_name
     flags = [*(["--task", task] if task else []), *(["--trust_code"] if run.config.has_code else [])]
     found = sorted(folder.path.glob(f"examples{task and f'-{task}'}*"))
-    examples = next((path for path in found if is_own(path) or not (folder.path / RECORD).exists()), None)
+    examples = next(filter(is_own, found), None)
     following = ["predict", folder.path, examples] if examples else ["evaluate", folder.path]
     if preset := run.module.start.better_preset():
         command = command_line("train", "--config", preset, *_reading_flags(run))

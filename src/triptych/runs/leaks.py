@@ -18,6 +18,7 @@ from triptych.core.mixers import MIXERS, args_for, find_mixer
 from triptych.data.loader import Batch, PlannedData
 from triptych.errors import require
 from triptych.registry import code_in
+from triptych.runs.trainer import dtype_of
 from triptych.storage.run_folder import RunFolder
 from triptych.testing.checker import broken_invariants
 from triptych.testing.invariants import CAUSALITY, CAUSALITY_IN_BF16, Violation
@@ -99,7 +100,7 @@ def _check_classes(module: TaskModule[Any, Any], network: nn.Module, *, in_bf16:
 def _batch_leaks(trainer: Trainer, module: TaskModule[Any, Any], data: PlannedData, networks: nn.Module) -> list[str]:
     """Tests a causal network on its first batch. The built-in networks have tests of their own."""
     device, leaks = trainer.strategy.root_device, list[str]()
-    precision = {"bf16": torch.bfloat16, "16": torch.float16}.get(trainer.precision.partition("-")[0], torch.float32)
+    precision = dtype_of(trainer) if "16" in trainer.precision else torch.float32
     if not code_in(module.spec.stored | {"model": asdict(module.config)}):
         return leaks
     for part, own in zip(module.parts, data.parts, strict=True):

@@ -38,10 +38,10 @@ DEFAULTS = {
 
 _LEAST = {
     **dict.fromkeys(["accumulate_grad_batches", "log_every_n_steps", "check_val_every_n_epoch", "num_nodes"], 1),
-    **dict.fromkeys(["min_epochs", "min_steps", "gradient_clip_val", "overfit_batches"], 0),
-    **{f"limit_{stage}_batches": 0 for stage in ("train", "val", "test", "predict")},
-    **dict.fromkeys(["max_epochs", "max_steps", "num_sanity_val_steps"], -1),
+    **dict.fromkeys(["min_epochs", "min_steps", "gradient_clip_val"], 0),
+    "num_sanity_val_steps": -1,
 }
+"""Lightning takes lower values than these, and then fails in the middle of a run or ignores them."""
 
 
 def build_trainer(settings: dict[str, Any], *, has_unused_weights: bool = False) -> Trainer:
@@ -61,7 +61,6 @@ def build_trainer(settings: dict[str, Any], *, has_unused_weights: bool = False)
         f"trainer.val_check_interval must be a number of batches or a share of an epoch, above 0, not {interval}. "
         "To turn validation off, set --trainer.limit_val_batches 0.",
     )
-    require(settings["profiler"] != "xla", "trainer.profiler xla needs a TPU: use simple, advanced or pytorch.")
     for name in ("max_epochs", "max_steps", "limit_train_batches"):
         require(settings[name] != 0, f"trainer.{name} is 0, which trains nothing.")
     require(

@@ -2,152 +2,98 @@
 
 import itertools
 import logging
+import math
 import re
-from collections.abc import Callable
 from functools import partial
 
 from triptych._support.plugins import Plugin
-from triptych.data.files.kinds import BINARY_TABLES, JSON_TABLES, WORKBOOKS
 from triptych.data.loader import PlannedData
-from triptych.data.options import USUAL_FRACTION
 from triptych.errors import require
 from triptych.runs.config import Config
+from triptych.runs.unused_data import DATA_RULES
 from triptych.training.optimizer import takes
-from triptych.training.unused_rules import Facts, Rule, needs, replaced_by_own_loss
+from triptych.training.run_length import limited_batches
+from triptych.training.unused_rules import Facts, Rule, needs, replaced, turned_off
 
 logger = logging.getLogger(__name__)
 
-_VALIDATING = "val_check_interval|check_val_every_n_epoch|num_sanity_val_steps"
-_PARTS = ("core.attention", "core.feedforward_layer", "network", "loss", "optimizer")
+_WHEN_TO_VALIDATE = "val_check_interval|check_val_every_n_epoch|num_sanity_val_steps"
+_VALIDATING = rf"checkpoint\.(monitor|patience)|trainer\.({_WHEN_TO_VALIDATE})"
+_PRETRAINED_RATES = r"model\.optimizer\.(pretrained_lr|layer_decay)"
+_TRACKING = r"wandb\.(project|entity|name|group|tags|log_model)"
 _WEIGHT_DECAY = ", and weight decay is model.optimizer.weight_decay"
-_WITH_NAMED_COLUMNS = (BINARY_TABLES | JSON_TABLES) - WORKBOOKS
+_PARTS = ("core.attention", "core.feedforward_layer", "network", "loss", "optimizer")
 
 
-def _not_taken(argument: str) -> Callable[[Facts], bool]:
-    def holds(facts: Facts) -> bool:
-        source = facts["model.optimizer.source"]
-        return bool(source) and not takes(Plugin(source=source).find(), argument)
+def _lacks_muon(facts: Facts) -> bool:
+    return not (facts["model.optimizer.source"] or facts["model.optimizer.name"]).lower().endswith("muon")
 
-    return holds
+
+def _is_all_pretrained(facts: Facts) -> bool:
+    return bool(facts.settings.get("model.pretrained")) and not facts["model.core.attention.source"]
+
+
+def _does_not_take(argument: str, facts: Facts) -> bool:
+    source = facts["model.optimizer.source"]
+    return bool(source) and not takes(Plugin(source=source).find(), argument)
+
+
+def _ends_sooner(by: str, limit: str, facts: Facts) -> bool:
+    """Tells whether the flag `limit` asks for a longer run than `by` allows, unless `by` is a flag too."""
+    share = facts["trainer.overfit_batches"] or facts["trainer.limit_train_batches"] or 1.0
+    per_epoch = math.ceil(limited_batches(len(facts.data.plan), share) / facts["trainer.accumulate_grad_batches"])
+    steps = {"max_steps": facts["trainer.max_steps"], "max_epochs": per_epoch * (facts["trainer.max_epochs"] or 0)}
+    is_only_flag = f"trainer.{limit}" in facts.flagged and f"trainer.{by}" not in facts.flagged
+    return is_only_flag and 0 < steps[by] < steps[limit]
 
 
 RULES = [
-    Rule(
-        r"model\.optimizer\.muon_lr",
-        lambda f: not (f["model.optimizer.source"] or f["model.optimizer.name"]).lower().endswith("muon"),
-        "it needs --model.optimizer.name muon",
-        refuses=True,
-    ),
-    Rule(
-        r"model\.optimizer\.muon_lr",
-        lambda f: f.settings.get("model.pretrained") and not f["model.core.attention.source"],
-        "pretrained weights follow model.optimizer.pretrained_lr",
-    ),
+    Rule(r"model\.optimizer\.muon_lr", _lacks_muon, "it needs --model.optimizer.name muon", refuses=True),
+    Rule(r"model\.optimizer\.muon_lr", _is_all_pretrained, "pretrained weights follow model.optimizer.pretrained_lr"),
     needs(r"model\.optimizer\.decay", "model.optimizer.schedule", "wsd", hint=_WEIGHT_DECAY),
-    needs(r"model\.optimizer\.pretrained_lr", "model.pretrained"),
-    Rule(
-        r"model\.optimizer\.(pretrained_lr|layer_decay)",
-        lambda f: f.settings.get("model.frozen_layers") == "all",
-        "model.frozen_layers is all",
-    ),
+    needs(r"model\.(optimizer\.pretrained_lr|probe_first|output_bias)|data\.allow_seen", "model.pretrained"),
     needs(r"model\.lora\.(alpha|dropout|targets)", "model.lora.rank"),
-    needs(r"model\.probe_first", "model.pretrained"),
-    needs(r"model\.output_bias", "model.pretrained"),
-    Rule(
-        r"model\.optimizer\.(pretrained_lr|layer_decay)",
-        lambda f: f.settings.get("model.lora.rank"),
-        "adapters learn at model.optimizer.lr",
-    ),
     *(needs(rf"model\.{part}\.(args|layers|kinds|allow_leak)\b.*", f"model.{part}.source") for part in _PARTS),
     needs(r"model\.core\.(rotary_base|yarn_\w+)", "model.core.positions", "rotary"),
     needs(r"model\.core\.rotary_scaling", "model.core.yarn_factor"),
     needs(r"model\.core\.norm_bias", "model.core.norm", "layer"),
-    Rule(r"model\.core\.qkv_bias", lambda f: f["model.core.bias"], "model.core.bias already gives every layer one"),
-    Rule(r".*sha256", lambda f: True, "a run takes it from the file"),
-    replaced_by_own_loss(r"model\.label_smoothing"),
-    Rule(r"model\.optimizer\.name", lambda f: f["model.optimizer.source"], "its source replaces it", refuses=True),
-    *(
-        Rule(rf"model\.optimizer\.{key}", _not_taken(name), "model.optimizer.source does not take it", refuses=True)
-        for key, name in {"betas": "betas", "epsilon": "eps", "weight_decay": "weight_decay"}.items()
-    ),
-    Rule(
-        r"data\.(subset|test_split)",
-        lambda f: not f.data.reader().source.versions or ":" in f["data.path"][2:],
-        "it is for hub data sets",
-    ),
-    needs(r"data\.allow_seen", "model.pretrained"),
     needs(r"data\.vocabulary_size", "data.tokens", "subwords"),
-    Rule(r"data\.sheet", lambda f: not f.suffixes & WORKBOOKS, "the data is not a workbook"),
-    Rule(
-        r"data\.quoting", lambda f: not re.search("[CT]SV", str(f.data.summary["layout"])), "the data is no CSV or TSV"
-    ),
-    Rule(r"data\.decimal", lambda f: "target" not in f.data.summary, "the label is no number to predict"),
-    Rule(r"data\.encoding", lambda f: not f.reads_text, "the data has no text files"),
-    Rule(r"data\.(header|(?!group)\w+_column)", lambda f: not f.data.summary["columns"], "the data is not a table"),
-    Rule(r"data\.header", lambda f: f.suffixes <= _WITH_NAMED_COLUMNS, "this format always names its columns"),
-    Rule(
-        rf"checkpoint\.(monitor|patience)|trainer\.({_VALIDATING}|limit_val_batches)",
-        lambda f: not f.data.has_validation,
-        "so few examples get no validation split. To have one, set --data.min_validation 0",
-    ),
-    Rule(
-        r"data\.min_validation",
-        lambda f: (
-            f.data.has_validation and ("validation" not in f.carved or f["data.validation_fraction"] != USUAL_FRACTION)
-        ),
-        "the data has a validation split, or data.validation_fraction asks for one",
-    ),
-    Rule(r"data\.validation_fraction", lambda f: "validation" not in f.carved, "the data has a validation split"),
-    Rule(r"data\.test_fraction", lambda f: "test" not in f.carved, "the data has a test split"),
-    Rule(r"data\.validation_fraction", lambda f: f.is_capped("validation"), "data.max_held_out allows fewer examples"),
-    Rule(r"data\.test_fraction", lambda f: f.is_capped("test"), "data.max_held_out allows fewer examples"),
-    Rule(r"data\.max_test", lambda f: "test" in f.carved, "the test split is carved, so data.max_held_out limits it"),
-    Rule(r"data\.(max_held_out|group_column)", lambda f: not f.carved, "the data has all three splits"),
-    Rule(
-        r"data\.split_seed",
-        lambda f: not (f.carved or f["data.max_train"] or f["data.max_test"]) and any(f.parts),
-        "the data has all three splits",
-    ),
-    Rule(
-        rf"checkpoint\.(monitor|patience)|trainer\.({_VALIDATING})",
-        lambda f: f["trainer.limit_val_batches"] == 0 and not f["trainer.overfit_batches"],
-        "trainer.limit_val_batches 0 turns validation off",
-    ),
-    Rule(
-        r"checkpoint\.every_minutes",
-        lambda f: f["trainer.enable_checkpointing"] is False,
-        "trainer.enable_checkpointing is false",
-    ),
-    Rule(
-        r"wandb\.(project|entity|name|group|tags|log_model)",
-        lambda f: f["wandb.mode"] == "disabled" or f["trainer.logger"] is False,
-        "wandb is turned off",
-    ),
-    Rule(r"trainer\.limit_(train|val)_batches", lambda f: f["trainer.overfit_batches"], "overfit_batches replaces it"),
-    Rule(
-        rf"trainer\.(max_epochs|max_steps|limit_\w+|{_VALIDATING})",
-        lambda f: f["trainer.fast_dev_run"],
-        "trainer.fast_dev_run replaces it",
+    replaced(r"model\.label_smoothing", "model.loss.source", refuses=True),
+    replaced(r"model\.optimizer\.name", "model.optimizer.source", refuses=True),
+    replaced(r"model\.core\.qkv_bias", "model.core.bias"),
+    replaced(_PRETRAINED_RATES, "model.lora.rank"),
+    replaced(r"trainer\.limit_(train|val)_batches", "trainer.overfit_batches"),
+    replaced(rf"trainer\.(max_epochs|max_steps|limit_\w+|{_WHEN_TO_VALIDATE})", "trainer.fast_dev_run"),
+    turned_off(_PRETRAINED_RATES, "model.frozen_layers", "all"),
+    turned_off(_VALIDATING, "trainer.limit_val_batches", 0),
+    turned_off(r"checkpoint\.every_minutes", "trainer.enable_checkpointing", False),
+    turned_off(_TRACKING, "wandb.mode", "disabled"),
+    turned_off(_TRACKING, "trainer.logger", False),
+    turned_off(r"trainer\.gradient_clip_algorithm", "trainer.gradient_clip_val", 0, None),
+    turned_off(r"model\.fsdp_reduce_once", "trainer.accumulate_grad_batches", 1),
+    Rule(r"model\.fsdp_reduce_once", lambda f: "fsdp" not in str(f["trainer.strategy"]), "it is for FSDP2"),
+    Rule(r".*sha256", bool, "a run takes it from the file"),
+    Rule(r"trainer\.limit_predict_batches", bool, "a run has no prediction stage"),
+    Rule(r"trainer\.enable_autolog_hparams", bool, "a run logs its config itself"),
+    Rule(r"trainer\.model_registry", bool, "a run keeps its model in its own folder", refuses=True),
+    *(
+        Rule(rf"model\.optimizer\.{key}", partial(_does_not_take, name), "its source does not take it", refuses=True)
+        for key, name in {"betas": "betas", "epsilon": "eps", "weight_decay": "weight_decay"}.items()
     ),
     *(
         Rule(
             rf"trainer\.{limit}",
-            partial(Facts.is_cut_short, limit=limit, by=by),
+            partial(_ends_sooner, by, limit),
             f"the config's trainer.{by} ends the run sooner. To lift that, add --trainer.{by} -1",
         )
         for limit, by in itertools.permutations(("max_epochs", "max_steps"))
     ),
     Rule(
-        r"model\.fsdp_reduce_once",
-        lambda f: (
-            "fsdp" not in str(f.settings.get("trainer.strategy", "fsdp")) or f["trainer.accumulate_grad_batches"] == 1
-        ),
-        "it needs --trainer.strategy fsdp2, and accumulated batches",
+        rf"{_VALIDATING}|trainer\.limit_val_batches",
+        lambda f: not f.data.has_validation,
+        "so few examples get no validation split. To have one, set --data.min_validation 0",
     ),
-    Rule(r"trainer\.gradient_clip_algorithm", lambda f: not f["trainer.gradient_clip_val"], "clipping is turned off"),
-    Rule(r"trainer\.limit_predict_batches", lambda f: True, "a run has no prediction stage"),
-    Rule(r"trainer\.enable_autolog_hparams", lambda f: True, "a run logs its config itself"),
-    Rule(r"trainer\.model_registry", lambda f: True, "a run keeps its model in its own folder", refuses=True),
+    *DATA_RULES,
 ]
 
 

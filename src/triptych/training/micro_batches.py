@@ -11,11 +11,11 @@ from triptych.core import Mixer
 from triptych.core.auxiliary import collect_auxiliary
 from triptych.data.loader import Batch
 
-_TOKENS_FOR_A_THREAD = 1024
-"""With fewer tokens in a micro-batch, matrix products lose speed."""
-
 
 class MicroBatches:
+    tokens_for_a_thread = 1024
+    """With fewer tokens in a micro-batch, matrix products lose speed."""
+
     def __init__(self, module: Any) -> None:
         self.module = module
         self.has_gradients = False
@@ -63,7 +63,7 @@ class MicroBatches:
 
 def split_batch(batch: Batch, tokens: int) -> list[Batch]:
     tensors = {name: value for name, value in batch.items() if isinstance(value, Tensor)}
-    fewest = _TOKENS_FOR_A_THREAD * max(2, torch.get_num_threads())
+    fewest = MicroBatches.tokens_for_a_thread * max(2, torch.get_num_threads())
     count = max(1, min(*map(len, tensors.values()), tokens // fewest))
     parts = zip(*(tensor.tensor_split(count) for tensor in tensors.values()), strict=True)
     return [batch | dict(zip(tensors, part, strict=True)) for part in parts]

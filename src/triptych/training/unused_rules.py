@@ -1,12 +1,9 @@
 """The form of a rule that says when a setting has no effect."""
 
-import math
-from collections.abc import Callable, Iterable, Sequence
+import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
-
-from triptych.data.files.kinds import BINARY_TABLES, suffix_of
-from triptych.training.run_length import limited_batches
 
 
 @dataclass(frozen=True)
@@ -21,34 +18,12 @@ class Facts:
         return self.settings[key]
 
     @property
+    def summary(self) -> dict[str, Any]:
+        return self.data.summary
+
+    @property
     def carved(self) -> list[str]:
-        return self.data.summary["carved"]
-
-    @property
-    def parts(self) -> Iterable[Sequence[object]]:
-        """Gives the files or tables of each split. Generated data has none."""
-        return self.data.reader().source.parts.values()
-
-    @property
-    def suffixes(self) -> set[str]:
-        return {suffix_of(file) for file in self.data.reader().source.files()}
-
-    @property
-    def reads_text(self) -> bool:
-        holds_text = hasattr(self.data.description, "vocabulary_size") or self.data.summary["columns"]
-        return bool(holds_text and self.suffixes - BINARY_TABLES)
-
-    def is_cut_short(self, limit: str, by: str) -> bool:
-        """Tells whether the flag `limit` asks for a longer run than `by` allows, unless `by` is a flag too."""
-        share = self["trainer.overfit_batches"] or self["trainer.limit_train_batches"] or 1.0
-        per_epoch = math.ceil(limited_batches(len(self.data.plan), share) / self["trainer.accumulate_grad_batches"])
-        steps = {"max_steps": self["trainer.max_steps"], "max_epochs": per_epoch * (self["trainer.max_epochs"] or 0)}
-        is_only_flag = f"trainer.{limit}" in self.flagged and f"trainer.{by}" not in self.flagged
-        return is_only_flag and 0 < steps[by] < steps[limit]
-
-    def is_capped(self, split: str) -> bool:
-        rows = sum(self.data.summary["splits"][name] for name in ("train", *self.carved))
-        return self[f"data.{split}_fraction"] * rows > self["data.max_held_out"]
+        return self.summary["carved"]
 
 
 class Rule(NamedTuple):
@@ -66,5 +41,11 @@ def needs(keys: str, other: str, value: str | None = None, *, hint: str = "") ->
     return Rule(keys, lambda f: f[other] != value if value else not f.settings.get(other), reason, refuses=True)
 
 
-def replaced_by_own_loss(keys: str) -> Rule:
-    return Rule(keys, lambda f: f["model.loss.source"], "model.loss replaces it", refuses=True)
+def replaced(keys: str, by: str, *, refuses: bool = False) -> Rule:
+    """Makes a rule for settings that have no effect once the setting `by` is on."""
+    return Rule(keys, lambda f: f.settings.get(by), f"{by} replaces it", refuses)
+
+
+def turned_off(keys: str, by: str, *values: object) -> Rule:
+    """Makes a rule for settings that have no effect while the setting `by` has one of these values."""
+    return Rule(keys, lambda f: by in f.settings and f[by] in values, f"{by} is {json.dumps(values[0])}")
