@@ -184,6 +184,16 @@ def test_an_error_on_one_rank_ends_all_with_that_error(configs, tmp_path, rank):
 
 
 @slow
+def test_a_killed_rank_gets_one_line(configs, tmp_path):
+    command = "-c", configs["documents"], *mishaps.FLAGS, *on_devices(2), "--run_dir", tmp_path
+    outcome = train(*command, env=mishaps.at(2, "kill", 1), check=False)
+    # Lightning's own watcher may end rank 0 first, and then names the rank itself.
+    assert "Another rank has ended" in outcome.err or "terminated with code -9" in outcome.err
+    assert outcome.code != 0
+    assert "Traceback" not in outcome.err
+
+
+@slow
 def test_a_refusal_ends_all_ranks_with_one_line(trained, tmp_path):
     run = shutil.copytree(trained("documents"), tmp_path / "run")
     assert "seed_everything 0 → 1" in train("--resume", run, *on_devices(2), "--seed_everything", 1, check=False).error

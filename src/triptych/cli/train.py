@@ -121,7 +121,7 @@ def _explain(run: "Run", error: BaseException) -> tuple[int, str | None]:
         )
     if isinstance(error, OSError):
         return 1, describe(error) + (f" The last checkpoint is whole.{resume}" if resume else "")
-    if has_lost_a_rank():
+    if has_lost_a_rank(run.trainer):
         return 1, f"Another rank has ended. If it printed no error, it was killed, perhaps for memory.{resume}"
     return 1, None
 

@@ -3,6 +3,7 @@
 import copy
 import logging
 import time
+import warnings
 from collections.abc import Mapping
 from contextlib import nullcontext
 from typing import Any, NamedTuple
@@ -26,12 +27,16 @@ class Work(NamedTuple):
 
 
 def measure_work(trainer: Trainer, module: TaskModule[Any, Any], data: PlannedData) -> Work | None:
-    """Counts on a copy of the module, so that training finds its weights, buffers and attributes untouched."""
+    """Counts on a copy of the module, so that training finds its weights, buffers and attributes untouched.
+
+    Every rank must call this, since a user's loss may exchange values with the others.
+    """
     device = trainer.strategy.root_device
     shared = [module.spec, *(own for part in module.parts for own in (part.spec, getattr(part, "tokenizer", None)))]
     try:
         stand_in = copy.deepcopy(module, {id(own): own for own in shared})
-        operations = stand_in.to(device).train().operations_per_unit(data)
+        with warnings.catch_warnings(action="ignore"):  # Training gives the same ones, and the copy has no Trainer.
+            operations = stand_in.to(device).train().operations_per_unit(data)
         with tf32(module.config.tf32) if device.type == "cuda" else nullcontext():
             return Work(operations, trainer.world_size * matrix_rate(device, dtype_of(trainer)))
     # A user's network may refuse a single example, and a sharded one may not fit on one device.

@@ -129,7 +129,7 @@ class Run:
             budget=budget_seconds(settings["max_time"]),
             enabled=settings["enable_checkpointing"] is not False,
         )
-        work = on_rank_zero(trainer, lambda: measure_work(trainer, module, self.data))
+        work = measure_work(trainer, module, self.data)
         monitor = Monitor(settings["log_every_n_steps"] or 1, self.data.unit, work)
         shows = trainer.is_global_zero and settings["enable_progress_bar"] is not False
         progress = [Progress(monitor, checkpoints)] if shows else []

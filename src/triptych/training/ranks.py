@@ -3,6 +3,7 @@
 import logging
 import os
 import signal
+import subprocess
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -92,8 +93,12 @@ def announce_failure() -> None:
             dist.group.WORLD.get_group_store().set(_FAILED, "")
 
 
-def has_lost_a_rank() -> bool:
-    """Tells whether another rank has announced its failure, or the one that holds the ranks' store is gone."""
+def has_lost_a_rank(trainer: Trainer) -> bool:
+    """Tells whether another rank has announced its failure, or is gone and was this one's child or held the store."""
+    for child in getattr(trainer.strategy.launcher, "procs", []):
+        with suppress(subprocess.TimeoutExpired):
+            child.wait(0.2)  # A killed process loses its connections a moment before it ends.
+            return True
     try:
         return bool(dist.is_initialized() and dist.group.WORLD and dist.group.WORLD.get_group_store().check([_FAILED]))
     except dist.DistError:
