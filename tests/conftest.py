@@ -46,9 +46,11 @@ def _seeded():
 @pytest.fixture
 def as_on_a_gpu(monkeypatch, caplog):
     """Opens the gate to CPU tensors, and gives a function that lists what has been said since."""
+    from triptych.core.kernels import recurrence
     from triptych.core.kernels.cuda import gate
 
     monkeypatch.setattr(gate, "is_on_gpu", lambda x: True)
+    monkeypatch.setattr(recurrence, "fits", lambda *arguments: False)  # Or the CPU's kernel would come first.
     caplog.set_level(logging.INFO, "triptych")
     gate.reset()
     yield lambda: [record.getMessage() for record in caplog.records if record.name.startswith("triptych")]

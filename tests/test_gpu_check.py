@@ -79,13 +79,14 @@ def test_a_kernel_that_passes_a_runs_check_and_goes_wrong_later_is_caught(as_on_
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("part", [part for part in PARTS if part.startswith(("recurrence/", "flex/"))])
+@pytest.mark.parametrize("part", [part for part in PARTS if part.startswith(("recurrence/", "flex/", "layers/"))])
 def test_the_parts_for_kernels_pass_on_the_libraries_reference_forms(as_on_a_gpu, monkeypatch, tmp_path, part):
     for name, naive in naive_kernels().items():
         monkeypatch.setattr(import_library(), name, naive)
     with training_flex_attention():
-        for check in checks_of(Setup("cpu", tmp_path), part, PARTS[part]).values():
-            check()
+        for name, check in checks_of(Setup("cpu", tmp_path), part, PARTS[part]).items():
+            if not name.endswith(" tokens"):  # Those are timings.
+                check()
 
 
 @pytest.mark.slow

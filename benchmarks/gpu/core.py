@@ -11,7 +11,7 @@ from torch import Tensor
 from benchmarks.gpu.parts import Checks, Failed, Setup, within
 from triptych._support.hardware import tf32
 from triptych.core import CoreConfig, KeyValueCache, Stack, Visibility
-from triptych.core.kernels.cuda.gate import plain_forms
+from triptych.core.kernels.cuda.gate import without_gpu_kernels
 from triptych.core.mixers import MIXERS
 
 VARIANTS: dict[str, dict[str, Any]] = {
@@ -109,7 +109,7 @@ def _results(stack: Stack, layout: str, inputs: list[Tensor], device: str, preci
         direction = context[0].without_padding(direction)
     autocast = partial(torch.autocast, device, _AUTOCAST.get(precision), enabled=precision in _AUTOCAST)
     # Compiling Triton's kernels for each case would be slow. They have parts of their own.
-    with tf32(precision == "tf32"), plain_forms():
+    with tf32(precision == "tf32"), without_gpu_kernels():
         with autocast():
             results = {"output": stack(x.requires_grad_(), *context)}
         results["output"].backward(direction.to(results["output"].dtype))

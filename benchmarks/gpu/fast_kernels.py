@@ -94,7 +94,7 @@ def compare_flex(setup: Setup, name: str, precision: str) -> str:
         for name, size in sizes.items()
     }
     weights = torch.nn.ModuleDict({"step": step, "bias": visibility.position_bias}).named_parameters()
-    plain = gate.plain_forms()(step)
+    plain = gate.without_gpu_kernels()(step)
 
     def fast() -> gate.Results | None:
         output = flex.attend(*inputs.values(), visibility, step.score_mod, step.mask_mod, plain)
@@ -149,7 +149,7 @@ def compare(
     if not outputs or not gate.verdicts or not all(verdict.is_trusted for verdict in gate.verdicts.values()):
         raise Failed(f"a run would use the plain form. {evidence or 'No kernel was tried.'}")
     found = gate.with_gradients(outputs, leaves)
-    with in_precision(setup, "fp32"), gate.plain_forms():
+    with in_precision(setup, "fp32"), gate.without_gpu_kernels():
         expected = gate.with_gradients(plain(), leaves)
     name, error = gate.largest_error(found, expected)
     return f"{within({name: error}, LIMITS[precision])}. In a run's own check of {evidence}"

@@ -80,7 +80,7 @@ def speed(setup: Setup, name: str, batch: int, tokens: int) -> str:
 
     steps = {
         "Triptych": partial(step, ours, partial(ours, x, _CAUSAL)),
-        "its plain form": partial(step, ours, partial(ours, x, _CAUSAL), gate.plain_forms),
+        "its plain form": partial(step, ours, partial(ours, x, _CAUSAL), gate.without_gpu_kernels),
     }
     if theirs is not None:
         steps["flash-linear-attention"] = partial(step, theirs.to(setup.device), lambda: theirs(x)[0])

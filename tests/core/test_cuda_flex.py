@@ -58,7 +58,7 @@ def looking_up(table):
 def plain(query, key, value, visibility, score_mod=None, mask_mod=None):
     step = FlexStep(CORE)
     step.score_mod, step.mask_mod = score_mod, mask_mod
-    with gate.plain_forms():
+    with gate.without_gpu_kernels():
         return step(query, key, value, visibility)
 
 

@@ -1,14 +1,19 @@
 """The calls into flash-linear-attention. Its naive forms stand in for its kernels, and `stepwise` is the oracle."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 from tests.support.no_gpu import import_library, naive_kernels, printed_by, wrong_gradient
 from triptych._support.hardware import tf32
+from triptych.core import CoreConfig, Stack, Visibility
 from triptych.core.kernels.cuda import gate, recurrence
+from triptych.core.kernels.fused import plain_forms
 from triptych.core.mixers.recurrence import chunked, stepwise
 
 KERNELS = {
@@ -147,18 +152,35 @@ def test_fp16_inputs_keep_the_range_of_fp32(said):
 
 def test_what_the_kernels_cannot_take_is_left_to_the_plain_form(said, monkeypatch):
     assert scan(*drawn(tokens=1)) is None
-    with gate.plain_forms():
+    with gate.without_gpu_kernels():
+        assert scan(*drawn()) is None
+    with plain_forms():
         assert scan(*drawn()) is None
     assert said() == []
+    with FlopCounterMode(display=False):
+        assert scan(*drawn()) is None
     assert scan(*drawn(width=8)) is None
     assert scan(*[torch.zeros(1, 1, 40, 16).bfloat16().expand(2**16, -1, -1, -1)] * 3, None, None, None) is None
     monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
     assert scan(*drawn()) is None
     monkeypatch.setattr(recurrence, "IS_INSTALLED", False)
     assert [scan(*drawn()), scan(*drawn())] == [None, None]
-    for note, reason in zip(said(), ["widths 8 and 24", "65,535", "deterministic", ".[fla]"], strict=True):
+    for note, reason in zip(said(), ["mode", "widths 8 and 24", "65,535", "deterministic", ".[fla]"], strict=True):
         assert reason in note
     assert not gate.verdicts
+
+
+@pytest.mark.parametrize("mixer", ["linear", "gla", "mamba2", "delta", "gated_delta"])
+def test_a_mixer_gets_its_kernel_and_matches_its_explicit_form(said, mixer):
+    core = CoreConfig(width=32, heads=2, layers=1, dropout=0.0, mixer=mixer)
+    stack, explicit = Stack(core), Stack(replace(core, backend="explicit"))
+    explicit.load_state_dict(stack.state_dict())
+    x, padded = torch.randn(2, 40, 32), Visibility(torch.arange(40) < torch.tensor([[40], [25]]))
+    for visibility in (padded, Visibility(causal=True)):
+        with tf32(True):
+            results = [with_gradients([s(x, visibility)], list(s.parameters())) for s in (stack, explicit)]
+        assert_close(*results, rtol=1e-3, atol=1e-3)
+    assert [verdict.is_trusted for verdict in gate.verdicts.values()] == [True]
 
 
 def test_a_cpu_gets_no_kernel():

@@ -20,6 +20,7 @@ from triton.backends.compiler import GPUTarget
 from benchmarks.gpu.fast_kernels import Learned
 from triptych.core import CoreConfig, Visibility
 from triptych.core.kernels.cuda import flex, gate
+from triptych.core.mixers.forgetting import GatesBetween
 from triptych.core.positions import LearnedBias
 
 
@@ -50,7 +51,8 @@ if __name__ == "__main__":
     step, bias = Learned(core), LearnedBias(core)
     torch.nn.init.normal_(bias.table, std=0.1)
     real = torch.ones(1, 145, dtype=torch.bool)
-    visibility = Visibility(real, window=3, grid=(12, 12), global_tokens=1, position_bias=bias)
+    gates = GatesBetween((-torch.rand(1, 2, 145) / 10).requires_grad_(), causal=False)
+    visibility = Visibility(real, window=3, grid=(12, 12), global_tokens=1, position_bias=bias, score_bias=gates)
     inputs = [torch.randn(1, 2, 145, 16, requires_grad=True) for _ in range(3)]
-    flex.attend(*inputs, visibility, step.score_mod, step.mask_mod, gate.plain_forms()(step))
+    flex.attend(*inputs, visibility, step.score_mod, step.mask_mod, gate.without_gpu_kernels()(step))
     print(json.dumps([[kernel.name, *verdict] for kernel, verdict in gate.verdicts.items()]))

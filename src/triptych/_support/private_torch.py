@@ -1,6 +1,7 @@
 """Holds the uses of torch's private API that need no Lightning. tests/test_private_api.py fails when one changes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -54,3 +55,21 @@ def is_untouched(module: nn.Module, children: dict[str, nn.Module]) -> bool:
         present.get(name) is child and not child._forward_hooks and not child._forward_pre_hooks
         for name, child in children.items()
     )
+
+
+@contextmanager
+def compiling_a_kernel(most_graphs: int) -> Iterator[None]:
+    """Allows a function many graphs, and compiles Python's floats as constants.
+
+    With a symbolic float in a score_mod, torch 2.14 can lose the gradient of a tensor that the function captures.
+    """
+    from torch._dynamo import config
+
+    with config.patch(recompile_limit=most_graphs, specialize_float=True):
+        yield
+
+
+def is_compilers_error(error: Exception) -> bool:
+    from torch._dynamo import exc
+
+    return isinstance(error, exc.TorchDynamoException | exc.FailOnRecompileLimitHit)

@@ -28,7 +28,7 @@ class Visibility:
     score_bias: Callable[[Tensor, Tensor], Tensor] | None = None
     """Maps the indices of queries and keys to a (batch, heads, queries, keys) bias, which may depend on the input.
 
-    If it has a method `at(batch, head, query, key)` that gives one entry, the CPU's kernel computes it.
+    If it has a method `at(batch, head, query, key)` that gives one entry, the kernels compute it.
     """
 
     @property

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from triptych._support.hardware import tf32
 from triptych.core import KeyValueCache, Stack, Visibility
-from triptych.core.kernels.cuda.gate import plain_forms
+from triptych.core.kernels.cuda.gate import without_gpu_kernels
 from triptych.core.stack import Branch
 
 SHORT = 12
@@ -109,7 +109,7 @@ def unrounded(device: torch.device) -> Iterator[None]:
 
     A chunked recurrence scales early tokens by later ones and back, so coarse rounding would pass for a leak.
     """
-    with tf32(False), torch.autocast(device.type, enabled=False), plain_forms():
+    with tf32(False), torch.autocast(device.type, enabled=False), without_gpu_kernels():
         yield
 
 

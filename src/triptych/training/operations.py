@@ -17,7 +17,7 @@ import triptych.nn.token_loss  # noqa: F401 (It registers the operator that is c
 from triptych._support.private_api import CPU_ATTENTION, CPU_ATTENTION_BACKWARD
 from triptych.core.attention import skips_later_keys
 from triptych.core.auxiliary import collect_auxiliary
-from triptych.core.kernels.cuda.gate import plain_forms
+from triptych.core.kernels.cuda.gate import without_gpu_kernels
 from triptych.data.loader import Batch, PlannedData
 from triptych.testing.leaks import own_randomness
 
@@ -47,7 +47,7 @@ def count_operations(work: Callable[[], object]) -> int:
         torch.enable_grad(),
         torch.backends.mkldnn.flags(False, allow_tf32=None),
         torch.backends.cudnn.flags(False),
-        plain_forms(),
+        without_gpu_kernels(),
         counter,
     ):
         context = contextvars.copy_context()

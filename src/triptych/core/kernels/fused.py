@@ -25,6 +25,10 @@ def plain_forms() -> Iterator[None]:
         _uses_kernels.reset(token)
 
 
+def wants_kernels() -> bool:
+    return _uses_kernels.get()
+
+
 def suits_kernel(*arguments: Any) -> bool:
     """Tells whether the tensors among these are ordinary fp32 or bf16 ones on a CPU, in ordinary eager code.
 

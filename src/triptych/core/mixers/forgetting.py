@@ -37,12 +37,14 @@ class GatesBetween:
         # After thousands of tokens, a running sum is too coarse for the gap between two neighbours.
         # So a second sum holds what the first has rounded away.
         self.coarse, self.causal = log_gates.detach().cumsum(-1), causal
-        self.fine = (log_gates - (self.coarse - F.pad(self.coarse, (1, 0))[..., :-1])).cumsum(-1)
+        fine = (log_gates - (self.coarse - F.pad(self.coarse, (1, 0))[..., :-1])).cumsum(-1)
+        # FlexAttention cannot differentiate a tensor that is indexed twice.
+        self.fine_of_queries, self.fine_of_keys = fine.clone(), fine.clone()
 
     def __call__(self, queries: Tensor, keys: Tensor) -> Tensor:
         return self.at(slice(None), slice(None), queries[:, None], keys[None])
 
     def at(self, batch: Any, head: Any, query: Tensor, key: Tensor) -> Tensor:
         between = self.coarse[batch, head, query] - self.coarse[batch, head, key]
-        between = between + (self.fine[batch, head, query] - self.fine[batch, head, key])
+        between = between + (self.fine_of_queries[batch, head, query] - self.fine_of_keys[batch, head, key])
         return between if self.causal else between * (query - key).sign()

@@ -11,7 +11,7 @@ from torch.autograd.graph import Node, get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
 from triptych._support.hardware import full_precision
-from triptych._support.private_compiler import compiling_a_kernel, is_compilers_error
+from triptych._support.private_torch import compiling_a_kernel, is_compilers_error
 from triptych.core.kernels.cuda import gate
 from triptych.core.kernels.cuda.mods import Mod, Mods, can_fold, fold
 from triptych.core.visibility import Visibility

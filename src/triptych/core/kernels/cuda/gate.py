@@ -8,6 +8,8 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from triptych._support.private_torch import is_transformed
+from triptych.core.kernels.fused import wants_kernels
 from triptych.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -59,7 +61,7 @@ def reset() -> None:
 
 
 @contextmanager
-def plain_forms() -> Iterator[None]:
+def without_gpu_kernels() -> Iterator[None]:
     """Keeps the process off the GPU kernels within the block.
 
     That includes other threads, since on a GPU checkpointing repeats a pass in the thread of the backward pass.
@@ -81,7 +83,10 @@ def outside_graphs(function: Callable[..., Result], *arguments: Any) -> Result |
 
 
 def _if_allowed(function: Callable[..., Result], *arguments: Any) -> Result | None:
-    if _wishes_for_plain_forms:
+    if _wishes_for_plain_forms or not wants_kernels():
+        return None
+    if is_transformed():
+        say_once("No Triton kernel runs under torch.func or a mode of torch's, such as a default device.")
         return None
     if torch.are_deterministic_algorithms_enabled():
         # Triton picks its block sizes by timing them, and FlexAttention adds some gradients in any order.
