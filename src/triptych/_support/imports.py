@@ -62,16 +62,18 @@ def imported_names(text: bytes, package: str | None) -> frozenset[str]:
     """Returns the absolute names that the code imports, also inside functions and by calls of `import_module`."""
     names = set()
     with suppress(SyntaxError, ValueError):  # An import in a branch that never runs may name a broken file.
-        for name in _written_names(ast.parse(text)):
+        for name in _written_names(ast.parse(text), has_calls=b"import_module" in text or b"__import__" in text):
             with suppress(ImportError):
                 names.add(importlib.util.resolve_name(name, package))
     return frozenset(names)
 
 
-def _written_names(tree: ast.AST) -> Iterator[str]:
+def _written_names(tree: ast.AST, *, has_calls: bool) -> Iterator[str]:
     pending = [tree]
     while pending:
         match node := pending.pop():
+            case ast.expr() if not has_calls:  # Most nodes are expressions, and walking them takes most of the time.
+                pass
             case ast.Import(aliases):
                 yield from (alias.name for alias in aliases)
             case ast.ImportFrom(module, aliases, level):

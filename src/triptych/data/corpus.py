@@ -6,9 +6,8 @@ from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
-import datasets
 import numpy as np
 import pyarrow as pa
 from scipy import sparse
@@ -27,6 +26,9 @@ from triptych.data.trained_on import TRAINED_ON_FILE, TrainedOn, passage_marks
 from triptych.errors import listing, require
 from triptych.nn.tokens import Tokens
 
+if TYPE_CHECKING:
+    import datasets
+
 _EXAMPLES, _SPLITS, _GROUPS = "examples.arrow", "splits.npz", "groups"
 _ROWS_AT_ONCE = 256
 _CHARACTERS_AT_ONCE = 1 << 20
@@ -34,7 +36,7 @@ _CHARACTERS_AT_ONCE = 1 << 20
 
 @dataclass(frozen=True)
 class Corpus:
-    examples: datasets.Dataset
+    examples: "datasets.Dataset"
     """The columns are `place`, `input` (text, an array's bytes, or the address of a `Stored` input), `target` (text, or
     label keys) and `other_references`."""
     splits: dict[str, np.ndarray]
@@ -44,7 +46,7 @@ class Corpus:
     @classmethod
     def open(cls, folder: Path) -> Self:
         with np.load(folder / _SPLITS) as stored:
-            return cls(_open_examples(folder), {split: stored[split] for split in SPLITS}, stored.get(_GROUPS))
+            return cls(_mapped(folder / _EXAMPLES), {split: stored[split] for split in SPLITS}, stored.get(_GROUPS))
 
     def take(self, column: str, rows: Sequence[int] | np.ndarray) -> list[Any]:
         return [cell.as_py() for cell in _cells(self.examples, column, rows)]
@@ -91,7 +93,7 @@ def write_corpus(
     if index.has_labels:
         _require_something_to_learn(labels, classes, reader)
     assigned = np.array(index.split)
-    corpus = Corpus(_open_examples(folder), {})
+    corpus = Corpus(_mapped(folder / _EXAMPLES), {})
     excluded = TrainedOn() if options.allow_seen else ancestors
     rows = _rows(index, labels, classes, excluded, corpus.stream("input") if is_running_text else ())
     if options.rules == 2:
@@ -152,11 +154,13 @@ def _write_examples(
             require(index.split, f"{reader.options.path} holds no training examples that can be used.")
 
 
-def _open_examples(folder: Path) -> datasets.Dataset:
-    return datasets.Dataset.from_file(str(folder / _EXAMPLES)).with_format("arrow")
+def _mapped(file: Path) -> "datasets.Dataset":
+    import datasets  # It is slow to import, and a summary from the cache needs no example.
+
+    return datasets.Dataset.from_file(str(file)).with_format("arrow")
 
 
-def _cells(table: datasets.Dataset, column: str, rows: Sequence[int] | np.ndarray) -> Iterator[pa.Scalar]:
+def _cells(table: "datasets.Dataset", column: str, rows: Sequence[int] | np.ndarray) -> Iterator[pa.Scalar]:
     """Reads one column directly. Indexing the table would slice every column, once for each row."""
     return map(table.data.column(column).__getitem__, np.asarray(rows).tolist())
 
@@ -194,7 +198,7 @@ def _is_recorded(record: TrainedOn, rows: np.ndarray, marks: np.ndarray, count: 
 
 class TokenStore:
     def __init__(self, folder: Path, name: str) -> None:
-        self._ids = datasets.Dataset.from_file(str(folder / f"{name}_tokens.arrow")).with_format("arrow")
+        self._ids = _mapped(folder / f"{name}_tokens.arrow")
         self.lengths: np.ndarray = np.load(folder / f"{name}_lengths.npy")
 
     def take(self, rows: Sequence[int] | np.ndarray) -> list[np.ndarray]:

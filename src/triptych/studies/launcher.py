@@ -18,6 +18,7 @@ from triptych._support.processes import STOP_SIGNALS
 from triptych.studies.process import LOG_FILE, run_arguments, run_environment, start_run
 
 _LAZILY_IMPORTED = (
+    "datasets",
     "llvmlite.binding",
     "triptych.cli.train",
     "triptych.runs.run",
