@@ -210,9 +210,7 @@ class _Batches(Dataset[Batch]):
     def __getitem__(self, shard: Shard) -> Batch:  # type: ignore[override]
         with seeded_rng(shard.seed):
             batch = self.data.batch_of(shard) if self.training else {"examples": self.data.examples_of(shard)}
-        fields = shard._asdict()
-        fields["shards"] = fields.pop("shards_per_step")
-        return {**batch, **fields, "rows": shard.rows.tolist()}
+        return {**batch, **shard._asdict(), "rows": shard.rows.tolist()}
 
 
 def _unchanged(batch: Any) -> Batch:

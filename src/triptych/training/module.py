@@ -143,7 +143,10 @@ class TaskModule(LightningModule, Generic[Config, Described]):
             seed_step(batch["seed"], self.device)
         # Lightning averages over ranks and accumulated batches. The plan's scale weighs them by their sizes instead.
         shards = self.trainer.world_size * self.trainer.accumulate_grad_batches
-        scale = batch["scale"] * (batch["shards"] / shards) if "scale" in batch else 1 / self.loss_terms(batch) / shards
+        if "scale" in batch:
+            scale = batch["scale"] * (batch["shards_per_step"] / shards)
+        else:
+            scale = 1 / self.loss_terms(batch) / shards
         return self.micro_batches.total(lambda part: self._scaled_loss(part, scale), batch, batch_idx) * shards
 
     def _scaled_loss(self, batch: Batch, scale: Tensor | float) -> Tensor:
