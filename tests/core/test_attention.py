@@ -32,6 +32,17 @@ def one_query_at_a_time(query, key, value, key_mask, causal):
     return output
 
 
+@pytest.mark.parametrize(("queries", "keys", "causal"), [(1, 1, True), (1, 37, True), (5, 16, False), (3, 9, True)])
+@pytest.mark.parametrize("is_padded", [False, True])
+def test_a_decoding_step_of_many_heads_matches_one_query_at_a_time(queries, keys, causal, is_padded):
+    query, (key, value) = torch.randn(8, 4, queries, 24), torch.randn(2, 8, 4, keys + 3, 24)[..., :keys, :]
+    key_mask = torch.rand(8, keys) < (0.6 if is_padded else 2)
+    key_mask[0] = not is_padded
+    with torch.no_grad():
+        found, _ = attend(query, key, value, Visibility(key_mask=key_mask if is_padded else None, causal=causal))
+    assert_close(found, one_query_at_a_time(query, key, value, key_mask, causal))
+
+
 def test_the_t_in_gpt():
     words = torch.tensor(
         [

@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from triptych._support.private_torch import is_transformed
 from triptych.core.config import Backend
+from triptych.core.kernels import few_queries
 from triptych.core.kernels.compiler import machine
 from triptych.core.kernels.fused import suits_kernel
 from triptych.core.parts import at_least_fp32, drop
@@ -56,6 +57,9 @@ def attend(
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     if backend == "explicit":
         return explicit_attention(query, key, value, places(query, key), visibility, scale, dropout)
+    is_step = backend == "auto" and not dropout and _hides_only_padding(query, visibility)
+    if is_step and few_queries.suits(query, key, value, visibility.key_mask):
+        return few_queries.attend(query, key, value, visibility.key_mask, scale), None
     if backend == "auto" and _has_faster_kernel(query, visibility, dropout):
         plain = partial(explicit_in_tiles, scale=scale, dropout=dropout)
         if (output := tiled_attention(query, key, value, visibility, Weighting(scale, dropout), plain)) is not None:
@@ -74,6 +78,13 @@ def dot_product_attention(embeddings: Tensor) -> tuple[Tensor, Tensor]:
     context, weights = attend(x, x, x, scale=1.0, backend="explicit")
     assert weights is not None
     return context[0, 0], weights[0, 0]
+
+
+def _hides_only_padding(query: Tensor, visibility: Visibility) -> bool:
+    if torch.compiler.is_compiling():  # A graph must not depend on the length.
+        return False
+    is_plain = visibility.window is None and visibility.position_bias is None and visibility.score_bias is None
+    return is_plain and (not visibility.causal or query.shape[-2] == 1)
 
 
 def _has_faster_kernel(query: Tensor, visibility: Visibility, dropout: float) -> bool:
