@@ -8,7 +8,6 @@ With β up to 2, a token can also reflect the memory, as tracking parity needs (
 from collections.abc import Collection
 from typing import ClassVar
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
