@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
-from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
+from torch.nn.modules.module import _has_any_global_hook
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_leaves
 
@@ -48,13 +48,16 @@ def has_storage(x: Tensor) -> bool:
     return torch._C._has_storage(x)
 
 
+def has_hooks(module: nn.Module) -> bool:
+    """Tells whether anything watches or changes the module's calls."""
+    own = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    return bool(own or _has_any_global_hook() or "forward" in vars(module))
+
+
 def is_untouched(module: nn.Module, children: dict[str, nn.Module]) -> bool:
-    """Tells whether `module` still has these children, and no hook watches or changes their forward passes."""
+    """Tells whether `module` still has these children, and none has a hook."""
     present = module._modules
-    return not (_global_forward_hooks or _global_forward_pre_hooks) and all(
-        present.get(name) is child and not child._forward_hooks and not child._forward_pre_hooks
-        for name, child in children.items()
-    )
+    return all(present.get(name) is child and not has_hooks(child) for name, child in children.items())
 
 
 @contextmanager

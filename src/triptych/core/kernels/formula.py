@@ -57,7 +57,12 @@ class Trace:
     def look_up(self, table: Tensor, indices: tuple[Any, ...]) -> "Symbol":
         """Records `table[indices]`. The kernel gets the table as (batch, heads, rest), so threads share no row."""
         symbols = [self.symbol(index) for index in indices]
-        is_plain = table.dtype in _TABLE_KINDS and table.is_cpu and table.numel()
+        is_plain = (
+            type(table) in (Tensor, torch.nn.Parameter)
+            and table.dtype in _TABLE_KINDS
+            and table.is_cpu
+            and table.numel()
+        )
         if not is_plain or len(symbols) != table.ndim or any(symbol.kind is not int for symbol in symbols):
             raise Untraceable("indexing")
         steps: list[Step] = [symbol.step for symbol in symbols]

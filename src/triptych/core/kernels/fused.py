@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from triptych._support.private_torch import has_storage, is_transformed
 
+_TENSORS = {Tensor, nn.Parameter}
 _DTYPES = (torch.float32, torch.bfloat16)
 _uses_kernels = ContextVar("uses_kernels", default=os.environ.get("TRIPTYCH_KERNELS") != "0")
 
@@ -38,7 +39,7 @@ def suits_kernel(*arguments: Any) -> bool:
         return False
     for x in arguments:
         if isinstance(x, Tensor) and not (
-            type(x) in (Tensor, nn.Parameter) and x.is_cpu and x.dtype in _DTYPES and x.numel() and x.ndim
+            type(x) in _TENSORS and x.is_cpu and x.dtype in _DTYPES and x.numel() and x.ndim
         ):
             return False
     return True
@@ -67,18 +68,23 @@ class _Differentiated(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, operation: Fused, *arguments: Any) -> Any:
         result, kept = operation.forward(*arguments)
-        ctx.operation, ctx.others = operation, [None if isinstance(x, Tensor) else x for x in arguments]
-        ctx.save_for_backward(*[x if isinstance(x, Tensor) else None for x in arguments], *kept)
+        ctx.operation, ctx.others = operation, list(arguments)
+        ctx.places = [place for place, x in enumerate(arguments) if type(x) in _TENSORS]
+        for place in ctx.places:
+            ctx.others[place] = None
+        ctx.save_for_backward(*[arguments[place] for place in ctx.places], *kept)
         return result
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        saved, count = ctx.saved_tensors, len(ctx.others)
-        arguments = [other if x is None else x for x, other in zip(saved, ctx.others, strict=False)]
+        saved, arguments = ctx.saved_tensors, ctx.others.copy()
+        for place, x in zip(ctx.places, saved, strict=False):
+            arguments[place] = x
         if torch.is_grad_enabled() or not suits_kernel(*gradients) or not all(map(has_storage, gradients)):
             return None, *_through_plain_form(ctx.operation, arguments, gradients, ctx.needs_input_grad[1:])
-        found = ctx.operation.backward(gradients if len(gradients) > 1 else gradients[0], *arguments, *saved[count:])
-        return None, *found, *[None] * (count - len(found))
+        kept = saved[len(ctx.places) :]
+        found = ctx.operation.backward(gradients if len(gradients) > 1 else gradients[0], *arguments, *kept)
+        return None, *found, *[None] * (len(arguments) - len(found))
 
 
 def _through_plain_form(
