@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from tests.support.no_gpu import printed_by, training_flex_attention, wrong_gradient
 from triptych.core import CoreConfig, FlexStep, Visibility
 from triptych.core.kernels.cuda import flex, gate
-from triptych.core.kernels.cuda.mods import Mods, fold
+from triptych.core.kernels.mods import Mods, fold
 from triptych.core.positions import Alibi, LearnedBias
 
 CORE = CoreConfig(width=32, heads=2, backend="explicit")

@@ -1,4 +1,4 @@
-"""This package is the transformer that every task shares. It needs only torch.
+"""This package is the transformer that every task shares. It needs only torch, and LLVM for its kernels.
 
 Read it in this order: visibility, attention, steps, mixer, multihead, stack. The other files plug into those.
 """
@@ -9,6 +9,7 @@ from triptych.core.cache import KeyValueCache, State
 from triptych.core.capture import capture_attention
 from triptych.core.config import CoreConfig, Kind
 from triptych.core.convolution import ShortConvolution
+from triptych.core.kernels.fused import plain_forms
 from triptych.core.mixer import Mixer
 from triptych.core.mixers.recurrence import Recurrence
 from triptych.core.multihead import MultiHeadAttention, MultiHeadMixer, SelfAttention
@@ -39,5 +40,6 @@ __all__ = [
     "capture_attention",
     "dot_product_attention",
     "log_scalar",
+    "plain_forms",
     "relative_positions",
 ]

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from contextvars import ContextVar
 from functools import partial
 from itertools import compress
 from typing import Any
@@ -33,9 +32,6 @@ _FEW_QUERIES, _MANY_HEADS = 8, 256
 
 _SMALLEST_TILE = 64
 _QUERIES_AT_ONCE = 512
-
-skips_later_keys = ContextVar("skips_later_keys", default=True)
-"""Counting operations turns this off, since a fused kernel is charged for the masked half of the scores too."""
 
 
 def attend(
@@ -262,5 +258,6 @@ def _query_tiles(query: Tensor, key: Tensor, value: Tensor, causal: bool) -> Ite
     end = len(keys) - len(queries)
     for part, where in zip(query.split(_QUERIES_AT_ONCE, -2), queries.split(_QUERIES_AT_ONCE), strict=True):
         end += len(where)
-        seen = slice(end if causal and skips_later_keys.get() else None)
+        # A count of operations must include the masked half of the scores, as it does for a fused kernel.
+        seen = slice(end if causal and not is_transformed() else None)
         yield part, key[..., seen, :], value[..., seen, :], (where, keys[seen])

@@ -1,6 +1,5 @@
 """Counts the floating-point operations of training, and measures how many a device can do in a second."""
 
-import contextvars
 import itertools
 import time
 from collections.abc import Callable
@@ -15,7 +14,6 @@ from torch.utils import flop_counter
 
 import triptych.nn.token_loss  # noqa: F401 (It registers the operator that is counted below.)
 from triptych._support.private_api import CPU_ATTENTION, CPU_ATTENTION_BACKWARD
-from triptych.core.attention import skips_later_keys
 from triptych.core.auxiliary import collect_auxiliary
 from triptych.core.kernels.cuda.gate import without_gpu_kernels
 from triptych.data.loader import Batch, PlannedData
@@ -50,9 +48,7 @@ def count_operations(work: Callable[[], object]) -> int:
         without_gpu_kernels(),
         counter,
     ):
-        context = contextvars.copy_context()
-        context.run(skips_later_keys.set, False)
-        context.run(work)
+        work()
     return counter.get_total_flops()
 
 

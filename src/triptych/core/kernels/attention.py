@@ -140,7 +140,7 @@ class _Tiles:
         self.count = minimum(self.queries - first, self.sizes.queries)
         self.start = first + self.keys - self.queries
         # Lanes past the last query repeat its position, so that they index no table beyond its end.
-        self.positions = minimum(lanes(self.sizes.queries), (self.count - 1).to(INT32)) + self.start.to(INT32)
+        self.positions = minimum(lanes(self.sizes.queries), (self.count - 1).to(INT32)) + first.to(INT32)
         self.tables = [x[self.owner] if isinstance(x, Array) else x for x in self.arguments]
         self.load(self.query_rows, self.query_columns, self.query, self.sizes.key, self.scale)
 

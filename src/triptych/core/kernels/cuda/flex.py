@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from triptych._support.hardware import full_precision
 from triptych._support.private_torch import compiling_a_kernel, is_compilers_error
 from triptych.core.kernels.cuda import gate
-from triptych.core.kernels.cuda.mods import Mod, Mods, can_fold, fold
+from triptych.core.kernels.mods import Mod, Mods, can_fold, fold
 from triptych.core.visibility import Visibility
 
 Attention = Callable[[Tensor, Tensor, Tensor, Visibility], Tensor]

@@ -1,10 +1,7 @@
-"""Folds a `Visibility` and a step's own functions into the one score_mod and mask_mod that FlexAttention takes.
-
-Numbers are captured as tensors, so that another length or window needs no other kernel.
-"""
+"""Folds a `Visibility` and a step's own functions into one score_mod and one mask_mod, for either device's kernel."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,23 +24,26 @@ def can_fold(visibility: Visibility) -> bool:
     return visibility.score_bias is None or hasattr(visibility.score_bias, "at")
 
 
-def fold(query: Tensor, key: Tensor, visibility: Visibility, own: Mods) -> Mods:
-    """Returns functions of the indices within `query` and `key`. Those in `own` get indices within the sequence."""
-    layout = _Layout(query, key, visibility)
+def fold(query: Tensor, key: Tensor, visibility: Visibility, own: Mods, *, with_tensors: bool = True) -> Mods:
+    """Returns functions of the indices within `query` and `key`. Those in `own` get indices within the sequence.
+
+    FlexAttention wants numbers captured as tensors, so that another length or window needs no other kernel.
+    """
+    layout = _Layout(query, key, visibility, with_tensors)
     return Mods(_score_mod(query, key, visibility, layout, own.score), _mask_mod(visibility, layout, own.mask))
 
 
 class _Layout:
     """Does for single indices what `Visibility` does for vectors of them."""
 
-    def __init__(self, query: Tensor, key: Tensor, visibility: Visibility) -> None:
-        self.device, cached = key.device, key.shape[-2] - query.shape[-2]
+    def __init__(self, query: Tensor, key: Tensor, visibility: Visibility, with_tensors: bool) -> None:
+        self.device, self.with_tensors, cached = key.device, with_tensors, key.shape[-2] - query.shape[-2]
         self.cached = self.number(cached) if cached else None
         self.global_tokens = self.number(visibility.global_tokens) if visibility.global_tokens else None
         self.columns = self.number(visibility.grid[1]) if visibility.grid else None
 
-    def number(self, value: int) -> Tensor:
-        return torch.full((), value, dtype=torch.int32, device=self.device)
+    def number(self, value: int) -> Any:
+        return torch.full((), value, dtype=torch.int32, device=self.device) if self.with_tensors else value
 
     def place(self, query: Tensor) -> Tensor:
         return query if self.cached is None else query + self.cached
