@@ -86,7 +86,7 @@ def test_few_examples_all_train_and_their_features_are_computed_once(tune, tmp_p
     found = results(tmp_path / "whole")
     assert found["data"]["splits"] == {"train": 81, "validation": 0, "test": 9}
     assert not any(name.startswith("validation") for name in found["metrics"])
-    assert sum(seen) == 90
+    assert (seen[:3], sum(seen[3:])) == ([1, 1, 1], 90)  # Operations are first counted on three examples.
     mishaps.stop_here(monkeypatch, 3, *command, "--run_dir", tmp_path / "parts")
     triptych("train", *command, "--run_dir", tmp_path / "parts")
     assert logged(tmp_path / "parts") == logged(tmp_path / "whole")
