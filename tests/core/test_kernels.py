@@ -53,6 +53,15 @@ def test_the_recurrence_keeps_its_precision_over_thousands_of_tokens():
     assert_matches_plain_form(scan, [*inputs, None, -30.0, False], 2e-5)
 
 
+def test_a_recurrence_broadcasts_its_gates_and_ignores_those_of_padding():
+    query, key, value, *_ = recurrence_inputs(40, 6, 19, None, False)
+    step, log_decay = Recurrence(CoreConfig()), -torch.rand(1, 3, 1, 1)
+    whole = log_decay.repeat(2, 1, 40, 1)
+    whole[:, :, :5] = -torch.inf
+    visibility = Visibility(key_mask=torch.arange(40).expand(2, -1) >= 5, causal=True)
+    assert torch.equal(*(step(query, key, value, visibility, gate) for gate in (log_decay, whole)))
+
+
 def test_a_recurrence_refuses_shapes_that_do_not_match_and_reads_past_none():
     query, key, value, *_ = recurrence_inputs(40, 6, 19, None, False)
     with pytest.raises(RuntimeError):
@@ -208,7 +217,7 @@ def test_decoding_token_by_token_matches_a_whole_pass_in_fp64(mixer, settings):
     assert_all_close([decoded(copy.deepcopy(model), x)], [model.double()(x.double(), CAUSAL)], 1e-5)
 
 
-@pytest.mark.parametrize("change", ["hook", "replace", "subclass"])
+@pytest.mark.parametrize("change", ["hook", "replace", "settings", "subclass"])
 def test_decoding_heeds_a_change_to_a_mixers_parts(change):
     class Doubled(MIXERS["gated_delta"]):
         def recall(self, *arguments):
@@ -220,6 +229,8 @@ def test_decoding_heeds_a_change_to_a_mixers_parts(change):
         branch.sublayer.step.register_forward_hook(lambda module, inputs, output: -output)
     elif change == "replace":
         branch.sublayer.convolution = ShortConvolution(96, 2, "decoder")
+    elif change == "settings":
+        branch.sublayer.max_beta, branch.sublayer.step.fastest_decay, branch.sublayer.norm.eps = 2.0, -0.01, 0.5
     else:
         branch.sublayer = Doubled(model.config, "decoder")
     assert_all_close([decoded(model, x)], [model(x, CAUSAL)], 1e-5)
@@ -232,6 +243,8 @@ def test_a_gradient_penalty_has_the_gradient_of_the_plain_form(mixer):
 
     model, x = stack(mixer), torch.randn(2, 20, 32)
     found = results(penalty, [x])
+    with torch.autocast("cpu"):
+        assert torch.cosine_similarity(results(penalty, [x])[1].flatten(), found[1].flatten(), dim=0) > 0.9
     model.double()
     assert_all_close(found, results(penalty, in_fp64([x])), 1e-4)
 

@@ -1,12 +1,14 @@
 import copy
+import sys
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tests.support.kernels import assert_all_close, assert_matches_plain_form, is_compiled, results
-from triptych.core import CoreConfig, FlexStep, Visibility, attend, relative_positions
+from triptych.core import CoreConfig, FlexStep, Visibility, attend, plain_forms
 from triptych.core.mixers import build_mixer
 from triptych.core.steps import ExplicitAttention
 from triptych.errors import InputError
@@ -185,8 +187,70 @@ def test_a_nan_reaches_the_queries_that_see_it():
     assert torch.equal(is_nan, torch.arange(150) >= 100)
 
 
-def test_a_second_derivative_through_a_learned_bias_is_refused_and_not_dropped():
-    visibility = relative_positions(replace(CORE, positions="relative")).describe(CAUSAL)
-    x = [part.requires_grad_() for part in inputs()]
-    with pytest.raises(InputError, match="backend explicit"):
-        torch.autograd.grad(attend(*x, visibility)[0].sum(), x, create_graph=True)
+@pytest.mark.parametrize(
+    "settings",
+    [{"mixer": "forgetting", "attention_sinks": True}, {"mixer": "sigmoid", "positions": "relative", "score_cap": 2.0}],
+)
+def test_a_gradient_penalty_reaches_learned_biases_and_sinks(settings):
+    layer = build_mixer(CoreConfig(width=16, heads=2, bias=False, **settings), "decoder", 0)
+    visibility, x = Visibility(key_mask=padded(20, 0, 15), causal=True), torch.randn(2, 20, 16)
+
+    def penalty(x):
+        return torch.autograd.grad(layer(x, visibility).sin().sum(), [x, *layer.parameters()], create_graph=True)
+
+    found = results(penalty, [x], list(layer.parameters()))
+    layer.double()
+    with sdpa_kernel(SDPBackend.MATH):
+        assert_all_close(found, results(penalty, [x.double()], list(layer.parameters())), 1e-4)
+
+
+def test_a_gradient_that_keeps_its_graph_drops_the_same_weights():
+    x = [part.requires_grad_() for part in inputs(70, 19)]
+    loss = attend(*x, dropout=0.25)[0].sin().sum()
+    assert_all_close(
+        *(torch.autograd.grad(loss, x, retain_graph=True, create_graph=keeps) for keeps in (True, False)), 1e-5
+    )
+
+
+def test_a_learned_scale_gets_its_gradient():
+    def attention(query, key, value, scale):
+        return attend(query, key, value, CAUSAL, scale=scale)[0]
+
+    def closed_form(query, key, value, scale):
+        return (scale * query @ key.mT + CAUSAL.as_scores(query, key)).softmax(-1) @ value
+
+    assert_matches_plain_form(attention, [*inputs(), torch.rand(3, 1, 1)], 1e-5, closed_form)
+
+
+def aliased(batch, head, query, key):
+    local = causal = query >= key
+    local &= query - key < 3
+    return torch.where(head == 0, local, causal)
+
+
+@pytest.mark.parametrize(
+    "mask_mod",
+    [
+        lambda b, h, q, k: q - k < 3.0 ** (h + 1),
+        lambda b, h, q, k: q * 0.1 - k == 0,
+        lambda b, h, q, k: reduce(torch.logical_or, [k == 2 * n for n in range(400)]),
+        aliased,
+    ],
+)
+def test_a_masks_edge_lies_exactly_where_torch_puts_it(mask_mod):
+    step, x = FlexStep(CORE), inputs()
+    step.mask_mod = mask_mod
+    with plain_forms():
+        expected = step(*x, CAUSAL)
+    torch.testing.assert_close(step(*x, CAUSAL), expected)
+
+
+def test_extreme_windows_sinks_and_ties_give_the_plain_forms_results():
+    def attention(query, key, value, sinks, weight):
+        step = FlexStep(CORE)
+        step.sinks = sinks
+        step.score_mod = lambda s, b, h, q, k: torch.maximum(weight[h], weight[2]) * (1e-3 * s.abs()).sqrt()
+        return step(query, key, value, Visibility(window=sys.maxsize))
+
+    tables = torch.tensor([-torch.inf, 0, 1]), torch.tensor([1.0, 2, 1])
+    assert_matches_plain_form(attention, [*inputs(17, 17), *tables], 1e-4)

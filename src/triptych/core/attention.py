@@ -40,7 +40,7 @@ def attend(
     value: Tensor,
     visibility: Visibility | None = None,
     *,
-    scale: float | None = None,
+    scale: float | Tensor | None = None,
     dropout: float = 0.0,
     backend: Backend = "auto",
 ) -> tuple[Tensor, Tensor | None]:
@@ -50,6 +50,8 @@ def attend(
     (batch, heads, queries, keys) weights. `scale` defaults to 1/√(head width). A query that sees no key gives zeros.
     """
     visibility = visibility or Visibility()
+    if isinstance(scale, Tensor):  # The kernels take a number, which would get no gradient.
+        query, scale = query * scale.to(query.dtype), 1.0
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     if backend == "explicit":
         return explicit_attention(query, key, value, places(query, key), visibility, scale, dropout)

@@ -25,7 +25,7 @@ def drop(x: Tensor, rate: float) -> Tensor:
     """Applies dropout. On a CPU a kernel does, since torch draws its mask one unit at a time."""
     if rate == 0:
         return x
-    return Drop.apply(x, float(rate), draw_seed()) if rate < 1 and suits_kernel(x) else F.dropout(x, rate)
+    return Drop.apply(x, float(rate), draw_seed()) if 0 < rate < 1 and suits_kernel(x) else F.dropout(x, rate)
 
 
 def at_least_fp32(x: Tensor) -> Tensor:
@@ -64,7 +64,11 @@ class RMSNorm(nn.RMSNorm):
 
     def __init__(self, width: int, epsilon: float = 1e-6, gated: Literal["before", "after"] = "after") -> None:
         super().__init__(width, eps=epsilon)
-        self.form = Form(epsilon, gate=gated)
+        self.gated = gated
+
+    @property
+    def form(self) -> Form:
+        return Form(torch.finfo(torch.float32).eps if self.eps is None else self.eps, False, self.gated)
 
     def forward(self, x: Tensor, gate: Tensor | None = None) -> Tensor:
         return normalise(x, self.weight, None, gate, self.form)
@@ -72,7 +76,7 @@ class RMSNorm(nn.RMSNorm):
 
 class LayerNorm(nn.LayerNorm):
     def forward(self, x: Tensor) -> Tensor:
-        if not suits_kernel(x):
+        if not suits_kernel(x) or x.shape[-1:] != self.normalized_shape:
             return super().forward(x)
         return normalise(x, self.weight, self.bias, None, Form(self.eps, centred=True))
 

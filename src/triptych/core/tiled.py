@@ -1,8 +1,8 @@
 """Hands a call of attention to the device's kernel, as one function for a score and one for what is visible."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -12,7 +12,7 @@ from triptych.core.kernels.cuda import flex, gate
 from triptych.core.kernels.dropout import draw_seed
 from triptych.core.kernels.formula import Symbol, Trace, Untraceable
 from triptych.core.kernels.fused import suits_kernel
-from triptych.core.kernels.mods import Mod, Mods, fold
+from triptych.core.kernels.mods import Mod, Mods, can_fold, fold
 from triptych.core.visibility import Visibility
 
 _FEWEST_QUERIES = 8
@@ -45,20 +45,24 @@ def tiled_attention(
         if not is_softmax or weighting.scale != query.shape[-1] ** -0.5:
             return None
         return flex.attend(query, key, value, visibility, weighting.score_mod, weighting.mask_mod, plain)
-    if not (suits_kernel(query, key, value, weighting.sinks) and _fits(query, key, value, weighting)):
+    if not (
+        suits_kernel(query, key, value, weighting.sinks) and _fits(query, key, value, visibility.key_mask, weighting)
+    ):
         return None
     try:
         trace, rule = _traced(query, key, visibility, weighting)
-    except Exception:  # A user's function may do anything. The plain form computes it, or says what is wrong.
+    except Exception as error:  # A user's function may do anything. The plain form computes it, or says what is wrong.
+        reason = error if isinstance(error, Untraceable) else gate.describe_error(error)
+        gate.say_once(f"Attention runs in plain tiles, which are slower, since its kernel cannot compute: {reason}.")
         return None
-    reach = key.shape[2] + query.shape[2] if visibility.reach is None else visibility.reach
+    longest = key.shape[2] + query.shape[2]
+    reach = longest if visibility.reach is None else min(math.ceil(visibility.reach), longest)
     dropout, seed = (float(weighting.dropout), draw_seed()) if weighting.dropout else (None, 0)
     call = kernel.Call(float(weighting.scale), reach, visibility.global_tokens, dropout, seed)
-    plain = partial(plain, visibility=visibility)
-    return kernel.attend.run(query, key, value, weighting.sinks, plain, rule, call, *trace.arguments)
+    return kernel.attend.run(query, key, value, weighting.sinks, rule, call, *trace.arguments)
 
 
-def _fits(query: Tensor, key: Tensor, value: Tensor, weighting: Weighting) -> bool:
+def _fits(query: Tensor, key: Tensor, value: Tensor, key_mask: Tensor | None, weighting: Weighting) -> bool:
     return (
         query.ndim == key.ndim == value.ndim == 4
         and key.shape == (*query.shape[:2], value.shape[2], query.shape[3])
@@ -66,11 +70,14 @@ def _fits(query: Tensor, key: Tensor, value: Tensor, weighting: Weighting) -> bo
         and query.shape[2] >= _FEWEST_QUERIES
         and max(query.shape[3], value.shape[3]) <= kernel.WIDEST
         and (weighting.sinks is None or weighting.sinks.shape == query.shape[1:2])
-        and weighting.dropout < 1
+        and (key_mask is None or key_mask.shape == (query.shape[0], key.shape[2]))
+        and 0 <= weighting.dropout < 1
     )
 
 
 def _traced(query: Tensor, key: Tensor, visibility: Visibility, weighting: Weighting) -> tuple[Trace, kernel.Rule]:
+    if not can_fold(visibility):
+        raise Untraceable("a score bias without a method `at`")
     own = Mods(_giving(float, weighting.score_mod), _giving(bool, weighting.mask_mod))
     mods, trace = fold(query, key, visibility, own, with_tensors=False), Trace()
     owners = trace.input("batch", int, owns=query.shape[0]), trace.input("head", int, owns=query.shape[1])
@@ -88,8 +95,8 @@ def _giving(kind: type, function: Mod | None) -> Mod | None:
 
     def checked(*inputs: Any) -> Any:
         assert function is not None
-        if not isinstance(result := function(*inputs), Symbol) or result.kind is not kind:
-            raise Untraceable(f"no {kind.__name__}")
+        if not isinstance(result := function(*map(Symbol.clone, inputs)), Symbol) or result.kind is not kind:
+            raise Untraceable(f"a function that gives no {kind.__name__}")
         return result
 
     return function and checked

@@ -41,7 +41,7 @@ class Visibility:
         if self.key_mask is None:
             return x
         real = self.key_mask[:, self.key_mask.shape[1] - x.shape[-2] :, None]
-        return x * real[(slice(None), *[None] * (x.ndim - 3))]
+        return x.where(real[(slice(None), *[None] * (x.ndim - 3))], 0)
 
     def as_scores(self, query: Tensor, key: Tensor) -> Tensor:
         """Returns mask and biases as one term to add to (batch, heads, queries, keys) scores.

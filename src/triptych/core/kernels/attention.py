@@ -5,7 +5,7 @@ No score outlives its tile: the backward pass computes it again from each query'
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +22,7 @@ from triptych.core.kernels.evaluation import Evaluation
 from triptych.core.kernels.formula import Step
 from triptych.core.kernels.fused import Fused
 from triptych.core.kernels.rows import heads_side_by_side
+from triptych.core.kernels.torch_evaluation import evaluate
 from triptych.errors import require
 
 _KEYS = 64
@@ -59,27 +60,28 @@ class _Sizes(NamedTuple):
 
 
 class _Attend(Fused):
-    """Takes query, key, value, sinks, the plain form as a function of those four, a Rule, a Call and its tables."""
+    """Takes query, key, value, sinks, a Rule, a Call and the arguments of its formulas."""
 
     def plain(self, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, *rest: Any) -> Tensor:
-        function, _, call, *arguments = rest
-        require(
-            call.dropout is None and not any(isinstance(x, Tensor) and x.requires_grad for x in arguments),
-            "The kernel for attention with dropout or a learned bias has no second derivative: set "
-            "model.core.backend explicit.",
-        )
-        return function(query, key, value)
+        """Holds every score. It serves second derivatives, and other callers have plain tiles of their own."""
+        rule, call, *arguments = rest
+        scores = call.scale * query @ key.mT
+        places = torch.meshgrid(*map(torch.arange, scores.shape), indexing="ij")
+        inputs = dict(zip(("batch", "head", "query", "key", "score"), (*places, scores), strict=True))
+        visible = torch.tensor(True) if rule.visible is None else evaluate(rule.visible, inputs, arguments)
+        visible = visible.expand_as(scores)
+        scores = evaluate(rule.score, inputs, arguments).where(visible, -math.inf)
+        if rule.is_sigmoid:
+            weights = (scores - visible.sum(-1, keepdim=True).clamp(min=1).log()).sigmoid()
+        else:  # A sink that takes no share still keeps a query that sees no key from NaN.
+            sink = torch.tensor(_LOWEST) if sinks is None else sinks.clamp(min=_LOWEST)[:, None, None]
+            weights = torch.cat([scores, sink.expand(*scores.shape[:-1], 1)], dim=-1).softmax(-1)[..., :-1]
+        if call.dropout is not None:
+            weights = dropout.Drop.apply(weights.mT, call.dropout, call.seed).mT
+        return weights @ value
 
     def forward(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        sinks: Tensor | None,
-        function: Callable[..., Tensor],
-        rule: Rule,
-        call: Call,
-        *arguments: Any,
+        self, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, rule: Rule, call: Call, *arguments: Any
     ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
         (batch, heads, queries, _), keys, sizes = query.shape, key.shape[2], _sizes(query, value)
         tiles = -(-queries // sizes.queries)
@@ -95,7 +97,7 @@ class _Attend(Fused):
     def backward(
         self, gradient: Tensor, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, *rest: Any
     ) -> tuple[Tensor | None, ...]:
-        _, rule, call, *arguments, output, norms = rest
+        rule, call, *arguments, output, norms = rest
         (batch, heads, queries, _), keys, sizes = query.shape, key.shape[2], _sizes(query, value)
         found = [heads_side_by_side(x.shape, x.dtype) for x in (query, key, value)]
         d_sinks = None if sinks is None else torch.zeros(batch, heads, 1, dtype=torch.float32)
@@ -107,7 +109,7 @@ class _Attend(Fused):
         shared = heads, queries, keys, *call, query, key, value, output, norms, None
         own = sinks, gradient, *found, d_sinks
         _backward(batch * heads, queries * keys * sizes.key, *own, *shared, *arguments, *tables, rule=rule, sizes=sizes)
-        return *found, None if d_sinks is None else d_sinks.sum((0, 2)), None, None, None, *tables
+        return *found, None if d_sinks is None else d_sinks.sum((0, 2)), None, None, *tables
 
 
 attend = _Attend()
@@ -139,13 +141,16 @@ class _Tiles:
         self.head, self.owner, self.first = head, (head // self.heads, head % self.heads), first
         self.count = minimum(self.queries - first, self.sizes.queries)
         self.start = first + self.keys - self.queries
-        # Lanes past the last query repeat its position, so that they index no table beyond its end.
+        # Lanes past the last query repeat it, so that the formulas meet no position or score that is not real.
         self.positions = minimum(lanes(self.sizes.queries), (self.count - 1).to(INT32)) + first.to(INT32)
         self.tables = [x[self.owner] if isinstance(x, Array) else x for x in self.arguments]
-        self.load(self.query_rows, self.query_columns, self.query, self.sizes.key, self.scale)
+        for row in loop(self.sizes.queries):
+            query = self.query[self.owner][first + minimum(row, self.count - 1)]
+            self.query_rows[row].store(query.load(self.sizes.key) * self.scale)
+        transpose(self.query_columns, self.query_rows, self.sizes.queries, self.sizes.key)
 
-    def load(self, rows: Array, columns: Array, source: Array, width: int, scale: Value | None = None) -> None:
-        copy(rows, source[self.owner].at(self.first), self.count, width, scale)
+    def load(self, rows: Array, columns: Array, source: Array, width: int) -> None:
+        copy(rows, source[self.owner].at(self.first), self.count, width)
         fill(rows, self.count, self.sizes.queries, width)
         transpose(columns, rows, self.sizes.queries, width)
 
@@ -205,8 +210,9 @@ def _forward(items: Iterator[Value], sinks: Array | None, *shared: Any, rule: Ru
         turn = item % count_of_tiles
         tiles.choose(item // count_of_tiles, where(turn % 2 == 0, turn // 2, count_of_tiles - 1 - turn // 2) * width)
         fill(output_columns, 0, sizes.value, width)
-        shift = Variable(_LOWEST if sinks is None else sinks[tiles.owner[1]].load(), width)
-        total = Variable(1.0 if sinks or rule.is_sigmoid else 0.0, width)
+        sink = as_value(-math.inf) if sinks is None else sinks[tiles.owner[1]].load()
+        shift = Variable(maximum(sink, _LOWEST), width)
+        total = Variable(1.0 if rule.is_sigmoid else exp(sink - shift.value), width)
         if rule.is_sigmoid:
             seen = Variable(0.0, width)
             for top, count in tiles.near_keys():

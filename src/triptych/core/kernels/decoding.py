@@ -34,10 +34,6 @@ class _Layout(NamedTuple):
     projections: tuple[int, ...]
     """Holds the width of each projection that goes through the convolution."""
     taps: int
-    norm: Form
-    fastest_decay: float
-    gain: float
-    """This multiplies β for the delta rule, and the log gates for GLA."""
 
 
 class TokenDecoder:
@@ -50,13 +46,12 @@ class TokenDecoder:
         rule: Literal["gla", "mamba2", "delta"],
         projections: list[int],
         widths: tuple[int, int] | None = None,
-        gain: float = 1.0,
     ) -> None:
         """`widths` are those of a head's keys and values, if they differ from the config's."""
         self.layout: _Layout | None = None
         widths = widths or (core.head_width, core.head_width)
         has_options = core.positions == "rotary" or core.qk_norm or core.key_value_heads not in (None, core.heads)
-        if not type(layer).__module__.startswith("triptych.") or has_options or core.backend == "explicit":
+        if not type(layer).__module__.startswith("triptych.") or has_options:
             return
         if layer.kind != "decoder" or max(widths) > WIDEST:
             return
@@ -66,19 +61,28 @@ class TokenDecoder:
         self.step, self.norm = layer.step, layer.norm
         self.convolution: Any = self.parts.get("convolution")
         self.decay = self.parts.get("decay")
-        taps, fastest = self.convolution.size if self.convolution else 0, self.step.fastest_decay
-        self.layout = _Layout(rule, core.heads, *widths, tuple(projections), taps, self.norm.form, fastest, float(gain))
+        taps = self.convolution.size if self.convolution else 0
+        self.layout = _Layout(rule, core.heads, *widths, tuple(projections), taps)
 
     def takes(self, layer: nn.Module, x: Tensor, visibility: Visibility, state: State | None) -> bool:
-        if not state or not self.layout or x.shape[1] != 1 or torch.is_grad_enabled():
+        if not state or not self.layout or x.shape[1] != 1 or torch.is_grad_enabled() or self.step.is_explicit:
             return False
         is_plain = visibility.causal and visibility.key_mask is None and suits_kernel(x, self.norm.weight)
         return is_plain and is_untouched(layer, self.parts)
 
     def __call__(
-        self, projections: list[Tensor], decay: Tensor | None, beta: Tensor | None, gate: Tensor, state: Any
+        self,
+        projections: list[Tensor],
+        decay: Tensor | None,
+        beta: Tensor | None,
+        gate: Tensor,
+        state: Any,
+        gain: float = 1.0,
     ) -> Tensor:
-        """Takes the layer's projections of the token, which include its gates' logits. Returns the normalised heads."""
+        """Takes the layer's projections of the token, which include its gates' logits. Returns the normalised heads.
+
+        `gain` multiplies β for the delta rule, and the log gates for GLA.
+        """
         assert self.layout
         layout, convolution, memory = self.layout, self.convolution, state[self.step]
         rows, (_, heads, keys, values, widths, taps, *_) = memory.shape[0], layout
@@ -93,9 +97,9 @@ class TokenDecoder:
             state[convolution] = history.new_empty(history.shape)
             filter_ = convolution.weight, convolution.bias, history, state[convolution]
         rates = (None, None) if self.decay is None else (self.decay.log_rate, self.decay.step_bias)
-        gates = decay, beta, *rates, self.step.skip_weights()
+        gates = decay, beta, *rates, self.step.skip_weights(), float(self.step.fastest_decay), float(gain)
         tensors = memory, state[self.step], self.norm.weight, gate, output, *filter_, *gates, *projections
-        _decode(rows, heads * keys * values, *tensors, layout=layout)
+        _decode(rows, heads * keys * values, *tensors, layout=layout, norm=self.norm.form)
         return output
 
 
@@ -109,8 +113,9 @@ def _decode(
     output: Array,
     *rest: Any,
     layout: _Layout,
+    norm: Form,
 ) -> None:
-    filter_, gates, projections = rest[:4], rest[4:9], rest[9:]
+    filter_, gates, projections = rest[:4], rest[4:11], rest[11:]
     _, heads, keys, values, widths, *_ = layout
     channels, read, memory = scratch(sum(widths)), scratch(heads * values), Memory(keys, values)
     for row in items:
@@ -126,7 +131,7 @@ def _decode(
         width = heads * values if layout.rule == "mamba2" else values
         for start in loop(0, heads * values, width):
             part, own_gate = read.at(start), gate[row, 0].at(start)
-            normalise_row(part, part, norm_weight, None, own_gate, output[row, 0].at(start), layout.norm, width)
+            normalise_row(part, part, norm_weight, None, own_gate, output[row, 0].at(start), norm, width)
 
 
 def _convolve(channels: Array, row: Value, *filter_: Any, layout: _Layout) -> None:
@@ -145,13 +150,13 @@ def _convolve(channels: Array, row: Value, *filter_: Any, layout: _Layout) -> No
 
 
 def _token(channels: Array, row: Value, head: Value, *gates: Any, layout: _Layout) -> Token:
-    (logits, beta, log_rate, step_bias, skip), (rule, heads, keys, values, *_) = gates, layout
+    (logits, beta, log_rate, step_bias, skip, fastest, gain), (rule, heads, keys, values, *_) = gates, layout
     decay = None
     if rule == "gla":
-        decay = exp(maximum(-softplus(-logits[row, 0, head * keys].load(keys)) * layout.gain, layout.fastest_decay))
+        decay = exp(maximum(-softplus(-logits[row, 0, head * keys].load(keys)) * gain, fastest))
     elif logits is not None:
         step = softplus(logits[row, 0, head].load() + step_bias[head].load())
-        decay = exp(maximum(-exp(log_rate[head].load()) * step, layout.fastest_decay))
+        decay = exp(maximum(-exp(log_rate[head].load()) * step, fastest))
     if rule == "mamba2":
         key, query = (channels[heads * values + n * keys].load(keys) for n in range(2))
         return Token(query, key * step, channels.at(head * values), decay, skip=skip[head].load())
@@ -160,4 +165,4 @@ def _token(channels: Array, row: Value, head: Value, *gates: Any, layout: _Layou
     if rule == "gla":
         return Token(query * keys**-0.5, key, value, decay)
     query, key = (x / sqrt((x * x).sum() + 1e-6) for x in (query, key))
-    return Token(query * keys**-0.5, key, value, decay, sigmoid(beta[row, 0, head].load()) * layout.gain)
+    return Token(query * keys**-0.5, key, value, decay, sigmoid(beta[row, 0, head].load()) * gain)

@@ -17,6 +17,7 @@ from triptych.core.kernels.compiler.values import (
     lanes,
     maximum,
     minimum,
+    rounded_product,
     where,
 )
 from triptych.core.kernels.formula import Step
@@ -27,13 +28,20 @@ _OPERATIONS: dict[str, Callable[..., Value]] = {
     **{"and": operator.and_, "or": operator.or_, "xor": operator.xor, "not": operator.invert},
     **{"div": operator.truediv, "maximum": maximum, "minimum": minimum, "where": where},
     # Positions are 32-bit integers, for speed, and only a product can outgrow them.
-    "mul": lambda x, y: x * y if FLOAT in (x.kind, y.kind) else x.to(INT64) * y,
+    "mul": lambda x, y: rounded_product(x, y) if FLOAT in (x.kind, y.kind) else x.to(INT64) * y,
     "floordiv": lambda x, divisor: where(x < 0, x - divisor + 1, x) // divisor,
     "gelu": lambda x: x * functions.normal_distribution(x),
     "float": lambda x: x.to(FLOAT),
     "int": lambda x: x.to(INT64),
     "bool": lambda x: x.to(BOOL),
 }
+
+
+def _to_the_chosen(d: Value, is_first: Value, is_second: Value) -> tuple[Value, Value]:
+    """At a tie each side gets half, as in torch."""
+    share = where(is_first, 1.0, where(is_second, 0.0, 0.5))
+    return d * share, d * (1 - share)
+
 
 _DERIVATIVES: dict[str, Callable[..., tuple[Value | None, ...]]] = {
     "add": lambda d, result, x, y: (d, d),
@@ -42,8 +50,8 @@ _DERIVATIVES: dict[str, Callable[..., tuple[Value | None, ...]]] = {
     "div": lambda d, result, x, y: (d / y, -d * result / y),
     "neg": lambda d, result, x: (-d,),
     "abs": lambda d, result, x: (where(x > 0, d, where(x < 0, -d, 0.0)),),
-    "maximum": lambda d, result, x, y: (where(x < y, 0.0, d), where(x < y, d, 0.0)),
-    "minimum": lambda d, result, x, y: (where(x > y, 0.0, d), where(x > y, d, 0.0)),
+    "maximum": lambda d, result, x, y: _to_the_chosen(d, x > y, x < y),
+    "minimum": lambda d, result, x, y: _to_the_chosen(d, x < y, x > y),
     "where": lambda d, result, condition, x, y: (None, where(condition, d, 0.0), where(condition, 0.0, d)),
     "exp": lambda d, result, x: (d * result,),
     "log": lambda d, result, x: (d / x,),

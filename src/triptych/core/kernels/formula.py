@@ -1,6 +1,6 @@
 """Records a function of scalars that is written with torch's operators, such as a `score_mod`, for a kernel to run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,13 +13,15 @@ _SYNONYMS = {
     **{"truediv": "div", "true_divide": "div", "divide": "div", "multiply": "mul", "subtract": "sub"},
     **{"logical_and": "and", "logical_or": "or", "logical_xor": "xor", "logical_not": "not", "invert": "not"},
     **{"bitwise_and": "and", "bitwise_or": "or", "bitwise_xor": "xor", "bitwise_not": "not"},
-    **{"remainder": "mod", "floor_divide": "floordiv", "clamp_min": "maximum", "clamp_max": "minimum"},
+    **{"remainder": "mod", "floor_divide": "floordiv", "clamp_min": "clamp"},
     **{"max": "maximum", "min": "minimum", "log_sigmoid": "logsigmoid", "absolute": "abs", "clip": "clamp"},
 }
 _OF_FLOATS = {"exp", "log", "log1p", "sqrt", "tanh", "sigmoid", "softplus", "gelu"}
 _ARITHMETIC = {"add": 2, "sub": 2, "mul": 2, "maximum": 2, "minimum": 2, "neg": 1, "abs": 1}
 _COMPARISONS = {"lt", "le", "gt", "ge", "eq", "ne"}
 _LOGIC = {"and": 2, "or": 2, "xor": 2, "not": 1}
+_ROUNDED_OTHERWISE = _OF_FLOATS - {"sqrt"}
+_DEEPEST, _LARGEST = 100, 5000
 _KINDS = [bool, int, float]
 _TABLE_KINDS = {torch.bool: bool, torch.int32: int, torch.int64: int, torch.float32: float, torch.bfloat16: float}
 
@@ -33,13 +35,14 @@ class Trace:
 
     def __init__(self) -> None:
         self.arguments: list[Tensor | float] = []
+        self.has_gradients = torch.is_grad_enabled()
         self.owners: dict[Step, int] = {}
         """Gives the size of each input by which the kernel's work is shared out, in order: the batch and the heads."""
 
     def input(self, name: str, kind: type, owns: int | None = None) -> "Symbol":
         if owns is not None:
             self.owners["input", name] = owns
-        return Symbol(self, kind, ("input", name))
+        return Symbol(self, kind, ("input", name), is_continuous=kind is float)
 
     def symbol(self, value: Any) -> "Symbol":
         if isinstance(value, Symbol):
@@ -74,11 +77,21 @@ class Trace:
         owners = len(self.owners)
         axes = [(step, self.symbol(size).step) for step, size in zip(steps[owners:], table.shape[owners:], strict=True)]
         self.arguments.append(table.reshape(*self.owners.values(), -1))
-        return Symbol(self, _TABLE_KINDS[table.dtype], ("table", len(self.arguments) - 1, *axes))
+        return Symbol(self, _TABLE_KINDS[table.dtype], ("table", len(self.arguments) - 1, *axes), symbols)
 
 
 def _operator(name: str, *, swapped: bool = False) -> Callable[..., "Symbol"]:
     return lambda *operands: _apply(name, *(operands[::-1] if swapped else operands))
+
+
+def _in_place(name: str) -> Callable[..., "Symbol"]:
+    def update(target: "Symbol", other: Any) -> "Symbol":
+        if (result := _apply(name, target, other)).kind is not target.kind:
+            raise Untraceable(f"{name} in place, into another dtype")
+        vars(target).update(vars(result))  # As in torch, every name for the target sees the change.
+        return target
+
+    return update
 
 
 class Symbol:
@@ -89,11 +102,30 @@ class Symbol:
     __lt__, __le__, __gt__, __ge__, __neg__, __abs__ = map(_operator, ("lt", "le", "gt", "ge", "neg", "abs"))
     __radd__, __rmul__, __rand__, __ror__, __invert__ = map(_operator, ("add", "mul", "and", "or", "not"))
     __rsub__, __rtruediv__, __rpow__ = (_operator(name, swapped=True) for name in ("sub", "div", "pow"))
+    __iadd__, __isub__, __imul__, __itruediv__, __ipow__ = map(_in_place, ("add", "sub", "mul", "div", "pow"))
+    __ifloordiv__, __imod__, __iand__, __ior__, __ixor__ = map(_in_place, ("floordiv", "mod", "and", "or", "xor"))
     __eq__, __ne__ = map(_operator, ("eq", "ne"))  # type: ignore[assignment]
     device = torch.device("cpu")
 
-    def __init__(self, trace: Trace, kind: type, step: Step) -> None:
+    def __init__(
+        self, trace: Trace, kind: type, step: Step, operands: Sequence["Symbol"] = (), is_continuous: bool = False
+    ) -> None:
         self.trace, self.kind, self.step = trace, kind, step
+        self.depth: int = 1 + max((x.depth for x in operands), default=0)
+        self.size: int = 1 + sum(x.size for x in operands)
+        self.is_continuous: bool = is_continuous or any(x.is_continuous for x in operands)
+        """It depends on a score, which lands on no threshold exactly."""
+        self.is_rounded: bool = step[0] in _ROUNDED_OTHERWISE or any(x.is_rounded for x in operands)
+        """Its last bits may differ from torch's."""
+        if self.is_rounded and kind is not float and not self.is_continuous:
+            raise Untraceable("a comparison or a whole number that a power, a logarithm or the like decides")
+        if self.depth > _DEEPEST or self.size > _LARGEST:
+            raise Untraceable("so long a formula")
+        if torch.is_grad_enabled() != trace.has_gradients:
+            raise Untraceable("no_grad")
+
+    def clone(self) -> "Symbol":
+        return Symbol(self.trace, self.kind, self.step, [self])
 
     @property
     def dtype(self) -> torch.dtype:
@@ -134,7 +166,7 @@ def _apply(name: str, *operands: Any, **options: Any) -> Symbol:
         raise Untraceable(name)
     if name in _OF_FLOATS or name == "div":
         symbols = [_cast(symbol, torch.float32) for symbol in symbols]
-    return Symbol(trace, kind, (name, *(symbol.step for symbol in symbols)))
+    return Symbol(trace, kind, (name, *(symbol.step for symbol in symbols)), symbols)
 
 
 def _result_kind(name: str, kinds: list[type]) -> type | None:
@@ -152,32 +184,32 @@ def _cast(x: Symbol, dtype: torch.dtype) -> Symbol:
     kind = {torch.bool: bool, torch.int64: int, torch.float32: float}.get(dtype)
     if kind is None:
         raise Untraceable(str(dtype))
-    return x if kind is x.kind else Symbol(x.trace, kind, (kind.__name__, x.step))
+    return x if kind is x.kind else Symbol(x.trace, kind, (kind.__name__, x.step), [x])
 
 
 def _floor_divide(x: Symbol, divisor: int) -> Symbol:
     """The divisor is compiled in, since a CPU cannot divide vectors of integers."""
     if type(divisor) is not int or divisor <= 0 or x.kind is not int:
         raise Untraceable("//")
-    return Symbol(x.trace, int, ("floordiv", x.step, ("constant", int, divisor)))
+    return Symbol(x.trace, int, ("floordiv", x.step, ("constant", int, divisor)), [x])
 
 
 def _power(base: Any, exponent: Any) -> Symbol:
     if type(exponent) is int and 1 <= exponent <= 4:
-        return base if exponent == 1 else base * _power(base, exponent - 1)
+        return base.clone() if exponent == 1 else base * _power(base, exponent - 1)
     if type(base) in (int, float) and base > 0 and float in (type(base), exponent.kind):
         return (exponent * exponent.trace.symbol(base).log()).exp()
     raise Untraceable("**")
 
 
 def _clamp(x: Any, min: Any = None, max: Any = None) -> Symbol:
-    x = x if min is None else _apply("maximum", x, min)
-    return x if max is None else _apply("minimum", x, max)
+    x = x if min is None else _apply("where", x <= min, min, x)
+    return x if max is None else _apply("where", x >= max, max, x)
 
 
 def _gelu(x: Symbol, approximate: str = "none") -> Symbol:
     if approximate == "none":
-        return Symbol(x.trace, float, ("gelu", x.float().step))
+        return Symbol(x.trace, float, ("gelu", x.float().step), [x])
     return x * (x * (1.5957691216057308 + 0.07135481627260025 * x * x)).sigmoid()
 
 
@@ -203,6 +235,7 @@ _COMPOSED: dict[str, Callable[..., Symbol]] = {
     "rsqrt": lambda x: 1 / x.sqrt(),
     "sign": lambda x: _apply("where", x < 0, -1, x > 0).to(x.dtype),
     "clamp": _clamp,
+    "clamp_max": lambda x, max: _clamp(x, max=max),
     "masked_fill": lambda x, mask, value: _apply("where", mask, value, x).to(x.dtype),
     "relu": _out_of_place(lambda x: _apply("where", x <= 0, 0, x)),
     "silu": _out_of_place(lambda x: x * x.sigmoid()),

@@ -80,7 +80,7 @@ class _Differentiated(torch.autograd.Function):
         saved, arguments = ctx.saved_tensors, ctx.others.copy()
         for place, x in zip(ctx.places, saved, strict=False):
             arguments[place] = x
-        if torch.is_grad_enabled() or not suits_kernel(*gradients) or not all(map(has_storage, gradients)):
+        if torch.is_grad_enabled() or not all(type(x) is Tensor and has_storage(x) for x in gradients):
             return None, *_through_plain_form(ctx.operation, arguments, gradients, ctx.needs_input_grad[1:])
         kept = saved[len(ctx.places) :]
         found = ctx.operation.backward(gradients if len(gradients) > 1 else gradients[0], *arguments, *kept)
@@ -92,10 +92,10 @@ def _through_plain_form(
 ) -> list[Tensor | None]:
     """Serves a gradient that is itself differentiated, as for a Hessian or a gradient penalty, or that is batched."""
     keeps_graph = torch.is_grad_enabled()
-    with torch.enable_grad():
+    with torch.enable_grad(), torch.autocast("cpu", enabled=False):
         # A view of its own keeps each argument's gradient apart, if one is computed from another or given twice.
         arguments = [x.view_as(x) if is_wanted else x for x, is_wanted in zip(arguments, are_wanted, strict=True)]
-        result = operation.plain(*arguments)
+        result = operation.plain(*(x.float() if getattr(x, "dtype", None) == torch.bfloat16 else x for x in arguments))
     pairs = zip(result if isinstance(result, tuple) else [result], gradients, strict=True)
     outputs, gradients = zip(*((output, gradient) for output, gradient in pairs if output.requires_grad), strict=True)
     wanted = [x for x, is_wanted in zip(arguments, are_wanted, strict=True) if is_wanted]

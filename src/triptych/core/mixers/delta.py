@@ -73,12 +73,14 @@ class GatedDeltaNet(DeltaNet):
         self.time_step = Linear(core.width, core.heads, bias=False)
         self.decay = SelectiveDecay(core.heads)
         self.swish = Linear(core.width, core.heads * core.head_width, core.bias)
-        self._one_token = TokenDecoder(self, core, "delta", self.widths, gain=max_beta)
+        self._one_token = TokenDecoder(self, core, "delta", self.widths)
 
     def forward(self, x: Tensor, visibility: Visibility, *, state: State | None = None) -> Tensor:
         if self._one_token.takes(self, x, visibility, state):
             projections = [self.query(x), self.key(x), self.value(x)]
-            return self.output(self._one_token(projections, self.time_step(x), self.beta(x), self.swish(x), state))
+            return self.output(
+                self._one_token(projections, self.time_step(x), self.beta(x), self.swish(x), state, self.max_beta)
+            )
         log_decay, _ = self.decay(self.time_step(x))
         return self.merge(self.recall(x, visibility, log_decay, state, self.split(self.swish(x))), x)
 

@@ -33,7 +33,7 @@ class GatedLinearAttention(MultiHeadMixer):
         self.forget = nn.Sequential(Linear(core.width, _GATE_RANK, bias=False), Linear(_GATE_RANK, inner))
         self.norm = RMSNorm(core.head_width)
         self.swish = Linear(core.width, inner, core.bias)
-        self._one_token = TokenDecoder(self, core, "gla", [inner] * 3, gain=1 / _TEMPERATURE)
+        self._one_token = TokenDecoder(self, core, "gla", [inner] * 3)
 
     def build_step(self, config: CoreConfig) -> nn.Module:
         return Recurrence(config, fastest_decay=-4.0)
@@ -41,7 +41,9 @@ class GatedLinearAttention(MultiHeadMixer):
     def forward(self, x: Tensor, visibility: Visibility, *, state: State | None = None) -> Tensor:
         if self._one_token.takes(self, x, visibility, state):
             projections = [self.query(x), self.key(x), self.value(x)]
-            return self.output(self._one_token(projections, self.forget(x), None, self.swish(x), state))
+            return self.output(
+                self._one_token(projections, self.forget(x), None, self.swish(x), state, 1 / _TEMPERATURE)
+            )
         query = self.query_norm(self.split(self.query(x))) * self.head_width**-0.5
         key, value = self.repeat(self.key_norm(self.split(self.key(x)))), self.repeat(self.split(self.value(x)))
         query, key = (self.positions.rotate(part, visibility, start_of(state)) for part in (query, key))

@@ -175,7 +175,10 @@ scan = _Scan()
 
 
 class Recurrence(nn.Module):
-    """Runs the recurrence as an attention step, in fp32. If it is not causal, it runs both ways and adds the two."""
+    """Runs the recurrence as an attention step, in fp32. If it is not causal, it runs both ways and adds the two.
+
+    Without gates it then sums over all keys, and so counts a token's own key once.
+    """
 
     def __init__(self, core: CoreConfig, fastest_decay: float = _LOWEST_LOG_DECAY) -> None:
         """Log decays are clamped to `fastest_decay`. With a decay in each channel, -4 allows chunks 8 times as long."""
@@ -194,6 +197,8 @@ class Recurrence(nn.Module):
         state: State | None = None,
     ) -> Tensor:
         require(visibility.window is None and visibility.position_bias is None, "A recurrence has no window or bias.")
+        require(value.shape[2] > 0, "A recurrence needs at least one token.")
+        log_decay, beta = (None if gate is None else gate.expand(*value.shape[:3], -1) for gate in (log_decay, beta))
         key = visibility.without_padding(key)
         log_decay = None if log_decay is None else visibility.without_padding(log_decay)
         skip = self.skip_weights()

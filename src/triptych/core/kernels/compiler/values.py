@@ -155,6 +155,12 @@ def where(condition: Value, chosen: Number, other: Number) -> Value:
     return Value(builder().select(condition.code, chosen.code, other.code), chosen.width)
 
 
+def rounded_product(left: Number, right: Number) -> Value:
+    """Multiplies floats, and rounds before any sum as torch does, so that a comparison of the result agrees with it."""
+    left, right = alike(left, right)
+    return Value(builder().fmul(left.code, right.code), left.width)
+
+
 def maximum(value: Number, least: Number) -> Value:
     """Keeps a NaN in `value`, so that a clamp hides no fault."""
     return where(as_value(value) < least, least, value)
