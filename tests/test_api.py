@@ -1,6 +1,7 @@
 """The commands as functions, called again and again in one process."""
 
 import csv
+import multiprocessing
 import os
 import shutil
 import signal
@@ -110,3 +111,11 @@ def test_without_one_tasks_folder_and_line_the_others_still_work(configs, tmp_pa
     environment = os.environ | {"PYTHONPATH": str(package.parent)}
     subprocess.run([sys.executable, "-c", "\n".join(program)], cwd=tmp_path, env=environment, check=True)
     assert len(list(tmp_path.glob("*-model/model.safetensors"))) == len(set(tiny.TASKS) - {removed})
+
+
+@pytest.mark.slow
+def test_a_study_runs_in_a_pools_worker(configs, tmp_path):
+    arguments = configs["documents"], {"model.core.norm": ["layer", "rms"]}, {"trainer.max_steps": 1}, tmp_path / "a"
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        rows = pool.apply(triptych.ablate, arguments, {"seeds": 1, "jobs": 1})
+    assert len(rows) == len(list(tmp_path.rglob("results.json"))) == 2

@@ -3,13 +3,16 @@
 import csv
 import runpy
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
 import torch.nn.functional as F
+import torchmetrics
 from lightning import Trainer, seed_everything
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
+from sklearn.metrics import matthews_corrcoef
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, TensorDataset
@@ -17,11 +20,14 @@ from torch.utils.data import DataLoader, TensorDataset
 import triptych
 from tests.support import tiny
 from tests.support.commands import ROOT, results
+from tests.support.reading import content
+from triptych import fit
 from triptych.core import CoreConfig
-from triptych.tasks.documents import DocumentModule
+from triptych.tasks.documents import DocumentData, DocumentModule, DocumentOptions, DocumentTaskConfig
 from triptych.tasks.documents.model import DocumentClassifier
 from triptych.tasks.images import ImageData, ImageModule, ImageTaskConfig
-from triptych.training.fitting import fit
+from triptych.tasks.joint import JointConfig, JointOptions
+from triptych.tasks.language_model import LanguageModule
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 QUIET = {"enable_checkpointing": False, "logger": False, "enable_progress_bar": False, "enable_model_summary": False}
@@ -262,3 +268,75 @@ def test_fit_needs_no_folder_and_reaches_what_a_run_does(configs, tmp_path, monk
     assert fitted.callback_metrics["validation/loss"].item() == pytest.approx(expected["validation/loss"], rel=1e-5)
     monkeypatch.setattr(type(data), "default_epochs", 2)
     assert fit(module, data).current_epoch == 2 and not any(empty.iterdir())
+
+
+def test_a_subclass_adds_and_replaces_metrics(configs):
+    class Mine(DocumentModule):
+        @staticmethod
+        def build_metrics(description):
+            return DocumentModule.build_metrics(description) | {
+                "mcc": torchmetrics.MatthewsCorrCoef("multiclass", num_classes=3),
+                "accuracy": torchmetrics.Accuracy("multiclass", num_classes=3, top_k=3),
+            }
+
+    built, data = triptych.build(configs["documents"], {"data.test_fraction": 0.3})
+    (usual,), (own,) = (trainer().test(module, data, verbose=False) for module in (built, Mine(built.config, data)))
+    texts, labels = zip(*content(data, "test"), strict=True)
+    mcc = matthews_corrcoef(labels, [answer["label"] for answer in built.predictor()(texts)])
+    assert usual["test/accuracy"] < 1
+    assert own == pytest.approx(usual | {"test/accuracy": 1, "test/mcc": mcc}, abs=1e-6)
+
+
+def test_a_subclasss_metric_that_the_task_cannot_feed_is_refused(configs):
+    class Mine(LanguageModule):
+        @staticmethod
+        def build_metrics(description):
+            return LanguageModule.build_metrics(description) | {"mean": torchmetrics.MeanMetric()}
+
+    built, data = triptych.build(configs["language_model"])
+    with pytest.raises(triptych.InputError, match="cannot compute 'mean'"):
+        trainer(limit_test_batches=1).test(Mine(built.config, data), data, verbose=False)
+
+
+def test_data_built_from_its_arguments_follows_lightnings_seed(configs, monkeypatch):
+    built, data = triptych.build(configs["documents"], {"seed_everything": 7})
+    monkeypatch.setenv("PL_GLOBAL_SEED", "7")
+    assert_close(weights(DocumentModule(built.config, DocumentData(data.options))), weights(built))
+    assert DocumentData(data.options, seed=0).seed == 0
+
+
+def test_overfitting_repeats_the_same_batches(configs):
+    seen = []
+
+    class Noting(DocumentModule):
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            seen.append(batch["rows"])
+
+    built, data = triptych.build(configs["documents"])
+    trainer(overfit_batches=2, max_epochs=2).fit(Noting(built.config, data), data)
+    assert len(seen) == 4
+    assert seen[:2] == seen[2:]
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "message"),
+    [
+        (CoreConfig, {"positions": "rope"}, "positions cannot be 'rope'.*'rotary'"),
+        (CoreConfig, {"attention": {"kinds": ["encoder", "self"]}}, "kinds cannot be"),
+        (ImageTaskConfig, {"optimizer": {"name": "sgd"}}, "name cannot be 'sgd'"),
+        (ImageTaskConfig, {"optimizer": {"rate": 1}}, "no setting 'rate'"),
+        (ImageTaskConfig, {"optimizer": "muon"}, "or a dict"),
+        (ImageTaskConfig, {"frozen_layers": "some"}, "int or one of 'all' or None"),
+        (DocumentTaskConfig, {"pooling": "maen"}, "pooling cannot be"),
+        (DocumentOptions, {"tokens": "words"}, "tokens cannot be"),
+        (JointConfig, {"images": {"stem": "conv"}}, "stem cannot be"),
+        (JointOptions, {"tasks": ["image"]}, "tasks cannot be"),
+    ],
+)
+def test_a_config_built_in_python_refuses_a_mistake(kind, settings, message):
+    with pytest.raises(triptych.InputError, match=message):
+        kind(**settings)
+
+
+def test_a_dict_stands_for_a_nested_section():
+    assert ImageTaskConfig(core={"width": 64}) == ImageTaskConfig(core=replace(ImageTaskConfig().core, width=64))

@@ -10,6 +10,7 @@ from triptych.errors import InputError
 if TYPE_CHECKING:
     from triptych.core import add_loss, log_scalar
     from triptych.registry import TaskSpec
+    from triptych.training.fitting import fit
 
 __all__ = [
     "InputError",
@@ -21,6 +22,7 @@ __all__ = [
     "bench",
     "build",
     "evaluate",
+    "fit",
     "head_scores",
     "intervene",
     "lens",
@@ -30,4 +32,4 @@ __all__ = [
     "train",
 ]
 # These are imported on first use, so that `triptych --help` does not wait for torch.
-__getattr__ = lazy_names(__name__, TaskSpec="registry", add_loss="core", log_scalar="core")
+__getattr__ = lazy_names(__name__, TaskSpec="registry", add_loss="core", fit="training.fitting", log_scalar="core")

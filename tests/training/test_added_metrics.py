@@ -1,4 +1,5 @@
 import pytest
+import sacrebleu
 import yaml
 from sklearn import metrics
 from torchmetrics.functional.text import word_error_rate
@@ -7,6 +8,8 @@ import triptych as api
 from tests.support import tiny
 from tests.support.commands import logged, on_devices, refusal, results, train, triptych
 from tests.support.reading import content
+from tests.support.tasks import task_from
+from triptych.tasks.translation.scorer import Translated
 
 SHORT = {"trainer.max_epochs": 3, "model.optimizer.lr": 1e-4, "data.test_fraction": 0.3}
 
@@ -16,15 +19,21 @@ def held_out(config, settings):
 
 
 def test_an_added_metric_matches_scikit_learn_and_picks_the_checkpoint(configs, tmp_path):
-    settings = SHORT | {"model.metrics": ["AUROC", "MatthewsCorrCoef"], "checkpoint.monitor": "auroc"}
+    settings = SHORT | {
+        "model.metrics": ["AUROC", "MatthewsCorrCoef", "Precision", "Specificity"],
+        "checkpoint.monitor": "auroc",
+    }
     found = api.train(configs["documents"], settings, tmp_path)
     texts, labels = held_out(configs["documents"], {"data.test_fraction": 0.3})
     answers = api.load(tmp_path)(texts, top_k=3)
     chances = [[own["probability"] for own in sorted(a["top_k"], key=lambda own: own["label"])] for a in answers]
+    guesses = [answer["label"] for answer in answers]
     expected = {
+        "test/precision": metrics.precision_score(labels, guesses, average="macro", zero_division=0),
         "test/auroc": metrics.roc_auc_score(labels, chances, multi_class="ovr"),
-        "test/matthews_corr_coef": metrics.matthews_corrcoef(labels, [answer["label"] for answer in answers]),
+        "test/matthews_corr_coef": metrics.matthews_corrcoef(labels, guesses),
     }
+    assert expected["test/precision"] != pytest.approx(found["metrics"]["test/accuracy"])
     assert 0 < expected["test/auroc"] < 1
     for scores in (found["metrics"], api.evaluate(tmp_path, no_baseline=True)["metrics"]):
         assert {name: scores[name] for name in expected} == pytest.approx(expected, abs=1e-5)
@@ -66,6 +75,7 @@ def test_regression_and_translation_take_their_own_kinds(configs, tmp_path):
     [
         ("Auroc", "no class 'Auroc'"),
         ("ConfusionMatrix", "no single number"),
+        ("{CohenKappa: quadratic}", "by name"),
         ("BinaryAUROC", "two classes"),
         ("Accuracy", "reports accuracy already"),
     ],
@@ -88,3 +98,43 @@ def test_three_processes_give_the_scores_of_one(configs, tmp_path):
     triptych("train", *flags, "--run_dir", tmp_path / "one")
     train(*flags, *on_devices(3), "--run_dir", tmp_path / "three")
     assert results(tmp_path / "three")["metrics"] == pytest.approx(results(tmp_path / "one")["metrics"], abs=1e-6)
+
+
+def test_a_text_metric_gets_every_reference_that_it_can_take(configs):
+    task = task_from(configs["translation"], "--model.metrics=[SacreBLEUScore, WordErrorRate]")
+    texts = ["a small dog runs on the beach today", "it is raining in the old town"]
+    first, second = ["a little dog runs on the beach", "rain falls in the old town"], ["a small dog runs", texts[1]]
+    task.scoring.begin(quick=True)
+    records = [Translated(text, own, 1.0, 1) for text, *own in zip(texts, first, second, strict=True)]
+    scores = task.scoring.scorer.score(records)
+    assert scores["sacre_bleu_score"] == pytest.approx(sacrebleu.corpus_bleu(texts, [first, second]).score / 100)
+    assert scores["word_error_rate"] == pytest.approx(float(word_error_rate(texts, first)))
+
+
+def test_a_direction_is_corrected_stated_or_asked_for(configs, tmp_path):
+    chosen = "--model.metrics=[WordInfoPreserved, WordErrorRate, {WordInfoLost: {higher_is_better: true}}]"
+    assert [own.higher_is_better for own in task_from(configs["translation"], chosen).metrics[-3:]] == [
+        True,
+        False,
+        True,
+    ]
+    flags = "--model.metrics", "Specificity", "--checkpoint.monitor", "specificity", "--run_dir", tmp_path / "run"
+    assert "higher_is_better" in refusal("train", "-c", configs["documents"], *flags)
+
+
+KAPPA = {"CohenKappa": {"weights": "quadratic"}, "AUROC": None}
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"model.metrics": KAPPA},
+        {"model": {"metrics": ["AUROC", {"CohenKappa": {"weights": "quadratic"}}]}},
+        {"model.metrics": "AUROC", "model.metrics.CohenKappa.weights": "quadratic"},
+    ],
+)
+def test_every_form_of_the_setting_builds_the_same_metrics(configs, settings):
+    for module, _ in (api.build(configs["documents"], settings), api.build([configs["documents"], settings])):
+        module.scoring.begin(quick=True)
+        built = module.scoring.scorer.added_metrics
+        assert (set(built), built["cohen_kappa"].weights) == ({"auroc", "cohen_kappa"}, "quadratic")

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from tests.support import tiny
 from tests.support.commands import logged, results, triptych
 from tests.support.tasks import task_from
 from triptych.training.operations import count_operations, matrix_rate
@@ -59,3 +60,21 @@ def test_the_share_is_the_runs_rate_over_the_devices(trained, name, unit):
         row = next(csv.DictReader(file))
     rate = float(row[f"train/{unit}_per_second"]) * training["operations"] / training[unit]
     assert float(row["train/matrix_rate_share"]) == pytest.approx(rate / training["matrix_rate"])
+
+
+@pytest.mark.parametrize("flag", ["--data.train_crop=24", "--data.max_length=24"])
+def test_the_estimate_follows_the_lengths_that_training_reads(configs, tmp_path, flag):
+    rows = [(f"{text} " * (40 if n % 8 == 0 else 1), label) for n, (text, label) in enumerate(tiny.documents())]
+    path = tiny.write_table(tmp_path / "a.csv", rows)
+    task = task_from(configs["documents"], f"--data.path={path}", "--data.max_length=512", flag).train()
+    batches = [task.data.collate(np.array([row])) for row in task.data.plan.rows]
+    by_shape = {batch["inputs"].shape: batch for batch in batches}
+    counts = {shape: count_operations(lambda b=b: task.batch_loss(b).backward()) for shape, b in by_shape.items()}
+    mean = np.mean([counts[batch["inputs"].shape] for batch in batches])
+    assert task.operations_per_unit(task.data) == pytest.approx(mean, rel=0.1)
+
+
+def test_a_run_that_ends_between_logging_steps_logs_its_last_step(configs, tmp_path):
+    flags = "--trainer.max_steps=3", "--trainer.log_every_n_steps=2"
+    triptych("train", "-c", configs["documents"], "--run_dir", tmp_path, *flags)
+    assert [row["step"] for row in logged(tmp_path) if "train/loss" in row] == [2, 3]

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 from triptych._support import atomic
 from triptych._support.imports import imported_files
 from triptych._support.places import cache_root
+from triptych._support.sections import Section
 from triptych._support.source_text import find_import, require_module_unedited, require_unedited, standalone_source
 from triptych.errors import InputError, require
 
@@ -33,7 +34,7 @@ _BY_HASH: dict[str, Code] = {}
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plugin:
+class Plugin(Section):
     """A class of your own."""
 
     source: str | None = None

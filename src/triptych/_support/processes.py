@@ -1,10 +1,12 @@
 """Starts worker processes that leave signals to their parent, and never outlive it."""
 
+import multiprocessing
 import os
 import signal
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 import loky
 
@@ -14,6 +16,20 @@ STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1
 def worker_pool(count: int, variables: Mapping[str, str] | None = None) -> loky.ProcessPoolExecutor:
     """Unlike the standard library's, these workers are neither forked nor made to run the user's script again."""
     return loky.ProcessPoolExecutor(count, initializer=_serve, initargs=(os.getpid(),), env=variables)
+
+
+@contextmanager
+def allowing_workers() -> Iterator[None]:
+    """Lets a worker of a `multiprocessing.Pool` use a `worker_pool`.
+
+    Python forbids a daemon to have children because they would be orphaned, and these end with their parent.
+    """
+    process = multiprocessing.current_process()
+    was_daemon, process.daemon = process.daemon, False
+    try:
+        yield
+    finally:
+        process.daemon = was_daemon
 
 
 def _serve(parent: int) -> None:

@@ -1,5 +1,6 @@
 """Seeds torch's random number generators for a block of code or for a training step."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -7,6 +8,11 @@ import torch
 
 LIGHTNING_SEED = "PL_GLOBAL_SEED"
 """`lightning.seed_everything` keeps its seed in this environment variable."""
+
+
+def lightning_seed() -> int | None:
+    """Returns the seed of an earlier `lightning.seed_everything`, if there was one."""
+    return int(os.environ[LIGHTNING_SEED]) if LIGHTNING_SEED in os.environ else None
 
 
 @contextmanager

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import os
 from collections.abc import Mapping, Sequence
 from os import PathLike, fspath
 from pathlib import Path
@@ -57,11 +56,11 @@ def build(
 
     The seed of an earlier `lightning.seed_everything` takes the place of the config's, unless `overrides` give one.
     """
-    from triptych._support.seeds import LIGHTNING_SEED
+    from triptych._support.seeds import lightning_seed
     from triptych.runs.unused import check_used
 
     with as_a_command():
-        seeded = {"seed_everything": int(os.environ[LIGHTNING_SEED])} if LIGHTNING_SEED in os.environ else {}
+        seeded = {} if (seed := lightning_seed()) is None else {"seed_everything": seed}
         parsed = _parse(config, {**seeded, **(overrides or {})}, trust_code)
         for key in sorted(parsed.flagged):
             is_used = key.startswith(("model.", "data.", "task", "seed_everything"))

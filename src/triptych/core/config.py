@@ -2,6 +2,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
 from triptych._support.plugins import Plugin, entries
+from triptych._support.sections import Section
 from triptych.errors import require, require_range
 
 MAX_LAYERS = 1000
@@ -36,7 +37,7 @@ class CustomAttention(LayerPlugin):
 
 
 @dataclass(frozen=True, kw_only=True)
-class CoreConfig:
+class CoreConfig(Section):
     """A transformer. It means the same under `model.core` in every task."""
 
     width: int = 128
@@ -110,6 +111,7 @@ class CoreConfig:
     """How attention is computed. The result is the same. fused is torch's kernel, and auto takes the fastest."""
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         require_range(self, "model.core.", "width", "heads", "feedforward", "key_value_heads", low=1)
         require_range(self, "model.core.", "attention_width", "yarn_factor", "yarn_length", low=1)
         require_range(self, "model.core.", "short_convolution", low=2, high=MAX_CONVOLUTION)

@@ -12,10 +12,10 @@ from typing import Any, ClassVar
 import torch
 import torch.distributed as dist
 from lightning import LightningDataModule, Trainer
-from torch.utils.data import DataLoader, Dataset, DistributedSampler
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, SequentialSampler
 
 from triptych._support.private_api import next_batch
-from triptych._support.seeds import seeded_rng
+from triptych._support.seeds import lightning_seed, seeded_rng
 from triptych.data.description import Preprocessing
 from triptych.data.plan import Plan, Shard
 from triptych.data.spawning import loader_arguments
@@ -38,10 +38,15 @@ class PlannedData(LightningDataModule, ABC):
     """Throughput is counted in this unit."""
 
     def __init__(
-        self, options: Any = None, seed: int = 0, inherited: Preprocessing | None = None, **settings: Any
+        self, options: Any = None, seed: int | None = None, inherited: Preprocessing | None = None, **settings: Any
     ) -> None:
-        """`settings` are keys of the `data` section. `inherited` is the preprocessing of a model to start from."""
+        """`settings` are keys of the `data` section. `inherited` is the preprocessing of a model to start from.
+
+        `seed` also seeds a module that is built on this data. Default: that of `lightning.seed_everything`, or 0.
+        """
         super().__init__()
+        if seed is None:
+            seed = lightning_seed() or 0
         if isinstance(settings.get("path"), os.PathLike):
             settings["path"] = os.fspath(settings["path"])
         if options is None or settings:
@@ -100,11 +105,13 @@ class PlannedData(LightningDataModule, ABC):
         _ = self.summary
 
     def setup(self, stage: str) -> None:
-        """Checks that the ranks have the same examples, since each finds its cache entry by itself."""
+        """Checks that the ranks have the same seed and examples, since each finds its cache entry by itself."""
         if self.trainer and self.trainer.world_size > 1:
             own = self.summary["fingerprint"]
+            fingerprint, seed = self.trainer.strategy.broadcast((own, self.seed))
+            require(seed == self.seed, "The data's seed differs from rank 0's: seed every rank alike, and first.")
             require(
-                self.trainer.strategy.broadcast(own) == own,
+                fingerprint == own,
                 "The data differs from rank 0's: give each node the same files, and change none while a run starts.",
             )
 
@@ -113,7 +120,7 @@ class PlannedData(LightningDataModule, ABC):
         return DataLoader(
             **loader_arguments(_Batches(self), workers),
             batch_size=None,
-            sampler=_Shards(self, lambda: len(self.plan), self._remaining_shards),
+            sampler=self._sampler_type(self, lambda: len(self.plan), self._remaining_shards),
             collate_fn=_unchanged,
             pin_memory=self.trainer is not None and self.trainer.strategy.root_device.type == "cuda",
         )
@@ -135,6 +142,14 @@ class PlannedData(LightningDataModule, ABC):
     @property
     def _running_trainer(self) -> Trainer | None:
         return self.trainer if self.trainer and self.trainer.state.status == "running" else None
+
+    @property
+    def _overfits(self) -> bool:
+        return bool(getattr(self.trainer, "overfit_batches", 0))
+
+    @property
+    def _sampler_type(self) -> "type[_Shards]":
+        return _RepeatedShards if self._overfits else _Shards
 
     def _chosen_workers(self) -> int:
         # On a CPU the model needs the cores. Only Linux says how much shared memory there is for batches.
@@ -165,7 +180,7 @@ class PlannedData(LightningDataModule, ABC):
         if (trainer := self._running_trainer) is None:
             return self._next_epoch(rank, ranks)
         (epoch, start), accumulate = next_batch(trainer), trainer.accumulate_grad_batches
-        epoch = 0 if self.repeats_first_epoch else epoch
+        epoch = 0 if self.repeats_first_epoch or self._overfits else epoch
         return self.plan.shards(self.seed, epoch, start=start, accumulate=accumulate, rank=rank, ranks=ranks)
 
     def _next_epoch(self, rank: int, ranks: int) -> Iterator[Shard]:
@@ -178,7 +193,7 @@ class PlannedData(LightningDataModule, ABC):
         def shards() -> list[Shard]:
             return self.evaluation_shards(split, *place())
 
-        sampler = _Shards(self, lambda: len(shards()), lambda: iter(shards()))
+        sampler = self._sampler_type(self, lambda: len(shards()), lambda: iter(shards()))
         return DataLoader(_Batches(self, training=False), batch_size=None, sampler=sampler, collate_fn=_unchanged)
 
 
@@ -199,6 +214,10 @@ class _Shards(DistributedSampler[Shard]):
 
     def set_epoch(self, epoch: int) -> None:
         self.data.epoch = epoch
+
+
+class _RepeatedShards(_Shards, SequentialSampler):  # type: ignore[misc]
+    """Under `overfit_batches`, Lightning replaces any sampler that is not a SequentialSampler."""
 
 
 class _Batches(Dataset[Batch]):

@@ -102,6 +102,11 @@ class DataModule(PlannedData, Generic[Options, Described]):
         return True
 
     @property
+    def training_lengths(self) -> np.ndarray | None:
+        """Returns how much of each example a training batch holds on average, once it is cut or cropped."""
+        return self.lengths
+
+    @property
     def lengths(self) -> np.ndarray | None:
         """Returns each example's length in tokens, if it is known. Evaluation then batches similar lengths."""
         return None

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
+from triptych._support.sections import Section
 from triptych.errors import require, require_range
 
 MAX_LENGTH = 1_000_000
@@ -30,7 +31,7 @@ def having_role(options: Any, *roles: Role) -> set[str]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class DataOptions:
+class DataOptions(Section):
     path: str = option("", "source")
     """A file, a folder, a Hugging Face Hub id, or sample:NAME."""
     subset: str | None = option(None, "source")
@@ -75,6 +76,7 @@ class DataOptions:
         return True
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         require_range(self, "data.", "validation_fraction", "test_fraction", low=0.0001, high=0.45)
         require_range(self, "data.", "max_held_out", "max_train", "max_test", low=1)
         require_range(self, "data.", "num_workers", "split_seed", low=0)

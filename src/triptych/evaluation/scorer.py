@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 import numpy as np
 
 from triptych.data.reader import Example
+from triptych.errors import require
 from triptych.models.predictor import Predictor
 from triptych.models.subjects import Subject
 
@@ -35,7 +36,8 @@ Sample = dict[str, Any]
 class Metric:
     name: str
     _: KW_ONLY
-    higher_is_better: bool
+    higher_is_better: bool | None
+    """With None, the metric is reported, but nothing can be ranked by it."""
     decimals: int = 4
     scale: float = 1.0
     """The top of the metric's range, such as 100 for a percentage. For an error, it is the error of a mere guess."""
@@ -45,9 +47,26 @@ class Metric:
     per_token: bool = False
     """A per-token metric depends on the tokenizer, so it cannot be compared between two tokenizers."""
 
+    def require_direction(self) -> None:
+        require(
+            self.higher_is_better is not None,
+            f"{self.name} does not say which direction is better: in model.metrics, give its class the argument "
+            "higher_is_better, as in {PearsonCorrCoef: {higher_is_better: true}}.",
+        )
+
 
 LOSS = Metric("loss", higher_is_better=False)
 TOKEN_LOSS = Metric("loss", higher_is_better=False, per_token=True)
+
+
+def unsynchronised(metric: "torchmetrics.Metric") -> "torchmetrics.Metric":
+    """Keeps a metric from gathering its state from other ranks, since each holds the records of the whole split."""
+    metric.distributed_available_fn = _never  # `sync_on_compute` is read only when a metric is built.
+    return metric
+
+
+def _never() -> bool:
+    return False
 
 
 def format_score(metrics: Iterable[Metric], name: str, value: float) -> str:
@@ -92,6 +111,8 @@ class Scorer(ABC, Generic[Model, Record]):
     """The scorer accepts these options of `evaluate`."""
     constant_metrics: ClassVar[tuple[str, ...]] = ()
     """These metrics are left out when the data allows them only one value. A run that monitors one follows the loss."""
+    takes_added_metrics: ClassVar[bool] = False
+    """Whether `score` also computes `added_metrics`."""
 
     def __init__(self, predictor: Model, batch_size: int | None = None, *, quick: bool = False, **options: Any) -> None:
         """`quick` is for scoring that is repeated often, and allows a cheaper search."""
@@ -99,10 +120,12 @@ class Scorer(ABC, Generic[Model, Record]):
         self.batch_size = batch_size or predictor.batch_size
         self.added_metrics: dict[str, torchmetrics.Metric] = {}
         """The metrics that `model.metrics` adds. They are set before the first record is made."""
+        self.module: Any = None
+        """If it is set, this LightningModule builds the metrics in place of the task's own class."""
 
     def build_metrics(self) -> "dict[str, torchmetrics.Metric]":
         """Builds fresh instances of the metrics that the task's LightningModule names."""
-        return self.predictor.spec.module_type.build_metrics(self.predictor.description)
+        return (self.module or self.predictor.spec.module_type).build_metrics(self.predictor.description)
 
     @classmethod
     def metric_arguments(cls, description: Any) -> dict[str, Any]:

@@ -3,11 +3,12 @@
 from dataclasses import dataclass, field
 
 from triptych._support.plugins import Plugin
+from triptych._support.sections import Section
 from triptych.core import CoreConfig
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelConfig:
+class ModelConfig(Section):
     """Holds what is needed to build a saved model again. A task's own config adds to it."""
 
     core: CoreConfig = field(default_factory=CoreConfig)

@@ -3,6 +3,7 @@
 import argparse
 import difflib
 import itertools
+import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import fields, is_dataclass
@@ -13,6 +14,7 @@ from triptych.registry import TASKS, find_task
 from triptych.storage.config_files import StoredSettings, flatten
 
 _OPTIONS = ("config", "run_dir", "resume")
+_USUALLY_MEANT = ("source", "name", "path", "mode", "accelerator", "monitor")
 OFTEN_MISPLACED = (
     "seed_everything",
     "checkpoint.monitor",
@@ -74,6 +76,30 @@ def require_known(keys: Sequence[Sequence[str]], known: Sequence[str], task_name
             close = same_name or difflib.get_close_matches(key, [*known, *_OPTIONS], n=1, cutoff=0.75)
             hint = f" Did you mean {' or '.join(close[:3])}?" if close else " Add --help to the command to list them."
             raise InputError(f"{key} is not a setting of the {task_name} task.{hint}")
+
+
+def require_sections(layers: Sequence[dict[str, Any]], overrides: Sequence[str], known: Sequence[str]) -> None:
+    """Refuses a single value in the place of a section, such as `data: photos/`."""
+    given = [pair for layer in layers for pair in flatten(layer).items()]
+    for word, following in itertools.pairwise([*overrides, None]):
+        if word and word.startswith("--"):
+            key, equals, text = word.removeprefix("--").partition("=")
+            given.append((key, text if equals else following))
+    for key, value in given:
+        inside = [name for name in known if name.startswith(f"{key}.")]
+        if inside and not _may_be_section(value):
+            usual = [name for name in inside if name.removeprefix(f"{key}.") in _USUALLY_MEANT] or inside[:1]
+            raise InputError(
+                f"{key} is a section, and cannot be {value}: set a key in it, such as {' or '.join(usual)}."
+            )
+
+
+def _may_be_section(value: Any) -> bool:
+    """The parser also reads a section from the text of a mapping, and from a config file."""
+    if isinstance(value, str):
+        is_config = value.endswith((".yaml", ".yml", ".json")) and os.path.isfile(value)  # noqa: PTH113 (It never raises.)
+        return is_config or bool(re.search(r"^\s*\{|:\s", value))
+    return isinstance(value, dict | None)
 
 
 def without_empty_sections(layer: dict[str, Any], known: Sequence[str], prefix: str = "") -> dict[str, Any]:

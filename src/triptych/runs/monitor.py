@@ -86,7 +86,7 @@ class Monitor(Callback):
         if trainer.global_step == self._step:
             return
         self._step = trainer.global_step
-        if trainer.is_last_batch or self._step % self.every_steps == 0:
+        if trainer.is_last_batch or self._step == trainer.max_steps or self._step % self.every_steps == 0:
             scalars = {name: float(value) for name, value in module.step_log.scalars.items()}
             self.latest_loss = scalars.get("train/loss")
             scalars |= {f"train/{name}": value for name, value in self.throughput(module, self._logged).items()}

@@ -19,7 +19,8 @@ from triptych.errors import InputError, listing, require
 from triptych.registry import TASKS, TaskSpec, find_task
 from triptych.runs.callbacks import PanelConfig
 from triptych.runs.checkpoints import CheckpointConfig
-from triptych.runs.keys import keys_of, require_known, task_of, without_empty_sections
+from triptych.runs.keys import keys_of, require_known, require_sections, task_of, without_empty_sections
+from triptych.runs.metric_entries import add_entries, split_entries
 from triptych.runs.trainer import DEFAULTS
 from triptych.runs.wandb_connection import WandbConfig
 from triptych.storage.config_files import Preset, StoredSettings, flatten
@@ -110,6 +111,7 @@ def _merged(
     parser = build_parser(spec)
     parsed, set_by = parser.get_defaults(), dict[str, Any]()
     require_known(keys := keys_of(layers, overrides), known := list(parsed.keys()), spec.name)
+    require_sections(layers, overrides, known)
     layers = [without_empty_sections(layer, known) for layer in layers]
     layers = [upgrade_settings(own, spec.options_type) if isinstance(own, StoredSettings) else own for own in layers]
     naming = [number for number, named in enumerate(keys) if "model.pretrained" in named]
@@ -133,6 +135,13 @@ def _make_paths_absolute(parsed: Any) -> None:
 
 def _overridden(parser: jsonargparse.ArgumentParser, parsed: Any, layer: Collection[str]) -> Any:
     """Returns the parsed settings with `layer` applied, which is a config's content or a list of flags."""
+    layer, metric_entries = split_entries(layer, _load_value)
+    parsed = _parsed_over(parser, parsed, layer)
+    add_entries(parsed, metric_entries)
+    return parsed
+
+
+def _parsed_over(parser: jsonargparse.ArgumentParser, parsed: Any, layer: Collection[str]) -> Any:
     if isinstance(layer, dict):
         return parser.parse_object(dict(layer), namespace=parsed.clone())
     for before, word in itertools.pairwise(["", *layer]):

@@ -108,6 +108,7 @@ class Run:
             logger.warning(f"checkpoint.monitor: {name} cannot vary on this data, so the loss picks the best weights.")
             name = LOSS.name
         require(name in metrics, f"checkpoint.monitor must be one of {listing(metrics, 20)}, not {name!r}.")
+        metrics[name].require_direction()
         return metrics[name]
 
     def _claim_folder(self) -> Start:

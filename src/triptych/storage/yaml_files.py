@@ -12,7 +12,19 @@ _DEEPEST_KEY = 6
 
 
 class _Loader(yaml.SafeLoader):
-    """Reads plain values as YAML 1.2 does: `no` is Norwegian, and 12:00:00:00 is not a number in base 60."""
+    """Reads plain values as YAML 1.2 does: `no` is Norwegian, and 12:00:00:00 is not a number in base 60.
+
+    It refuses a key that is given twice, dotted or nested.
+    """
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node, seen = super().compose_mapping_node(anchor), set[str]()
+        for key, value in node.value:
+            paths = {str(key.value), *_dotted(key, value)}
+            if twice := sorted(paths & seen):
+                raise yaml.MarkedYAMLError(problem=f"{twice[0]} is given twice", problem_mark=key.start_mark)
+            seen |= paths
+        return node
 
 
 _REPLACED = {f"tag:yaml.org,2002:{name}" for name in ("bool", "int", "float", "timestamp")}
@@ -29,18 +41,14 @@ for _name, _pattern in {
 
 
 class _LoaderOfNames(_Loader):
-    """Refuses a key that is given twice, dotted or nested. A key or a `name` such as 2.50 stays as it is typed."""
+    """Keeps a key or a `name` such as 2.50 as it is typed."""
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
-        node, seen = super().compose_mapping_node(anchor), set[str]()
+        node = super().compose_mapping_node(anchor)
         for key, value in node.value:
             for text in (key, value) if key.value == "name" else (key,):
                 if text.tag.endswith((":int", ":float")):
                     text.tag = "tag:yaml.org,2002:str"
-            paths = {str(key.value), *_dotted(key, value)}
-            if twice := sorted(paths & seen):
-                raise yaml.MarkedYAMLError(problem=f"{twice[0]} is given twice", problem_mark=key.start_mark)
-            seen |= paths
         return node
 
 
@@ -51,10 +59,10 @@ def _dotted(key: yaml.Node, value: yaml.Node, depth: int = 0) -> list[str]:
     return [f"{key.value}.{rest}" for inner, held in value.value for rest in _dotted(inner, held, depth + 1)]
 
 
-def read_yaml(path: Path, *, repeats: bool = True) -> Any:
-    """Reads a YAML file. With `repeats`, the last of two equal keys counts. Without, they are refused."""
+def read_yaml(path: Path, *, has_names: bool = False) -> Any:
+    """Reads a YAML file. With `has_names`, its keys and each `name` are text, even if they look like numbers."""
     try:
-        return yaml.load(path.read_bytes(), _Loader if repeats else _LoaderOfNames)
+        return yaml.load(path.read_bytes(), _LoaderOfNames if has_names else _Loader)
     except yaml.reader.ReaderError as error:
         raise InputError(f"{path} is not text in UTF-8 ({error.reason}): save it as that.") from error
     except yaml.YAMLError as error:

@@ -111,6 +111,7 @@ def _in_suite(arm: Arm, suite: Suite, baseline: Arm) -> Arm:
     metrics, wanted = {metric.name: metric for metric in baseline.metrics}, suite.tasks[arm.config_name].metrics
     for name in wanted:
         require(name in metrics, f"The suite's task {arm.config_name} has no metric {name}, only {', '.join(metrics)}.")
+        metrics[name].require_direction()
     settings = json.loads(json.dumps(arm.config.settings))
     for key, plugin in code_in(settings).items():
         version = f"{plugin.sha256}{plugin.imports_sha256() or ''}"

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import loky
 import torch
 
-from triptych._support.processes import worker_pool
+from triptych._support.processes import allowing_workers, worker_pool
 from triptych.errors import Interrupted, require
 from triptych.studies.launcher import train
 from triptych.studies.plan import Trial
@@ -63,7 +63,7 @@ class LocalExecutor:
         live: dict[Future[int], tuple[Trial, _Slot]] = {}
         signals: list[int] = []
         failures = {}
-        with handling_stop_signals(lambda number, _: signals.append(number)):
+        with allowing_workers(), handling_stop_signals(lambda number, _: signals.append(number)):
             while live or (waiting and not signals):
                 while waiting and free and not signals:
                     run, slot = waiting.pop(0), free.pop(0)

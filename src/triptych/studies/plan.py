@@ -282,6 +282,7 @@ class Planner:
         if design.metric is None:
             return [names[name] for name in run.module.main_metrics or [run.monitored.name]], run.monitored
         chosen = names[design.metric]
+        chosen.require_direction()
         require(design.split == "test" or not chosen.test_only, f"Only the test has {chosen.name}: add --split test.")
         return [chosen], run.monitored
 

@@ -54,7 +54,7 @@ class Suite:
         path = PRESETS / "bench" / f"{name}.yaml" if name in SUITES else Path(name).expanduser()
         require(path.is_file(), f"--suite takes {', '.join(SUITES)} or a YAML file, and {name} is none of those.")
         try:
-            suite = TypeAdapter(cls).validate_python(read_yaml(path, repeats=False))
+            suite = TypeAdapter(cls).validate_python(read_yaml(path, has_names=True))
         except ValidationError as error:
             first = error.errors()[0]
             cause = _CAUSES.get(first["type"], first["msg"].lower())

@@ -107,7 +107,7 @@ def applicable(settings: dict[str, Any]) -> dict[str, Any]:
 def read_variants(path: Path) -> list[Variant]:
     """Reads a YAML file that maps names to settings. A setting called `name` gives the label that reports show."""
     require(path.is_file(), f"{path} is not a file of variants: it does not exist.")
-    content = read_yaml(path, repeats=False)
+    content = read_yaml(path, has_names=True)
     shape = f"{path} should hold names, each with its settings, as in `alibi: {{model.core.positions: alibi}}`"
     require(content and isinstance(content, dict), f"{shape}.")
     variants = []

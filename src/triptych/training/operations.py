@@ -59,7 +59,7 @@ def mean_batch(module: Any, data: PlannedData) -> tuple[float, float]:
     """
     shards = list(itertools.islice(data.plan.shards(data.seed, 0), _BATCHES_SURVEYED))
     rows, units = np.concatenate([shard.rows for shard in shards]), sum(shard.units for shard in shards)
-    known = getattr(data, "lengths", None)
+    known = getattr(data, "training_lengths", None)
     lengths = np.ones(len(rows)) if known is None else np.maximum(known[rows], 1)
     # Each counted example stands for an equal share of the tokens, from the shortest examples to the longest.
     order = np.lexsort((rows, lengths))

@@ -12,9 +12,10 @@ from torch import Tensor
 
 from triptych._support.hardware import full_precision
 from triptych.data.loader import Batch
+from triptych.errors import listing, require
 from triptych.evaluation.scorer import LOSS, Evaluation, sample_positions
 from triptych.models.predictor import Predictor
-from triptych.training.added_metrics import build_added_metrics
+from triptych.training.added_metrics import build_added_metrics, metrics_of_subclass
 from triptych.training.ranks import AgreedError, gather_lists
 
 
@@ -35,6 +36,7 @@ class Scoring:
         """The outcome of the last validation or test."""
         self.scorer: Any = None
         self._scored: list[_Scored] = []
+        self._of_subclass: dict[str, Any] = {}
 
     def begin(self, *, quick: bool, copied: bool = False) -> None:
         self.use(self.saved or self.module.as_predictor(self.module.evaluated_network(copied=copied)), quick=quick)
@@ -45,6 +47,11 @@ class Scoring:
         kind, chosen = predictor.spec.scorer_for(predictor.description), getattr(self.module.config, "metrics", None)
         self.scorer, self._scored = kind(predictor, quick=quick), []
         self.scorer.added_metrics = build_added_metrics(chosen, kind, predictor.description)
+        self._of_subclass = metrics_of_subclass(self.module, predictor.description)
+        if kind.takes_added_metrics:  # These get the model's whole outputs, where the task's own get only its answers.
+            self.scorer.added_metrics |= self._of_subclass
+        elif self._of_subclass:
+            self.scorer.module = self.module
 
     def step(self, batch: Batch, split: str, loader: int) -> None:
         if "examples" in batch:
@@ -98,6 +105,8 @@ class Scoring:
         self._scored = [item for item in self._scored if item.loader != loader]
         rows, records = [item.row for item in scored], [item.record for item in scored]
         self.evaluation = self.scorer.evaluation(records) if records else Evaluation({})
+        ignored = sorted(self._of_subclass.keys() - self.evaluation.metrics.keys()) if records else []
+        require(not ignored, f"build_metrics: this task cannot compute {listing(ignored)}. Log it in validation_step.")
         if _has_nan_loss(self.evaluation):  # Whatever is picked from NaNs is no answer.
             self.evaluation = Evaluation(dict.fromkeys(self.evaluation.metrics, math.nan))
             return

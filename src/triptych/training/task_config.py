@@ -5,18 +5,35 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from triptych._support.plugins import Plugin
+from triptych._support.sections import Section
 from triptych.errors import require, require_range
 from triptych.nn.config import ModelConfig
 
 NO_SMOOTHING = {"label_smoothing": 0.0}
-AddedMetrics = list[str] | dict[str, dict[str, Any] | None] | None
-"""A config lists the names of torchmetrics classes, or gives each name with its arguments."""
+_WithArguments = dict[str, dict[str, Any] | None]
+AddedMetrics = list[str | _WithArguments] | _WithArguments | str | None
+"""A config names torchmetrics classes, each alone or with its arguments."""
 Target = Literal["query", "key", "value", "output", "feedforward"]
 _HIGHEST_PRETRAINED_RATE = 1e-4
 
 
+def metrics_by_name(chosen: AddedMetrics) -> dict[str, dict[str, Any]]:
+    """Gives the arguments of each class, from any form of `model.metrics`."""
+    found = {}
+    for entry in chosen if isinstance(chosen, list | tuple) else [chosen or {}]:
+        for name, arguments in entry.items() if isinstance(entry, dict) else [(entry, None)]:
+            require(
+                str(name).isidentifier() and isinstance(arguments, dict | None),
+                f"model.metrics cannot hold {entry}: it takes classes and their arguments by name, as in "
+                "[AUROC, {CohenKappa: {weights: quadratic}}].",
+            )
+            require(name not in found, f"model.metrics names {name} twice.")
+            found[name] = dict(arguments or {})
+    return found
+
+
 @dataclass(frozen=True, kw_only=True)
-class LoraConfig:
+class LoraConfig(Section):
     """Train adapters, and leave the weights of model.pretrained as they are."""
 
     rank: int | None = None
@@ -29,6 +46,7 @@ class LoraConfig:
     """Some of attention's four projections, and both feed-forward matrices. Default: every linear layer of a block."""
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         require_range(self, "model.lora.", "rank", low=1, high=4096)
         require_range(self, "model.lora.", "alpha", low=1e-6, high=1e6)
         require_range(self, "model.lora.", "dropout", low=0, high=0.99)
@@ -63,6 +81,7 @@ class OptimizerConfig(Plugin):
     """Keep a moving average of the weights with this decay, such as 0.999, and evaluate and save that."""
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         require_range(self, "model.optimizer.", "lr", "muon_lr", "pretrained_lr", "weight_decay", "warmup", low=0)
         require_range(self, "model.optimizer.", "average_decay", "decay", "layer_decay", low=0, high=1)
         for name in ("muon_lr", "pretrained_lr"):
@@ -83,7 +102,7 @@ class OptimizerConfig(Plugin):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainingConfig:
+class TrainingConfig(Section):
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     activation_checkpointing: bool = False
     """Recompute each block in the backward pass: less memory, more time."""
@@ -117,5 +136,5 @@ class SmoothedConfig(TaskConfig):
     """Share of the target's probability that is spread over all classes or tokens."""
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         require_range(self, "model.", "label_smoothing", low=0, high=1)
-        getattr(super(), "__post_init__", lambda: None)()  # The network's config is a later base class.

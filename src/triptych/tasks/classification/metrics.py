@@ -10,6 +10,8 @@ from torch import Tensor
 from torchmetrics import Metric
 from torchmetrics.classification import MulticlassAccuracy, MultilabelF1Score
 
+from triptych.evaluation.scorer import unsynchronised
+
 _CELLS_AT_ONCE = 1 << 20
 
 
@@ -69,11 +71,10 @@ def quietly(build: type[Metric]) -> Metric:
 
 
 def _for_whole_split(metric: Metric) -> Metric:
-    """Resets a metric to score a whole split in fp64. Every rank holds all the records, so nothing is synchronised."""
-    metric.sync_on_compute = False
+    """Resets a metric to score a whole split in fp64."""
     metric.validate_args = False  # type: ignore[assignment]
     metric.set_dtype(torch.float64).reset()
-    return metric
+    return unsynchronised(metric)
 
 
 def _dense(rows: list[np.ndarray], classes: int) -> Tensor:

@@ -57,6 +57,8 @@ class Scored(NamedTuple):
 class HeadScorer(Scorer[Model, Scored]):
     """The base class of the scorers for classes and for a number."""
 
+    takes_added_metrics = True
+
     @abstractmethod
     def _records(self, outputs: Tensor, targets: list[list[str]]) -> Sequence[Any]: ...
 
@@ -145,8 +147,9 @@ class ClassificationScorer(HeadScorer[Model]):
     def metric_arguments(cls, description: ClassifierDescription) -> dict[str, Any]:
         classes = description.classes
         if classes.multilabel:
-            return {"task": "multilabel", "num_labels": len(classes)}
-        return {"task": "multiclass", "num_classes": len(classes)}
+            return {"task": "multilabel", "num_labels": len(classes), "average": "macro"}
+        # torchmetrics would take the micro average, under which precision, recall and F1 all equal the accuracy.
+        return {"task": "multiclass", "num_classes": len(classes), "average": "macro"}
 
     @classmethod
     def trial_outputs(cls, description: ClassifierDescription) -> tuple[Tensor, Tensor]:

@@ -32,6 +32,7 @@ class DocumentClassifierConfig(TextModelConfig):
     """Add a learned vector to the second text of a pair. Default: as the pretrained model does, or else yes."""
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         require_range(self, "model.", "bigram_buckets", low=0, high=MAX_BUCKETS)
         require_range(self, "model.", "embedding_offset", low=0, high=100)
 

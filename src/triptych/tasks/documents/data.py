@@ -145,6 +145,15 @@ class DocumentData(TextDataModule[DocumentOptions, DocumentDescription]):
         return self.tokens.lengths
 
     @property
+    def training_lengths(self) -> np.ndarray:
+        return np.minimum(self.lengths * (1 - self.options.token_dropout), self._longest_in_training)
+
+    @property
+    def _longest_in_training(self) -> int:
+        options, room = self.options, self.description.room
+        return room if self.description.pair_column else min(options.train_crop or options.max_length, room)
+
+    @property
     def is_augmented(self) -> bool:
         return bool(self.options.token_dropout or self.options.train_crop)
 
@@ -175,7 +184,7 @@ class DocumentData(TextDataModule[DocumentOptions, DocumentDescription]):
             tokens = kept if len(kept) else tokens
         if data.pair_column:
             return tokens[kept_places(tokens, data.room, data.control)]
-        length = min(options.train_crop or options.max_length, self.description.room)
+        length = self._longest_in_training
         if options.long_documents == "ends" and not options.train_crop:
             return both_ends(tokens, length)
         anywhere = options.train_crop or options.long_documents == "windows"

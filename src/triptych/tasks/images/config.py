@@ -29,6 +29,7 @@ class VisionTransformerConfig(ModelConfig):
     """How an image's tokens become one vector. cls_and_mean puts the two side by side, as DINOv2's classifier does."""
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         require_range(self, "model.", "patch_size", low=1)
         require_range(self, "model.", "stem_depth", "registers", low=0, high=1000)
 

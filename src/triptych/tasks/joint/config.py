@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, fields, make_dataclass
 from typing import Any, Literal
 
+from triptych._support.sections import Section
 from triptych.core import CoreConfig
 from triptych.errors import InputError, require, require_range
 from triptych.registry import TaskSpec, built_in_tasks
@@ -37,7 +38,7 @@ Sampling = with_members(_Sampling, lambda _: (float, 1.0))
 
 
 @dataclass(frozen=True, kw_only=True)
-class _JointOptions:
+class _JointOptions(Section):
     """The data of each task, and how they are mixed."""
 
     tasks: list[Literal[*MEMBERS]] = field(default_factory=lambda: list(MEMBERS))  # type: ignore[valid-type]
@@ -47,6 +48,7 @@ class _JointOptions:
     """Processes that load training batches, for each device. Default: chosen from the device and the data."""
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if not (self.tasks and len(set(self.tasks)) == len(self.tasks)):
             raise InputError("data.tasks must name one task or more, each once.")
         require_range(self, "data.", "num_workers", low=0)
@@ -68,7 +70,12 @@ def _own_settings(spec: TaskSpec) -> type:
     ]
     documented = {"__doc__": f"The {spec.name} task's own settings, and its loss_weight."}
     return make_dataclass(
-        spec.name.title(), [*own, ("loss_weight", float, 1.0)], namespace=documented, frozen=True, kw_only=True
+        spec.name.title(),
+        [*own, ("loss_weight", float, 1.0)],
+        bases=(Section,),
+        namespace=documented,
+        frozen=True,
+        kw_only=True,
     )
 
 

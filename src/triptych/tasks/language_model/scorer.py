@@ -13,7 +13,7 @@ from triptych.data.corpus import encode_texts
 from triptych.data.reader import Example, Group
 from triptych.data.tokenizer import Tokenizer
 from triptych.errors import InputError
-from triptych.evaluation.scorer import TOKEN_LOSS, Metric, Sample, Scorer, resampled_intervals
+from triptych.evaluation.scorer import TOKEN_LOSS, Metric, Sample, Scorer, resampled_intervals, unsynchronised
 from triptych.models.subjects import Subject
 from triptych.nn.sampling import SamplingConfig
 from triptych.nn.tokens import Tokens
@@ -72,8 +72,7 @@ class LanguageScorer(Scorer[LanguagePredictor, WindowRecord]):
         return scores | ({"bits_per_byte": total / math.log(2) / self._bytes} if self._bytes else {})
 
     def _perplexity(self, records: Sequence[WindowRecord]) -> float:
-        metric = self.build_metrics()["perplexity"].set_dtype(torch.float64)
-        metric.sync_on_compute = False  # Every rank holds all the records.
+        metric = unsynchronised(self.build_metrics()["perplexity"]).set_dtype(torch.float64)
         for start in range(0, len(records), _WINDOWS_AT_ONCE):
             losses = np.concatenate([record.losses for record in records[start : start + _WINDOWS_AT_ONCE]])
             # A record keeps no logits, so two stand in: the right token's, and one for all other tokens together.

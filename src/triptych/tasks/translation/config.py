@@ -23,6 +23,7 @@ class TranslatorConfig(TextModelConfig):
     search: SearchConfig = field(default_factory=SearchConfig)
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         require_range(self, "model.", "decoder_layers", low=1, high=MAX_LAYERS)
 
 

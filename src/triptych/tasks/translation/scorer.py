@@ -26,6 +26,9 @@ from triptych.runs.evaluation_data import EvaluationData
 from triptych.tasks.translation.model import TranslationDescription
 from triptych.tasks.translation.predictor import TranslationPredictor
 
+_WITH_SEVERAL_REFERENCES = {"BLEUScore", "CHRFScore", "ExtendedEditDistance", "ROUGEScore", "TranslationEditRate"}
+"""These torchmetrics classes and their subclasses take a list of references for a sentence. The others take one."""
+
 
 class TranslationScores(NamedTuple):
     metrics: dict[str, float]
@@ -83,6 +86,7 @@ class Translated(NamedTuple):
 class TranslationScorer(Scorer[TranslationPredictor, Translated]):
     metrics = (*(Metric(name, higher_is_better=True, decimals=2, scale=100) for name in ("bleu", "chrf")), TOKEN_LOSS)
     options = ("prefix", *(option.name for option in fields(SearchConfig)))
+    takes_added_metrics = True
     _scored = 0
 
     def records(self, examples: list[Example]) -> list[Translated]:
@@ -105,13 +109,18 @@ class TranslationScorer(Scorer[TranslationPredictor, Translated]):
     def evaluation(self, records: Sequence[Translated]) -> Evaluation:
         scores = self._sacrebleu(records)
         loss = sum(record.loss for record in records) / sum(record.tokens for record in records)
-        texts, references = [record.text for record in records], [record.references[0] for record in records]
+        texts, references = [record.text for record in records], [record.references for record in records]
         added = {name: self.compute_metric(metric, texts, references) for name, metric in self.added_metrics.items()}
         return Evaluation(scores.metrics | {"loss": loss} | added, signatures=scores.signatures)
 
     @classmethod
-    def trial_outputs(cls, description: TranslationDescription) -> tuple[list[str], list[str]]:
-        return ["a small dog runs", "it rains"], ["a little dog runs", "it is raining"]
+    def trial_outputs(cls, description: TranslationDescription) -> tuple[list[str], list[list[str]]]:
+        return ["a small dog runs", "it rains"], [["a little dog runs"], ["it is raining"]]
+
+    @classmethod
+    def compute_metric(cls, metric: Any, predictions: list[str], targets: list[list[str]]) -> float:
+        takes_several = any(kind.__name__ in _WITH_SEVERAL_REFERENCES for kind in type(metric).__mro__)
+        return super().compute_metric(metric, predictions, targets if takes_several else [own[0] for own in targets])
 
     def report(self, records: Sequence[Translated], data: EvaluationData) -> dict[str, Any]:
         if data.groups is not None:  # sacrebleu resamples single sentences.
