@@ -70,7 +70,7 @@ def trained(configs, tmp_path_factory):
 
     def run(task):
         if not (folder / task / "results.json").exists():
-            epochs = 30 if task == "translation" else 8
+            epochs = 50 if task == "translation" else 8
             triptych("train", "--config", configs[task], "--run_dir", folder / task, "--trainer.max_epochs", epochs)
         return folder / task
 

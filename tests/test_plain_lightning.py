@@ -148,7 +148,7 @@ class Contrary(DocumentClassifier):
 
 
 def test_a_subclassed_network_is_tested_saved_and_reloaded_as_itself(configs, tmp_path):
-    built, data = triptych.build(configs["documents"])
+    built, data = triptych.build(configs["documents"], {"model.core.dropout": 0.0})
     module = DocumentModule(built.config, data, network=Contrary(built.config, data.description))
     own = trainer(max_epochs=8)
     own.fit(module, data)

@@ -33,6 +33,7 @@ def test_a_fine_tuned_run_learns_resumes_and_predicts_without_its_origin(
     origin = shutil.copytree(published(ORIGINS[task]), tmp_path / "origin")
     command = ("train", "-c", configs[task], "--model.pretrained", origin, "--model.optimizer.pretrained_lr", 0.005)
     command += ("--data.validation_fraction", 0.3)  # The loss of a handful of examples would be mostly noise.
+    command += ("--trainer.max_epochs", 10 if task == "documents" else 3)
     triptych(*command, *mishaps.FLAGS, "--run_dir", tmp_path / "whole")
     with monkeypatch.context() as patch:
         patch.setenv("MISHAP", mishaps.at(2, "sigterm")["MISHAP"])
