@@ -125,7 +125,7 @@ def test_fused_attention_on_a_cpu_is_the_named_operator():
 def test_no_other_file_reaches_into_lightning_or_torch():
     pattern = r"\b(torch|trainer|strategy|lightning)(\.\w+)*\._[a-z]|\b(fit|epoch)_loop\b"
     files = [file for file in (ROOT / "src").rglob("*.py") if re.search(pattern, file.read_text(encoding="utf-8"))]
-    assert {file.name for file in files} == {"private_api.py", "private_compiler.py", "private_torch.py"}
+    assert {file.name for file in files} == {"private_api.py", "private_torch.py"}
 
 
 def test_a_cpu_that_is_out_of_memory_is_told_from_another_error():

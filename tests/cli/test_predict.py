@@ -340,9 +340,11 @@ def test_a_terminal_gets_no_escape_codes(trained, tmp_path, flags):
     with os.fdopen(screen, "rb", buffering=0) as seen, os.fdopen(terminal, "w", encoding="utf-8") as out:
         with mock.patch("sys.stdout", out):
             main(["predict", str(trained("documents")), str(path), *flags])
+        print("the end", file=out, flush=True)
         shown = ""
-        while "weather" not in shown or not shown.endswith("\n"):
+        while "the end" not in shown:
             shown += seen.read(4096).decode()
+    assert "rain" in shown
     assert not set("\x1b\x9b\x07") & set(shown)
     assert "\x1b[31m" in triptych("predict", trained("documents"), path).out
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from triptych.core.kernels.compiler.arrays import Array
 from triptych.core.kernels.compiler.control import blocks
 from triptych.core.kernels.compiler.kernel import Kernel
-from triptych.core.kernels.compiler.values import Value
+from triptych.core.kernels.compiler.values import Value, rounded_product
 from triptych.core.kernels.fused import Fused, suits_kernel
 from triptych.core.kernels.rows import rows, rows_like, shared_out
 
@@ -43,5 +43,5 @@ def _rotate(
         for x, cos, sin, output in rows(item, batch, heads, length, *arrays):
             for start, size in blocks(half):
                 for own, other in (start, start + half), (start + half, start):
-                    turned = x[other].load(size) * sin[other if back else own].load(size)
-                    output[own].store(x[own].load(size) * cos[own].load(size) + turned)
+                    turned = rounded_product(x[other].load(size), sin[other if back else own].load(size))
+                    output[own].store(rounded_product(x[own].load(size), cos[own].load(size)) + turned)
