@@ -1,8 +1,11 @@
+import contextlib
+import gc
 import json
 import logging
 import os
 import sys
 import tempfile
+from pathlib import Path
 
 OUTER_ENVIRONMENT = json.loads(os.environ.setdefault("TRIPTYCH_OUTER_ENVIRONMENT", json.dumps(dict(os.environ))))
 """For the tests that are marked as downloading from the hub. An xdist worker starts from the changed one."""
@@ -36,6 +39,19 @@ collect_ignore = ["test_benchmarks.py"] if sys.platform == "win32" else []
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+
+
+def pytest_sessionstart(session):
+    """The workers share their compiled kernels, which are named by their source."""
+    shared, own = session.config.rootpath / ".pytest_cache" / "kernels", Path(_HOME.name, "cache", "kernels")
+    with contextlib.suppress(OSError):  # Windows may refuse the link.
+        shared.mkdir(parents=True, exist_ok=True)
+        own.parent.mkdir(exist_ok=True)
+        own.symlink_to(shared)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Searching all of torch and transformers for garbage would take a tenth of the tests' time.
 
 
 @pytest.fixture(autouse=True)

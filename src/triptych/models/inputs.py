@@ -192,7 +192,8 @@ class InputReader:
             lines = decode_lines(sys.stdin.buffer, "Standard input", self.encoding or "utf-8")
             return [self._lines(iter(["\n".join(lines)]) if self.per_file else lines, Path())]
         path = Path(name).expanduser()
-        require(_exists(path), f"{name[:80]} does not exist. To predict from a text itself, pipe it to standard input.")
+        shown = name if len(name) <= 80 else f"{name[:30]}…{name[-49:]}"
+        require(_exists(path), f"{shown} does not exist. To predict from a text itself, pipe it to standard input.")
         self.guard(path)
         path = innermost(path, self.reading) if is_archive(path) else path
         if path.is_dir():

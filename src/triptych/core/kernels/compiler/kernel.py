@@ -1,5 +1,6 @@
 """Makes a kernel of a Python function: it is compiled at its first call, for that call's dtypes and options."""
 
+import gc
 import hashlib
 import inspect
 import struct
@@ -63,7 +64,7 @@ class Kernel:
             "q" * (1 + kind[1]) if type(kind) is tuple else "d" if kind is float else "q" for kind in kinds
         )
         name = repr((self.version, self.body.__name__, variant))
-        with _compiling:
+        with _compiling, _without_collections():
             address = machine.load(name, partial(copy_context().run, self._source, kinds, options))
         self.compiled[variant] = address, struct.Struct(layout).pack
         return self.compiled[variant]
@@ -98,6 +99,18 @@ def _unpacked(block: Array, kinds: list[Any]) -> Iterator[Array | Value | None]:
             yield Value(builder().fptrunc(word.view(ir.DoubleType()).code, FLOAT))
         else:
             yield None if kind is type(None) else word
+
+
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Recording makes so many objects that Python would search the whole heap for garbage, which takes longer."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @contextmanager
