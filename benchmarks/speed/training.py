@@ -120,7 +120,9 @@ def bare(job: Job) -> Loop:
     keep_all_freed_memory()
 
     def loss(batch: Batch) -> torch.Tensor:
-        *earlier, last = split_batch(batch, task.tokens_in(batch)) if job.device == "cpu" else [batch]
+        *earlier, last = (
+            split_batch(batch, task.tokens_in(batch), task.config.core.width) if job.device == "cpu" else [batch]
+        )
         for micro_batch in earlier:
             value = task.summed_loss(micro_batch) * batch["scale"]
             with torch.autocast("cpu", enabled=False):

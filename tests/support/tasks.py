@@ -20,6 +20,6 @@ def count_micro_batches(monkeypatch):
         counts.append(len(parts := split(*arguments)))
         return parts
 
-    monkeypatch.setattr(MicroBatches, "tokens_for_a_thread", 10)
+    monkeypatch.setattr(MicroBatches, "tokens_for_a_thread", 2)
     monkeypatch.setattr(MicroBatches, "parts", counted)
     return counts

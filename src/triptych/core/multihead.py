@@ -4,6 +4,7 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import ClassVar, cast
 
+import torch
 from torch import Tensor, nn
 
 from triptych.core.attention import attend
@@ -107,16 +108,18 @@ class MultiHeadAttention(MultiHeadMixer):
         state = cache.state(self) if cache and memory is None else state
         visibility = self.describe(x, visibility or Visibility(), state)
         shape, start = x.shape, cache.length if cache else start_of(state)
+        asking = _as_autocast_would(x)
         if cache is None or memory is None:
-            key, value = self._keys_and_values(x if memory is None else memory, visibility, start)
+            key, value = self._keys_and_values(asking if memory is None else memory, visibility, start)
             if state is not None:
                 key, value = state.extend("key", key), state.extend("value", value)
         else:
             if self not in cache.memories:
                 cache.memories[self] = self._keys_and_values(memory, visibility, start)
             key, value = cache.memories[self]
-            x = x.reshape(len(key), -1, shape[-1])  # Rows that share a memory ask it together.
-        query = self.positions.rotate(self.query_norm(self.split(self.query(x))), visibility, start)
+            # Rows that share a memory ask it together.
+            x, asking = (part.reshape(len(key), -1, shape[-1]) for part in (x, asking))
+        query = self.positions.rotate(self.query_norm(self.split(self.query(asking))), visibility, start)
         result = self.step(query, self.repeat(key), self.repeat(value), visibility)
         return self.merge(checked_step_output(self.step, result, query, key), x).view(shape)
 
@@ -127,3 +130,9 @@ class MultiHeadAttention(MultiHeadMixer):
     def _keys_and_values(self, source: Tensor, visibility: Visibility, start: int) -> tuple[Tensor, Tensor]:
         key = self.positions.rotate(self.key_norm(self.split(self.key(source))), visibility, start)
         return key, self.split(self.value(source))
+
+
+def _as_autocast_would(x: Tensor) -> Tensor:
+    """Makes once the copy in 16 bits that each projection would make for itself on a CPU."""
+    is_cast = x.is_cpu and x.dtype == torch.float32 and torch.is_autocast_enabled("cpu")
+    return x.to(torch.get_autocast_dtype("cpu")) if is_cast else x

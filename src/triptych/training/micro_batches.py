@@ -41,7 +41,9 @@ class MicroBatches:
         # A GPU wants the whole batch, and ranks that exchange gradients expect one backward pass.
         if not isinstance(strategy, SingleDeviceStrategy) or strategy.root_device.type != "cpu":
             return [batch]
-        parts = split_batch(batch, 0 if module.start.knows_features else module.tokens_in(batch))
+        parts = split_batch(
+            batch, 0 if module.start.knows_features else module.tokens_in(batch), module.config.core.width
+        )
         if len(parts) > 1 and self._may_split is None:
             chosen = module.config.split_batches
             self._may_split = self._is_sum_over_examples(parts[0]) if chosen is None else chosen
@@ -61,9 +63,10 @@ class MicroBatches:
         return not auxiliary.losses
 
 
-def split_batch(batch: Batch, tokens: int) -> list[Batch]:
+def split_batch(batch: Batch, tokens: int, width: int) -> list[Batch]:
     tensors = {name: value for name, value in batch.items() if isinstance(value, Tensor)}
-    fewest = MicroBatches.tokens_for_a_thread * max(2, torch.get_num_threads())
+    # A narrow model does less work for each token, so it needs more of them to pay for its calls.
+    fewest = MicroBatches.tokens_for_a_thread * min(max(512 // width, 1), 4) * max(2, torch.get_num_threads())
     count = max(1, min(*map(len, tensors.values()), tokens // fewest))
     parts = zip(*(tensor.tensor_split(count) for tensor in tensors.values()), strict=True)
     return [batch | dict(zip(tensors, part, strict=True)) for part in parts]
