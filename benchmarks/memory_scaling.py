@@ -1,4 +1,4 @@
-"""Memory of one block's forward and backward pass up to 8,192 tokens, and with the options that make it quadratic.
+"""Memory of one block's forward and backward pass up to 8,192 tokens, and with the options that torch's kernel lacks.
 
 python -m benchmarks.memory_scaling     # Linux or macOS, with the package installed
 """
