@@ -113,7 +113,8 @@ def test_a_changed_reader_does_not_reuse_the_cache(tagging, tmp_path):
 
 @pytest.mark.parametrize("task", [*tiny.TASKS, pytest.param("joint", marks=pytest.mark.slow)])
 def test_the_mixture_of_experts_trains_in_every_task(configs, tmp_path, task):
-    triptych("train", "-c", configs[task], "--run_dir", tmp_path, *EXPERTS)
+    epochs = 6 if task == "joint" else 3  # Three tasks share the joint run's steps.
+    triptych("train", "-c", configs[task], "--run_dir", tmp_path, *EXPERTS, "--trainer.max_epochs", epochs)
     names = checkpoint(tmp_path)["state_dict"]
     assert all(".experts." in name or ".router." in name for name in names if ".feedforward.sublayer." in name)
     assert results(tmp_path)["metrics"]["validation/loss"] < 0.9 * column(tmp_path, "train/loss")[0]
