@@ -81,14 +81,11 @@ def dot_product_attention(embeddings: Tensor) -> tuple[Tensor, Tensor]:
 def _hides_only_padding(query: Tensor, visibility: Visibility) -> bool:
     if torch.compiler.is_compiling():  # A graph must not depend on the length.
         return False
-    is_plain = visibility.window is None and visibility.position_bias is None and visibility.score_bias is None
-    return is_plain and (not visibility.causal or query.shape[-2] == 1)
+    return not visibility.has_window_or_bias and (not visibility.causal or query.shape[-2] == 1)
 
 
 def _has_faster_kernel(query: Tensor, visibility: Visibility, dropout: float) -> bool:
-    if dropout or any(
-        part is not None for part in (visibility.window, visibility.position_bias, visibility.score_bias)
-    ):
+    if dropout or visibility.has_window_or_bias:
         return True
     # Without AVX2, as on Apple's CPUs, torch's own kernel may use matrix units that ours cannot.
     return not torch.compiler.is_compiling() and query.shape[-2] > 1 and suits_kernel(query) and machine.has("avx2")
@@ -165,7 +162,7 @@ def fused_attention(
     # From the H100 on, torch prefers cuDNN's kernel, which builds a plan for each shape. Text has many shapes.
     avoids_cudnn = visibility.grid is None and _may_use_cudnn(query)
     with without_cudnn() if avoids_cudnn else nullcontext():
-        if any(part is not None for part in (visibility.window, visibility.score_bias, visibility.position_bias)):
+        if visibility.has_window_or_bias:
             attend_tile = partial(_fused_with_mask, visibility=visibility, scale=scale, dropout=dropout)
             return _in_tiles(attend_tile, query, key, value, visibility)
         if visibility.key_mask is None:

@@ -36,6 +36,10 @@ class Visibility:
         """Returns how many places apart in the sequence a query and a key within its window can be."""
         return None if self.window is None else self.window * (1 if self.grid is None else self.grid[1] + 1)
 
+    @property
+    def has_window_or_bias(self) -> bool:
+        return self.window is not None or self.position_bias is not None or self.score_bias is not None
+
     def without_padding(self, x: Tensor) -> Tensor:
         """Zeroes padding in a (batch, ..., tokens, width) tensor that holds the last tokens of the sequence."""
         if self.key_mask is None:

@@ -23,8 +23,6 @@ class Form(NamedTuple):
     gate: Literal["before", "after"] = "after"
     """Says where a gate multiplies, if there is one."""
     scale: float = 1.0
-    dtype: torch.dtype | None = None
-    """The result has this dtype, or else the input's."""
 
 
 class _Normalise(Fused):
@@ -38,7 +36,7 @@ class _Normalise(Fused):
         return self.plain(x, weight, bias, gate, form)
 
     def plain(self, x: Tensor, weight: Tensor | None, bias: Tensor | None, gate: Tensor | None, form: Form) -> Tensor:
-        dtype = form.dtype or x.dtype
+        dtype = x.dtype
         x = x if weight is None else x.to(weight.dtype)
         if gate is not None and form.gate == "before":
             x = x * F.silu(gate)
@@ -53,7 +51,7 @@ class _Normalise(Fused):
     def forward(
         self, x: Tensor, weight: Tensor | None, bias: Tensor | None, gate: Tensor | None, form: Form
     ) -> tuple[Tensor, tuple[()]]:
-        output = rows_like(x, dtype=form.dtype)
+        output = rows_like(x)
         _forward(*shared_out(x), weight, bias, x, gate, output, form=form, width=x.shape[-1])
         return output, ()
 

@@ -34,7 +34,7 @@ def heads_side_by_side(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     return torch.empty_strided(shape, (length * heads * width, width, heads * width, 1), dtype=dtype)
 
 
-def rows_like(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+def rows_like(x: Tensor) -> Tensor:
     """Allocates a result in the layout of `x`, unless that scatters a row. A kernel would write to a copy of that."""
-    result = torch.empty_like(x, dtype=dtype)
+    result = torch.empty_like(x)
     return result if result.stride(-1) == 1 else result.new_empty(x.shape)
