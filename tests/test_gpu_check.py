@@ -115,7 +115,7 @@ def test_without_a_gpu_nothing_is_reported(tmp_path):
 def test_a_rehearsal_on_the_cpu_passes_every_kind_of_part(tmp_path):
     # These two kinds run the same code for each task, and the quick starts already try each task's flags.
     parts = [part for part in PARTS if not part.startswith(("precision/", "compile/")) or part.endswith("/vit")]
-    done = run(*parts, "--device=cpu", "--seconds=1800", "--work", tmp_path)
+    done = run(*parts, "--device=cpu", "--seconds=1800", "--jobs=2", "--work", tmp_path)
     assert done.returncode == 0, done.stderr
     records = report.read_records(tmp_path)
     assert list(records) == parts

@@ -7,10 +7,12 @@ import argparse
 import json
 import signal
 import sys
-import tempfile
+import threading
 import time
-from contextlib import closing
+from collections import deque
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from benchmarks.gpu.parts import PARTS, Setup
@@ -25,6 +27,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu rehearses, at small sizes")
     parser.add_argument("--work", type=Path, help="for report.md and each part's log; default: runs/gpu/DEVICE")
     parser.add_argument("--seconds", type=float, default=450, help="a part is stopped after so many; default: 450")
+    parser.add_argument("--jobs", type=int, default=1, help="parts at once, which spoils their timings; default: 1")
     options = parser.parse_args()
     if options.list:
         print(*PARTS, sep="\n")
@@ -34,6 +37,8 @@ def parse() -> argparse.Namespace:
         parser.exit(2, f"error: there is no part {unknown[0]}: --list shows them.\n")
     if not 0 < options.seconds < 1e6:
         parser.exit(2, f"error: --seconds must be above 0 and below a million, not {options.seconds:g}.\n")
+    if options.jobs < 1:
+        parser.exit(2, f"error: --jobs must be at least 1, not {options.jobs}.\n")
     options.parts = list(dict.fromkeys(part for parts in chosen.values() for part in parts) or PARTS)
     options.work = options.work or Path("runs/gpu", options.device)
     try:
@@ -65,27 +70,45 @@ def run_part(worker: Worker, part: str, log: Path, seconds: float) -> dict[str, 
     return {"seconds": round(time.monotonic() - started), "checks": checks}
 
 
+def describe_machine(worker: Worker, jobs: int) -> str:
+    try:
+        answer = worker.ask({}, time.monotonic() + 300)
+    except WorkerEnded as error:
+        sys.exit(f"error: torch did not start: {error}.")
+    if "status" in answer:
+        sys.exit(f"error: {answer['detail']}")
+    return answer["machine"] + " **Several parts ran at once, so their times say little.**" * (jobs > 1)
+
+
 def main() -> None:
     options = parse()
-    path, passed = options.work / "report.md", True
-    with (
-        tempfile.TemporaryDirectory(prefix="runs-", dir=options.work, ignore_cleanup_errors=True) as folder,
-        closing(Worker(Setup(options.device, Path(folder).resolve()))) as worker,
-    ):
-        try:
-            machine = worker.ask({}, time.monotonic() + 300)
-        except WorkerEnded as error:
-            sys.exit(f"error: torch did not start: {error}.")
-        if "status" in machine:
-            sys.exit(f"error: {machine['detail']}")
-        for part in options.parts:
-            file = record_path(options.work, part)
-            record = machine | run_part(worker, part, file.with_suffix(".log"), options.seconds)
-            file.write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
-            path.write_text(report(read_records(options.work)), encoding="utf-8")
-            passed &= has_passed(record)
+    path, waiting, writing = options.work / "report.md", deque(options.parts), threading.Lock()
+    jobs = min(options.jobs, len(waiting))
+
+    def take_parts(worker: Worker) -> None:
+        with suppress(IndexError):
+            while part := waiting.popleft():
+                file = record_path(options.work, part)
+                record = {"machine": machine} | run_part(worker, part, file.with_suffix(".log"), options.seconds)
+                with writing:
+                    file.write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
+                    path.write_text(report(read_records(options.work)), encoding="utf-8")
+                passed[part] = has_passed(record)
+
+    with ExitStack() as stack:
+        folder = stack.enter_context(TemporaryDirectory(prefix="runs-", dir=options.work, ignore_cleanup_errors=True))
+        setup, passed = Setup(options.device, Path(folder).resolve()), dict.fromkeys(options.parts, False)
+        workers = [stack.enter_context(closing(Worker(setup, jobs))) for _ in range(jobs)]
+        stack.callback(waiting.clear)
+        machine = describe_machine(workers[0], jobs)
+        others = [threading.Thread(target=take_parts, args=[worker], daemon=True) for worker in workers[1:]]
+        for thread in others:
+            thread.start()
+        take_parts(workers[0])
+        for thread in others:
+            thread.join()
     print(path)
-    sys.exit(0 if passed else 1)
+    sys.exit(0 if all(passed.values()) else 1)
 
 
 if __name__ == "__main__":

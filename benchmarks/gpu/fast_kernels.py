@@ -146,7 +146,7 @@ def compare(
     with in_precision(setup, precision):
         outputs = fast()
     evidence = "; ".join(f"{kernel.name}: {verdict.evidence}" for kernel, verdict in gate.verdicts.items())
-    if not outputs or not gate.verdicts or not all(verdict.is_trusted for verdict in gate.verdicts.values()):
+    if not outputs or not any(verdict.is_trusted for verdict in gate.verdicts.values()):
         raise Failed(f"a run would use the plain form. {evidence or 'No kernel was tried.'}")
     found = gate.with_gradients(outputs, leaves)
     with in_precision(setup, "fp32"), gate.without_gpu_kernels():

@@ -41,13 +41,14 @@ def checks(setup: Setup, part: str) -> Checks:
 
     @functools.cache
     def prepared() -> tuple[Job, dict[str, Any]]:
-        if missing := [name for name in ("transformers", "timm", "ctranslate2") if not importlib.util.find_spec(name)]:
-            raise Skipped(f"{missing[0]} is missing: run pip install -e '.[benchmarks]'")
         job = Job(name, tempfile.mkdtemp(dir=setup.folder), f"sample:{sample}", setup.device, steps, changes=changes)
         facts = _call(benchmark.prepare, job)
         return replace(job, best=facts["best"]), facts
 
     def beside(contender: str) -> str:
+        needed = {"vit": "timm"}.get(part) or {"CTranslate2": "ctranslate2"}.get(contender)
+        if needed and not importlib.util.find_spec(needed):
+            raise Skipped(f"{needed} is missing: run pip install -e '.[benchmarks]'")
         job, facts = prepared()
         runs: dict[str, list[dict[str, Any]]] = {"triptych": [], contender: []}
         for _, side in in_turn(list(runs), 1 if setup.is_rehearsal else 3):

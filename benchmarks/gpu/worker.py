@@ -28,8 +28,11 @@ class WorkerEnded(Exception):
 class Worker:
     """The parent's side. It starts the process when that is needed."""
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: Setup, jobs: int = 1) -> None:
+        """It shares the machine's cores with `jobs` - 1 others."""
         self.setup, self.process = setup, None
+        cores = str(max(1, len(os.sched_getaffinity(0)) // jobs))
+        self.share = {"OMP_NUM_THREADS": cores, "TORCHINDUCTOR_COMPILE_THREADS": cores} if jobs > 1 else {}
 
     def ask(self, request: dict[str, Any], deadline: float) -> dict[str, Any]:
         if self.process is None:
@@ -54,7 +57,7 @@ class Worker:
         with theirs:
             self.process = subprocess.Popen(
                 [sys.executable, "-u", "-m", __name__, str(theirs.fileno()), self.setup.device, self.setup.folder],
-                env=os.environ | offline | {"PYTHONPATH": os.pathsep.join(paths)},
+                env=self.share | os.environ | offline | {"PYTHONPATH": os.pathsep.join(paths)},
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,

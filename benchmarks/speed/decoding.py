@@ -1,5 +1,6 @@
 """Triptych's side of the decoding benchmarks, from text to text through `triptych.load`."""
 
+import importlib.util
 import json
 from typing import Any
 
@@ -26,7 +27,8 @@ def prepare_beam_search(job: Job) -> dict[str, Any]:
         theirs = marian(batch["source"], batch["source"] != 0, decoder_input_ids=batch["target"]).logits
         torch.testing.assert_close(translator.network(batch["source"], batch["target"]), theirs, atol=1e-3, rtol=0)
     marian.save_pretrained(job.folder / "marian")
-    write_ctranslate2(marian, job.folder / "ctranslate2")
+    if importlib.util.find_spec("ctranslate2"):
+        write_ctranslate2(marian, job.folder / "ctranslate2")
     texts = [example.input for example in data.examples(rows)]
     test = {"shape": shape, "texts": texts, "sources": [[*ids, END] for ids in translator.encode(texts)]}
     (job.folder / "test.json").write_text(json.dumps(test), encoding="utf-8")

@@ -80,13 +80,13 @@ def test_a_kernel_that_is_wrong_in_one_gradient_is_turned_down_once(said, monkey
         arguments = [given.pop(place) for place in range(3)]
         return right(*arguments, **given)
 
-    right, calls = import_library().chunk_gated_delta_rule, []
-    monkeypatch.setattr(import_library(), "chunk_gated_delta_rule", faulty)
+    right, calls = import_library().chunk_kda, []
+    monkeypatch.setattr(import_library(), "chunk_kda", faulty)
     with torch.inference_mode():  # The gradients are checked even where the caller has none.
-        assert [scan(*drawn()), scan(*drawn(tokens=50))] == [None, None]
+        assert [scan(*drawn(16)), scan(*drawn(16, tokens=50))] == [None, None]
     (warning,) = said()
     assert f"{name} is off by 2.0e-01" in warning
-    assert (len(calls), warning.startswith("chunk_gated_delta_rule in bfloat16")) == (1, True)
+    assert (len(calls), warning.startswith("chunk_kda in bfloat16")) == (1, True)
     assert scan(*drawn(has_beta=False)) is not None
 
 
@@ -102,9 +102,23 @@ def not_finite(q, k, v, initial_state, **named):
     ("kernel", "reason"), [(refusing, "RuntimeError: This Triton gives wrong results."), (not_finite, "off by inf")]
 )
 def test_a_kernel_that_raises_or_gives_nan_is_turned_down(said, monkeypatch, kernel, reason):
-    monkeypatch.setattr(import_library(), "chunk_gated_delta_rule", kernel)
-    assert scan(*drawn()) is None
+    monkeypatch.setattr(import_library(), "chunk_kda", kernel)
+    assert scan(*drawn(16)) is None
     assert reason in said()[0]
+
+
+@pytest.mark.parametrize("decay_width", [0, 1])
+@pytest.mark.parametrize(("has_beta", "stand_in"), [(False, "chunk_gla"), (True, "chunk_kda")])
+def test_a_kernel_for_channels_stands_in_for_a_refused_one_for_heads(
+    said, monkeypatch, decay_width, has_beta, stand_in
+):
+    monkeypatch.setattr(import_library(), KERNELS[1, has_beta], refusing)
+    inputs = drawn(decay_width, has_beta, torch.float32)
+    with tf32(True):
+        results = scan(*inputs)
+    assert_close(with_gradients(results, inputs), with_gradients(oracle(*inputs), inputs), rtol=1e-3, atol=1e-4)
+    (warning,) = said()
+    assert warning.endswith(f"{stand_in} takes its place.")
 
 
 def test_a_lack_of_memory_is_no_verdict(said, monkeypatch):

@@ -18,6 +18,7 @@ _LIMITS = {"bfloat16": 3e-2, "float16": 1e-2, "tf32": 1e-2, "float32": 1e-3}
 """Each bounds ‖found - expected‖ / ‖expected‖, for every output and gradient."""
 _NEGLIGIBLE = 1e-4
 """A tensor this much smaller than the typical one is zero but for rounding, as is the gradient of a constant bias."""
+_PLAIN = "The slower plain form"
 
 Result = TypeVar("Result")
 Results = dict[str, Tensor]
@@ -110,7 +111,7 @@ def autocast_dtype(device: torch.device) -> torch.dtype | None:
     return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
 
 
-def is_trusted(kernel: Kernel, run_both: Callable[[], tuple[Results, Results]]) -> bool:
+def is_trusted(kernel: Kernel, run_both: Callable[[], tuple[Results, Results]], stand_in: str = _PLAIN) -> bool:
     """Checks a kernel the first time that it is asked for. `run_both` gives its results, and then the plain form's."""
     if kernel not in verdicts:
         try:
@@ -119,19 +120,19 @@ def is_trusted(kernel: Kernel, run_both: Callable[[], tuple[Results, Results]]) 
         except (InputError, torch.OutOfMemoryError):
             raise  # Neither is the kernel's fault, and a verdict must not depend on the free memory.
         except Exception as failure:
-            turn_down(kernel, describe_error(failure))
+            turn_down(kernel, describe_error(failure), stand_in)
         else:
             evidence = f"{name} is off by {error:.1e}, and the limit is {_LIMITS[kernel.precision]:.0e}"
             if error <= _LIMITS[kernel.precision]:
                 verdicts[kernel] = Verdict(True, evidence)
             else:
-                turn_down(kernel, evidence)
+                turn_down(kernel, evidence, stand_in)
     return verdicts[kernel].is_trusted
 
 
-def turn_down(kernel: Kernel, evidence: str) -> None:
+def turn_down(kernel: Kernel, evidence: str, stand_in: str = _PLAIN) -> None:
     verdicts[kernel] = Verdict(False, evidence)
-    say_once(f"{kernel}, failed its check: {evidence}. The slower plain form runs in its place.", logging.WARNING)
+    say_once(f"{kernel}, failed its check: {evidence}. {stand_in} takes its place.", logging.WARNING)
 
 
 def describe_error(error: Exception) -> str:

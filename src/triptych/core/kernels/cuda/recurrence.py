@@ -74,11 +74,16 @@ def _scan(
         gate.say_once(f"The recurrence does not use flash-linear-attention {reason}.")
         return None
     decay_width = 0 if log_decay is None else log_decay.shape[-1]
-    name = _kernel_name(decay_width, beta is not None, dtype)
     precision = "bfloat16" if dtype == torch.bfloat16 else "tf32"
-    kernel = gate.Kernel(name, query.device, precision, heads, widths, variant=decay_width)
-    fast = partial(_call, name, dtype)
-    if not gate.is_trusted(kernel, partial(_run_both, kernel, fast, plain, decay_width, beta is not None)):
+    names = _kernel_names(decay_width, beta is not None, dtype)
+    for name, *stand_in in (names[start : start + 2] for start in range(len(names))):
+        kernel, fast = (
+            gate.Kernel(name, query.device, precision, heads, widths, decay_width),
+            partial(_call, name, dtype),
+        )
+        if gate.is_trusted(kernel, partial(_run_both, kernel, fast, plain, decay_width, beta is not None), *stand_in):
+            break
+    else:
         return None
     if memory is None:  # Without one, the library would compile another kernel than the checked one.
         memory = value.new_zeros(batch, heads, *widths, dtype=torch.float32)
@@ -97,13 +102,16 @@ def _kernel_dtype(*tensors: Tensor) -> torch.dtype | None:
     return torch.float32 if torch.float16 in dtypes or gate.precision_of(torch.float32) == "tf32" else None
 
 
-def _kernel_name(decay_width: int, has_beta: bool, dtype: torch.dtype) -> str:
-    if not has_beta:
-        return "chunk_gla" if decay_width > 1 else "chunk_simple_gla"
+def _kernel_names(decay_width: int, has_beta: bool, dtype: torch.dtype) -> list[str]:
+    """Lists the kernels that can compute this recurrence, from the fastest.
+
+    A decay for each channel can stand for one for each head, whose kernels are refused on Hopper before Triton 3.7.1.
+    """
+    by_head, by_channel = ("chunk_gated_delta_rule", "chunk_kda") if has_beta else ("chunk_simple_gla", "chunk_gla")
     if decay_width > 1:
-        return "chunk_kda"
-    # chunk_delta_rule refuses fp32, so there the gated kernel runs with a decay of 1.
-    return "chunk_gated_delta_rule" if decay_width or dtype == torch.float32 else "chunk_delta_rule"
+        return [by_channel]
+    # chunk_delta_rule refuses fp32, so there a gated kernel runs with a decay of 1.
+    return ["chunk_delta_rule"] if has_beta and not decay_width and dtype != torch.float32 else [by_head, by_channel]
 
 
 def _call(
@@ -117,10 +125,11 @@ def _call(
     memory: Tensor,
 ) -> tuple[Tensor, Tensor]:
     """Calls a kernel in the library's layout, which has tokens before heads and no axis for a gate of width 1."""
-    if log_decay is None and name == "chunk_gated_delta_rule":
+    if log_decay is None and name not in ("chunk_delta_rule", "chunk_simple_gla"):
         log_decay = query.new_zeros(1)
+    gate_widths = {"g": key.shape[-1] if name in ("chunk_gla", "chunk_kda") else 1, "beta": 1}
     gates = {
-        argument: x.float().expand(*query.shape[:3], -1).transpose(1, 2).squeeze(-1)
+        argument: x.float().expand(*query.shape[:3], gate_widths[argument]).transpose(1, 2).squeeze(-1)
         for argument, x in (("g", log_decay), ("beta", beta))
         if x is not None
     }
