@@ -15,6 +15,9 @@ if TYPE_CHECKING:
     from triptych.studies.report import Report
     from triptych.studies.variants import Variant, Variation
 
+ABLATION_SEEDS = 4, 10
+"""An ablation starts with the first number of seeds, and gives an open comparison up to the second."""
+
 
 def ablate(
     configs: Place | Sequence[Place],
@@ -23,9 +26,12 @@ def ablate(
     run_dir: Place | None = None,
     *,
     variants: Place | Mapping[str, Settings] | None = None,
-    seeds: int = 3,
-    tune: bool | Sequence[float] = False,
-    match: bool = False,
+    baseline: str | None = None,
+    seeds: int | None = None,
+    max_seeds: int | None = None,
+    margin: float | None = None,
+    tune: bool | Sequence[float] | None = None,
+    match: bool | None = None,
     control: bool = False,
     split: str = "validation",
     metric: str | None = None,
@@ -55,7 +61,10 @@ def ablate(
             variations,
             as_flags(overrides or {}),
             run_dir=run_dir,
+            baseline=baseline,
             seeds=seeds,
+            max_seeds=max_seeds,
+            margin=margin,
             tune=tune,
             match=match,
             control=control,
@@ -77,7 +86,10 @@ def ablation_report(
     flags: Sequence[str],
     *,
     run_dir: Place | None,
+    seeds: int | None,
+    max_seeds: int | None,
     tune: bool | Sequence[float] | None,
+    match: bool | None,
     jobs: int | None,
     executor: str,
     slurm: Sequence[str],
@@ -86,28 +98,33 @@ def ablation_report(
 ) -> tuple[Report, Path]:
     """Runs or continues a study, and returns its report and the report's path, which has no suffix.
 
-    `design` holds the other fields of a `Design`, such as `seeds`.
+    With None, it tunes and matches unless the variants set the rate or the feed-forward size themselves. `design`
+    holds the other fields of a `Design`, such as `split`.
     """
     from triptych._support.terminal import quieten_libraries
     from triptych.storage.config_files import find_config, named_configs
-    from triptych.studies.variants import combine, read_variants
+    from triptych.studies.variants import combine, overlaps, read_variants
 
     layers = named_configs([find_config(fspath(name)) for name in configs], trust_code)
     combined = combine(read_variants(variants) if isinstance(variants, Path) else variants, variations)
 
     # These import Lightning, which a mistake in the arguments above need not wait for.
     from triptych.studies.executors import choose_executor
-    from triptych.studies.plan import Design
+    from triptych.studies.plan import FEEDFORWARD, RATE, Design, seed_budget
     from triptych.studies.study import run_ablation
-    from triptych.studies.tuning import factors_of
+    from triptych.studies.tuning import DEFAULT_FACTORS, factors_of
 
     quieten_libraries()
+    varied = {key: "" for variant in combined for key in variant.own | variant.varied}
+    design |= seed_budget(seeds, max_seeds, ABLATION_SEEDS)
+    design["tune"] = factors_of(not overlaps(RATE, varied) if tune is None else tune, DEFAULT_FACTORS)
+    design["match"] = not overlaps(FEEDFORWARD, varied) if match is None else match
     return run_ablation(
         layers,
         combined,
         flags,
         choose_executor(executor, jobs, slurm),
-        Design(tune=factors_of(tune), **design),
+        Design(**design),
         run_dir=as_folder(run_dir),
         trust_code=trust_code,
     )
@@ -120,7 +137,9 @@ def bench(
     *,
     suite: Place = "quick",
     tasks: Sequence[str] | None = None,
+    baseline: str | type | None = None,
     seeds: int | None = None,
+    max_seeds: int | None = None,
     tune: bool | Sequence[float] = True,
     cost: bool = True,
     jobs: int | None = None,
@@ -145,8 +164,10 @@ def bench(
             run_dir=run_dir,
             suite=suite,
             tasks=[tasks] if isinstance(tasks, str) else tasks,
+            baseline=baseline and as_text("baseline", baseline),
             seeds=seeds,
-            tune=None if tune is True else tune or (),
+            max_seeds=max_seeds,
+            tune=tune,
             cost=cost,
             jobs=jobs,
             executor=executor,
@@ -164,8 +185,10 @@ def bench_report(
     run_dir: Place | None,
     suite: Place,
     tasks: Sequence[str] | None,
+    baseline: str | None,
     seeds: int | None,
-    tune: Sequence[float] | None,
+    max_seeds: int | None,
+    tune: bool | Sequence[float],
     cost: bool,
     jobs: int | None,
     executor: str,
@@ -174,22 +197,24 @@ def bench_report(
 ) -> tuple[Report, Path]:
     """Runs or continues a bench, and returns its report and the report's path, which has no suffix.
 
-    Where `tasks`, `seeds` or `tune` is None, the suite decides.
+    Where `tasks` or the seeds are None, or `tune` is True, the suite decides.
     """
     from triptych._support.terminal import quieten_libraries
     from triptych.studies.bench import run_bench
     from triptych.studies.executors import choose_executor
+    from triptych.studies.plan import Design, seed_budget
     from triptych.studies.suite import Suite
+    from triptych.studies.tuning import factors_of
 
     quieten_libraries()
     chosen = Suite.read(fspath(suite))
+    budget = seed_budget(seeds, max_seeds, (chosen.seeds, chosen.max_seeds or chosen.seeds))
     return run_bench(
         mechanisms,
         chosen if tasks is None else chosen.only(list(tasks)),
         flags,
         choose_executor(executor, jobs, slurm),
-        seeds=seeds,
-        tune=tune,
+        Design(**budget, split="test", baseline=baseline, tune=factors_of(tune, chosen.tune), match=True),
         run_dir=as_folder(run_dir),
         cost=cost,
         trust_code=trust_code,

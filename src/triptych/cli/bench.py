@@ -2,7 +2,7 @@ from pathlib import Path
 
 from triptych.api.studies import bench_report
 from triptych.cli.messages import Parser
-from triptych.cli.studies import exiting_on_a_signal, factors, parse_study, print_report
+from triptych.cli.studies import add_seeds, exiting_on_a_signal, factors, parse_study, print_report
 
 
 def _parser() -> Parser:
@@ -15,8 +15,15 @@ def _parser() -> Parser:
     )
     parser.add_argument("--suite", default="quick", help="quick, full (public data, for a GPU) or a YAML file")
     parser.add_argument("--tasks", metavar="A,B", help="only these of the suite")
-    parser.add_argument("--seeds", type=int, metavar="N", help="default: the suite's")
-    parser.add_argument("--tune", type=factors, metavar="A,B,C", help="the multiples of each task's learning rate")
+    parser.add_argument("--baseline", metavar="MECHANISM", help="the one to compare with; default: softmax")
+    add_seeds(parser, "the suite's", "the suite's")
+    parser.add_argument(
+        "--tune",
+        type=factors,
+        default=True,
+        metavar="A,B,C",
+        help="multiples of each task's learning rate; 1: no search",
+    )
     parser.add_argument("--no_cost", action="store_true", help="do not measure costs")
     parser.add_argument("--run_dir", type=Path, help="default: runs/bench, where the baseline's runs serve again")
     return parser
@@ -31,7 +38,9 @@ def main(arguments: list[str]) -> None:
             run_dir=options.run_dir,
             suite=options.suite,
             tasks=None if options.tasks is None else [name.strip() for name in options.tasks.split(",")],
+            baseline=options.baseline,
             seeds=options.seeds,
+            max_seeds=options.max_seeds,
             tune=options.tune,
             cost=not options.no_cost,
             jobs=options.jobs,

@@ -30,6 +30,21 @@ def factors(text: str) -> list[float]:
         ) from None
 
 
+def true_or_false(text: str) -> bool:
+    if text.lower() not in ("true", "false"):
+        raise argparse.ArgumentTypeError(f"it takes true or false, not {text}")
+    return text.lower() == "true"
+
+
+def add_seeds(parser: Parser, first: str, most: str) -> None:
+    parser.add_argument(
+        "--seeds", type=int, metavar="N", help=f"in the first round, or alone, in all; default: {first}"
+    )
+    parser.add_argument(
+        "--max_seeds", type=int, metavar="N", help=f"an open comparison gets more, up to so many; default: {most}"
+    )
+
+
 def parse_study(parser: Parser, arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:
     """Adds the options of every study, and returns the parsed options and the flags that override settings."""
     parser.epilog = (
@@ -54,7 +69,6 @@ def parse_study(parser: Parser, arguments: list[str]) -> tuple[argparse.Namespac
 
 @contextmanager
 def exiting_on_a_signal() -> Iterator[None]:
-
     try:
         yield
     except Interrupted as stop:

@@ -41,6 +41,8 @@ class Metric:
     decimals: int = 4
     scale: float = 1.0
     """The top of the metric's range, such as 100 for a percentage. For an error, it is the error of a mere guess."""
+    chance: float | None = None
+    """Guessing gets this score. A study does not compare two variants that do no better."""
     length: tuple[int, str] | None = None
     """Marks a score that is taken at several lengths, such as (32, "pairs"). A study draws those as a curve."""
     test_only: bool = False

@@ -1,4 +1,4 @@
-"""`triptych bench` compares mechanisms with softmax and the control on a suite of tasks."""
+"""`triptych bench` compares mechanisms with a baseline and the control on a suite of tasks."""
 
 import hashlib
 import inspect
@@ -16,10 +16,10 @@ from triptych.registry import code_in, set_code
 from triptych.runs.continuation import leaves_results_alone
 from triptych.storage.config_files import flatten
 from triptych.storage.run_folder import RunFolder
-from triptych.studies.cost import Cost, measure_costs
+from triptych.studies.cost import Cost, measure_costs, state_after
 from triptych.studies.executors import Executor
-from triptych.studies.mechanisms import BASELINE, CONTROL, check_mechanism, find_mechanisms, fitted, known_mechanisms
-from triptych.studies.plan import Arm, Design, Planner, require_not_overridden, share_mixer_args
+from triptych.studies.mechanisms import BASELINE, CONTROL, check_mechanism, fitted, known_mechanisms, with_baseline
+from triptych.studies.plan import Arm, Design, Planner, baseline_first, require_not_overridden, share_mixer_args
 from triptych.studies.records import Record
 from triptych.studies.report import Report
 from triptych.studies.study import Study, study_folder
@@ -37,18 +37,19 @@ def run_bench(
     suite: Suite,
     overrides: Sequence[str],
     executor: Executor,
+    design: Design,
     *,
-    seeds: int | None = None,
-    tune: Sequence[float] | None = None,
     run_dir: Path | None = None,
     cost: bool = True,
     trust_code: bool = False,
 ) -> tuple[Report, Path]:
-    """Trains what is left to train, and returns the report with its path, which has no suffix."""
+    """Trains what is left to train, and returns the report with its path, which has no suffix.
+
+    Softmax sets every mechanism's size and start, whichever is the baseline, so that their runs serve again.
+    """
     require(given, "Give at least one mechanism.")
-    known, mechanisms, folder = known_mechanisms(), find_mechanisms(given), study_folder(run_dir or DEFAULT_FOLDER)
-    seeds, tune = suite.seeds if seeds is None else seeds, suite.tune if tune is None else tune
-    design = Design(seeds=seeds, split="test", tune=tune, match=True)
+    known, folder = known_mechanisms(), study_folder(run_dir or DEFAULT_FOLDER)
+    mechanisms, baseline = with_baseline(given, design.baseline)
     design.require_few_runs(len(suite.tasks) * (2 + len(mechanisms)))
     require_not_overridden(overrides, [known[BASELINE], *mechanisms], design)
     logger.info("Checking every mechanism on every task")
@@ -59,10 +60,11 @@ def run_bench(
         _plan_task(planner, suite, known[BASELINE], mechanisms, refusals)
         planner.add_control(replace(known[CONTROL], is_control=True))
         planner.warn_of_unused_settings()
-        arms += [_in_suite(arm, suite, planner.arms[0]) for arm in planner.arms]
+        if any(arm.variant.name == baseline for arm in planner.arms):
+            arms += baseline_first([_in_suite(arm, suite, planner.arms[0]) for arm in planner.arms], baseline)
     for variant in mechanisms:
         if not (own := [arm for arm in arms if arm.variant.name == variant.name]):
-            raise InputError(refusals[variant.name][0])
+            raise InputError((refusals.get(variant.name) or refusals[baseline])[0])
         check_mechanism(variant, own[0].config)
     notes = [f"Not run: {why}" for reasons in refusals.values() for why in reasons]
     notes += [note for arm in arms for note in _adaptations(arm, arms)]
@@ -70,7 +72,7 @@ def run_bench(
         logger.warning(note)
     study = Study(arms, design, executor, folder)
     with RunFolder(folder).lock():
-        records = [_titled(record, suite) for record in study.run()]
+        records = [_described(*pair, suite) for pair in zip(study.run(), arms, strict=True)]
         costs = _costs(arms, suite) if cost else {}
         notes = [suite.note, f"Every run has {' '.join(overrides)}." * bool(overrides), *notes]
         report = Report("Verdicts", records, study.failures, costs, list(filter(None, notes)))
@@ -108,8 +110,8 @@ def _in_suite(arm: Arm, suite: Suite, baseline: Arm) -> Arm:
 
     So its runs serve any later command, and an edit to a class or a setting starts new runs beside the old ones.
     """
-    metrics, wanted = {metric.name: metric for metric in baseline.metrics}, suite.tasks[arm.config_name].metrics
-    for name in wanted:
+    metrics, task = {metric.name: metric for metric in baseline.metrics}, suite.tasks[arm.config_name]
+    for name in task.metrics:
         require(name in metrics, f"The suite's task {arm.config_name} has no metric {name}, only {', '.join(metrics)}.")
         metrics[name].require_direction()
     settings = json.loads(json.dumps(arm.config.settings))
@@ -120,7 +122,11 @@ def _in_suite(arm: Arm, suite: Suite, baseline: Arm) -> Arm:
     start_like = arm.start_like and arm.start_like[:1]
     digest = hashlib.sha256(json.dumps([decisive, start_like, arm.fingerprint, _code_of(arm)], sort_keys=True).encode())
     folder = arm.folder.with_name(f"{arm.folder.name}-{digest.hexdigest()[:8]}")
-    return replace(arm, folder=folder, start_like=start_like, compared=[metrics[n] for n in wanted] or arm.compared)
+    compared = [metrics[name] for name in task.metrics] or arm.compared
+    margins = {metric.name: task.margin for metric in compared if task.margin}
+    return replace(
+        arm, folder=folder, start_like=start_like, compared=compared, margins=margins, is_judged=task.verdicts
+    )
 
 
 def _code_of(arm: Arm) -> str:
@@ -140,17 +146,22 @@ def _code_of(arm: Arm) -> str:
 
 
 def _adaptations(arm: Arm, arms: Sequence[Arm]) -> list[str]:
-    baseline = next(other for other in arms if other.config_name == arm.config_name)
+    baseline = next(other for other in arms if (other.config_name, other.variant.name) == (arm.config_name, BASELINE))
     positions = arm.config.core.positions
     if positions == baseline.config.core.positions or "model.core.positions" in arm.variant.own:
         return []
     return [f"{arm.variant.label} does not take rotary positions, so on {arm.config_name} it has {positions}."]
 
 
-def _titled(record: Record, suite: Suite) -> Record:
+def _described(record: Record, arm: Arm, suite: Suite) -> Record:
     task = suite.tasks[record.config]
     return replace(
-        record, title=task.title or record.config, table=task.table, must_see_attention=task.must_see_attention
+        record,
+        title=task.title or record.config,
+        description=task.description,
+        table=task.table,
+        must_see_attention=task.must_see_attention,
+        state_bytes=task.state_at and state_after(arm.config.core, task.state_at),
     )
 
 

@@ -3,7 +3,7 @@
 import time
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -90,6 +90,13 @@ def _measure(core: CoreConfig, lengths: list[int], device: torch.device, is_caus
                 )
             getattr(cost, name).append(value)
     return replace(cost, notes=list(notes.values()))
+
+
+def state_after(core: CoreConfig, tokens: int) -> int | None:
+    """Counts the bytes of a decoder's state after so many tokens, unless its mixers cannot decode from one."""
+    with torch.random.fork_rng(devices=[]), suppress(Exception):  # The checker has said what is wrong with a class.
+        return state_bytes(Stack(core, decoder=True).eval(), torch.randn(1, tokens, core.width))
+    return None
 
 
 def state_bytes(stack: Stack, x: Tensor) -> int:

@@ -141,7 +141,7 @@ def page(report: Report, figures: dict[str, bytes]) -> str:
 
 def _html_table(table: Table) -> str:
     def cell(text: str, column: str) -> str:
-        found = (name for name, mark in MARKS.items() if mark in text or (column == "corrected" and text == name))
+        found = (name for name, mark in MARKS.items() if mark in text or (column == "verdict" and text == name))
         return f'<td class="{next(found, "")}">{html.escape(text)}</td>'
 
     header = "".join(f"<th>{html.escape(name)}</th>" for name in table.header)

@@ -27,6 +27,16 @@ def known_mechanisms() -> dict[str, Variant]:
     return mixers | {variant.name: variant for variant in read_variants(PRESETS / "bench" / "mechanisms.yaml")}
 
 
+def with_baseline(given: Sequence[str | Variant], name: str | None) -> tuple[list[Variant], str]:
+    """Returns the mechanisms with the baseline among them, and its name. It may be one of those that are given."""
+    mechanisms = find_mechanisms(given)
+    if named := [variant for variant in mechanisms if name in (variant.name, variant.label)]:
+        return mechanisms, named[0].name
+    found = _find(name or BASELINE, known_mechanisms())
+    require(len(found) == 1, f"--baseline takes one mechanism: give {name} as a mechanism, and one of its names here.")
+    return find_mechanisms([*found, *given]), found[0].name
+
+
 def find_mechanisms(given: Sequence[str | Variant]) -> list[Variant]:
     """Returns each given mechanism once, without the baseline and the control."""
     known, found = known_mechanisms(), dict[str, Variant]()

@@ -8,12 +8,12 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from triptych.core.mixers import args_for, find_mixer
-from triptych.errors import InputError, require
+from triptych.errors import InputError, listing, require
 from triptych.evaluation.scorer import Metric
 from triptych.runs.config import Config, parse_config
 from triptych.runs.continuation import check_start
@@ -23,6 +23,8 @@ from triptych.runs.unused import unused_settings
 from triptych.storage.config_files import flatten, read_config
 from triptych.storage.run_folder import RunFolder
 from triptych.studies.matching import count_parameters, is_matched, matched
+from triptych.studies.statistics import rounds_of
+from triptych.studies.tuning import SEARCH_SEEDS
 from triptych.studies.variants import MAX_RUNS, Variant, applicable, overlaps
 from triptych.training.run_length import limited_batches
 from triptych.training.unused_rules import Rule
@@ -30,6 +32,7 @@ from triptych.training.unused_rules import Rule
 logger = logging.getLogger(__name__)
 
 CONTROL = Variant("control", own_label="control: no mixing", is_control=True)
+RATE, FEEDFORWARD = "model.optimizer.lr", "model.core.feedforward"
 _MIXER_ARGS = "model.core.mixer_args"
 
 
@@ -38,22 +41,46 @@ class Design:
     """Describes how the variants are compared."""
 
     seeds: int = 3
+    """Every variant gets this many at first."""
+    max_seeds: int | None = None
+    """A comparison that is still open gets more, in rounds, up to this many."""
     split: str = "validation"
     metric: str | None = None
+    margin: float | None = None
+    baseline: str | None = None
+    """Names the variant that the others are compared with, if that is not the first."""
     tune: Sequence[float] = ()
-    """The search tries these multiples of each config's own learning rate."""
+    """The search starts from these multiples of each config's own learning rate."""
     match: bool = False
     control: bool = False
 
     def __post_init__(self) -> None:
         require(self.seeds >= 1, "--seeds must be at least 1.")
+        is_budget = self.max_seeds is None or self.seeds <= self.max_seeds <= MAX_RUNS
+        require(is_budget, f"--max_seeds must be from the first round's {self.seeds} to {MAX_RUNS:,}: see --seeds.")
         require(self.split in ("validation", "test"), f"split must be validation or test, not {self.split!r}.")
+        require(self.margin is None or 0 < self.margin < math.inf, "--margin must be above 0.")
         is_grid = len(set(self.tune)) == len(self.tune) != 1 and all(0 < factor < math.inf for factor in self.tune)
-        require(is_grid, "--tune takes two or more different multiples of the learning rate, as in --tune 0.3,1,3.")
+        require(
+            is_grid, "--tune takes two or more different multiples of the learning rate, as in 0.3,1,3, or 1 for none."
+        )
+
+    @property
+    def rounds(self) -> list[int]:
+        return rounds_of(self.seeds, self.max_seeds or self.seeds)
 
     def require_few_runs(self, arms: int) -> None:
-        count = arms * (self.seeds + len(self.tune))
+        count = arms * (self.seeds + len(self.tune) * len(SEARCH_SEEDS))
         require(count <= MAX_RUNS, f"This study has {count:,} runs, past the limit of {MAX_RUNS:,}.")
+
+
+def seed_budget(seeds: int | None, max_seeds: int | None, usual: tuple[int, int]) -> dict[str, Any]:
+    """Fills in a design's `seeds` and `max_seeds` from the `usual` ones. `seeds` alone asks for exactly so many."""
+    if seeds is not None:
+        return {"seeds": seeds, "max_seeds": max_seeds}
+    most = usual[1] if max_seeds is None else max_seeds
+    require(most >= 1, "--max_seeds must be at least 1.")
+    return {"seeds": min(usual[0], most), "max_seeds": most}
 
 
 @dataclass(frozen=True)
@@ -86,6 +113,8 @@ class Arm:
     start_like: list[str] | None
     layers: frozenset[type]
     """Holds the classes that the arm's network is made of."""
+    margins: dict[str, float] = field(default_factory=dict)
+    is_judged: bool = True
 
     @property
     def name(self) -> str:
@@ -146,8 +175,15 @@ def plan_study(
         if design.control:
             planned.append(planner.add_control())
         planner.warn_of_unused_settings()
-        arms += planned
+        arms += baseline_first(planned, design.baseline)
     return arms
+
+
+def baseline_first(arms: Sequence[Arm], name: str | None) -> list[Arm]:
+    """Orders one config's arms. Their sizes and starts still follow the first that was planned, so runs are reused."""
+    named = [arm for arm in arms if name in (None, arm.variant.name, arm.variant.label)]
+    require(named, f"--baseline takes one of {listing([arm.variant.name for arm in arms], 30)}, not {name!r}.")
+    return [named[0], *(arm for arm in arms if arm is not named[0])]
 
 
 def require_not_overridden(overrides: Sequence[str], variants: Sequence[Variant], design: Design) -> None:
@@ -163,11 +199,11 @@ def require_not_overridden(overrides: Sequence[str], variants: Sequence[Variant]
     for variant in variants:
         settings = variant.own | variant.varied
         require(
-            not (design.tune and "model.optimizer.lr" in settings),
+            not (design.tune and overlaps(RATE, settings)),
             f"{variant.name} sets model.optimizer.lr, and every variant must get the same search for that: drop it.",
         )
         require(
-            not (design.match and overlaps("model.core.feedforward", settings)),
+            not (design.match and overlaps(FEEDFORWARD, settings)),
             f"{variant.name} sets model.core.feedforward, which is how parameters are matched: drop it.",
         )
 
@@ -221,7 +257,8 @@ class Planner:
         with _naming_variant_in_errors(self.name, variant):
             (run := Run(config)).check()
             require(run.data.has_validation, "a study needs a validation split: set --data.min_validation 0.")
-            if design.match and self.arms and (other := matched(config, run.data, self.arms[0].parameters)):
+            can_match = design.match and self.arms and not config.settings["model"].get("pretrained")
+            if can_match and (other := matched(config, run.data, self.arms[0].parameters)):
                 (run := Run(other)).check()
             config = run.config  # It has the number of epochs that the data decides.
             for arm in self.arms:
@@ -248,6 +285,7 @@ class Planner:
             parameters=count_parameters(run.module),
             start_like=self._start_like(run),
             layers=frozenset(map(type, run.module.network.modules())),
+            margins={metric.name: design.margin for metric in compared if design.margin},
         )
         self.arms.append(arm)
         if design.match and not is_matched(arm.parameters, target := self.arms[0].parameters):
@@ -277,8 +315,13 @@ class Planner:
         limit = "limit_test_batches" if design.split == "test" else "limit_val_batches"
         require(trainer[limit] != 0, f"trainer.{limit} is 0, so --split {design.split} has nothing to compare.")
         if design.tune:
-            require(trainer["limit_val_batches"] != 0, "trainer.limit_val_batches is 0, so no rate can be chosen.")
-            require(run.config.model.optimizer.lr, "model.optimizer.lr is 0, and so is every multiple of it.")
+            require(
+                trainer["limit_val_batches"] != 0,
+                "trainer.limit_val_batches is 0, so no rate can be chosen: add --tune 1.",
+            )
+            require(
+                run.config.model.optimizer.lr, "model.optimizer.lr is 0, and so is every multiple of it: add --tune 1."
+            )
         if design.metric is None:
             return [names[name] for name in run.module.main_metrics or [run.monitored.name]], run.monitored
         chosen = names[design.metric]

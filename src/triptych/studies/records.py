@@ -9,7 +9,7 @@ from typing import Any
 from triptych.evaluation.scorer import Metric
 from triptych.storage.config_files import flatten
 from triptych.studies.plan import Arm, Trial
-from triptych.studies.tuning import Search
+from triptych.studies.tuning import SOLVED, STILL_RISING, Search
 
 Scores = dict[str, dict[int, float]]
 """Maps a metric and a seed to a score."""
@@ -23,6 +23,8 @@ class Record:
     """Reports show the variant under this name."""
     title: str = ""
     """Reports show the config under this name."""
+    description: str = ""
+    """Says in a sentence what the task is."""
     table: str = ""
     """Names the overview table that shows this record, if there are several."""
     is_control: bool = False
@@ -30,6 +32,12 @@ class Record:
     """If this is True, a control that is not clearly worse gets a warning. On a probe, the baseline may fail too."""
     split: str = "validation"
     compared: list[Metric]
+    margins: dict[str, float] = field(default_factory=dict)
+    """Maps a metric to the difference that was declared not to matter."""
+    is_judged: bool = True
+    """If this is False, the scores are only shown."""
+    rounds: list[int] = field(default_factory=list)
+    """Lists the numbers of seeds at which the study could have stopped."""
     series: list[Metric] = field(default_factory=list)
     """These metrics measure one score at several lengths."""
     scores: Scores
@@ -40,6 +48,12 @@ class Record:
     vocabulary: str = ""
     """Identifies the variant's tokenizer."""
     failed_seeds: int = 0
+    endings: dict[int, str] = field(default_factory=dict)
+    """Says why each seed's run ended, if it trained until it was done."""
+    steps: dict[int, int] = field(default_factory=dict)
+    """Holds the steps that each of those runs took."""
+    state_bytes: int | None = None
+    """Holds the size of the decoding state, if the task is one of those that are plotted against it."""
     curve_metric: str = ""
     curves: dict[int, dict[int, float]] = field(default_factory=dict)
     """Holds `curve_metric` on validation data, by seed and step."""
@@ -55,12 +69,22 @@ class Record:
     devices: list[str] = field(default_factory=list)
     """Describes runs that fell back to the CPU, or used another kind of device than the config's other runs."""
 
+    @property
+    def solved(self) -> int | None:
+        """Counts the seeds that solved the task, if it can be solved."""
+        return list(self.endings.values()).count(SOLVED) if self.endings else None
+
+    def is_still_improving(self, seeds: Sequence[int]) -> bool:
+        """Tells whether a fifth or more of these seeds were still rising at the cap, so their mean is a lower bound."""
+        return 0 < len(seeds) <= 5 * sum(self.endings.get(seed) == STILL_RISING for seed in seeds)
+
 
 def record_arm(arm: Arm, baseline: Arm, trials: Sequence[Trial], finished: Sequence[Trial], split: str) -> Record:
     """Records the scores of the `finished` trials, and the leaks and broken invariants of all `trials`."""
     results = {trial.seed: trial.folder.read_results() for trial in finished}
     findings, curve_metric = [trial.folder.read_findings() for trial in trials], f"validation/{arm.tuned_by.name}"
     own, first = flatten(arm.config.settings), flatten(baseline.config.settings)
+    ended = {seed: found["training"] for seed, found in results.items() if found["training"].get("ending")}
     return Record(
         config=arm.config_name,
         title=arm.config_name,
@@ -69,6 +93,10 @@ def record_arm(arm: Arm, baseline: Arm, trials: Sequence[Trial], finished: Seque
         is_control=arm.variant.is_control,
         split=split,
         compared=arm.compared,
+        is_judged=arm.is_judged,
+        margins=arm.margins,
+        endings={seed: training["ending"] for seed, training in ended.items()},
+        steps={seed: training["steps"] for seed, training in ended.items()},
         series=_series(arm),
         scores=read_scores(arm, finished, split),
         curve_metric=curve_metric,

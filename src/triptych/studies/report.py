@@ -13,13 +13,26 @@ from triptych.studies.cost import Cost
 from triptych.studies.matching import TOLERANCE, is_matched
 from triptych.studies.records import Record
 from triptych.studies.statistics import Estimate
-from triptych.studies.verdicts import CONTROL_MARGINS, OTHER_TOKENS, WITHIN_NOISE, Comparison, compare
+from triptych.studies.verdicts import (
+    BASELINE,
+    BETTER,
+    EQUIVALENT,
+    MOST_SEEDS,
+    NOT_JUDGED,
+    OTHER_TOKENS,
+    UNDECIDED,
+    VERDICTS,
+    WORSE,
+    Comparison,
+    compare,
+)
 from triptych.views.canvas import Picture
 from triptych.views.curves import Line, Panel, curves_figure
 from triptych.views.reports import Row, intervals_figure
 
-HEADER = ["variant", "seeds", "mean ± 95%", "difference ± 95%", "verdict", "parameters", "throughput", "corrected"]
-MARKS = {"better": "▲", "worse": "▼"}
+HEADER = ["variant", "seeds", "mean ± 95%", "difference", "verdict", "solved", "steps", "parameters", "throughput"]
+HEADER += ["learning rate"]
+MARKS = {BETTER: "▲", WORSE: "▼", EQUIVALENT: "≈", UNDECIDED: "?"}
 EDGE_MARK, FAULT_MARK = "†", "‡"
 
 
@@ -39,18 +52,12 @@ class Report:
     costs: dict[str, Cost] = field(default_factory=dict)
     """Maps each variant's label to its cost."""
     notes: Sequence[str] = ()
-    withdrawn: int = 0
-    """This many more comparisons were made, but their records were removed. The correction still counts them."""
     order: Sequence[str] = ()
     """Lists the labels in the order to show, if that is not the order of the records."""
 
     @cached_property
     def comparisons(self) -> list[Comparison]:
-        return compare(self.records, self.withdrawn)
-
-    @property
-    def corrected_for(self) -> int:
-        return self.withdrawn + sum(row.test is not None for row in self.comparisons)
+        return compare(self.records)
 
     @property
     def labels(self) -> list[str]:
@@ -61,16 +68,14 @@ class Report:
     @property
     def method(self) -> str:
         sentences = [
-            "Intervals are Student's t over seeds, and a difference is paired by seed with the first variant.",
-            "`verdict` takes each comparison alone, so about one in twenty passes by chance.",
-            f"`corrected` allows for all {self.corrected_for} of them (Holm).",
-            "Within noise does not show that there is no difference: the size beside it would have been found four "
-            "times in five.",
+            "A verdict is read from the interval of the difference: `better` or `worse` if that excludes zero, and "
+            "`equivalent` if it lies within the margin.",
+            "The intervals are so wide that a variant gets a false verdict in at most one study of twenty, over all "
+            "of its scores and all rounds of seeds.",
         ]
         if any(record.search for record in self.records):
             sentences.append(
-                "Each variant's learning rate was chosen on validation data, with a seed that is not counted. Where "
-                "two rates differ, a corrected verdict must also hold with the loser at the winner's rate."
+                "Each variant's learning rate was chosen on validation data, with seeds that do not count."
             )
         else:
             sentences.append("No learning rate was tuned, and one rate may suit the variants unequally: see --tune.")
@@ -90,15 +95,14 @@ class Report:
                 f"The best learning rate is at the edge of the grid for {'; '.join(edges[:8])}"
                 f"{f'; and {len(edges) - 8} more' * (len(edges) > 8)}. A wider --tune may raise those scores."
             )
-        if unlike := {row.record.config: None for row in self.comparisons if row.untested == OTHER_TOKENS}:
+        if unlike := {row.record.config: None for row in self.comparisons if row.verdict == OTHER_TOKENS}:
             found.append(
                 f"On {', '.join(unlike)}, the variants have different tokenizers, so a score for each token gets no "
                 "verdict. For a language model, compare the bits_per_byte of `triptych evaluate`."
             )
         if blind := [row.record.config for row in self.comparisons if row.is_blind]:
             found.append(
-                f"On {', '.join(blind)}, the control is not worse by {CONTROL_MARGINS} times its margin, so verdicts "
-                "there may say little of attention."
+                f"On {', '.join(blind)}, the control is not clearly worse, so the verdicts may say little of attention."
             )
         return found
 
@@ -111,8 +115,10 @@ class Report:
             | dict(zip(("difference", "difference_margin"), row.difference or (None, None), strict=True))
             | {"verdict": row.verdict, "parameters": own.parameters, "throughput": own.throughput, "unit": own.unit}
             | {"values": row.values, "findings": "; ".join(row.findings), "name": own.label}
-            | dict(zip(("p", "corrected_p", "detectable"), row.test or (None, None, None), strict=True))
-            | {"corrected_verdict": row.corrected_verdict, "learning_rate": own.search and own.search.best}
+            | {"baseline": (row.baseline or own).variant, "equivalence_margin": row.margin}
+            | {"seeds_needed": row.seeds_needed, "lower_bound": row.is_lower_bound, "chance": row.measure.chance}
+            | {"solved": own.solved, "steps": median_steps(own), "state_bytes": own.state_bytes}
+            | {"learning_rate": own.search and own.search.best}
             for row in self.comparisons
             for own in [row.record]
         ]
@@ -127,17 +133,21 @@ class Report:
     @property
     def details(self) -> list[Table]:
         """Returns a table for each config and metric."""
-        header = HEADER + ["learning rate"] * any(record.search for record in self.records)
-        return [
-            Table(title, header, [cells(row)[: len(header)] for row in rows], _findings(rows))
-            for title, rows in self.sections.items()
-        ]
+        tables = []
+        for title, rows in self.sections.items():
+            header, *body = columns = [HEADER, *map(cells, rows)]
+            used = [number for number in range(len(header)) if any(row[number] for row in body)]
+            header, *body = ([row[number] for number in used] for row in columns)
+            tables.append(Table(f"{title}, with a margin of {rows[0].margin:.2g}", header, body, _findings(rows)))
+        return tables
 
     @property
     def overviews(self) -> list[Table]:
         """Returns tables with a row for each variant, and a column for each config and metric."""
-        key = f"Mean ± 95% over seeds. {MARKS['better']} better and {MARKS['worse']} worse than {self.labels[0]}, "
-        key += "after Holm's correction."
+        key = f"Mean ± 95% on {self.records[0].split} data, with the number of seeds in brackets. Against "
+        key += f"{self.labels[0]}: {', '.join(f'{mark} {verdict}' for verdict, mark in MARKS.items())}."
+        if any(row.is_lower_bound for row in self.comparisons):
+            key += " ≥ marks a lower bound, since runs were still improving at their cap."
         if any(record.search and record.search.edge for record in self.records):
             key += f" {EDGE_MARK} The best learning rate was at the edge of the grid."
         if any(map(_has_fault, self.records)):
@@ -204,7 +214,7 @@ class Report:
             for title, rows in self.sections.items()
             if not (rows[0].measure.length and rows[0].measure != rows[0].record.compared[0])
         }
-        caption = "Each variant's seeds, and its difference from the first, with the corrected verdict."
+        caption = "Each variant's seeds, and its difference from the first, with the verdict."
         return curves | {"": (caption, intervals_figure(sections))}
 
     def _panels(self, make: Callable[[list[Record]], Panel]) -> list[Panel]:
@@ -214,33 +224,35 @@ class Report:
 
 
 def cells(row: Comparison) -> list[str]:
-    record, digits, corrected = row.record, row.measure.decimals, row.corrected_verdict
-    if row.test and corrected == WITHIN_NOISE:
-        is_hopeless = row.measure.higher_is_better and row.test.detectable > max(
-            row.measure.scale, *row.values.values()
-        )
-        corrected += " (could see nothing)" if is_hopeless else f" (could see {row.test.detectable:.2g})"
+    record, digits, verdict = row.record, row.measure.decimals, row.verdict
+    if verdict == UNDECIDED:
+        verdict += f" (needs {row.seeds_needed or f'over {MOST_SEEDS:,}'} seeds)"
+    ending = ["", ""] if record.solved is None else [str(record.solved), f"{median_steps(record):,.0f}"]
     costs = [f"{record.parameters:,}", f"{record.throughput:,.0f} {record.unit}/s"] if row.values else ["", ""]
     rate = f"{record.search.best:g}" if record.search and record.search.best else ""
-    estimates = shown(row.score, digits), shown(row.difference, digits, "+")
-    return [record.label, str(len(row.values)), *estimates, row.verdict, *costs, corrected, rate]
+    estimates = "≥ " * row.is_lower_bound + shown(row.score, digits), shown(row.difference, digits, "+")
+    return [record.label, str(len(row.values)), *estimates, verdict, *ending, *costs, rate]
+
+
+def median_steps(record: Record) -> float | None:
+    return statistics.median(record.steps.values()) if record.steps else None
 
 
 def shown(value: Estimate | None, digits: int, sign: str = "") -> str:
-    if value is None or value.margin is None:
+    if value is None or not value.half_width:
         return "" if value is None else f"{value.mean:{sign}.{digits}f}"
-    places = max(digits, -math.floor(math.log10(value.margin)))  # A narrow interval must not read as zero.
-    return f"{value.mean:{sign}.{places}f} ± {value.margin:.{places}f}"
+    places = min(9, max(digits, -math.floor(math.log10(value.half_width))))  # A narrow interval must not read as zero.
+    return f"{value.mean:{sign}.{places}f} ± {value.half_width:.{places}f}"
 
 
 def _overview_cell(row: Comparison) -> str:
     if row.record.leaks or not row.values:
         return row.verdict
     search = row.record.search
-    marks = MARKS.get(row.corrected_verdict, "") + EDGE_MARK * bool(search and search.edge)
-    marks += FAULT_MARK * _has_fault(row.record)
-    doubt = f"({row.verdict})" * (row.untested not in (None, "baseline", WITHIN_NOISE))
-    return " ".join(filter(None, [shown(row.score, min(3, row.measure.decimals)), marks, doubt]))
+    marks = MARKS.get(row.verdict, "") + EDGE_MARK * bool(search and search.edge) + FAULT_MARK * _has_fault(row.record)
+    doubt = f"({row.verdict})" * (row.verdict not in (*VERDICTS, BASELINE, NOT_JUDGED))
+    score = "≥ " * row.is_lower_bound + shown(row.score, min(3, row.measure.decimals))
+    return " ".join(filter(None, [score, f"({len(row.values)})", marks, doubt]))
 
 
 def _has_fault(record: Record) -> bool:
@@ -265,7 +277,7 @@ def _number(value: float | None, scale: float = 1, digits: int = 0) -> str:
 def _plotted(row: Comparison) -> Row:
     names = [text.partition(":")[0].rpartition(" breaks ")[2] for text in row.record.broken_invariants]
     note = textwrap.fill(f"breaks {', '.join(names)}", 50) if names else ""
-    return Row(row.record.label, list(row.values.values()), row.difference, row.corrected_verdict, note)
+    return Row(row.record.label, list(row.values.values()), row.difference, row.verdict, note)
 
 
 def _line(values: Mapping[int, Iterable[float]]) -> Line:

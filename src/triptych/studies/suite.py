@@ -1,5 +1,6 @@
 """Reads the tasks of `triptych bench`, as a YAML file lists them."""
 
+import math
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -26,10 +27,18 @@ class SuiteTask:
     """Names a preset or a file."""
     settings: dict[str, Any] = field(default_factory=dict)
     title: str = ""
+    description: str = ""
+    """Says in a sentence what the task is."""
     table: str = ""
     """Names the overview table that shows this task."""
     metrics: list[str] = field(default_factory=list)
     """These metrics get verdicts. The default is the one that picks a run's best checkpoint."""
+    margin: float | None = None
+    """Two scores that differ by less are equivalent. The default is a point of a score, or 1% of an error."""
+    verdicts: bool = True
+    """Without verdicts, a task runs few seeds, and its scores are only shown."""
+    state_at: int | None = None
+    """The tasks that have this are plotted together, against the size of the state after so many tokens."""
     must_see_attention: bool = True
     without_rotary: Literal["none", "sinusoidal", "learned"] = "sinusoidal"
     """A mixer that cannot take the config's rotary positions gets these instead."""
@@ -42,6 +51,8 @@ class Suite:
     note: str = ""
     """This text stands at the top of the report."""
     seeds: int = 5
+    max_seeds: int | None = None
+    """A comparison that is still open gets more seeds, in rounds, up to this many."""
     tune: tuple[float, ...] = DEFAULT_FACTORS
     settings: dict[str, Any] = field(default_factory=dict)
     """These settings apply to every task."""
@@ -64,6 +75,8 @@ class Suite:
         require(min(suite.cost_lengths, default=0) > 0, f"{path}: cost_lengths takes lengths of at least 1.")
         for name, task in suite.tasks.items():
             require(name.replace("-", "_").isidentifier(), f"{path}: {name!r} names a folder, so keep it to one word.")
+            require(task.margin is None or 0 < task.margin < math.inf, f"{path}: {name}'s margin must be above 0.")
+            require(task.state_at is None or task.state_at > 1, f"{path}: {name}'s state_at must be at least 2.")
             if (beside := path.parent / task.config).is_file():
                 suite.tasks[name] = replace(task, config=str(beside))
         return suite

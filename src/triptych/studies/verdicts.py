@@ -1,36 +1,36 @@
-"""Compares each variant with its config's baseline, and says whether the difference is more than noise."""
+"""Gives each variant its verdict against a baseline. docs/ablations.md has the method."""
 
 import math
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 from triptych.evaluation.scorer import Metric
+from triptych.studies import statistics
 from triptych.studies.matching import TOLERANCE, is_matched
 from triptych.studies.records import Record, Scores
-from triptych.studies.statistics import LEVEL, Estimate, detectable, estimate, holm, p_value
+from triptych.studies.statistics import LEVEL, Difference, Estimate, fewest_to_agree, fewest_to_differ, rounds_of
 
-WITHIN_NOISE, OTHER_TOKENS = "within noise", "scored on other tokens"
-CONTROL_MARGINS = 3
-"""A task depends on attention if its control is worse by this many times the margin of that difference."""
-
-
-class Test(NamedTuple):
-    p: float
-    corrected_p: float
-    detectable: float
+BETTER, WORSE, EQUIVALENT, UNDECIDED = VERDICTS = "better", "worse", "equivalent", "undecided"
+BASELINE, NOT_JUDGED, OTHER_TOKENS = "baseline", "not judged", "scored on other tokens"
+AT_CHANCE, STILL_IMPROVING = "no verdict: both are at chance", "no verdict: still improving"
+MOST_SEEDS = 1000
+"""No larger number of seeds is proposed."""
+_BEYOND_TUNING = 5
+"""A search does not miss the best rate by this many standard deviations of a seed's score."""
 
 
 class Rematch(NamedTuple):
-    """Names the loser of a comparison, which must run again at the winner's learning rate.
+    """Names the loser of a comparison, whose first `seeds` must run again at the winner's learning rate.
 
-    A noisy search may give equal variants different rates, and their scores then truly differ. So a difference
-    between variants at different rates counts only if it also holds at one rate.
+    A noisy search may give equal variants different rates, and their scores then truly differ.
     """
 
     loser: Record
     rate: float
+    seeds: int
 
 
 @dataclass(frozen=True)
@@ -38,93 +38,100 @@ class Comparison:
     record: Record
     measure: Metric
     baseline: Record | None = None
-    test: Test | None = None
+    family: int = 1
+    """The variant gets this many verdicts in the study, which share its chance of a false one."""
 
     @property
     def metric(self) -> str:
         return f"{self.record.split}/{self.measure.name}"
 
-    @property
+    @cached_property
     def values(self) -> dict[int, float]:
         """Maps each seed to its score, if that is finite."""
         return self._values(self.record.scores)
 
     @property
     def score(self) -> Estimate | None:
-        return estimate(list(self.values.values()))
+        return statistics.estimate(list(self.values.values()))
 
     @cached_property
-    def differences(self) -> list[float]:
-        """Pairs the scores by seed. Such runs share their batches and augmentation, so some noise cancels."""
+    def seeds(self) -> list[int]:
+        """Lists the seeds that are compared. Those that the baseline ran for other variants' sake are not."""
         if self.baseline is None or self.record.leaks or self.baseline.leaks:
             return []
-        return _paired(self.values, self._values(self.baseline.scores))
+        return sorted(self.values.keys() & self._others.keys())
 
     @cached_property
+    def margin(self) -> float:
+        """Gives the difference within which two scores are equivalent.
+
+        Unless one is declared, it is a point of a score, or 1% of an error or of a perplexity.
+        """
+        if (declared := self.record.margins.get(self.measure.name)) is not None:
+            return declared
+        if self.measure.higher_is_better or (self.measure.per_token and "loss" in self.measure.name):
+            return self.measure.scale / 100
+        scores = [self._others[seed] for seed in self.seeds] or list(self.values.values()) or [0]
+        return abs(statistics.mean(scores)) / 100
+
+    @property
+    def level(self) -> float:
+        """Gives the chance that this one interval misses the true difference."""
+        return LEVEL / self.family / max(1, len(self.record.rounds))
+
+    @property
     def difference(self) -> Estimate | None:
-        return estimate(self.differences)
-
-    @property
-    def untested(self) -> str | None:
-        """Returns the verdict if there is no difference to test, and otherwise None."""
-        difference = self.difference
-        if self.record.leaks:
-            return "no verdict: it leaks"
-        if not self.values:
-            return "no finished run" if self.record.parameters is None else "no score"
-        if self.baseline is None:
-            return "baseline"
-        if self.baseline.leaks:
-            return "no verdict: the baseline leaks"
-        if difference is None or len(self.differences) < 2:
-            return "too few seeds to tell"
-        if self.record.examples != self.baseline.examples:
-            return "scored on other examples"
-        if self.measure.per_token and self.record.vocabulary != self.baseline.vocabulary:
-            return OTHER_TOKENS
-        if difference.margin is None:
-            return "too few seeds to tell" if difference.mean else WITHIN_NOISE
-        return None
+        """Gives the difference from the baseline, with the interval that the verdict is read from."""
+        if not self.seeds:
+            return None
+        if self._why_untested or len(self.seeds) < fewest_to_differ(self.level):
+            return Estimate(statistics.mean([self.values[seed] - self._others[seed] for seed in self.seeds]), None)
+        return Estimate(self._gap.mean, self._gap.half_width(self.level))
 
     @cached_property
-    def rematch(self) -> Rematch | None:
-        """Returns the rematch that is needed, or None if both share a rate or the loser diverged at the winner's."""
-        if self.untested or not self.baseline:
-            return None
-        winner, loser = (self.baseline, self.record) if self._is_worse else (self.record, self.baseline)
-        rate = winner.search and winner.search.best
-        if not (rate and loser.search) or rate == loser.search.best or loser.search.scores.get(rate, 0) is None:
-            return None
-        return Rematch(loser, rate)
-
-    @cached_property
-    def rematch_p(self) -> float | None:
-        """Returns the rematch's p-value. It is 0 if none is needed, and None if one is due but has not been run."""
-        if not (self.rematch and self.baseline):
-            return 0.0
-        loser, rate = self.rematch
-        if rate not in loser.rematches:
-            return None
-        again = self._values(loser.rematches[rate])
-        found = _paired(self._values(self.baseline.scores) if self._is_worse else self.values, again)
-        is_ahead = len(found) > 1 and (sum(found) > 0) == self.measure.higher_is_better
-        return p_value(found) if is_ahead else 1.0
-
-    @property
     def verdict(self) -> str:
-        """Returns the verdict as if this were the study's only comparison."""
-        return self._verdict(self.test and self.test.p)
+        """Gives one of the four verdicts, or the reason that there is none."""
+        if why := self._why_untested:
+            return why
+        return UNDECIDED if self._contest and not self._holds_in_rematch else self._at_chosen_rates
 
     @property
-    def corrected_verdict(self) -> str:
-        return self._verdict(self.test and self.test.corrected_p)
+    def is_lower_bound(self) -> bool:
+        return self.record.is_still_improving(list(self.values))
 
     @property
-    def margins_worse(self) -> float | None:
-        """Says how much worse than the baseline the variant is, in margins of that difference."""
-        if not (self.test and (difference := self.difference) and difference.margin):
+    def rematch_due(self) -> Rematch | None:
+        """Gives the rematch that the verdict waits for."""
+        contest = self._contest
+        return contest if contest and not set(self.seeds) <= self._in_rematch(contest).keys() else None
+
+    @property
+    def wants_seeds(self) -> bool:
+        """Tells whether the comparison is open, and the study's budget has a fair chance to settle it."""
+        if self.verdict != UNDECIDED or (budget := max(self.record.rounds, default=0)) <= len(self.seeds):
+            return False
+        if len(self.seeds) < 4:  # So few say little of the noise.
+            return True
+        return self._gap.with_seeds(budget).half_width(self.level) < max(self.margin, self._size + self._gap.doubt)
+
+    @cached_property
+    def seeds_needed(self) -> int | None:
+        """Gives the `--max_seeds` that settles an undecided comparison at least four times in five.
+
+        An interval of half the margin settles any. A wider one does if the difference is large.
+        """
+        if self.verdict != UNDECIDED:
             return None
-        return difference.mean / difference.margin * (-1 if self.measure.higher_is_better else 1)
+        gap = (self._contest and self._rematch_gap(self._contest)) or self._gap
+        wanted, noisier = max(self.margin / 2, abs(gap.mean) - 1.5 * gap.doubt), gap.with_more_noise()
+        seeds = max([len(self.seeds), *self.record.rounds]) + 1
+        while seeds <= MOST_SEEDS:
+            level = LEVEL / self.family / len(rounds_of(min(self.record.rounds, default=len(self.seeds)), seeds))
+            fewest = fewest_to_differ(level) if wanted > self.margin else fewest_to_agree(level)
+            if seeds >= fewest and noisier.with_seeds(seeds).half_width(level) <= wanted:
+                return seeds
+            seeds = math.ceil(1.05 * seeds)
+        return None
 
     @property
     def findings(self) -> list[str]:
@@ -143,8 +150,9 @@ class Comparison:
                 f"its parameters differ from the baseline's by {record.parameters / target - 1:+.1%}, and no "
                 f"feed-forward size brings that within {TOLERANCE:.0%}"
             )
-        if self.rematch and self.test and self.rematch_p is not None and self.test.p < LEVEL <= self.rematch_p:
-            found.append(f"the difference does not hold when both have the learning rate {self.rematch.rate:g}")
+        if (contest := self._contest) and self.verdict == UNDECIDED:
+            outcome = "has not been tried" if self.rematch_due else "is not clear"
+            found.append(f"the difference {outcome} with both at the learning rate {contest.rate:g}")
         if self.is_blind:
             found.append("it is not clearly worse, so this task may not see attention")
         return found
@@ -154,63 +162,109 @@ class Comparison:
         record = self.record
         if not (record.is_control and record.must_see_attention and self.measure == record.compared[0]):
             return False
-        margins = self.margins_worse
-        return self.untested == WITHIN_NOISE if margins is None else margins < CONTROL_MARGINS
+        is_tested = len(self.seeds) >= fewest_to_differ(self.level)
+        return is_tested and self.verdict in (BETTER, EQUIVALENT, UNDECIDED, AT_CHANCE)
+
+    @cached_property
+    def _why_untested(self) -> str | None:
+        if self.record.leaks:
+            return "no verdict: it leaks"
+        if not self.values:
+            return "no finished run" if self.record.parameters is None else "no score"
+        if self.baseline is None:
+            return BASELINE
+        if self.baseline.leaks:
+            return "no verdict: the baseline leaks"
+        if not self.record.is_judged:
+            return NOT_JUDGED
+        if len(self.seeds) < 2:
+            return "too few seeds to tell"
+        if self.record.examples != self.baseline.examples:
+            return "scored on other examples"
+        if self.measure.per_token and self.record.vocabulary != self.baseline.vocabulary:
+            return OTHER_TOKENS
+        chance = self.measure.chance
+        if chance is not None and max(map(statistics.mean, self._sides)) <= chance + self.margin:
+            return AT_CHANCE
+        return None
+
+    @cached_property
+    def _at_chosen_rates(self) -> str:
+        """Reads the interval. A clear difference of under half the margin waits, since it will prove equivalent."""
+        assert self.baseline
+        half_width, seeds = self._gap.half_width(self.level), len(self.seeds)
+        if self._size + half_width < self.margin and seeds >= fewest_to_agree(self.level):
+            verdict, behind = EQUIVALENT, [self.record, self.baseline]
+        elif self._size > max(half_width, self.margin / 2) and seeds >= fewest_to_differ(self.level):
+            verdict, behind = (WORSE, [self.record]) if self._is_behind(self._gap) else (BETTER, [self.baseline])
+        else:
+            return UNDECIDED
+        return STILL_IMPROVING if any(side.is_still_improving(self.seeds) for side in behind) else verdict
+
+    @cached_property
+    def _contest(self) -> Rematch | None:
+        """Gives the rematch that a difference needs, unless the search for a rate cannot have caused it."""
+        if self._why_untested or not self.baseline or self._at_chosen_rates not in (BETTER, WORSE):
+            return None
+        winner, loser = (self.baseline, self.record) if self._is_behind(self._gap) else (self.record, self.baseline)
+        rate = winner.search and winner.search.best
+        if not (rate and loser.search) or rate == loser.search.best or loser.search.scores.get(rate, 0) is None:
+            return None
+        if self._size > _BEYOND_TUNING * math.sqrt(max(map(statistics.variance, self._sides))):
+            return None
+        return Rematch(loser, rate, len(self.seeds) + self.record.failed_seeds)
 
     @property
-    def _is_worse(self) -> bool:
-        return (sum(self.differences) < 0) == self.measure.higher_is_better
+    def _holds_in_rematch(self) -> bool:
+        gap = self._contest and self._rematch_gap(self._contest)
+        if not gap or gap.seeds < fewest_to_differ(self.level):
+            return False
+        return self._is_behind(gap) == self._is_behind(self._gap) and abs(gap.mean) > gap.half_width(self.level)
+
+    def _rematch_gap(self, contest: Rematch) -> Difference | None:
+        again = self._in_rematch(contest)
+        sides = (again, self._others) if contest.loser is self.record else (self.values, again)
+        if len(seeds := [seed for seed in self.seeds if seed in again]) < 2:
+            return None
+        own, theirs = ([side[seed] for seed in seeds] for side in sides)
+        return statistics.difference(own, theirs, self.level)
+
+    def _in_rematch(self, contest: Rematch) -> dict[int, float]:
+        return self._values(contest.loser.rematches.get(contest.rate, {}))
+
+    @cached_property
+    def _others(self) -> dict[int, float]:
+        return self._values(self.baseline.scores) if self.baseline else {}
+
+    @property
+    def _sides(self) -> tuple[list[float], list[float]]:
+        return [self.values[seed] for seed in self.seeds], [self._others[seed] for seed in self.seeds]
+
+    @cached_property
+    def _gap(self) -> Difference:
+        return statistics.difference(*self._sides, self.level)
+
+    @property
+    def _size(self) -> float:
+        return abs(self._gap.mean)
+
+    def _is_behind(self, gap: Difference) -> bool:
+        return (gap.mean < 0) == self.measure.higher_is_better
 
     def _values(self, scores: Scores) -> dict[int, float]:
         return {seed: value for seed, value in scores.get(self.measure.name, {}).items() if math.isfinite(value)}
 
-    def _verdict(self, p: float | None) -> str:
-        if p is None or p >= LEVEL:
-            return self.untested or WITHIN_NOISE
-        return "worse" if self._is_worse else "better"
 
+def compare(records: Sequence[Record], baseline: str | None = None) -> list[Comparison]:
+    """Makes one comparison for each config, metric and variant, with each config's baseline first.
 
-def compare(records: Sequence[Record], withdrawn: int = 0) -> list[Comparison]:
-    """Makes one comparison for each config, metric and variant. A config's first record is its baseline.
-
-    All of them together are the family that is corrected for. It includes the `withdrawn` comparisons, which were
-    made and are not reported: leaving them out would make the others' verdicts easier to earn.
+    That is the variant of this name, or else the config's first. A config that lacks the named one is left out.
     """
-    rows = _untested(records)
-    tested = {number: row for number, row in enumerate(rows) if not row.untested}
-    family = list(tested.values())
-    corrected = _corrected(family, withdrawn, _awaiting_rematch(family, withdrawn))
-    # One more comparison would have been found, had it reached the level at which Holm's procedure stopped.
-    level = LEVEL / max(1, withdrawn + sum(p >= LEVEL for p in corrected))
-    for (number, row), p in zip(tested.items(), corrected, strict=True):
-        rows[number] = replace(row, test=Test(p_value(row.differences), p, detectable(row.differences, level)))
-    return rows
-
-
-def rematches_due(records: Sequence[Record], withdrawn: int = 0) -> list[Rematch]:
-    """Lists the rematches that have not been run, and that could lead to a corrected verdict."""
-    rows = [row for row in _untested(records) if not row.untested]
-    return [rematch for number in _awaiting_rematch(rows, withdrawn) if (rematch := rows[number].rematch)]
-
-
-def _untested(records: Sequence[Record]) -> list[Comparison]:
-    rows = []
+    pairs: list[tuple[Record, Metric, Record | None]] = []
     for config in dict.fromkeys(record.config for record in records):
-        baseline, *others = (record for record in records if record.config == config)
-        for measure in baseline.compared:
-            rows += [Comparison(baseline, measure), *(Comparison(record, measure, baseline) for record in others)]
-    return rows
-
-
-def _awaiting_rematch(rows: Sequence[Comparison], withdrawn: int) -> list[int]:
-    return [n for n, p in enumerate(_corrected(rows, withdrawn)) if p < LEVEL and rows[n].rematch_p is None]
-
-
-def _corrected(rows: Sequence[Comparison], withdrawn: int, unconfirmed: Collection[int] = ()) -> list[float]:
-    """Corrects the p-values. Each is the larger of a comparison's own and its rematch's, and a withdrawn one is 1."""
-    own = [max(p_value(row.differences), row.rematch_p or 0, n in unconfirmed) for n, row in enumerate(rows)]
-    return holm(own + [1.0] * withdrawn)[: len(own)]
-
-
-def _paired(values: dict[int, float], others: dict[int, float]) -> list[float]:
-    return [value - others[seed] for seed, value in values.items() if seed in others]
+        own = [record for record in records if record.config == config]
+        if first := next((record for record in own if baseline in (None, record.variant)), None):
+            for measure in first.compared:
+                pairs += [(first, measure, None), *((other, measure, first) for other in own if other is not first)]
+    families = Counter(record.variant for record, _, first in pairs if first and record.is_judged)
+    return [Comparison(record, measure, first, max(1, families[record.variant])) for record, measure, first in pairs]
