@@ -12,7 +12,7 @@ import numpy as np
 from triptych.evaluation.scorer import Metric
 from triptych.studies.records import Record, Scores
 from triptych.studies.statistics import rounds_of
-from triptych.studies.tuning import SEARCH_SEEDS, Search
+from triptych.studies.tuning import SEARCH_SEEDS, Search, choose_rate
 from triptych.studies.verdicts import BETTER, EQUIVALENT, MOST_SEEDS, UNDECIDED, WORSE, Comparison
 
 Draw = Callable[[np.random.Generator, int], np.ndarray]
@@ -78,19 +78,24 @@ def judged(runs: np.ndarray, shape: Shape, margin: float) -> Comparison:
     """Takes one comparison through its rounds, as a study does. The first seeds are the search's."""
     rounds, searched = rounds_of(shape.seeds, shape.max_seeds), len(SEARCH_SEEDS)
 
-    def record(own: np.ndarray, seeds: int) -> Record:
+    def search_of(own: np.ndarray) -> Search:
+        results = {
+            rate: [{"metrics": {f"validation/{_SCORE.name}": score}, "training": {}} for score in scores]
+            for rate, scores in enumerate(own[:, :searched].tolist(), 1)
+        }
+        return choose_rate(_SCORE, results) if len(own) > 1 else Search(_SCORE.name, {}, 1)
+
+    def record(own: np.ndarray, search: Search, seeds: int) -> Record:
         by_rate: dict[float, Scores] = {
             rate: {_SCORE.name: dict(enumerate(scores[searched : searched + seeds].tolist()))}
             for rate, scores in enumerate(own, 1)
         }
-        means = dict(enumerate(own[:, :searched].mean(1).tolist(), 1))
-        best = max(means, key=means.__getitem__)
         facts = {"config": "", "variant": "", "label": "", "compared": [_SCORE], "margins": {_SCORE.name: margin}}
-        search = Search(_SCORE.name, means, best)
-        return Record(**facts, rounds=rounds, scores=by_rate[best], search=search, rematches=by_rate)
+        return Record(**facts, rounds=rounds, scores=by_rate[search.best or 1], search=search, rematches=by_rate)
 
+    sides = [(own, search_of(own)) for own in runs]
     for seeds in rounds:
-        row = Comparison(record(runs[0], seeds), _SCORE, record(runs[1], seeds), shape.scores)
+        row = Comparison(record(*sides[0], seeds), _SCORE, record(*sides[1], seeds), shape.scores)
         if not row.wants_seeds:
             break
     return row
@@ -147,9 +152,10 @@ def main(studies: int) -> None:
     untuned = {name: draw for name, draw in NOISES.items() if "tuned" not in name}
     print("\nVariants that differ by the margin, called equivalent:")
     _print_table(list(untuned), lambda shape: [false_equivalences(draw, shape, studies) for draw in untuned.values()])
-    print("\nUndecided comparisons that the stated seeds settle, by the true difference. The margin is 1:")
-    shifts = [0, 0.5, 1, 2]
-    _print_table(list(map(str, shifts)), lambda shape: [settled(normal, shape, x, 1, studies // 4) for x in shifts])
+    print("\nUndecided comparisons that the stated seeds settle, by the true difference and the margin:")
+    cases = [(0, 1), (0.5, 1), (1, 1), (0, 0.3), (0.5, 0.3)]
+    header = [f"{shift}; {margin}" for shift, margin in cases]
+    _print_table(header, lambda shape: [settled(normal, shape, *case, studies // 10) for case in cases])
 
 
 if __name__ == "__main__":

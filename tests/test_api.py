@@ -74,11 +74,11 @@ def test_evaluate_gives_what_the_command_prints(trained):
 @pytest.mark.slow
 def test_ablate_takes_classes_and_gives_the_rows_of_its_report(configs, tmp_path):
     arguments = configs["documents"], {"model.optimizer": [None, torch.optim.SGD]}, SHORT, tmp_path
-    rows = triptych.ablate(*arguments, seeds=1, metric="loss")
+    rows = triptych.ablate(*arguments, seeds=1, tune=False, metric="loss")
     with (tmp_path / "report.csv").open() as file:
         assert [float(row["mean"]) for row in csv.DictReader(file)] == [row["mean"] for row in rows]
     assert rows[0]["mean"] < rows[1]["mean"]
-    assert triptych.ablate(*arguments, seeds=1, metric="loss") == rows
+    assert triptych.ablate(*arguments, seeds=1, tune=False, metric="loss") == rows
 
 
 @pytest.mark.slow
@@ -117,5 +117,5 @@ def test_without_one_tasks_folder_and_line_the_others_still_work(configs, tmp_pa
 def test_a_study_runs_in_a_pools_worker(configs, tmp_path):
     arguments = configs["documents"], {"model.core.norm": ["layer", "rms"]}, {"trainer.max_steps": 1}, tmp_path / "a"
     with multiprocessing.get_context("spawn").Pool(1) as pool:
-        rows = pool.apply(triptych.ablate, arguments, {"seeds": 1, "jobs": 1})
+        rows = pool.apply(triptych.ablate, arguments, {"seeds": 1, "jobs": 1, "tune": False})
     assert len(rows) == len(list(tmp_path.rglob("results.json"))) == 2

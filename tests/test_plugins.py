@@ -93,7 +93,9 @@ def test_the_example_task_gives_the_same_on_two_processes(tagging, tmp_path):
 
 @pytest.mark.slow
 def test_the_example_task_joins_a_study(tagging, configs, tmp_path):
-    rows = api.ablate([tagging, configs["documents"]], {"model.optimizer.lr": [0, 0.01]}, run_dir=tmp_path / "study")
+    rows = api.ablate(
+        [tagging, configs["documents"]], {"model.optimizer.lr": [0, 0.01]}, seeds=4, run_dir=tmp_path / "study"
+    )
     assert [(row["metric"], row["verdict"]) for row in rows[:2]] == [
         ("validation/error_rate", "baseline"),
         ("validation/error_rate", "better"),

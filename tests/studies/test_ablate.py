@@ -56,6 +56,7 @@ def test_runs_on_several_gpus_get_cards_of_their_own_unless_they_name_them(monke
 def test_a_study_survives_a_failed_run_continues_and_notices_an_edit(configs, tmp_path):
     source, study = shutil.copy(ROOT / "examples" / "sink_attention.py", tmp_path / "mine.py"), tmp_path / "study"
     command = ["ablate", "-c", configs["documents"], "--run_dir", study, "--seeds", 2, "--wandb.mode", "offline"]
+    command += ["--tune=1"]
     command += [
         f"--model.core.attention.source={source}:SinkAttention",
         "--vary",
@@ -114,7 +115,7 @@ def test_every_combination_is_checked_before_any_trains(configs, tmp_path, vary,
 @pytest.mark.slow
 def test_an_interrupted_study_of_several_tasks_continues(configs, tmp_path):
     command = ["ablate", "-c", configs["images"], "-c", configs["joint"], "--vary", "model.core.positions=none,alibi"]
-    command += ["--seeds", 1, "--run_dir", tmp_path, "--trainer.max_epochs", 15]
+    command += ["--seeds", 1, "--tune", 1, "--run_dir", tmp_path, "--trainer.max_epochs", 15]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "start_new_session": True}
     process = subprocess.Popen([sys.executable, "-m", "src", *map(str, command)], cwd=ROOT, **pipes)
     while process.poll() is None and not list(tmp_path.glob("*/*/*/checkpoints/last.ckpt")):
@@ -167,7 +168,7 @@ def test_runs_share_no_memory_and_outlive_each_others_crashes(configs, tmp_path)
     (tmp_path / "unruly.py").write_text(UNRULY)
     command = ["ablate", "-c", configs["documents"], "--run_dir", tmp_path / "study", "--seeds=1", "--jobs=1"]
     command += [f"--model.loss.source={tmp_path}/unruly.py:Unruly", "--trainer.max_steps=2", "--data.num_workers=1"]
-    triptych(*command, "--vary=model.loss.args.act=a,crash,b,kill_worker,c", check=False)
+    triptych(*command, "--tune=1", "--vary=model.loss.args.act=a,crash,b,kill_worker,c", check=False)
     assert [row["seeds"] for row in report(tmp_path / "study")] == list("10101")
 
 
@@ -277,7 +278,7 @@ def test_a_variant_that_leaks_is_reported_without_a_verdict(configs, tmp_path):
     forward = "def forward(self, query, key, value, visibility): return query + value.mean((0, 2), True)"
     (tmp_path / "mine.py").write_text(f"import torch\nclass Mine(torch.nn.Identity):\n    {forward}\n")
     command = ["ablate", "-c", configs["language_model"], "--run_dir", tmp_path, "--seeds", 1, "--trainer.max_steps", 1]
-    command += [f"--model.core.attention.source={tmp_path}/mine.py:Mine"]
+    command += [f"--model.core.attention.source={tmp_path}/mine.py:Mine", "--tune=1"]
     outcome = triptych(*command, "--vary", "model.core.attention.allow_leak=true,false", check=False)
     assert [(row["seeds"], row["verdict"]) for row in report(tmp_path)] == [(n, "no verdict: it leaks") for n in "10"]
     assert (outcome.code, len(list(tmp_path.glob("*/*/*/leak.json")))) == (1, 1)

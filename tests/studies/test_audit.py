@@ -31,7 +31,7 @@ def study(configs, tmp_path, monkeypatch):
             return {}
 
         monkeypatch.setattr("triptych.studies.executors.LocalExecutor.run", execute)
-        command = "ablate", "-c", configs["documents"], "--vary", "model.core.heads=1,2", "--seeds", 1
+        command = "ablate", "-c", configs["documents"], "--vary", "model.core.heads=1,2", "--seeds", 1, "--tune=1"
         outcome = triptych(*command, "--run_dir", tmp_path / "study", "--trainer.max_steps", 1, *flags, check=False)
         return outcome, *((tmp_path / "study" / f"report.{kind}").read_text("utf-8") for kind in ("md", "csv"))
 

@@ -92,6 +92,14 @@ def test_a_mechanism_is_fitted_to_each_task_or_left_out_with_the_reason(planned,
     assert "Mean does not take rotary positions" in warnings
 
 
+def test_another_baseline_comes_first_reuses_every_run_and_drops_the_tasks_that_it_lacks(planned, tmp_path):
+    usual, _ = planned("delta", "gla")
+    other, _ = planned("gla", "--baseline", "delta")
+    assert [name for task, name in other if task == "recall"] == ["delta", "softmax", "gla", "none"]
+    assert {key: arm.folder for key, arm in other.items()} == {key: arm.folder for key, arm in usual.items()}
+    assert {task for task, _ in planned("gla", "--baseline", f"{tmp_path}/mine.py:Mean")[0]} == {"recall"}
+
+
 def test_runs_are_found_again_by_all_that_decides_them_and_by_nothing_else(planned, tmp_path):
     def folders(*arguments):
         arms, _ = planned(*arguments, "--tasks=recall")
@@ -151,6 +159,7 @@ def test_a_subclass_is_treated_as_its_parent(planned, tmp_path):
         ("gla --tasks recal", "--tasks takes some of 'recall'"),
         ("gla --model.core.mixer delta", "would be overridden"),
         ("gla --model.core.widht 8", "Did you mean model.core.width"),
+        ("gla --baseline deltanet", "deltanet is no mechanism"),
         ("gla --seeds 0", "at least 1"),
         ("{}/longer.yaml", "share their data and their training time"),
         ("gla --model.core.attention.source torch.nn.Identity", "must have plain softmax"),

@@ -52,7 +52,11 @@ def test_variants_have_their_own_settings_and_names_and_combine_with_vary(config
         ("a: {model.core.mixer: delta}\nb: {model.core.mixer_args.max_beta: 2}", "", "no argument of 'softmax'"),
         ("a: {model.optimizer.lr: 1}", "--tune", "the same search"),
         ("a: {model.core.feedforward: 9}", "--match", "how parameters are matched"),
-        ("a: {}", "--tune 1", "two or more"),
+        ("a: {}", "--tune 2", "two or more"),
+        ("a: {}", "--seeds 5 --max_seeds 4", "from the first round's 5"),
+        ("a: {}", "--margin 0", "above 0"),
+        ("a: {}", "--baseline b", "--baseline takes one of 'a'"),
+        ("a: {}", "--match no", "true or false"),
         ("a: {}", "--tune fast", "multiples of the learning rate"),
         ("a: {model.pooling: cls}", "--control", "class token would see no input"),
     ],
@@ -61,6 +65,26 @@ def test_an_unfair_or_unclear_study_is_refused(configs, tmp_path, text, flags, m
     command = "ablate", "-c", configs["documents"], "--variants", variants_file(tmp_path, text), *flags.split()
     assert message in refusal(*command, "--run_dir", tmp_path / "study")
     assert not (tmp_path / "study").exists()
+
+
+@pytest.mark.parametrize(
+    ("flags", "tunes", "matches"),
+    [
+        ("--vary model.core.heads=1,2", True, True),
+        ("--vary model.core.heads=1,2 --tune 1 --match false", False, False),
+        ("--vary model.optimizer.lr=0.1,0.2", False, True),
+        ("--vary model.core.feedforward=8,16", True, False),
+    ],
+)
+def test_an_ablation_tunes_and_matches_unless_it_is_told_not_to(configs, tmp_path, monkeypatch, flags, tunes, matches):
+    def stop(arms, design, *_):
+        found.append((bool(design.tune), design.match))
+        raise SystemExit
+
+    found = []
+    monkeypatch.setattr("triptych.studies.study.Study", stop)
+    triptych("ablate", "-c", configs["documents"], "--run_dir", tmp_path, *flags.split())
+    assert found == [(tunes, matches)]
 
 
 def test_names_stay_as_typed_and_another_encoding_is_named(tmp_path):
@@ -148,7 +172,15 @@ def test_each_variant_trains_with_new_seeds_at_its_best_rate(configs, tmp_path):
 @pytest.mark.slow
 def test_a_forked_run_gives_the_numbers_of_a_command(configs, tmp_path):
     triptych(
-        "ablate", "-c", configs["images"], "--vary=model.core.heads=2", "--seeds=2", "--jobs=1", "--run_dir", tmp_path
+        "ablate",
+        "-c",
+        configs["images"],
+        "--vary=model.core.heads=2",
+        "--seeds=2",
+        "--jobs=1",
+        "--tune=1",
+        "--run_dir",
+        tmp_path,
     )
     alone = api.train(configs["images"], {"seed_everything": 1}, tmp_path / "alone")
     assert results(tmp_path / "images" / "heads=2" / "seed-1")["metrics"] == pytest.approx(alone["metrics"], rel=1e-4)

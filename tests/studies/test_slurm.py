@@ -22,7 +22,7 @@ def slurm():
 
 
 def study(configs, folder, *flags, vary="model.core.heads=1,2"):
-    return ["ablate", "-c", configs["documents"], "--vary", vary, "--seeds", 1, "--run_dir", folder, *flags]
+    return ["ablate", "-c", configs["documents"], "--vary", vary, "--seeds", 1, "--tune=1", "--run_dir", folder, *flags]
 
 
 def launch(*command):
@@ -97,7 +97,7 @@ def test_the_same_command_waits_for_its_jobs_collects_them_and_retries(slurm, co
 
     (runs[1] / ".lock").unlink()
     arguments = configs["documents"], {"model.core.heads": [1, 2, 4]}, {}, tmp_path
-    rows = api.ablate(*arguments, seeds=1, executor="slurm", slurm={"partition": "other"})
+    rows = api.ablate(*arguments, seeds=1, tune=False, executor="slurm", slurm={"partition": "other"})
     assert [job_of(run) == job for run, job in zip(runs, jobs, strict=True)] == [True, False, False]
     assert [row["mean"] for row in rows] == [results(run)["metrics"]["validation/macro_f1"] for run in runs]
 

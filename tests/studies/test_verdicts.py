@@ -1,163 +1,210 @@
 """From scores to verdicts. Nothing trains."""
 
-from types import SimpleNamespace
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from scipy import stats
 
-from benchmarks import null_studies
-from tests.support.studies import record
-from triptych.evaluation.scorer import LOSS, TOKEN_LOSS
-from triptych.studies.report import Report, cells
-from triptych.studies.statistics import holm
-from triptych.studies.tuning import Search, choose_rate
-from triptych.studies.verdicts import compare, rematches_due
+from benchmarks import simulated_studies as simulated
+from tests.support.studies import SCORE, record
+from triptych.evaluation.scorer import LOSS, TOKEN_LOSS, Metric
+from triptych.studies.statistics import rounds_of
+from triptych.studies.tuning import Search
+from triptych.studies.verdicts import compare
 
-NOISE = np.array([0.01, -0.01, 0.02, 0.0, -0.02])
-
-
-def against(values, baseline, measure=None, **more):
-    shared = {"measure": measure} if measure else {}
-    return compare([record(baseline, "first", **shared), record(values, **shared, **more)])[1]
+NOISE = np.array([0.01, -0.01, 0.02, 0.0, -0.02, 0.0]) / 10
+OTHER_NOISE = np.roll(NOISE, 1)
 
 
-def test_intervals_and_p_match_scipy_and_pair_by_seed():
-    first, second = np.random.default_rng(0).normal(size=(2, 5))
-    row, paired = against(dict(reversed(list(enumerate(second)))), first[:4]), stats.ttest_rel(second[:4], first[:4])
-    for (mean, margin), test in ((row.score, stats.ttest_1samp(second, 0)), (row.difference, paired)):
-        assert [mean - margin, mean + margin] == pytest.approx(test.confidence_interval())
-    assert row.test.p == row.test.corrected_p == pytest.approx(paired.pvalue)
+def against(values, baseline, measure=SCORE, theirs=None, **more):
+    return compare([record(baseline, "first", measure, **theirs or {}), record(values, measure=measure, **more)])[1]
+
+
+@pytest.mark.parametrize(("shared", "test"), [([[1], [-1]], "ttest_ind"), (30, "ttest_rel")])
+def test_the_interval_is_scipys_narrower_one_at_the_level_that_scores_and_rounds_share(shared, test):
+    random = np.random.default_rng(0)
+    first, second = random.normal(size=(2, 8)) * [[1], [1.5]] + np.array(shared) * random.normal(size=8)
+    records = [
+        record(values, name, config=config, rounds=[4, 8])
+        for config in "abc"
+        for name, values in (("first", first), ("second", dict(reversed(list(enumerate(second))))))
+    ]
+    row = compare(records)[1]
+    expected = getattr(stats, test)(second, first, **{"equal_var": False} if test == "ttest_ind" else {})
+    for (mean, half), interval in [
+        (row.score, stats.ttest_1samp(second, 0).confidence_interval()),
+        (row.difference, expected.confidence_interval(1 - 0.05 / 3 / 2 / 2)),
+    ]:
+        assert [mean - half, mean + half] == pytest.approx(list(interval))
 
 
 @pytest.mark.parametrize(
     ("values", "options", "verdict"),
     [
-        ([0.71, 0.82, 0.915], {}, "better"),
-        ([0.71, 0.82, 0.915], {"measure": LOSS}, "worse"),
-        ([0.61, 0.72, 0.815], {"examples": "other"}, "scored on other examples"),
-        ([0.71, 0.82, 0.915], {"leaks": ["it sees ahead"]}, "no verdict: it leaks"),
-        ([0.65, 0.68, 0.85], {}, "within noise"),
-        ([0.6, 0.7, 0.8], {}, "within noise"),
+        (0.6 + NOISE, {}, "better"),
+        (0.6 + NOISE, {"measure": LOSS}, "worse"),
+        (0.5 + NOISE, {}, "equivalent"),
+        (0.5 + OTHER_NOISE, {}, "equivalent"),
+        (0.504 + OTHER_NOISE, {}, "equivalent"),
+        (0.5 + 30 * NOISE, {}, "undecided"),
+        (0.6 + NOISE, {"margins": {"score": 0.2}}, "equivalent"),
+        (0.6 + NOISE, {"examples": "other"}, "scored on other examples"),
+        (0.6 + NOISE, {"leaks": ["it sees ahead"]}, "no verdict: it leaks"),
+        (0.6 + NOISE, {"measure": TOKEN_LOSS, "vocabulary": "other"}, "scored on other tokens"),
+        (0.6 + NOISE, {"measure": LOSS, "vocabulary": "other"}, "worse"),
+        (0.6 + NOISE, {"is_judged": False}, "not judged"),
         ([0.9], {}, "too few seeds to tell"),
         ([0.9, np.nan, np.inf], {}, "too few seeds to tell"),
         ([], {}, "no finished run"),
     ],
 )
 def test_verdicts(values, options, verdict):
-    row = against(values, [0.6, 0.7, 0.8], **options)
-    assert row.verdict == row.corrected_verdict == verdict
+    assert against(values, 0.5 + OTHER_NOISE, **options).verdict == verdict
 
 
-def test_no_interval_has_zero_width():
-    assert cells(against([0.7, 0.8], [0.6, 0.7]))[3:5] == ["+0.1000", "too few seeds to tell"]
-    assert cells(against([0.5, 0.5], []))[2] == "0.5000"
-    assert cells(against([0.5, 0.500002], []))[2] == "0.50000 ± 0.00001"
-
-
-def test_holm_rejects_what_its_steps_do():
-    for p in np.random.default_rng(0).uniform(0, 0.3, (200, 6)) ** 2:
-        rejected, left = set(), list(np.argsort(p))
-        while left and p[left[0]] < 0.05 / len(left):
-            rejected.add(left.pop(0))
-        assert set(np.flatnonzero(np.array(holm(p)) < 0.05)) == rejected
-
-
-def test_the_correction_spans_configs_and_leaves_the_plain_verdict():
-    records = []
-    for config, gain in enumerate([0.025, 0.5, *[0] * 8]):
-        records += [record([0] * 5, "first", config=str(config)), record(gain + NOISE, config=str(config))]
-    slight, clear = compare(records)[1:4:2]
-    assert (slight.verdict, slight.corrected_verdict, clear.corrected_verdict) == ("better", "within noise", "better")
-    assert f"within noise (could see {slight.test.detectable:.2g})" in cells(slight)
-
-
-@pytest.mark.parametrize("seeds", [2, 3, 5])
-def test_the_difference_that_could_be_seen_is_found_four_times_in_five(seeds):
-    noise = stats.zscore(np.arange(seeds), ddof=1)
-    records = [record([0] * seeds, "first"), *(record(noise, str(number)) for number in range(4))]
-    size = compare(records)[1].test.detectable
-    p = stats.ttest_1samp(np.random.default_rng(0).normal(size, 1, (20_000, seeds)), 0, axis=1).pvalue
-    assert (p < 0.05 / 4).mean() == pytest.approx(0.8, abs=0.01)
-
-
-@pytest.mark.parametrize("noise", ["normal", "skewed", "tuned"])
 @pytest.mark.parametrize(
-    ("shape", "studies"), [((4, 3, 3), 400), pytest.param((18, 3, 5), 2000, marks=pytest.mark.slow)]
+    ("measure", "margin"),
+    [
+        (SCORE, 0.01),
+        (Metric("bleu", higher_is_better=True, scale=100), 1),
+        (TOKEN_LOSS, 0.01),
+        (Metric("perplexity", higher_is_better=False, per_token=True), 0.4),
+        (Metric("rmse", higher_is_better=False, scale=900), 0.4),
+    ],
 )
-def test_equal_variants_are_called_different_in_at_most_one_study_of_twenty(noise, shape, studies):
-    plain, corrected = null_studies.false_verdicts(null_studies.NOISES[noise], shape, studies)
-    assert stats.binomtest(round(corrected * studies), studies, 0.05, alternative="greater").pvalue > 0.05
-    assert plain > 0.1
+def test_the_margin_is_a_point_or_one_percent_of_the_baseline(measure, margin):
+    assert against([50, 52], [39, 41], measure).margin == pytest.approx(margin)
 
 
-def searched(best, diverges_at=None):
-    return Search("score", {rate: None if rate == diverges_at else -abs(rate - best) for rate in (1, 2, 3, 4)}, best)
+def test_two_scores_at_chance_get_no_verdict_and_one_above_it_does():
+    accuracy = replace(SCORE, chance=1 / 64)
+    row = against([0.0171, 0.01711, 0.0171], [0.0139] * 3, accuracy, margins={"score": 0.002}, rounds=[3, 9])
+    assert (row.verdict, row.wants_seeds) == ("no verdict: both are at chance", False)
+    assert against(0.2 + NOISE, [0.0139] * 6, accuracy).verdict == "better"
+
+
+@pytest.mark.parametrize(("seeds", "verdict"), [(2, "undecided"), (3, "better")])
+def test_all_solved_against_none_decides_once_coin_flips_would_rarely_give_it(seeds, verdict):
+    row = against([1.0] * seeds, [0.21] * seeds)
+    assert (row.verdict, row.difference.half_width is None) == (verdict, 2 / 4**seeds > 0.05)
+
+
+@pytest.mark.parametrize(("seeds", "verdict"), [(4, "undecided"), (5, "equivalent")])
+def test_runs_that_all_agree_are_equivalent_once_coin_flips_would_rarely_give_it(seeds, verdict):
+    assert against([1.0] * seeds, [1.0] * seeds).verdict == verdict
+
+
+def test_a_clear_but_slight_difference_is_not_called_worse_while_equivalence_waits():
+    assert against(0.996 + NOISE[:4] / 100, [1.0] * 4).verdict == "undecided"
+
+
+@pytest.mark.parametrize(
+    ("gain", "rising", "verdict"),
+    [
+        (-0.3, "own", "no verdict: still improving"),
+        (0.3, "theirs", "no verdict: still improving"),
+        (0, "own", "no verdict: still improving"),
+        (0.3, "own", "better"),
+        (-0.3, "theirs", "worse"),
+    ],
+)
+def test_a_score_that_is_still_rising_is_a_lower_bound(gain, rising, verdict):
+    ends = {"endings": dict(enumerate(["cap", "cap", "plateau", "solved", "plateau", "plateau"]))}
+    row = against(0.5 + gain + NOISE, 0.5 + OTHER_NOISE, **ends if rising == "own" else {"theirs": ends})
+    assert (row.verdict, row.is_lower_bound) == (verdict, rising == "own")
+
+
+def test_a_rows_verdicts_depend_on_no_other_row_nor_on_the_seeds_that_those_gave_the_baseline():
+    random = np.random.default_rng(0)
+    first, own, *others = random.normal(size=(9, 12))
+    alone = compare([record(first[:6], "first"), record(own[:6] + 2)])[1]
+    among = compare([record(first, "first"), record(own[:6] + 2), *(record(x, str(x[0])) for x in others)])[1]
+    assert (among.verdict, among.difference, among.seeds_needed) == (
+        alone.verdict,
+        alone.difference,
+        alone.seeds_needed,
+    )
+
+
+def test_any_row_can_be_the_baseline_where_it_was_run():
+    records = [record(gain + NOISE, name) for name, gain in zip("xyz", (0, 1, 2), strict=True)]
+    rows = compare([*records, record(NOISE, "x", config="b")], "y")
+    assert [(row.record.variant, row.verdict) for row in rows] == [("y", "baseline"), ("x", "worse"), ("z", "better")]
+
+
+@pytest.mark.parametrize(("first", "most"), [(1, 1), (1, 2), (4, 10), (6, 24), (5, 1000)])
+def test_rounds_go_from_the_first_to_the_budget_and_never_more_than_double(first, most):
+    rounds = rounds_of(first, most)
+    assert (rounds[0], rounds[-1]) == (first, most)
+    assert all(1 < ratio <= 2 for ratio in np.divide(rounds[1:], rounds[:-1]))
+
+
+@pytest.mark.parametrize(("gain", "spread", "wants"), [(0.06, 30, True), (0, 4, True), (0, 100, False), (1, 1, False)])
+def test_seeds_go_to_open_comparisons_that_the_budget_may_settle(gain, spread, wants):
+    assert against(gain + spread * NOISE, spread * OTHER_NOISE, rounds=[6, 10, 15, 24]).wants_seeds == wants
+
+
+def at_most(share, studies, limit=0.05):
+    return stats.binomtest(round(share * studies), studies, limit, alternative="greater").pvalue > 0.05
+
+
+SIMULATED = [(simulated.Shape(2, 4, 10), 200), pytest.param(simulated.Shape(12, 6, 24), 500, marks=pytest.mark.slow)]
+
+
+@pytest.mark.parametrize("noise", simulated.NOISES)
+@pytest.mark.parametrize(("shape", "studies"), SIMULATED)
+def test_false_verdicts_come_in_at_most_one_study_of_twenty(noise, shape, studies):
+    draw = simulated.NOISES[noise]
+    assert at_most(simulated.false_differences(draw, shape, studies), studies)
+    assert "tuned" in noise or at_most(simulated.false_equivalences(draw, shape, studies), studies)
+
+
+@pytest.mark.parametrize(("verdict", "shift"), [("better", 3), ("equivalent", 0)])
+def test_the_same_simulation_does_find_what_is_true(verdict, shift):
+    assert simulated.share_with({verdict}, simulated.normal, simulated.Shape(1, 6, 24), shift, 2, 50) > 0.9
+
+
+@pytest.mark.parametrize("shift", [0, 0.5, 1])
+def test_the_seeds_that_are_asked_for_settle_four_comparisons_in_five(shift):
+    assert simulated.settled(simulated.normal, simulated.Shape(2, 4, 10), shift, 1, 40) >= 0.8
+
+
+def searched(best, diverges_at=None, **more):
+    scores = {rate: None if rate == diverges_at else -abs(rate - best) for rate in (1, 2, 3, 4)}
+    return Search("score", scores, best, **more)
 
 
 @pytest.mark.parametrize("sign", [1, -1])
 @pytest.mark.parametrize(("again", "holds"), [(0, True), (1, False), (2, False), (None, False)])
 def test_a_difference_between_rates_must_hold_at_the_winners(sign, again, holds):
-    winner, loser = record(1 + NOISE, "winner", search=searched(2)), record([0] * 5, "loser", search=searched(3))
+    winner, loser = record(1 + NOISE, "winner", search=searched(2)), record([0] * 6, "loser", search=searched(3))
     records = [loser, winner][::sign]
-    assert rematches_due(records) == [(loser, 2)]
+    assert compare(records)[1].rematch_due == (loser, 2, 6)
     if again is not None:
-        loser.rematches[2] = record([again] * 5).scores
-        assert rematches_due(records) == []
+        loser.rematches[2] = record([again] * 6).scores
     row = compare(records)[1]
-    assert row.verdict == ("better" if sign > 0 else "worse")
-    assert row.corrected_verdict == (row.verdict if holds else "within noise")
-    assert bool(row.findings) == (again in (1, 2))
-
-
-@pytest.mark.parametrize("search", [searched(2), searched(3, diverges_at=2)])
-def test_no_rematch_is_due_at_one_rate_or_where_the_loser_diverged(search):
-    records = [record([0] * 5, "first", search=search), record(1 + NOISE, search=searched(2))]
-    assert (rematches_due(records), compare(records)[1].corrected_verdict) == ([], "better")
+    assert (row.rematch_due is None, bool(row.findings)) == (again is not None, not holds)
+    assert row.verdict == (("better" if sign > 0 else "worse") if holds else "undecided")
 
 
 @pytest.mark.parametrize(
-    ("scores", "best", "edge"),
-    [([1, 2, 3], 3, "highest"), ([3, 2, None], 1, "lowest"), ([1, 3, 2], 2, None), ([1, 3, 3], 3, None)],
+    ("search", "gain", "is_due"),
+    [
+        (searched(2), 1, False),
+        (searched(3, diverges_at=2), 1, False),
+        (searched(3, peak=0.1), 1, False),
+        (searched(3, peak=0.9), 1, True),
+        (searched(3, peak=0.1), 0.006, True),
+    ],
 )
-def test_a_best_rate_at_the_edge_is_warned_of_unless_its_neighbour_ties(scores, best, edge):
-    search = Search("score", dict(enumerate(scores, 1)), best)
-    assert search.edge == edge
-    assert bool(Report("", [record([0], search=search)]).warnings) == bool(edge)
+def test_no_rematch_is_due_where_the_search_cannot_have_caused_the_difference(search, gain, is_due):
+    more = {"search": searched(2, low=0.9), "margins": {"score": 0.001}}
+    row = against(gain + NOISE, OTHER_NOISE, theirs={"search": search}, **more)
+    assert (bool(row.rematch_due), row.verdict) == (is_due, "undecided" if is_due else "better")
 
 
-@pytest.mark.parametrize(("loss", "is_blind"), [(0.07, False), (0.05, True), (-0.5, True)])
-def test_a_task_sees_attention_if_the_control_is_worse_by_three_margins(loss, is_blind):
-    assert 3 * stats.t.ppf(0.975, 4) * stats.sem(NOISE) == pytest.approx(0.059, abs=0.001)
-    report = Report("", [record([0] * 5, "first"), record(NOISE - loss, is_control=True)])
-    assert bool(report.warnings) == bool(report.comparisons[1].findings) == is_blind
-
-
-@pytest.mark.parametrize(("measure", "verdict"), [(TOKEN_LOSS, "scored on other tokens"), (LOSS, "better")])
-def test_a_score_for_each_token_is_not_compared_between_tokenizers(measure, verdict):
-    assert against(NOISE, [1] * 5, measure, vocabulary="other").corrected_verdict == verdict
-
-
-def test_a_rematch_that_is_not_due_leaves_holms_p():
-    records = [record([0] * 5, "first", search=searched(2)), record(0.01 + NOISE, search=searched(3))]
-    test = compare(records)[1].test
-    assert 0.05 < test.p == test.corrected_p < 1
-
-
-@pytest.mark.parametrize("fault", [{"failed_seeds": 1}, {"broken_invariants": ["Mine breaks padding"]}])
-def test_the_overview_marks_failed_seeds_and_broken_invariants(fault):
-    report = Report("", [record([0] * 5, "first"), record(NOISE, changes={"trainer.max_steps": 9}, **fault)])
-    assert ["‡" in row[1] for row in report.overviews[0].rows] == [False, True]
-    assert report.settings.rows == [["b", "trainer.max_steps", "9"]]
-
-
-@pytest.mark.parametrize(
-    ("scores", "best"), [([0.9, 0.99, 1, 1], 3), ([1, 1, 1, 1], 3), ([1, 1, 0.9, 0.5], 2), ([0.9, 0.99, 0.99, 1], 4)]
-)
-def test_a_tie_goes_to_a_rate_inside_the_grid_and_then_to_the_lower_loss(scores, best):
-    def trial(rate, score):
-        results = {"metrics": {"validation/score": score, "validation/loss": 1 / rate}}
-        return SimpleNamespace(folder=SimpleNamespace(read_results=lambda: results))
-
-    arm = SimpleNamespace(tuned_by=SimpleNamespace(name="score", higher_is_better=True))
-    assert choose_rate(arm, {rate: trial(rate, score) for rate, score in enumerate(scores, 1)}).best == best
+@pytest.mark.parametrize(("loss", "is_blind"), [(0.07, False), (0, True), (-0.5, True)])
+def test_a_task_sees_attention_if_the_control_is_worse(loss, is_blind):
+    row = against(NOISE - loss, OTHER_NOISE, is_control=True)
+    assert bool(row.findings) == row.is_blind == is_blind

@@ -118,6 +118,7 @@ def test_a_study_logs_its_report_to_its_group(configs, server, tmp_path, monkeyp
     for name, value in (server.environment | {"WANDB_RUN_GROUP": "ours"}).items():
         monkeypatch.setenv(name, value)
     command = [sys.executable, "-m", "src", "ablate", "-c", configs["documents"], "--vary", "model.core.heads=1,2"]
+    command += ["--tune=1"]
     command += ["--seeds", "1", "--run_dir", tmp_path / "study", "--wandb.mode", "auto"]
     subprocess.run(command, cwd=ROOT, check=True, timeout=HUNG)
     subprocess.run([*command, "--split", "test"], cwd=ROOT, check=True, timeout=HUNG)

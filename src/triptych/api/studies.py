@@ -164,7 +164,7 @@ def bench(
             run_dir=run_dir,
             suite=suite,
             tasks=[tasks] if isinstance(tasks, str) else tasks,
-            baseline=baseline and as_text("baseline", baseline),
+            baseline=None if baseline is None else as_text("baseline", baseline),
             seeds=seeds,
             max_seeds=max_seeds,
             tune=tune,

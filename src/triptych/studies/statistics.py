@@ -10,7 +10,7 @@ LEVEL = 0.05
 """Bounds the chance that a variant gets any false verdict in a study."""
 _GROWTH = 1.7
 """A round has at most this many times the seeds of the one before."""
-_DOUBT = 0.1
+_DOUBT = 0.15
 """In planning seeds, the noise is taken to be larger and the difference smaller than all but this share allows."""
 
 

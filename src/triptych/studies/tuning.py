@@ -27,6 +27,13 @@ class Search:
     best: float | None
     edge: str | None = None
     """Is `lowest` or `highest`, if that rate is the best and does better than its neighbour."""
+    peak: float | None = None
+    """Holds the merit of the best single run at any rate. Merit is the score, signed so that more is better."""
+    low: float | None = None
+    """Holds the merit of the worst run at the best rate."""
+
+    def is_always_ahead_of(self, other: "Search") -> bool:
+        return self.low is not None and other.peak is not None and self.low > other.peak
 
     @property
     def next_rate(self) -> float | None:
@@ -38,7 +45,7 @@ class Search:
 
 
 class _Rank(NamedTuple):
-    score: float
+    merit: float
     speed: float
     is_inside: bool
     fit: float
@@ -63,13 +70,14 @@ def choose_rate(metric: Metric, results: Mapping[float, Sequence[Mapping[str, An
     name, sign, rates = f"validation/{metric.name}", 1 if metric.higher_is_better else -1, sorted(results)
     top = metric.scale if metric.higher_is_better else 0
 
+    def merit(run: Mapping[str, Any]) -> float:
+        return top if _is_solved(run) else sign * _or_chance(run["metrics"][name], metric)
+
     def rank(rate: float) -> _Rank:
         runs = results[rate]
-        is_solved = [run["training"].get("ending") == SOLVED for run in runs]
-        scores = [_or_chance(run["metrics"][name], metric) for run in runs]
         return _Rank(
-            mean([top if solved else sign * score for score, solved in zip(scores, is_solved, strict=True)]),
-            -mean([run["training"]["steps"] for run in runs]) if all(is_solved) else -math.inf,
+            mean(list(map(merit, runs))),
+            -mean([run["training"]["steps"] for run in runs]) if all(map(_is_solved, runs)) else -math.inf,
             rates[0] < rate < rates[-1],
             -mean([run["metrics"].get(f"validation/{LOSS.name}", 0) for run in runs]),
         )
@@ -80,7 +88,13 @@ def choose_rate(metric: Metric, results: Mapping[float, Sequence[Mapping[str, An
     for side, (rate, neighbour) in {"lowest": rates[:2], "highest": rates[:-3:-1]}.items():
         if rate == best and (neighbour not in ranks or ranks[rate][:2] != ranks[neighbour][:2]):
             edge = side
-    return Search(name, {rate: means[rate] if rate in ranks else None for rate in rates}, best, edge)
+    peak = max((merit(run) for rate in ranks for run in results[rate]), default=None)
+    low = None if best is None else min(map(merit, results[best]))
+    return Search(name, {rate: means[rate] if rate in ranks else None for rate in rates}, best, edge, peak, low)
+
+
+def _is_solved(run: Mapping[str, Any]) -> bool:
+    return run["training"].get("ending") == SOLVED
 
 
 def _or_chance(score: float, metric: Metric) -> float:

@@ -19,7 +19,7 @@ AT_CHANCE, STILL_IMPROVING = "no verdict: both are at chance", "no verdict: stil
 MOST_SEEDS = 1000
 """No larger number of seeds is proposed."""
 _BEYOND_TUNING = 5
-"""A search does not miss the best rate by this many standard deviations of a seed's score."""
+"""A gap of this many standard deviations of a seed's score needs no rematch, if the searches showed it too."""
 
 
 class Rematch(NamedTuple):
@@ -112,18 +112,20 @@ class Comparison:
             return False
         if len(self.seeds) < 4:  # So few say little of the noise.
             return True
-        return self._gap.with_seeds(budget).half_width(self.level) < max(self.margin, self._size + self._gap.doubt)
+        return self._gap.with_seeds(budget).half_width(self.level) < max(
+            self.margin, self._size + 1.25 * self._gap.doubt
+        )
 
     @cached_property
     def seeds_needed(self) -> int | None:
         """Gives the `--max_seeds` that settles an undecided comparison at least four times in five.
 
-        An interval of half the margin settles any. A wider one does if the difference is large.
+        An interval of half the margin settles any, and a slightly wider one most. A large difference needs less.
         """
         if self.verdict != UNDECIDED:
             return None
         gap = (self._contest and self._rematch_gap(self._contest)) or self._gap
-        wanted, noisier = max(self.margin / 2, abs(gap.mean) - 1.5 * gap.doubt), gap.with_more_noise()
+        wanted, noisier = max(0.58 * self.margin, abs(gap.mean) - 2 * gap.doubt), gap.with_more_noise()
         seeds = max([len(self.seeds), *self.record.rounds]) + 1
         while seeds <= MOST_SEEDS:
             level = LEVEL / self.family / len(rounds_of(min(self.record.rounds, default=len(self.seeds)), seeds))
@@ -207,10 +209,12 @@ class Comparison:
         if self._why_untested or not self.baseline or self._at_chosen_rates not in (BETTER, WORSE):
             return None
         winner, loser = (self.baseline, self.record) if self._is_behind(self._gap) else (self.record, self.baseline)
-        rate = winner.search and winner.search.best
-        if not (rate and loser.search) or rate == loser.search.best or loser.search.scores.get(rate, 0) is None:
+        if not (winner.search and loser.search and (rate := winner.search.best)):
             return None
-        if self._size > _BEYOND_TUNING * math.sqrt(max(map(statistics.variance, self._sides))):
+        if rate == loser.search.best or loser.search.scores.get(rate, 0) is None:
+            return None
+        is_wide = self._size > _BEYOND_TUNING * math.sqrt(max(map(statistics.variance, self._sides)))
+        if is_wide and winner.search.is_always_ahead_of(loser.search):
             return None
         return Rematch(loser, rate, len(self.seeds) + self.record.failed_seeds)
 
