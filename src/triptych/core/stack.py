@@ -138,7 +138,7 @@ def build_feedforward(config: CoreConfig, layer: int) -> nn.Module:
 def initialise_linear_layers(part: nn.Module, layers: int) -> None:
     """Gives the built-in linear layers their starting weights. A user's class initialises the layers that it adds."""
     for name, module in part.named_modules():
-        if isinstance(module, Linear) and "step" not in name.split("."):
+        if isinstance(module, Linear) and not module.keeps_its_start and "step" not in name.split("."):
             # Layers that write to the residual stream start small, so that its size does not grow with depth.
             nn.init.xavier_uniform_(module.weight, (2 * layers) ** -0.5 if name.endswith("output") else 1.0)
             if module.bias is not None:

@@ -16,7 +16,8 @@ from triptych.core.config import CoreConfig, Kind
 from triptych.core.convolution import ShortConvolution
 from triptych.core.kernels.decoding import TokenDecoder
 from triptych.core.kernels.norm import Form, normalise
-from triptych.core.mixers.recurrence import Recurrence, SelectiveDecay
+from triptych.core.mixers.gates import SelectiveDecay, gate_projection
+from triptych.core.mixers.recurrence import Recurrence
 from triptych.core.multihead import MultiHeadMixer
 from triptych.core.parts import Linear, RMSNorm, at_least_fp32
 from triptych.core.visibility import Visibility
@@ -35,7 +36,7 @@ class DeltaNet(MultiHeadMixer):
         self.max_beta = max_beta
         self.widths = [part.out_features for part in (self.query, self.key, self.value)]
         self.convolution = ShortConvolution(sum(self.widths), convolution, kind) if convolution else None
-        self.beta = Linear(core.width, core.heads, core.bias)
+        self.beta = gate_projection(core.width, core.heads, core.bias)
         self.norm = RMSNorm(core.head_width)
 
     def build_step(self, config: CoreConfig) -> nn.Module:
@@ -70,7 +71,7 @@ class GatedDeltaNet(DeltaNet):
         self, core: CoreConfig, kind: Kind = "encoder", layer: int = 0, *, max_beta: float = 1.0, convolution: int = 4
     ) -> None:
         super().__init__(core, kind, layer, max_beta=max_beta, convolution=convolution)
-        self.time_step = Linear(core.width, core.heads, bias=False)
+        self.time_step = gate_projection(core.width, core.heads)
         self.decay = SelectiveDecay(core.heads)
         self.swish = Linear(core.width, core.heads * core.head_width, core.bias)
         self._one_token = TokenDecoder(self, core, "delta", self.widths)

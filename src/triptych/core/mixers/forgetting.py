@@ -12,8 +12,9 @@ from torch import Tensor
 
 from triptych.core.cache import State
 from triptych.core.config import CoreConfig, Kind
+from triptych.core.mixers.gates import forget_bias, gate_projection
 from triptych.core.multihead import MultiHeadAttention
-from triptych.core.parts import Linear, at_least_fp32
+from triptych.core.parts import at_least_fp32
 from triptych.core.visibility import Visibility
 
 
@@ -22,7 +23,7 @@ class ForgettingAttention(MultiHeadAttention):
 
     def __init__(self, core: CoreConfig, kind: Kind = "encoder", layer: int = 0) -> None:
         super().__init__(core, kind, layer)
-        self.forget = Linear(core.width, core.heads)
+        self.forget = gate_projection(core.width, core.heads, forget_bias(core.heads))
 
     def describe(self, x: Tensor, visibility: Visibility, state: State | None) -> Visibility:
         log_gates = visibility.without_padding(F.logsigmoid(at_least_fp32(self.forget(x))))

@@ -13,6 +13,7 @@ from triptych.core.cache import State, start_of
 from triptych.core.config import CoreConfig, Kind
 from triptych.core.kernels.decoding import TokenDecoder
 from triptych.core.kernels.pointwise import Pointwise
+from triptych.core.mixers.gates import forget_bias, gate_projection
 from triptych.core.mixers.recurrence import Recurrence
 from triptych.core.multihead import MultiHeadMixer
 from triptych.core.parts import Linear, RMSNorm, at_least_fp32
@@ -20,7 +21,7 @@ from triptych.core.visibility import Visibility
 
 _GATE_RANK = 16
 _TEMPERATURE = 16
-"""The log gates are divided by this, which keeps the gates near 1, so that the memory starts out long."""
+"""The log gates are divided by this, which keeps the gates near 1."""
 _log_gate = Pointwise(lambda logits: F.logsigmoid(logits) / _TEMPERATURE)
 
 
@@ -30,7 +31,8 @@ class GatedLinearAttention(MultiHeadMixer):
     def __init__(self, core: CoreConfig, kind: Kind = "encoder", layer: int = 0) -> None:
         super().__init__(core, kind, layer)
         inner = core.heads * core.head_width
-        self.forget = nn.Sequential(Linear(core.width, _GATE_RANK, bias=False), Linear(_GATE_RANK, inner))
+        bias = forget_bias(core.heads, _TEMPERATURE).repeat_interleave(core.head_width)
+        self.forget = nn.Sequential(gate_projection(core.width, _GATE_RANK), gate_projection(_GATE_RANK, inner, bias))
         self.norm = RMSNorm(core.head_width)
         self.swish = Linear(core.width, inner, core.bias)
         self._one_token = TokenDecoder(self, core, "gla", [inner] * 3)

@@ -17,7 +17,8 @@ from triptych.core.config import CoreConfig, Kind
 from triptych.core.convolution import ShortConvolution
 from triptych.core.kernels.decoding import TokenDecoder
 from triptych.core.mixer import Mixer, require_size
-from triptych.core.mixers.recurrence import Recurrence, SelectiveDecay
+from triptych.core.mixers.gates import SelectiveDecay, gate_projection
+from triptych.core.mixers.recurrence import Recurrence
 from triptych.core.parts import Linear, RMSNorm, at_least_fp32
 from triptych.core.positions import relative_positions
 from triptych.core.visibility import Visibility
@@ -55,8 +56,9 @@ class Mamba2(Mixer):
         self.widths = [inner, state_size, state_size]
         self.input = Linear(core.width, sum(self.widths), core.bias)
         self.convolution = ShortConvolution(sum(self.widths), convolution, kind, bias=True) if convolution else None
-        self.time_step = Linear(core.width, core.heads, bias=False)
-        self.decay = SelectiveDecay(core.heads)
+        self.time_step = gate_projection(core.width, core.heads)
+        # Δ also scales what a token writes, so a head that was slow through a small Δ would hold next to nothing.
+        self.decay = SelectiveDecay(core.heads, step=0.1)
         self.positions = relative_positions(core)
         self.step = RecurrenceWithSkip(core)
         self.swish = Linear(core.width, inner, core.bias)

@@ -216,18 +216,3 @@ class Recurrence(nn.Module):
     def skip_weights(self) -> Tensor | None:
         """Gives the share of a token's own value that each head adds to its output, as Mamba-2's D does."""
         return None
-
-
-class SelectiveDecay(nn.Module):
-    """In Mamba-2's gate, each head has a rate and each token a time step Δ, and the log decay is -rate · Δ."""
-
-    def __init__(self, heads: int) -> None:
-        super().__init__()
-        self.log_rate = nn.Parameter(torch.empty(heads).uniform_(1, 16).log())
-        steps = torch.empty(heads).uniform_(math.log(1e-3), math.log(1e-1)).exp()
-        self.step_bias = nn.Parameter(steps.expm1().log())
-
-    def forward(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        """Maps (batch, tokens, heads) logits to the log decay and Δ, each (batch, heads, tokens, 1)."""
-        step = F.softplus(at_least_fp32(logits) + self.step_bias)
-        return (-at_least_fp32(self.log_rate).exp() * step).mT[..., None], step.mT[..., None]
