@@ -1,4 +1,4 @@
-# Probe: whether the ones so far are odd in number. It trains on 16 bits, and is scored on up to 64.
+# Probe: whether the ones so far are odd in number. It trains on 12 bits, and is scored on up to 48.
 task: probes
 seed_everything: 0
 
@@ -14,17 +14,22 @@ model:
     dropout: 0.0
   optimizer:
     name: muon
-    lr: 3.0e-2
+    lr: 2.0e-2
     weight_decay: 0.01
-    schedule: wsd
-    warmup: 0.05
-    decay: 0.5
+    # The run's length is not known beforehand, so an average of the weights takes the place of a falling rate.
+    schedule: constant
+    warmup: 20
+    average_decay: 0.97
 
 data:
   path: probe:parity
-  length: 16
-  epoch_batches: 60
-  batch_size: 32
+  length: 12
+  epoch_batches: 100
+  batch_size: 64
+
+checkpoint:
+  solved_at: 0.99
+  plateau_steps: 400
 
 trainer:
-  max_epochs: 4
+  max_epochs: 30

@@ -14,18 +14,23 @@ model:
     dropout: 0.0
   optimizer:
     name: muon
-    lr: 3.0e-2
+    lr: 4.0e-2
     weight_decay: 0.01
-    schedule: wsd
-    warmup: 0.05
-    decay: 0.5
+    # The run's length is not known beforehand, so an average of the weights takes the place of a falling rate.
+    schedule: constant
+    warmup: 20
+    average_decay: 0.97
 
 data:
   path: probe:recall
   length: 16
   held_out: 128
-  epoch_batches: 140
+  epoch_batches: 100
   batch_size: 32
 
+checkpoint:
+  solved_at: 0.99
+  plateau_steps: 400
+
 trainer:
-  max_epochs: 4
+  max_epochs: 30

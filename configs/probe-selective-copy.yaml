@@ -16,15 +16,20 @@ model:
     name: muon
     lr: 4.0e-2
     weight_decay: 0.01
-    schedule: wsd
-    warmup: 0.05
-    decay: 0.5
+    # The run's length is not known beforehand, so an average of the weights takes the place of a falling rate.
+    schedule: constant
+    warmup: 20
+    average_decay: 0.97
 
 data:
   path: probe:selective-copy
   length: 16
-  epoch_batches: 125
+  epoch_batches: 100
   batch_size: 32
 
+checkpoint:
+  solved_at: 0.99
+  plateau_steps: 400
+
 trainer:
-  max_epochs: 4
+  max_epochs: 30

@@ -70,6 +70,7 @@ data.image_column file; data.validation_fraction 0.4 --data.max_held_out=9; wand
 checkpoint.patience 2 --trainer.limit_val_batches=0; checkpoint.every_minutes 1 --trainer.enable_checkpointing=false
 trainer.limit_val_batches 2 --trainer.overfit_batches=1; trainer.limit_predict_batches 2; trainer.model_registry mine
 trainer.gradient_clip_algorithm value --trainer.gradient_clip_val=0; trainer.enable_autolog_hparams false
+checkpoint.solved_at 0.9 --trainer.limit_val_batches=0; checkpoint.plateau_gain 0.1
 model.fsdp_reduce_once false; data.augmentation.alternate_flips true --data.augmentation.flip=false
 """)
 FOR_FILES = {"data.validation_fraction", "data.test_fraction", "data.max_held_out", "data.max_train"}

@@ -10,7 +10,7 @@ import triptych as api
 from tests.support.commands import refusal, results, triptych
 from tests.support.tasks import task_from
 from triptych._support.places import PRESETS
-from triptych.tasks.probes.problems import NO_ANSWER, PROBES
+from triptych.tasks.probes.problems import NO_ANSWER, PROBES, build_probe
 from triptych.tasks.probes.scorer import ProbeScorer
 
 
@@ -51,6 +51,24 @@ def test_every_answer_is_as_likely_as_any_other(path):
     probe, random = PROBES[path](12), np.random.default_rng(0)
     last = [probe.scored(probe.draw(random, 12))[-1] for _ in range(1000)]
     assert stats.chisquare(np.bincount(last, minlength=probe.symbols)).pvalue > 0.01
+
+
+def test_swaps_move_at_most_two_letters_and_leave_every_order_as_likely():
+    probe, random = build_probe("probe:permutation", 8, None, swaps=True), np.random.default_rng(0)
+    drawn = [probe.draw(random, 8) for _ in range(1000)]
+    assert set(probe.spell(np.concatenate(drawn)).split()) == {"abc", "bac", "acb", "cba"}
+    assert probe.spell(probe.answers(drawn[0])).split() == composed(probe.spell(drawn[0]).split())
+    assert stats.chisquare(np.bincount([probe.answers(tokens)[4] for tokens in drawn])).pvalue > 0.01
+
+
+def test_a_model_of_swaps_is_scored_on_swaps_and_chance_is_one_order_in_six(configs, tmp_path):
+    flags = "--data.path=probe:permutation", "--data.swaps=true", "--trainer.max_epochs=1"
+    triptych("train", "-c", configs["probes"], *flags, "--run_dir", tmp_path)
+    description = api.load(tmp_path).description
+    assert "bca" not in description.probe.spell(description.probe.draw(np.random.default_rng(0), 100))
+    assert api.evaluate(tmp_path)["metrics"]["test/loss"] == pytest.approx(results(tmp_path)["metrics"]["test/loss"])
+    chances = {metric.name: metric.chance for metric in ProbeScorer.metrics_for(description)}
+    assert chances == {"accuracy": 1 / 6, "accuracy_2x": 1 / 6, "accuracy_4x": 1 / 6, "loss": None}
 
 
 def test_state_is_scored_only_past_the_trained_length_in_longer_examples():
@@ -120,6 +138,7 @@ def test_a_probes_model_shows_its_attention_and_refuses_other_symbols(trained, t
         ("--data.length=17", "set --data.symbols 68"),
         ("--data.path=probe:permutation --data.symbols=5", "6, 24 or 120"),
         ("--data.path=probe:selective-copy", "above 8"),
+        ("--data.swaps=true", "is for probe:permutation"),
         ("--data.max_train=5", "data is generated"),
     ],
 )

@@ -31,12 +31,24 @@ class CheckpointConfig:
     """The validation metric that picks the best weights. Default: the task's first."""
     patience: int | None = None
     """Stop after this many validations without a new best."""
+    solved_at: float | None = None
+    """Stop once the monitored metric reaches this, such as an accuracy of 0.99."""
+    plateau_steps: int | None = None
+    """Stop once the validation loss has been flat for this many steps, and for the last third of the run."""
+    plateau_gain: float = 0.02
+    """The loss is flat if its lowest value has fallen by less than this."""
     every_minutes: float = 10
     """Save at least this often, besides after each epoch and validation."""
 
     def __post_init__(self) -> None:
-        require_range(self, "checkpoint.", "patience", low=1)
+        require_range(self, "checkpoint.", "patience", "plateau_steps", low=1)
+        require_range(self, "checkpoint.", "solved_at", low=-1e9, high=1e9)
+        require_range(self, "checkpoint.", "plateau_gain", low=1e-9)
         require_range(self, "checkpoint.", "every_minutes", low=0)
+
+    @property
+    def trains_until_done(self) -> bool:
+        return self.solved_at is not None or self.plateau_steps is not None
 
 
 class Checkpoints(Callback):

@@ -29,6 +29,7 @@ from triptych.runs.callbacks import AttentionPanels, HeadScores, Progress
 from triptych.runs.checkpoints import Checkpoints
 from triptych.runs.config import Config
 from triptych.runs.continuation import BUDGET, Start, begin_in
+from triptych.runs.ending import CAP, PLATEAU, Ending
 from triptych.runs.loggers import MetricsCsv, open_wandb
 from triptych.runs.monitor import Monitor, measure_work
 from triptych.runs.shared_start import shared_start
@@ -73,6 +74,10 @@ class Run:
         checks.check_plugins(self.module)
         checks.check_trainer(self.trainer, self.module, self.data)
         self.monitored = self._monitored_metric()
+        require(
+            not self.config.checkpoint.plateau_steps or any(own.name == LOSS.name for own in self.module.metrics),
+            "checkpoint.plateau_steps follows validation/loss, which this task lacks: use checkpoint.patience.",
+        )
         if self.config.panels.head_scores:
             own = getattr(self.config.spec.predictor_type, "repeated_tokens", None)
             require(own not in (None, Predictor.repeated_tokens), "panels.head_scores is for language models.")
@@ -130,6 +135,7 @@ class Run:
             budget=budget_seconds(settings["max_time"]),
             enabled=settings["enable_checkpointing"] is not False,
         )
+        ending = Ending(self.config.checkpoint, self.monitored)
         work = measure_work(trainer, module, self.data)
         monitor = Monitor(settings["log_every_n_steps"] or 1, self.data.unit, work)
         shows = trainer.is_global_zero and settings["enable_progress_bar"] is not False
@@ -156,8 +162,8 @@ class Run:
         exit_code, is_preempted = 1, False
         try:
             resumed = folder.last_checkpoint if start.step else None
-            fit(module, self.data, trainer, [panels, *heads, monitor, *progress, checkpoints], resumed)
-            training = self._training_facts(monitor, checkpoints) | {"panel_seconds": round(panels.seconds, 2)}
+            fit(module, self.data, trainer, [panels, *heads, monitor, *progress, ending, checkpoints], resumed)
+            training = self._training_facts(monitor, checkpoints, ending) | {"panel_seconds": round(panels.seconds, 2)}
             trainer.strategy.barrier()
             # The saved model is what is tested: the best checkpoint's weights, as a user will load them.
             last = module.evaluated_network() if has_code else None
@@ -178,13 +184,16 @@ class Run:
             if wandb:
                 wandb.finish(exit_code, is_preempted=is_preempted)
 
-    def _training_facts(self, monitor: Monitor, checkpoints: Checkpoints) -> dict[str, Any]:
+    def _training_facts(self, monitor: Monitor, checkpoints: Checkpoints, ending: Ending) -> dict[str, Any]:
         assert checkpoints.best is not None
+        stop = ending.reached or (PLATEAU if checkpoints.has_stopped_early else None)
+        has_ending = self.config.checkpoint.trains_until_done and checkpoints.best["metrics"]
         return {
             "steps": self.trainer.global_step,
             "epochs": round(checkpoints.epochs, 3),
             "best_step": checkpoints.best["step"],
-            "stopped_early": checkpoints.has_stopped_early,
+            "stopped_early": bool(stop),
+            **({"ending": stop or CAP} if has_ending else {}),
             "ran_out_of_time": checkpoints.is_out_of_time,
             "seconds": round(checkpoints.seconds, 1),
             **{name: round(value, 4) for name, value in monitor.throughput(self.module).items()},

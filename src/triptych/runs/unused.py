@@ -18,7 +18,7 @@ from triptych.training.unused_rules import Facts, Rule, needs, replaced, turned_
 logger = logging.getLogger(__name__)
 
 _WHEN_TO_VALIDATE = "val_check_interval|check_val_every_n_epoch|num_sanity_val_steps"
-_VALIDATING = rf"checkpoint\.(monitor|patience)|trainer\.({_WHEN_TO_VALIDATE})"
+_VALIDATING = rf"checkpoint\.(monitor|patience|solved_at|plateau_\w+)|trainer\.({_WHEN_TO_VALIDATE})"
 _PRETRAINED_RATES = r"model\.optimizer\.(pretrained_lr|layer_decay)"
 _TRACKING = r"wandb\.(project|entity|name|group|tags|log_model)"
 _WEIGHT_DECAY = ", and weight decay is model.optimizer.weight_decay"
@@ -52,6 +52,7 @@ RULES = [
     Rule(r"model\.optimizer\.muon_lr", _is_all_pretrained, "pretrained weights follow model.optimizer.pretrained_lr"),
     needs(r"model\.optimizer\.decay", "model.optimizer.schedule", "wsd", hint=_WEIGHT_DECAY),
     needs(r"model\.(optimizer\.pretrained_lr|probe_first|output_bias)|data\.allow_seen", "model.pretrained"),
+    needs(r"checkpoint\.plateau_gain", "checkpoint.plateau_steps"),
     needs(r"model\.lora\.(alpha|dropout|targets)", "model.lora.rank"),
     *(needs(rf"model\.{part}\.(args|layers|kinds|allow_leak)\b.*", f"model.{part}.source") for part in _PARTS),
     needs(r"model\.core\.(rotary_base|yarn_\w+)", "model.core.positions", "rotary"),

@@ -26,6 +26,8 @@ class ProbeOptions(DataOptions):
     """The longest training example: in pairs for recall, and otherwise in tokens."""
     symbols: int | None = option(None, "preparation")
     """How many different answers there are. Default: 64 for recall, 16 for copying, 2 for parity, 6 permutations."""
+    swaps: bool = option(False, "preparation")
+    """Let each move of probe:permutation swap at most two letters. Otherwise it may be any rearrangement."""
     held_out: int = option(256, "kept")
     """Examples of each trained length, in validation and again in the test. At twice the length, half as many."""
     batch_size: int = option(32, "batches")

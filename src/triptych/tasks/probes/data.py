@@ -18,11 +18,11 @@ from triptych.data.module import DataModule
 from triptych.data.plan import BatchPlan, Shard
 from triptych.data.reader import Example, Reader
 from triptych.data.sources import Source
-from triptych.errors import listing, require
+from triptych.errors import require
 from triptych.tasks.probes import problems
 from triptych.tasks.probes.config import MOST_EXAMPLES_IN_EPOCH, ProbeOptions
 from triptych.tasks.probes.predictor import ProbeDescription
-from triptych.tasks.probes.problems import NO_ANSWER, PROBES, Probe
+from triptych.tasks.probes.problems import NO_ANSWER, Probe, build_probe
 
 
 class ProbeReader(Reader[ProbeOptions]):
@@ -30,9 +30,8 @@ class ProbeReader(Reader[ProbeOptions]):
 
     @cached_property
     def probe(self) -> Probe:
-        path = self.options.path
-        require(path in PROBES, f"data.path must be one of {listing(PROBES)}, not {path!r}.")
-        return PROBES[path](self.options.length, self.options.symbols)
+        options = self.options
+        return build_probe(options.path, options.length, options.symbols, swaps=options.swaps)
 
     @cached_property
     def source(self) -> Source:
@@ -81,7 +80,8 @@ class ProbeData(DataModule[ProbeOptions, ProbeDescription]):
         if description is None:
             return ProbeReader(self.options)
         require(self.options.path == description.path, f"This model is scored only on {description.path}.")
-        return ProbeReader(replace(self.options, length=description.length, symbols=description.symbols))
+        trained = replace(self.options, length=description.length, symbols=description.symbols, swaps=description.swaps)
+        return ProbeReader(trained)
 
     def describe(
         self, folder: Path, reader: ProbeReader, corpus: Corpus, facts: CorpusFacts
@@ -89,7 +89,7 @@ class ProbeData(DataModule[ProbeOptions, ProbeDescription]):
         probe = reader.probe
         longest = len(probe.draw(np.random.default_rng(0), max(probe.accuracies)))
         sizes: dict[str, Any] = {"length": probe.length, "symbols": probe.symbols, "max_length": longest}
-        description = ProbeDescription(path=self.options.path, **sizes)
+        description = ProbeDescription(path=self.options.path, swaps=self.options.swaps, **sizes)
         if self.inherited:
             origin = self.inherited.description
             require(

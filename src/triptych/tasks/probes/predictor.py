@@ -19,7 +19,7 @@ from triptych.nn.config import TextModelConfig
 from triptych.nn.embedding import TextEmbedding
 from triptych.nn.token_loss import Head
 from triptych.nn.tokens import pad
-from triptych.tasks.probes.problems import NO_ANSWER, PROBES, Probe
+from triptych.tasks.probes.problems import NO_ANSWER, Probe, build_probe
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,12 +27,13 @@ class ProbeDescription(Description):
     path: str
     length: int
     symbols: int
+    swaps: bool = False
     max_length: int
     """The longest held-out example has this many tokens."""
 
     @cached_property
     def probe(self) -> Probe:
-        return PROBES[self.path](self.length, self.symbols)
+        return build_probe(self.path, self.length, self.symbols, swaps=self.swaps)
 
 
 class ProbeModel(nn.Module):

@@ -203,9 +203,28 @@ class Permutation(StateTracking):
         return [[self._ids[rearranged(state, move)] for move in self.vocabulary] for state in self.vocabulary]
 
 
+class Swaps(Permutation):
+    """Each move swaps the letters at two random places, which may be the same. One reflection does that to a state."""
+
+    @cached_property
+    def _moves(self) -> np.ndarray:
+        letters = self._LETTERS[self.symbols]
+        orders = (letters.translate(str.maketrans(a + b, b + a)) for a, b in itertools.product(letters, repeat=2))
+        return self.read(" ".join(orders))
+
+    def draw(self, random: np.random.Generator, length: int) -> np.ndarray:
+        return self._moves[random.integers(len(self._moves), size=length)]
+
+
 PROBES: dict[str, type[Probe]] = {
     "probe:recall": Recall,
     "probe:selective-copy": SelectiveCopy,
     "probe:parity": Parity,
     "probe:permutation": Permutation,
 }
+
+
+def build_probe(path: str, length: int, symbols: int | None, *, swaps: bool) -> Probe:
+    require(path in PROBES, f"data.path must be one of {listing(PROBES)}, not {path!r}.")
+    require(not swaps or PROBES[path] is Permutation, "data.swaps is for probe:permutation: set --data.swaps false.")
+    return (Swaps if swaps else PROBES[path])(length, symbols)

@@ -29,7 +29,8 @@ class ProbeScorer(Scorer[ProbePredictor, ProbeRecord]):
     @classmethod
     def metrics_for(cls, description: ProbeDescription) -> Sequence[Metric]:
         names, unit = description.probe.accuracies, description.probe.unit
-        return [*(Metric(names[n], higher_is_better=True, length=(n, unit)) for n in names), LOSS]
+        chance = 1 / description.symbols
+        return [*(Metric(names[n], higher_is_better=True, chance=chance, length=(n, unit)) for n in names), LOSS]
 
     def records(self, examples: list[Example]) -> list[ProbeRecord]:
         probe = self.predictor.description.probe
