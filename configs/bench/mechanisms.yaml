@@ -6,6 +6,8 @@ gla: {name: GLA, model.core.mixer: gla}
 mamba2: {name: Mamba-2, model.core.mixer: mamba2}
 delta: {name: DeltaNet, model.core.mixer: delta}
 gated_delta: {name: Gated DeltaNet, model.core.mixer: gated_delta}
+kda: {name: Kimi Delta Attention, model.core.mixer: kda}
+delta_product: {name: DeltaProduct, model.core.mixer: delta_product}
 latent: {name: Latent attention, model.core.mixer: latent}
 differential: {name: Differential attention, model.core.mixer: differential}
 forgetting: {name: Forgetting attention, model.core.mixer: forgetting}

@@ -13,6 +13,8 @@ GATES = {
     "mamba2": ["time_step"],
     "delta": ["beta"],
     "gated_delta": ["time_step", "beta"],
+    "kda": ["time_step.0", "time_step.1", "beta"],
+    "delta_product": ["beta"],
     "forgetting": ["forget"],
 }
 
@@ -22,7 +24,7 @@ def first_mixer(name, **settings):
 
 
 def half_lives(mixer, x):
-    """Reads each head's half-life in tokens from what the mixer hands its step."""
+    """Reads the (heads, channels) half-lives in tokens from what the mixer hands its step."""
     calls = []
     mixer.step.register_forward_pre_hook(lambda _, inputs: calls.append(inputs))
     with torch.no_grad():
@@ -30,14 +32,20 @@ def half_lives(mixer, x):
     ((_, _, _, visibility, *gates),) = calls
     places = torch.arange(x.shape[1])
     log_decay = gates[0] if gates else visibility.score_bias(places, places).diagonal(-1, 2, 3)[..., None]
-    return math.log(0.5) / log_decay.mean((0, 2, 3))
+    return math.log(0.5) / log_decay.mean((0, 2))
 
 
 @pytest.mark.parametrize("heads", [1, 2, 8])
-@pytest.mark.parametrize("name", sorted(GATES.keys() - {"delta"}))
+@pytest.mark.parametrize("name", ["gla", "mamba2", "gated_delta", "forgetting"])
 def test_the_first_head_starts_slow_and_the_others_ever_faster(name, heads):
     found = half_lives(first_mixer(name, width=32, heads=heads), torch.randn(4, 64, 32))
-    assert_close(found, 693 / 1600 ** (torch.arange(heads) / heads), rtol=0.1, atol=0)
+    wanted = 693 / 1600 ** (torch.arange(heads) / heads)
+    assert_close(found, wanted[:, None].expand_as(found), rtol=0.1, atol=0)
+
+
+def test_kda_starts_with_slow_and_fast_channels_in_every_head():
+    found = half_lives(first_mixer("kda", width=32, heads=2), torch.randn(4, 64, 32))
+    assert_close(found, torch.tensor([[693], [693 / 4]]) / 100 ** (torch.arange(16) / 16), rtol=0.1, atol=0)
 
 
 @pytest.mark.parametrize("name", GATES)

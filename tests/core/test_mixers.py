@@ -15,6 +15,7 @@ from tests.support.commands import ROOT
 from tests.support.tiny import scrambled
 from triptych import InputError
 from triptych.core import CoreConfig, KeyValueCache, ShortConvolution, Stack, State, Visibility, capture_attention
+from triptych.core.config import CustomAttention
 from triptych.core.mixers import MIXERS, build_mixer
 from triptych.core.mixers.recurrence import chunked, stepwise
 from triptych.testing import check_attention
@@ -22,7 +23,7 @@ from triptych.testing import check_attention
 SMALL = CoreConfig(width=16, heads=2, layers=2, feedforward=12, dropout=0)
 CAUSAL = Visibility(causal=True)
 RETENTION = f"{ROOT / 'examples' / 'retention.py'}:Retention"
-RECURRENT = ["linear", "gla", "mamba2", "delta", "gated_delta"]
+RECURRENT = ["linear", "gla", "mamba2", "delta", "gated_delta", "kda", "delta_product"]
 
 
 def by_head(x, heads=2):
@@ -108,7 +109,7 @@ def mamba2(mixer, x, causal):
 
 def delta(mixer, x, causal):
     def head(query, key, value, beta, kept):
-        query, key = (part / (part.square().sum(-1, keepdim=True) + 1e-6).sqrt() for part in (query, key))
+        query, key = unit(query), unit(key)
 
         def update(memory, t):
             reflection = torch.eye(8) - beta[t] * torch.outer(key[t], key[t])
@@ -121,6 +122,43 @@ def delta(mixer, x, causal):
     kept = decays(mixer, x)[0] if is_gated else torch.ones_like(betas)
     output = joined(map(head, *map(by_head, parts.chunk(3, dim=-1)), betas, kept))
     return mixer.output(output * F.silu(mixer.swish(x)) if is_gated else output)
+
+
+def unit(x):
+    return x / (x.square().sum(-1, keepdim=True) + 1e-6).sqrt()
+
+
+def corrected(memory, key, value, beta):
+    written = beta * torch.outer(key, value)
+    return written if memory is None else (torch.eye(8) - beta * torch.outer(key, key)) @ memory + written
+
+
+def kda(mixer, x, causal):
+    def head(query, key, value, beta, steps, rate):
+        kept = (-rate * steps).clamp(min=-4).exp()
+
+        def update(memory, t):
+            return corrected(None if memory is None else kept[t].diag() @ memory, unit(key[t]), value[t], beta[t])
+
+        return mixer.norm(scanned(unit(query) / 8**0.5, update, causal))
+
+    parts = F.silu(convolved(mixer.convolution, joined([mixer.query(x), mixer.key(x), mixer.value(x)]), causal))
+    steps, betas = by_head(F.softplus(mixer.time_step(x) + mixer.decay.step_bias)), mixer.beta(x).sigmoid().T
+    heads = map(head, *map(by_head, parts.chunk(3, dim=-1)), betas, steps, mixer.decay.log_rate.exp())
+    return mixer.output(joined(heads) * mixer.output_gate(x).sigmoid())
+
+
+def delta_product(mixer, x, causal):
+    def head(betas, query, first_key, first_value, second_key, second_value):
+        def update(memory, t):
+            memory = corrected(memory, unit(first_key[t]), first_value[t], betas[t, 0])
+            return corrected(memory, unit(second_key[t]), second_value[t], betas[t, 1])
+
+        return mixer.norm(scanned(unit(query) / 8**0.5, update, causal))
+
+    projected = joined(layer(x) for layer in (mixer.query, mixer.key, mixer.value, *mixer.later_steps))
+    parts = F.silu(convolved(mixer.convolution, projected, causal)).chunk(5, dim=-1)
+    return mixer.output(joined(map(head, by_head(2 * mixer.beta(x).sigmoid()), *map(by_head, parts))))
 
 
 def latent(mixer, x, causal):
@@ -160,7 +198,7 @@ def sigmoid(mixer, x, causal):
 
 
 FORMULAS = {f.__name__: f for f in (none, linear, gla, mamba2, delta, latent, differential, forgetting, sigmoid)}
-FORMULAS["gated_delta"] = delta
+FORMULAS |= {"gated_delta": delta, "kda": kda, "delta_product": delta_product}
 
 
 def outputs_and_gradients(module, function, x):
@@ -290,6 +328,25 @@ def test_every_mixer_has_weights_to_look_at_and_only_the_control_mixes_nothing(n
     assert weights.tril(-1).any() == (name != "none")
 
 
+def test_a_tokens_weight_in_delta_product_is_the_sum_over_its_values():
+    mixer = scrambled(build_mixer(replace(SMALL, mixer="delta_product"), "decoder", 0), 0.2)
+    query, key, value = torch.randn(1, 2, 5, 8), torch.randn(1, 2, 5, 16) / 3, torch.randn(1, 2, 5, 8)
+    with capture_attention(mixer) as captured:
+        output = mixer.step(query, key, value.repeat(1, 1, 1, 2), CAUSAL, torch.rand(1, 2, 5, 2), None)
+    assert_close(captured[""][0] @ value, output, atol=1e-4, rtol=1e-4)
+
+
+def test_softmax_in_disguise_starts_as_softmax_and_differs_only_by_rounding():
+    disguise = CustomAttention(source=f"{ROOT / 'examples' / 'softmax_in_disguise.py'}:SoftmaxInDisguise")
+    x, outputs = torch.randn(2, 20, 16), []
+    for core in (SMALL, replace(SMALL, attention=disguise)):
+        torch.manual_seed(0)
+        outputs.append(Stack(replace(core, attention_dropout=0.1), decoder=True)(x, CAUSAL))
+    assert_close(*outputs)
+    assert not torch.equal(*outputs)
+    check_attention(disguise.source, core=replace(SMALL, window=3, positions="alibi"), length=12)
+
+
 def test_a_pattern_repeats_over_the_layers():
     stack = Stack(replace(SMALL, layers=4, mixer=["gla", "none", "softmax"]), cross=True)
     kinds = [type(block.self_attention.sublayer) for block in stack.blocks]
@@ -308,6 +365,7 @@ def test_a_pattern_repeats_over_the_layers():
         ({"mixer": "gla", "mixer_args": {"max_beta": 2}}, "max_beta is no argument of 'gla'"),
         ({"mixer_args": {"max_beta": 2}}, "max_beta is no argument of 'softmax'"),
         ({"mixer": "delta", "mixer_args": {"max_beta": 3}}, "at most 2"),
+        ({"mixer": "delta_product", "mixer_args": {"householder_steps": 0}}, "householder_steps must be a whole"),
         ({"mixer": "differential", "heads": 1, "attention_width": 5}, "heads even"),
         ({"mixer": ["gla"] * 3}, "3 entries for 2 layers"),
         ({"score_cap": 5, "backend": "fused"}, "no kernel"),

@@ -1,15 +1,17 @@
-"""Mixers and their options against transformers' layers. Those run on our weights, so both give gradients of them."""
+"""Mixers and their options against transformers' layers and flash-linear-attention's naive forms, on our weights."""
 
 from dataclasses import replace
 
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers
 from torch.testing import assert_close
 from transformers.models.mamba2.modeling_mamba2 import Mamba2Mixer
 from transformers.models.qwen3_next.modeling_qwen3_next import Qwen3NextGatedDeltaNet
 
-from tests.core.test_mixers import CAUSAL, outputs_and_gradients
+from tests.core.test_mixers import CAUSAL, outputs_and_gradients, unit
+from tests.support.no_gpu import import_library
 from tests.support.tiny import scrambled
 from triptych.core import CoreConfig
 from triptych.core.mixers import build_mixer
@@ -29,9 +31,7 @@ def assert_same(mixer, layer, weights, **context):
         return output[0] if isinstance(output, tuple) else output
 
     assert weights.keys() == dict(layer.named_parameters()).keys()
-    x = torch.randn(2, TOKENS, 32)
-    found, wanted = (outputs_and_gradients(mixer, function, x) for function in (lambda x: mixer(x, CAUSAL), theirs))
-    assert_close(found, wanted, atol=1e-4, rtol=0)
+    assert_same_function(mixer, theirs)
 
 
 def assert_same_attention(mixer, config, weights):
@@ -83,6 +83,50 @@ def test_gated_delta_is_qwen3_nexts():
         "out_proj.weight": mixer.output.weight,
     }
     assert_same(mixer, Qwen3NextGatedDeltaNet(transformers.Qwen3NextConfig(**SHAPE, **shape), 0), weights)
+
+
+def assert_same_function(mixer, theirs):
+    x = torch.randn(2, TOKENS, 32)
+    found, wanted = (outputs_and_gradients(mixer, function, x) for function in (lambda x: mixer(x, CAUSAL), theirs))
+    assert_close(found, wanted, atol=1e-4, rtol=0)
+
+
+def convolved_heads(mixer, layers, x):
+    """Gives each layer's (batch, tokens, heads, width) output, after torch's own convolution and SiLU."""
+    joined, weight = torch.cat([layer(x) for layer in layers], dim=-1), mixer.convolution.weight[:, None]
+    convolved = F.conv1d(F.pad(joined.mT, (3, 0)), weight, groups=len(weight)).mT
+    return F.silu(convolved).unflatten(-1, (len(layers), 4, 8)).unbind(2)
+
+
+def test_kda_is_flash_linear_attentions():
+    import_library()
+    from fla.ops.kda.gate import naive_kda_gate
+    from fla.ops.kda.naive import naive_recurrent_kda
+
+    def theirs(x):
+        query, key, value = convolved_heads(mixer, [mixer.query, mixer.key, mixer.value], x)
+        gate = naive_kda_gate(mixer.time_step(x).unflatten(-1, (4, 8)), mixer.decay.log_rate, mixer.decay.step_bias)
+        heads, _ = naive_recurrent_kda(unit(query), unit(key), value, gate, mixer.beta(x).sigmoid())
+        return mixer.output(mixer.norm(heads).flatten(2) * mixer.output_gate(x).sigmoid())
+
+    mixer = ours(mixer="kda")
+    assert_same_function(mixer, theirs)
+
+
+@pytest.mark.parametrize("steps", [1, 2, 3])
+def test_delta_product_is_flash_linear_attentions(steps):
+    import_library()
+    from fla.ops.gated_delta_product.naive import naive_recurrent_gated_delta_product as naive
+
+    def theirs(x):
+        query, *written = convolved_heads(mixer, [mixer.query, mixer.key, mixer.value, *mixer.later_steps], x)
+        key, value = (torch.stack(written[first::2], dim=2).flatten(1, 2) for first in (0, 1))
+        beta = 2 * mixer.beta(x).sigmoid().unflatten(-1, (4, steps)).mT.flatten(1, 2)
+        heads, _ = naive(unit(query), unit(key), value, None, beta, 8**-0.5, num_householder=steps)
+        return mixer.output(mixer.norm(heads).flatten(2))
+
+    mixer = ours(mixer="delta_product", mixer_args={"householder_steps": steps})
+    assert_same_function(mixer, theirs)
 
 
 def test_latent_is_deepseek_v3s():

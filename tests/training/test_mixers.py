@@ -37,7 +37,7 @@ ALL_AT_ONCE = (
     *(f"--model.core.mixer=[{','.join(MIXERS)}]", f"--model.core.layers={len(MIXERS)}"),
     *(f"--model.core.{option}" for option in OPTIONS),
 )
-SIGNED = {"gla", "mamba2", "delta", "gated_delta", "differential"}
+SIGNED = {"gla", "mamba2", "delta", "gated_delta", "kda", "delta_product", "differential"}
 QUICK = {("mamba2", "images"), ("latent", "language_model")}
 
 

@@ -38,9 +38,22 @@ class AttentionCall:
     def size(self) -> int:
         return self.query.shape[:-1].numel() * self.key.shape[-2]
 
-    @torch.no_grad()
+    @property
+    def values(self) -> Tensor:
+        """Gives each value a row. Values n times as wide as the output are n for each token, as in DeltaProduct."""
+        return self.value.unflatten(-1, (-1, self.output.shape[-1])).flatten(-3, -2)
+
+    def by_token(self, x: Tensor) -> Tensor:
+        """Sums the last axis, which has an entry for each of `values`, over each token's."""
+        tokens = self.value.shape[-2]
+        return x if x.shape[-1] == tokens else x.unflatten(-1, (tokens, -1)).sum(-1)
+
     def weights(self) -> Tensor:
         """Computes the (batch, heads, queries, keys) attention weights."""
+        return self.by_token(self.weights_of_values())
+
+    @torch.no_grad()
+    def weights_of_values(self) -> Tensor:
         is_decoding = any(isinstance(gate, State) for gate in self.gates)
         require(not is_decoding, "A recurrent mixer keeps no keys while it decodes: watch a whole pass instead.")
         inputs: tuple[Any, ...] = self.query, self.key, self.value, self.visibility, *self.gates
@@ -55,17 +68,17 @@ class AttentionCall:
 
     def _recovered_weights(self) -> Tensor:
         """Recovers the weights of a step that returns none: with one-hot values, its output is its weights."""
-        keys, width = self.value.shape[-2:]
-        parts = []
-        identity = torch.eye(keys, keys + -keys % width, dtype=self.value.dtype, device=self.value.device)
+        name = type(self.step).__name__
+        refusal = f"{name}'s output is no weighted sum of its values: have it return its weights too."
+        require(self.value.shape[-1] % self.output.shape[-1] == 0, refusal)
+        values, parts = self.values, []
+        count, width = values.shape[-2:]
+        identity = torch.eye(count, count + -count % width, dtype=values.dtype, device=values.device)
         for units in identity.split(width, dim=1):
-            result = self.step.forward(self.query, self.key, units.expand_as(self.value), self.visibility, *self.gates)
-            parts.append(step_output(result))
-        weights = torch.cat(parts, dim=-1)[..., :keys]
-        require(
-            torch.allclose(weights @ self.value, self.output, rtol=1e-2, atol=1e-2 * float(self.output.abs().max())),
-            f"{type(self.step).__name__}'s output is no weighted sum of its values: have it return its weights too.",
-        )
+            one_hot = units.reshape(self.value.shape[-2:]).expand_as(self.value)
+            parts.append(step_output(self.step.forward(self.query, self.key, one_hot, self.visibility, *self.gates)))
+        weights, tolerance = torch.cat(parts, dim=-1)[..., :count], 1e-2 * float(self.output.abs().max())
+        require(torch.allclose(weights @ values, self.output, rtol=1e-2, atol=tolerance), refusal)
         return weights
 
 

@@ -47,8 +47,8 @@ class CoreConfig(Section):
     layers: int = 4
     """Blocks in a stack."""
     mixer: str | list[str] = "softmax"
-    """What self-attention is: softmax, none, linear, gla, mamba2, delta, gated_delta, latent, differential, forgetting,
-    sigmoid, or FILE.py:Class. A list repeats over the layers."""
+    """What self-attention is: softmax, none, linear, gla, mamba2, delta, gated_delta, kda, delta_product, latent,
+    differential, forgetting, sigmoid, or FILE.py:Class. A list repeats over the layers."""
     mixer_args: dict[str, Any] = field(default_factory=dict)
     """Keyword arguments, each for the mixers that take it."""
     mixer_sha256: list[str | None] | None = None

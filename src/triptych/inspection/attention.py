@@ -97,7 +97,8 @@ def inspect_attention(
     weights: dict[str, list[Tensor]] = {kind: [] for kind in subject.axes}
     entropies, means, weighted, readout = {}, list[Tensor](), [], subject.readout
     for call, gradient in zip(calls, gradients, strict=True):
-        signed = call.weights()[0]
+        of_values = call.weights_of_values()[0]
+        signed = call.by_token(of_values)
         layer = signed if _are_shares(signed) else shares(signed)
         if call.name.startswith("pool."):  # Attention pooling reads the patches by weights of its own.
             readout = torch.cat([torch.zeros(len(means[0]) - layer.shape[-1]), layer.mean(0)[0].cpu()])
@@ -108,7 +109,7 @@ def inspect_attention(
         if readout is not None:
             means.append(layer.mean(0).cpu())
         if gradient is not None:
-            weighted.append(gradient_weighted(signed, gradient[0], call.value[0]).cpu())
+            weighted.append(call.by_token(gradient_weighted(of_values, gradient[0], call.values[0])).cpu())
     attributions = {}
     if readout is not None:
         attributions = {"attention": readout @ means[-1], "rollout": rollout(means, readout)}

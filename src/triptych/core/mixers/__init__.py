@@ -10,9 +10,11 @@ from triptych._support.plugins import Plugin, instantiate
 from triptych.core.config import CoreConfig, CustomAttention, Kind
 from triptych.core.mixer import Mixer
 from triptych.core.mixers.delta import DeltaNet, GatedDeltaNet
+from triptych.core.mixers.delta_product import DeltaProduct
 from triptych.core.mixers.differential import DifferentialAttention
 from triptych.core.mixers.forgetting import ForgettingAttention
 from triptych.core.mixers.gla import GatedLinearAttention
+from triptych.core.mixers.kda import KimiDeltaAttention
 from triptych.core.mixers.latent import LatentAttention
 from triptych.core.mixers.linear import LinearAttention
 from triptych.core.mixers.mamba2 import Mamba2
@@ -29,6 +31,8 @@ MIXERS: dict[str, type[Mixer]] = {
     "mamba2": Mamba2,
     "delta": DeltaNet,
     "gated_delta": GatedDeltaNet,
+    "kda": KimiDeltaAttention,
+    "delta_product": DeltaProduct,
     "latent": LatentAttention,
     "differential": DifferentialAttention,
     "forgetting": ForgettingAttention,

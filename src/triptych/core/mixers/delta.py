@@ -53,15 +53,26 @@ class DeltaNet(MultiHeadMixer):
         state: State | None,
         gate: Tensor | None = None,
     ) -> Tensor:
-        parts = [self.query(x), self.key(x), self.value(x)]
-        parts = self.convolution(parts, visibility, state, silu=True) if self.convolution else list(map(F.silu, parts))
-        query, key, value = map(self.split, parts)
-        query = _with_length(self.positions.rotate(query, visibility, start_of(state)), self.head_width**-0.5)
-        key = _with_length(self.positions.rotate(key, visibility, start_of(state)), 1.0)
+        query, key, value = self.projected_heads([self.query, self.key, self.value], x, visibility, state)
+        query = self.rotated_to_length(query, self.head_width**-0.5, visibility, state)
+        key = self.rotated_to_length(key, 1.0, visibility, state)
         beta = self.max_beta * at_least_fp32(self.beta(x)).sigmoid().mT[..., None]
         return self.norm(
             self.step(query, self.repeat(key), self.repeat(value), visibility, log_decay, beta, state), gate
         )
+
+    def projected_heads(
+        self, layers: list[nn.Module], x: Tensor, visibility: Visibility, state: State | None
+    ) -> list[Tensor]:
+        """Applies each layer, then the convolution and SiLU, and splits the results into heads."""
+        parts = [layer(x) for layer in layers]
+        parts = self.convolution(parts, visibility, state, silu=True) if self.convolution else list(map(F.silu, parts))
+        return list(map(self.split, parts))
+
+    def rotated_to_length(self, x: Tensor, length: float, visibility: Visibility, state: State | None) -> Tensor:
+        """Rotates queries or keys, and gives them `length` in fp32, since a key above length 1 makes S grow."""
+        x, width = self.positions.rotate(x, visibility, start_of(state)), x.shape[-1]
+        return normalise(at_least_fp32(x), None, None, None, Form(1e-6 / width, scale=length * width**-0.5))
 
 
 class GatedDeltaNet(DeltaNet):
@@ -84,9 +95,3 @@ class GatedDeltaNet(DeltaNet):
             )
         log_decay, _ = self.decay(self.time_step(x))
         return self.merge(self.recall(x, visibility, log_decay, state, self.split(self.swish(x))), x)
-
-
-def _with_length(x: Tensor, length: float) -> Tensor:
-    """Normalises in fp32, since a key that rounds to a length above 1 makes the memory grow."""
-    width = x.shape[-1]
-    return normalise(at_least_fp32(x), None, None, None, Form(1e-6 / width, scale=length * width**-0.5))

@@ -39,16 +39,21 @@ def forget_bias(heads: int, temperature: float = 1.0) -> Tensor:
 class SelectiveDecay(nn.Module):
     """In Mamba-2's gate, each head has a rate and each token a time step Δ, and the log decay is -rate · Δ."""
 
-    def __init__(self, heads: int, step: float | None = None) -> None:
-        """With `step`, every head starts with that Δ, and the rates alone spread the decays."""
+    def __init__(self, heads: int, step: float | None = None, channels: int = 1) -> None:
+        """With `step`, every head starts with that Δ, and the rates alone spread the decays.
+
+        With several `channels`, each has a Δ of its own, and those are spread within every head.
+        """
         super().__init__()
         rates, steps = _rates_and_steps(heads)
         if step is not None:
             rates, steps = rates * steps / step, torch.full_like(steps, step)
+        if channels > 1:
+            steps = _rates_and_steps(channels)[1].repeat(heads)
         self.log_rate = nn.Parameter(rates.log())
         self.step_bias = nn.Parameter(steps.expm1().log())
 
     def forward(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        """Maps (batch, tokens, heads) logits to the log decay and Δ, each (batch, heads, tokens, 1)."""
-        step = F.softplus(at_least_fp32(logits) + self.step_bias)
-        return (-at_least_fp32(self.log_rate).exp() * step).mT[..., None], step.mT[..., None]
+        """Maps (batch, tokens, heads · channels) logits to the log decay and Δ, as (batch, heads, tokens, channels)."""
+        step = F.softplus(at_least_fp32(logits) + self.step_bias).unflatten(-1, (len(self.log_rate), -1))
+        return (-at_least_fp32(self.log_rate).exp()[:, None] * step).transpose(1, 2), step.transpose(1, 2)
