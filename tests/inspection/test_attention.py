@@ -110,6 +110,17 @@ def test_byte_level_tokens_read_as_text(keep_layout):
         assert labels.words()[0].texts == ["für", "日", "本", "$", "5", "😀"]
 
 
+@pytest.mark.parametrize("name", ["bytes", "gpt2", "bert"])
+def test_an_apostrophe_or_a_decimal_point_does_not_end_a_word(published, name):
+    text = "wouldn't 'rain' isn\u2019t 3.5 1,000, end.Then"
+    if name == "bytes":
+        labels = Labels.from_spans(text, Tokenizer.train(["a b"], 260).encode_with_spans(text)[1])
+    else:
+        labels = triptych.load(published(name)).subject(text).axes["decoder" if name == "gpt2" else "encoder"][0]
+    words = [label.shown.replace("<unk>", "") for label in labels.words()[0].items if not label.is_control]
+    assert words == ["wouldn't", "'", "rain", "'", "isn\u2019t", "3.5", "1,000", ",", "end", ".", "Then"]
+
+
 def test_a_translators_rows_are_the_tokens_that_it_writes(trained):
     model = triptych.load(trained("translation"))
     found = triptych.attend(model, "one two three").attention

@@ -1,6 +1,5 @@
 """Holds one input as the network reads it, with each token labelled by its text and not by a tokenizer's symbol."""
 
-import unicodedata
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -19,6 +18,10 @@ CUT = " … "
 """This gap marks where text was left out."""
 UNKNOWN = "\ufffc"
 """This character ends the label of an unknown token."""
+# Chinese and Japanese mark no words, so their characters join none.
+_LETTERS = rf"(?:(?![\u3040-\u9fff])[\p{{L}}\p{{N}}{UNKNOWN}]\p{{M}}*)+"
+_WORD = regex.compile(rf"{_LETTERS}(?:(?:['\u2019]|(?<=\d)[.,](?=\d)){_LETTERS})*")
+"""An apostrophe between letters is inside a word, and so is a point or comma between digits."""
 
 
 class Label(NamedTuple):
@@ -97,8 +100,8 @@ class Labels:
         """Joins each word's tokens into one label. Also returns, for every token, the index of its word."""
         words: list[Label] = []
         owners = []
-        for label in self.items:
-            if words and _continues(words[-1], label):
+        for label, is_inside in zip(self.items, _start_inside_words(self.items), strict=True):
+            if words and _continues(words[-1], label, is_inside):
                 text = words[-1].text + label.text[label.shared :]
                 words[-1] = words[-1]._replace(text=text, gap=words[-1].gap or label.gap)
             else:
@@ -107,21 +110,25 @@ class Labels:
         return type(self)(words), owners
 
 
-def _continues(word: Label, label: Label) -> bool:
+def _start_inside_words(labels: Sequence[Label]) -> list[bool]:
+    """Tells for each token whether it starts in the middle of a word."""
+    text, starts = "", []
+    for label in labels:
+        text += label.gap
+        starts.append(len(text))
+        # An unknown token counts as its text, or as a letter if a model wrote it and it has none.
+        own = label.text.removesuffix(UNKNOWN) or label.text
+        text += " " if label.is_control else own[label.shared :]
+    inside = {place for word in _WORD.finditer(text) for place in range(word.start() + 1, word.end())}
+    return [start in inside for start in starts]
+
+
+def _continues(word: Label, label: Label, starts_inside_word: bool) -> bool:
     if word.is_control or label.is_control:
         return False
     if not word.text:  # The word so far is a lone space, or SentencePiece's mark of a word's start.
         return True
-    if label.gap:
-        return False
-    return bool(label.shared) or (_is_letter(word.text[-1:]) and _is_letter(label.text[:1]))
-
-
-def _is_letter(character: str) -> bool:
-    """Tells whether a character can be inside a word. Chinese and Japanese mark no words, so theirs cannot."""
-    if character == UNKNOWN:
-        return True
-    return bool(character) and unicodedata.category(character)[0] in "LMN" and not "\u3040" <= character <= "\u9fff"
+    return not label.gap and (bool(label.shared) or starts_inside_word)
 
 
 class Wording(NamedTuple):
