@@ -26,6 +26,7 @@ from triptych.views.view import AttentionView
 
 MARKUP = "</script></title><img src=a.png> <!-- $data"
 TEXT = "rainy bread and cheese and rain"
+needs_poppler = pytest.mark.skipif(not shutil.which("pdftoppm"), reason="on Debian, install poppler-utils")
 
 
 @pytest.fixture(scope="module")
@@ -97,6 +98,10 @@ def press(page, *keys):
     ActionChains(page).send_keys(*keys).perform()
 
 
+def tab_back(page):
+    ActionChains(page).key_down(Keys.SHIFT).send_keys(Keys.TAB).key_up(Keys.SHIFT).perform()
+
+
 def state(page):
     return texts(page, ".chosen, .query")
 
@@ -114,12 +119,21 @@ def colours(page, selector, name="background-color"):
     return np.array([re.findall(r"\d+", colour)[:3] for colour in styles(page, selector, name)], dtype=int)
 
 
-def assert_shows(page, selector, weights, panel="article", owners=None):
+def ranked_tokens(page, selector):
+    return [int(line.get_attribute("data-token")) for line in find(page, f"{selector} li")]
+
+
+def boxes(page, selector):
+    script = "return [...document.querySelectorAll(arguments[0])].map((e) => e.getBoundingClientRect().toJSON())"
+    return page.execute_script(script, selector)
+
+
+def assert_shows(page, selector, weights, panel="main", owners=None):
     """The list starts with the largest weight and its position, and the shades follow the key's scale."""
-    place, share = (texts(page, f"{panel} .strongest .{part}")[0] for part in ("place", "share"))
-    place = owners[int(place)] if owners else place
-    assert float(weights[int(place)].abs()) == pytest.approx(float(weights.abs().max()), abs=0.01)
-    assert float(share.replace("−", "-")[:-1]) / 100 == pytest.approx(float(weights[int(place)]), abs=0.01)
+    place, share = ranked_tokens(page, f"{panel} .strongest")[0], texts(page, f"{panel} .strongest .share")[0]
+    place = owners[place] if owners else place
+    assert float(weights[place].abs()) == pytest.approx(float(weights.abs().max()), abs=0.01)
+    assert float(share.replace("−", "-")[:-1]) / 100 == pytest.approx(float(weights[place]), abs=0.01)
     expected = weights.sign() * (50 * weights.abs()).log1p() / np.log(51)
     torch.testing.assert_close(shades(page, selector), expected, atol=0.03, rtol=0)
 
@@ -133,6 +147,17 @@ def made_up(*rows, kind="encoder"):
     )
 
 
+def review(count, layers=1):
+    """A classifier of twelve heads, whose answer draws most on the first word."""
+    words = ["disappointment", "incomprehensibility", "cold", "day", "egg", "fig", "gum", "hot"]
+    labels = Labels([Label(word, " ") for word in [*words, *(f"w{n}" for n in range(count))][:count]])
+    weights = (3 * torch.randn(layers, 12, count, count, generator=torch.Generator().manual_seed(0))).softmax(-1)
+    maps = {"encoder": AttentionMap(weights, list(range(layers)), labels, labels)}
+    falling = torch.linspace(4, 0, count).softmax(0)
+    attributions = {"rollout": falling.flip(0), "relevance": falling}
+    return Attention("documents", "negative (99.0%)", maps, attributions, {}, model="reviews")
+
+
 def test_a_translation_opens_on_its_alignment_and_each_kind_keeps_its_choice(attend, show):
     view = attend("t5", "one two three", target="eins zwei drei")
     page, cross, encoder = show(view), view.attention.map("cross"), view.attention.map("encoder")
@@ -143,20 +168,23 @@ def test_a_translation_opens_on_its_alignment_and_each_kind_keeps_its_choice(att
     choose(page, "Layer 0, head 2")
     find(page, ".queries .token")[1].click()
     assert_shows(page, ".keys .token", cross.select(0, 2)[1])
-    assert (texts(page, ".matrix .row"), texts(page, ".matrix .column")) == (cross.queries.texts, cross.keys.texts)
+    assert (texts(page, ".matrix .from"), texts(page, ".matrix .to")) == (cross.queries.texts, cross.keys.texts)
     choose(page, "Encoder")
     choose(page, "Layer 1, head 0")
     assert_shows(page, ".queries .token", encoder.select(1, 0)[0])
     assert not find(page, ".keys")[0].is_displayed()
     choose(page, "Cross-attention")
-    assert state(page) == ["Layer 0, head 2", "“zwei” (1) looks at"]
+    assert state(page) == ["Layer 0, head 2", "“zwei” looks at"]
 
 
-@pytest.mark.parametrize(("name", "cell", "chosen"), [("bert", ".token", "“and” (4)"), ("vit", ".patch", "patch 1,1")])
+@pytest.mark.parametrize(
+    ("name", "cell", "chosen"), [("bert", ".token", "“and” (position 4)"), ("vit", ".patch", "patch 1,1")]
+)
 def test_a_clicked_token_stays_chosen_while_the_mouse_travels_to_another_head(attend, show, name, cell, chosen):
     view = attend(name, tiny.picture("red") if name == "vit" else TEXT)
     page = show(view)
     cells, (head,) = find(page, f".queries {cell}"), find(page, '[title="Layer 0, head 1"]')
+    page.execute_script("document.querySelector('.attention').scrollIntoView()")
     travel(page, cells[4], click=True)
     travel(page, cells[4], cells[3])
     assert chosen not in state(page)[1]
@@ -167,14 +195,14 @@ def test_a_clicked_token_stays_chosen_while_the_mouse_travels_to_another_head(at
 
 def test_the_keyboard_moves_by_layer_and_keeps_the_token(attend, show):
     page = show(attend("vit", tiny.picture("red")))
-    assert len(find(page, "article [role=radio][tabindex='0']")) == 2
+    assert len(find(page, "main [role=radio][tabindex='0']")) == 3
     find(page, ".overview [aria-checked=true]")[0].send_keys(Keys.ARROW_LEFT, Keys.ARROW_UP, Keys.ARROW_UP)
     assert state(page)[0] == "Layer 0, head 2"
-    press(page, Keys.TAB, Keys.ARROW_RIGHT * 2, Keys.ARROW_DOWN)
-    ActionChains(page).key_down(Keys.SHIFT).send_keys(Keys.TAB).key_up(Keys.SHIFT).perform()
-    press(page, Keys.ARROW_DOWN)
+    tab_back(page)
+    press(page, Keys.ARROW_RIGHT * 2, Keys.ARROW_DOWN, Keys.TAB, Keys.ARROW_DOWN)
     assert state(page) == ["Layer 1, head 2", "patch 1,1 looks at"]
-    press(page, Keys.TAB, Keys.ARROW_RIGHT)
+    tab_back(page)
+    press(page, Keys.ARROW_RIGHT)
     assert state(page) == ["Layer 1, head 2", "patch 1,2 looks at"]
 
 
@@ -200,6 +228,25 @@ def test_words_and_sorted_heads_are_as_in_python(attend, show):
     assert_shows(page, ".queries .token", words.select(0, 1)[-1], owners=view.attention.map().keys.words()[1])
     order = view.attention.map().scores["induction"].flatten().argsort(descending=True).tolist()
     assert texts(page, ".overview b") == [f"{place // 3}.{place % 3}" for place in order]
+    layer, head = divmod(order[0], 3)
+    assert texts(page, ".order")[0].startswith(f"{layer}.{head} means layer {layer}, head {head}.")
+
+
+@pytest.mark.parametrize("key", [Keys.ENTER, Keys.SPACE], ids=["enter", "space"])
+def test_a_sorted_head_that_has_the_focus_is_chosen_by_enter_or_space(attend, show, key):
+    view = attend("gpt2")
+    page = show(view, "#sort=induction")
+    page.execute_script(
+        "document.body.style.minHeight = '300vh'; document.querySelector('.queries [tabindex=\"0\"]').focus()"
+    )
+    press(page, Keys.TAB)
+    first, scrolled = page.switch_to.active_element, page.execute_script("return scrollY")
+    assert first.value_of_css_property("box-shadow") == "none"
+    press(page, key)
+    layer, head = divmod(int(view.attention.map().scores["induction"].argmax()), 3)
+    assert state(page)[0] == f"Layer {layer}, head {head}"
+    assert first.value_of_css_property("box-shadow") != "none"
+    assert page.execute_script("return scrollY") == scrolled
 
 
 def test_two_models_follow_one_place_in_the_text(published, attend, show, tmp_path):
@@ -209,14 +256,10 @@ def test_two_models_follow_one_place_in_the_text(published, attend, show, tmp_pa
     assert texts(page, ".model") == ["gpt2", "llama"]
     choose(page, "Layer 0, head 2")
     find(page, ".queries .token")[3].click()
-    assert [line.partition(" (")[0] for line in state(page)] == ["Layer 0, head 2", "“cheese”"] * 2
+    assert state(page) == ["Layer 0, head 2", "“cheese” looks at"] * 2
     row = other.attention.map().select(0, 2)[other.attention.map().queries.texts.index("cheese")]
     assert_shows(
-        page,
-        "article + article .queries .token",
-        row,
-        "article + article",
-        attend("llama").attention.map().keys.words()[1],
+        page, ".row + .row .queries .token", row, ".row + .row", attend("llama").attention.map().keys.words()[1]
     )
     find(page, "#linked")[0].click()
     choose(page, "Layer 1, head 0", 1)
@@ -237,7 +280,7 @@ def test_small_large_and_negative_weights_have_colours_of_their_own(show, theme_
     assert np.abs(found[:, None] - found).sum(-1)[np.triu_indices(5, 1)].min() > 40
     assert found[4, 0] > found[4, 2]
     assert texts(page, ".key text") == ["Signed share of the weight", "−100%", "−10%", "0%", "10%", "100%"]
-    assert texts(page, ".strongest .place") == ["3", "4", "2", "1"]
+    assert ranked_tokens(page, ".strongest") == [3, 4, 2, 1]
 
 
 def test_what_is_left_beside_a_sink_keeps_its_precision(show):
@@ -250,7 +293,53 @@ def test_a_language_model_and_a_classifier_follow_one_word(published, show, tmp_
     command("attend", published("gpt2"), TEXT, "--beside", published("bert"), "--bos", "-o", tmp_path / "both.html")
     page = show((tmp_path / "both.html").read_text(encoding="utf-8"), "#words=1")
     find(page, ".queries .token")[4].click()
-    assert texts(page, ".query")[1] == "“cheese” (5) looks at"
+    assert texts(page, ".query")[1] == "“cheese” looks at"
+
+
+def test_an_unknown_token_shifts_no_word_and_each_sign_is_explained(attend, show):
+    text = "rain 😀 😀 😀 and, wouldn't snow"
+    page = show(attend("gpt2", text).beside(attend("bert", text)), "#words=1")
+    for row in (".row:first-child", ".row + .row"):
+        for word in ("and", ",", "wouldn't", "snow"):
+            cells = find(page, f"{row} .queries .token")
+            next(cell for cell in cells if cell.text.replace("<unk>", "") == word).click()
+            assert [line.replace("<unk>", "") for line in texts(page, ".query")] == [f"“{word}” looks at"] * 2
+    find(page, "#words")[0].click()
+    assert texts(page, "[data-model='0'] dt") == ["·", "␣"]
+    assert texts(page, "[data-model='1'] dt") == ["<unk>", "[CLS]", "[SEP]"]
+
+
+def test_a_word_that_the_other_model_does_not_read_is_said_to_be_missing(show):
+    page = show(AttentionView(review(9)).beside(AttentionView(review(4))), "#token=2")
+    find(page, ".queries .token")[7].click()
+    assert texts(page, ".query") == ["“hot” looks at", "“cold” looks at"]
+    assert texts(page, ".row + .row .unmatched")[0].startswith("“hot” has no counterpart here")
+
+
+def test_two_models_matrices_and_heads_are_level(show):
+    first = replace(review(69, layers=3), model="a long name " * 12, prediction="a long answer " * 9, cut="It is cut.")
+    page = show(AttentionView(first, review(5)))
+    for part in (".cells svg", ".overview"):
+        left, right = boxes(page, part)
+        assert left["top"] == right["top"]
+        assert left["right"] < right["left"]
+
+
+def test_a_classifier_gives_its_deciding_words_with_their_numbers(attend, show):
+    view = attend("bert")
+    page, words = show(view, "#method=rollout"), view.by_word().attention
+    shares, names = words.attributions["rollout"], words.map().keys.texts
+    order = (shares[1:-1].argsort(descending=True) + 1).tolist()
+    assert texts(page, ".deciding bdi") == [names[place] for place in order]
+    assert texts(page, ".deciding .share") == [f"{shares[place]:.1%}" for place in order]
+    assert f"[CLS] and [SEP], with {shares[0] + shares[-1]:.1%}" in texts(page, ".set-aside")[0]
+    assert find(page, ".attribution [aria-checked=true]") == []
+    find(page, ".attribution .token")[0].send_keys(Keys.ENTER)
+    rain, y = view.attention.attributions["rollout"][1:3]
+    assert texts(page, ".picked, .query") == [
+        f"“rainy” has {shares[1]:.1%} (rain {rain:.1%}, y {y:.1%})",
+        "“rain” (position 1) looks at",
+    ]
 
 
 def test_a_patchs_attributions(attend, show):
@@ -266,21 +355,92 @@ def covers(image, colour):
     return (np.abs(np.array(image.convert("RGB"), dtype=int) - colour).max(-1) <= 4).sum()
 
 
-@pytest.mark.parametrize("name", ["made up", "vit"])
-def test_a_saved_picture_holds_the_shading(attend, show, downloads, name):
-    page = show(attend("vit", tiny.picture("red")) if name == "vit" else made_up([0.0, 0.3, 0.7]))
-    shading, saved = colours(page, ".queries [role=radio]"), downloads / "attention.png"
-    find(page, "#save")[0].click()
-    wait_until(lambda: saved.exists() and saved.read_bytes().endswith(b"IEND\xaeB`\x82"))
-    with Image.open(saved) as image:
-        if name == "vit":
-            assert np.ptp(np.array(image.convert("RGB"), dtype=int), axis=-1).astype(bool).mean() > 0.4
-        else:
-            assert min(covers(image, colour) for colour in shading[1:]) > 4000
-    saved.unlink()
+@pytest.fixture
+def save(downloads):
+    """Saves the picture, and gives its name, its pixels and the text that was drawn."""
+    listen = """const serialize = XMLSerializer.prototype.serializeToString;
+    XMLSerializer.prototype.serializeToString = function (svg) {
+        window.drawn = svg.querySelector("main").textContent;
+        return serialize.call(this, svg);
+    }"""
+
+    def saved(page):
+        page.execute_script(listen)
+        find(page, "#save")[0].click()
+        wait_until(lambda: any(file.read_bytes().endswith(b"IEND\xaeB`\x82") for file in downloads.glob("*.png")))
+        (file,) = downloads.glob("*.png")
+        with Image.open(file) as image:
+            pixels = image.convert("RGB")
+        file.unlink()
+        return file.name, pixels, page.execute_script("return drawn")
+
+    return saved
 
 
-@pytest.mark.skipif(not shutil.which("pdftoppm"), reason="needs pdftoppm: on Debian, install poppler-utils")
+def test_a_saved_picture_is_the_chosen_view_on_white(show, save):
+    view = AttentionView(replace(review(5), cut="The input is cut.", prediction="negative \x0b<b>"))
+    page = show(view, "#head=3&token=2&method=rollout")
+    row, decided = colours(page, ".queries .token"), colours(page, ".attribution .token")
+    find(page, "#theme")[0].click()
+    name, image, text = save(page)
+    assert name == "reviews_encoder_layer-0-head-3_cold-2_rollout.png"
+    for line in ("negative", "The input is cut.", "Rollout follows", *texts(page, ".query, .chosen, .picked, .share")):
+        assert line in text
+    assert min(covers(image, colour) for colour in [*row, *decided]) > 2000  # More than the keys have.
+    assert covers(image, [255] * 3) > 0.7 * image.width * image.height
+
+
+def test_a_saved_picture_marks_the_chosen_patch(attend, show, save):
+    view, ring = attend("vit", tiny.picture("red")), [255, 47, 185]
+    page = show(view, "#text=1")
+    assert covers(save(page)[1], ring) == 0
+    find(page, ".attribution .patch")[5].click()
+    name, image, text = save(page)
+    assert name == "vit_encoder_layer-1-mean-of-heads_patch-1-2_rest_relevance.png"
+    assert covers(image, ring) > 5000
+    assert covers(image, view.attention.pixels[:, 0, 0]) > 2000
+    assert texts(page, ".omitted")[0].startswith("Left out: [CLS], with")
+    assert texts(page, ".omitted")[0] in text
+
+
+def printed(page, folder):
+    """Gives the picture and the text of each sheet."""
+    pdf = folder / "printed.pdf"
+    pdf.write_bytes(base64.b64decode(page.print_page()))
+    subprocess.run(["pdftoppm", "-png", "-r", "96", pdf, folder / "sheet"], check=True)
+    text = subprocess.run(["pdftotext", pdf, "-"], check=True, capture_output=True, encoding="utf-8").stdout
+    sheets = []
+    for file in sorted(folder.glob("sheet-*.png")):
+        with Image.open(file) as image:
+            sheets.append(image.convert("RGB"))
+    return sheets, text.split("\f")[:-1]
+
+
+@needs_poppler
+def test_a_printed_translation_names_its_kind_of_attention(attend, show, tmp_path):
+    page = show(attend("t5", "one two three", target="eins zwei drei"))
+    for kind, name in {"Cross-attention": "Cross-attention", "Decoder": "Decoder self-attention"}.items():
+        choose(page, kind)
+        (text,) = printed(page, tmp_path)[1]
+        assert name in text
+        assert "Encoder" not in text
+
+
+@needs_poppler
+@pytest.mark.parametrize(("tokens", "layers", "models"), [(24, 6, 1), (69, 2, 1), (5, 12, 2), (200, 1, 1)])
+def test_no_printed_sheet_is_nearly_empty(show, tmp_path, tokens, layers, models):
+    page = show(AttentionView(*[review(tokens, layers)] * models))
+    before = boxes(page, "main, .cells svg")
+    sheets, text = printed(page, tmp_path)
+    for sheet in sheets:
+        inked = np.flatnonzero((np.array(sheet) < 250).any((1, 2)))
+        assert np.ptp(inked) > 0.25 * sheet.height
+    assert "negative" in text[0]
+    assert "Every token" in text[-1]
+    assert boxes(page, "main, .cells svg") == before
+
+
+@needs_poppler
 def test_printing_from_the_dark_theme_keeps_the_shading_for_white_paper(show, tmp_path):
     view = made_up([0.0, 0.3, 0.7])
     words = Labels([Label("wide" * 9, " ")] * 3)
@@ -288,19 +448,44 @@ def test_printing_from_the_dark_theme_keeps_the_shading_for_white_paper(show, tm
     page = show(replace(view, attention=replace(view.attention, maps=maps)))
     shading = colours(page, ".queries .token")
     find(page, "#theme")[0].click()
-    (tmp_path / "a.pdf").write_bytes(base64.b64decode(page.print_page()))
-    subprocess.run(["pdftoppm", "-png", "-r", "96", "-singlefile", tmp_path / "a.pdf", tmp_path / "a"], check=True)
-    with Image.open(tmp_path / "a.png") as image:
-        assert min(covers(image, colour) for colour in shading[1:]) > 3500  # More than the matrix and the key have.
-        assert covers(image, [255] * 3) > 0.7 * image.width * image.height
+    (image,), _ = printed(page, tmp_path)
+    assert min(covers(image, colour) for colour in shading[1:]) > 3500  # More than the matrix and the key have.
+    assert covers(image, [255] * 3) > 0.7 * image.width * image.height
+
+
+def narrow(show, view, width):
+    """Opens the view in a frame, since a browser's window cannot be made so narrow."""
+    page = show(view._repr_html_().replace("width: 100%", f"width: {width}px", 1))
+    page.switch_to.frame(0)
+    return page
+
+
+@pytest.mark.parametrize("width", [375, 1200])
+def test_the_answer_comes_first_and_a_long_input_stays_readable(show, width):
+    attention = review(69)
+    page = narrow(show, AttentionView(attention), width)
+    assert max(box["bottom"] for box in boxes(page, "h1, .deciding li")) < 667  # The height of a small phone.
+    assert texts(page, ".deciding bdi")[:2] == ["disappointment", "incomprehensibility"]
+    cut = "return [...document.querySelectorAll('.name')].filter((e) => e.scrollWidth > e.clientWidth).length"
+    assert page.execute_script(cut) == 0
+    assert page.execute_script("return document.querySelector('.cells svg').getScreenCTM().a") == pytest.approx(1)
+    names = "return [...document.querySelectorAll(arguments[0])].map((e) => e.textContent)"
+    assert page.execute_script(names, ".matrix .from") == attention.map().queries.texts
+    columns = [box["left"] for box in boxes(page, ".matrix .to")]
+    assert np.diff(columns).min() > 11.9
+    assert texts(page, ".strongest bdi")[0] in page.execute_script(names, ".matrix .to")
+    page.switch_to.default_content()
+
+
+def test_a_click_on_the_matrix_chooses_its_row(show):
+    page = show(AttentionView(review(5)))
+    find(page, ".cells image")[0].click()
+    assert texts(page, ".query, .matrix .marked") == ["“cold” looks at", "cold"]
 
 
 @pytest.mark.parametrize("width", [375, 500])
 def test_a_narrow_window_holds_everything(show, width):
-    """In a frame, since a browser's window cannot be made so narrow."""
-    frame = AttentionView(sized(90, layers=2))._repr_html_().replace("width: 100%", f"width: {width}px", 1)
-    page = show(frame)
-    page.switch_to.frame(0)
+    page = narrow(show, AttentionView(sized(90, layers=2)), width)
     script = """return [...document.querySelectorAll('body *:not(svg *)')].filter((each) => {
         const box = each.getBoundingClientRect(), scrolls = /auto|scroll/.test(getComputedStyle(each).overflow);
         return box.left < 0 || box.right > document.documentElement.clientWidth || scrolls;

@@ -14,43 +14,52 @@ from PIL import Image
 from torch import Tensor
 
 from triptych.errors import require
-from triptych.inspection.attention import METHODS, Attention, AttentionMap
+from triptych.inspection.attention import METHODS, Attention
 from triptych.models.subjects import CUT, Labels
+from triptych.views.page.matching import matches
 
 MAX_WEIGHTS = 7_000_000
 """A page holds this many weights a model. Each takes 4/3 of a byte in base 64, so that stays under 10 MB."""
-_SCRIPTS = ("weights.js", "drawing.js", "panel.js", "page.js")
+_STYLES = ("page.css", "parts.css", "paper.css")
+_SCRIPTS = (
+    *("weights.js", "elements.js", "colours.js", "choosing.js", "input.js"),
+    *("answer.js", "row.js", "heads.js", "matrix.js", "panel.js"),
+    *("picture.js", "print.js", "address.js", "page.js"),
+)
 
 
 def page_html(attention: Attention, other: Attention | None = None) -> str:
     """Renders the page. `other` is a second model's attention, which is shown beside the first."""
     models = [attention, *([other] if other else [])]
-    page, style, *scripts = (
-        files(__name__).joinpath(name).read_text("utf-8") for name in ("page.html", "page.css", *_SCRIPTS)
-    )
-    script = "\n".join(['"use strict";', *scripts])
+    page, style, script = _read("page.html"), _read(*_STYLES), f'"use strict";\n{_read(*_SCRIPTS)}'
+    described = [_model(attention, other), *([_model(other, attention)] if other else [])]
     # With no "<" in it, the user's text cannot end the element that holds it.
-    payload = json.dumps(list(map(_model, models)), separators=(",", ":")).replace("<", "\\u003c")
+    payload = json.dumps(described, separators=(",", ":")).replace("<", "\\u003c")
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     names = " and ".join(filter(None, (model.model for model in models)))
     title = html.escape(" · ".join(filter(None, [attention.prediction[:60] or "Attention", names, "Triptych"])))
     return Template(page).substitute(title=title, style=style, script=script, script_hash=digest, data=payload)
 
 
-def _model(attention: Attention) -> dict[str, Any]:
+def _read(*names: str) -> str:
+    return "\n".join(files(__name__).joinpath(name).read_text("utf-8") for name in names)
+
+
+def _model(attention: Attention, other: Attention | None) -> dict[str, Any]:
     _require_small_enough(attention)
     return {
         "name": attention.model,
         "wording": attention.wording._asdict(),
         "prediction": attention.prediction,
         "cut": attention.cut,
-        "maps": [_map(kind, chosen.scaled()) for kind, chosen in attention.maps.items()],
+        "maps": [_map(attention, kind, other) for kind in attention.maps],
         "attributions": [
             {"method": method, "name": METHODS[method], "shares": _rounded(shares)}
             for method, shares in attention.attributions.items()
         ],
         "grid": attention.grid,
         "image": None if attention.pixels is None else _png_address(attention.pixels),
+        "imageSize": None if attention.pixels is None else attention.pixels.shape[-1],
     }
 
 
@@ -67,7 +76,8 @@ def _require_small_enough(attention: Attention) -> None:
     require(count <= MAX_WEIGHTS, f"The page would hold {count:,} weights, past its {MAX_WEIGHTS:,}: {way_out}.")
 
 
-def _map(kind: str, chosen: AttentionMap) -> dict[str, Any]:
+def _map(attention: Attention, kind: str, other: Attention | None) -> dict[str, Any]:
+    chosen = attention.maps[kind].scaled()
     weights = chosen.weights.nan_to_num()
     is_signed = bool(weights.min() < 0)
     # Attention often rests on control tokens and, under a causal mask, on the first.
@@ -80,9 +90,11 @@ def _map(kind: str, chosen: AttentionMap) -> dict[str, Any]:
     return {
         "kind": kind,
         "layers": chosen.layers,
+        "depth": sum(name.startswith(f"{kind}.") for name in attention.entropies),
         "heads": weights.shape[1],
         "queries": _axis(chosen.queries),
         "keys": _axis(chosen.keys),
+        "matches": matches(attention, kind, other) if other else {},
         "scores": {name: _rounded(table) for name, table in chosen.scores.items()},
         "isSigned": is_signed,
         "sinks": is_sink.tolist(),
@@ -111,7 +123,6 @@ def _tokens(labels: Labels) -> list[dict[str, Any]]:
             "text": label.shown,
             "piece": label.piece(label.shared) or ("·" if label.shared else "␣"),
             "gap": label.gap if label.gap == CUT else label.gap[:2],
-            "letters": len("".join(label.text[label.shared :].split())) * (not label.is_control),
             "isControl": label.is_control,
         }
         for label in labels.items

@@ -75,12 +75,3 @@ class Weights {
     return { values, width, height };
   }
 }
-
-/** Finds the token of another model that covers the same place in the text. */
-function matchingToken(tokens, token, others) {
-  if (tokens.length === others.length && tokens.every((each, place) => each.text === others[place].text)) return token;
-  if (tokens[token].isControl) return token < tokens.length / 2 ? 0 : others.length - 1;
-  let letters = sum(tokens.slice(0, token).map((each) => each.letters));
-  const found = others.findIndex((each) => (letters -= each.letters) < 0);
-  return found < 0 ? others.length - 1 : found;
-}
