@@ -18,10 +18,9 @@ from pydantic import TypeAdapter
 
 from triptych.runs.config import parse_config
 from triptych.studies.cost import Cost, measure_costs
-from triptych.studies.formats import escaped, markdown_table
 from triptych.studies.mechanisms import CONTROL, known_mechanisms
 from triptych.studies.records import Record
-from triptych.studies.report import Report, Table, shown
+from triptych.studies.report import Report, Table, escaped, markdown_table, shown
 from triptych.studies.statistics import LEVEL, estimate, p_value
 from triptych.studies.suite import Suite
 from triptych.studies.verdicts import WITHIN_NOISE, rematches_due

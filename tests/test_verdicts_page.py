@@ -4,8 +4,7 @@ import pytest
 
 from benchmarks import verdicts
 from tests.support.studies import record
-from triptych.studies.formats import as_json
-from triptych.studies.report import Report
+from triptych.studies.report import Report, as_json
 from triptych.studies.verdicts import compare, rematches_due
 
 

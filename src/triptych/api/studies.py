@@ -110,11 +110,21 @@ def ablation_report(
 
     # These import Lightning, which a mistake in the arguments above need not wait for.
     from triptych.studies.executors import choose_executor
+    from triptych.studies.origin import Command
     from triptych.studies.plan import FEEDFORWARD, RATE, Design, seed_budget
     from triptych.studies.study import run_ablation
     from triptych.studies.tuning import DEFAULT_FACTORS, factors_of
 
     quieten_libraries()
+    options = {
+        "config": [fspath(name) for name in configs],
+        "variants": variants if isinstance(variants, Path) else None,
+        "vary": [f"{key}={','.join(values)}" for key, values in variations],
+        **design,
+        "match": None if match is None else str(match).lower(),
+        **_shared_options(seeds, max_seeds, tune, run_dir, jobs, executor, slurm, trust_code),
+    }
+    in_python = [] if isinstance(variants, Path) else variants
     varied = {key: "" for variant in combined for key in variant.own | variant.varied}
     design |= seed_budget(seeds, max_seeds, ABLATION_SEEDS)
     design["tune"] = factors_of(not overlaps(RATE, varied) if tune is None else tune, DEFAULT_FACTORS)
@@ -125,6 +135,7 @@ def ablation_report(
         flags,
         choose_executor(executor, jobs, slurm),
         Design(**design),
+        command=Command(name="ablate", options=options, overrides=flags, variants=in_python),
         run_dir=as_folder(run_dir),
         trust_code=trust_code,
     )
@@ -202,6 +213,7 @@ def bench_report(
     from triptych._support.terminal import quieten_libraries
     from triptych.studies.bench import run_bench
     from triptych.studies.executors import choose_executor
+    from triptych.studies.origin import Command
     from triptych.studies.plan import Design, seed_budget
     from triptych.studies.suite import Suite
     from triptych.studies.tuning import factors_of
@@ -209,16 +221,41 @@ def bench_report(
     quieten_libraries()
     chosen = Suite.read(fspath(suite))
     budget = seed_budget(seeds, max_seeds, (chosen.seeds, chosen.max_seeds or chosen.seeds))
+    options = {"suite": fspath(suite), "tasks": tasks and ",".join(tasks), "baseline": baseline, "no_cost": not cost}
+    command = Command(
+        name="bench",
+        arguments=[entry for entry in mechanisms if isinstance(entry, str)],
+        options=options | _shared_options(seeds, max_seeds, tune, run_dir, jobs, executor, slurm, trust_code),
+        overrides=flags,
+        variants=[entry for entry in mechanisms if not isinstance(entry, str)],
+    )
     return run_bench(
         mechanisms,
         chosen if tasks is None else chosen.only(list(tasks)),
         flags,
         choose_executor(executor, jobs, slurm),
         Design(**budget, split="test", baseline=baseline, tune=factors_of(tune, chosen.tune), match=True),
+        command=command,
         run_dir=as_folder(run_dir),
         cost=cost,
         trust_code=trust_code,
     )
+
+
+def _shared_options(
+    seeds: int | None,
+    max_seeds: int | None,
+    tune: bool | Sequence[float] | None,
+    run_dir: Place | None,
+    jobs: int | None,
+    executor: str,
+    slurm: Sequence[str],
+    trust_code: bool,
+) -> dict[str, Any]:
+    """Writes the options of every study as the command line takes them, for the report to quote."""
+    factors = None if tune is None or tune is True else ",".join(f"{factor:.12g}" for factor in tune or [1])
+    design = {"seeds": seeds, "max_seeds": max_seeds, "tune": factors, "run_dir": as_folder(run_dir), "jobs": jobs}
+    return design | {"executor": executor != "local" and executor, "slurm": list(slurm), "trust_code": trust_code}
 
 
 def _variants(named: Mapping[str, Settings]) -> list[Variant]:

@@ -48,4 +48,4 @@ def main(arguments: list[str]) -> None:
             slurm=options.slurm,
             trust_code=options.trust_code,
         )
-    print_report(report, stem, [*report.overviews, *report.cost_tables], as_json=options.json)
+    print_report(report, stem, report.summary_tables if report.judged else report.details, as_json=options.json)

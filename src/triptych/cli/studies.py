@@ -77,19 +77,37 @@ def exiting_on_a_signal() -> Iterator[None]:
 
 
 def print_report(report: "Report", stem: Path, tables: Iterable["Table"], *, as_json: bool) -> None:
-    """Prints the tables or report.json, and exits with 1 if a run has failed. `stem` is the report's path."""
-    from triptych.studies.formats import SUFFIXES
+    """Prints the report or report.json, and exits with 1 if a run has failed. `stem` is the report's path."""
+    from triptych.studies.report import SUFFIXES
 
     if as_json:
         print(json.dumps(json.loads(stem.with_suffix(".json").read_bytes()), ensure_ascii=False))
     else:
+        _print_conclusion(report)
         for table in tables:
             print_table(table.header, table.rows, table.title)
             for note in table.notes:
                 output.print(printable(note))
+        _print_cautions(report)
         names = f"{stem.name}.{', .'.join(SUFFIXES)}"
         output.print(f"\n{report.method}\nSaved: {names} and the figures in {printable(stem.parent)}")
     for trial, why in report.failures.items():
         logger.error(f"{trial}: {why}")
     if report.failures:
         sys.exit(1)
+
+
+def _print_conclusion(report: "Report") -> None:
+    output.print(f"\n{printable(report.headline)}", style="bold")
+    output.print(report.scope)
+    for tally, lines in report.conclusion.items():
+        output.print("\n    ".join(map(printable, [tally, *lines])))
+
+
+def _print_cautions(report: "Report") -> None:
+    for advice in report.cautions:
+        said = [advice.text] * (not advice.is_warning)  # A warning has been logged already.
+        if said := said + [f"{advice.purpose}:"] * bool(advice.command):
+            output.print(f"\n{printable(' '.join(said))}")
+        if advice.command:
+            output.print(f"    {printable(advice.command)}", soft_wrap=True)

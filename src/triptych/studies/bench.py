@@ -18,7 +18,16 @@ from triptych.storage.config_files import flatten
 from triptych.storage.run_folder import RunFolder
 from triptych.studies.cost import Cost, measure_costs, state_after
 from triptych.studies.executors import Executor
-from triptych.studies.mechanisms import BASELINE, CONTROL, check_mechanism, fitted, known_mechanisms, with_baseline
+from triptych.studies.mechanisms import (
+    BASELINE,
+    CONTROL,
+    check_mechanism,
+    find_mechanisms,
+    fitted,
+    known_mechanisms,
+    with_baseline,
+)
+from triptych.studies.origin import Command, without_folders
 from triptych.studies.plan import Arm, Design, Planner, baseline_first, require_not_overridden, share_mixer_args
 from triptych.studies.records import Record
 from triptych.studies.report import Report
@@ -39,6 +48,7 @@ def run_bench(
     executor: Executor,
     design: Design,
     *,
+    command: Command,
     run_dir: Path | None = None,
     cost: bool = True,
     trust_code: bool = False,
@@ -50,6 +60,8 @@ def run_bench(
     require(given, "Give at least one mechanism.")
     known, folder = known_mechanisms(), study_folder(run_dir or DEFAULT_FOLDER)
     mechanisms, baseline = with_baseline(given, design.baseline)
+    if design.baseline and len(mechanisms) > len(find_mechanisms(given)):  # It keeps its row under another baseline.
+        command = replace(command, arguments=[design.baseline, *command.arguments])
     design.require_few_runs(len(suite.tasks) * (2 + len(mechanisms)))
     require_not_overridden(overrides, [known[BASELINE], *mechanisms], design)
     logger.info("Checking every mechanism on every task")
@@ -75,7 +87,8 @@ def run_bench(
         records = [_described(*pair, suite) for pair in zip(study.run(), arms, strict=True)]
         costs = _costs(arms, suite) if cost else {}
         notes = [suite.note, f"Every run has {' '.join(overrides)}." * bool(overrides), *notes]
-        report = Report("Verdicts", records, study.failures, costs, list(filter(None, notes)))
+        notes = [without_folders(note) for note in notes if note]
+        report = Report("Verdicts", records, study.failures, costs, notes, origin=study.origin(command))
         study.publish(report, folder / "report")
     return report, folder / "report"
 

@@ -12,11 +12,11 @@ from triptych.runs.loggers import log_report
 from triptych.storage.run_folder import RunFolder
 from triptych.studies.audit import departures, device_notes
 from triptych.studies.executors import Executor
-from triptych.studies.formats import write_report
+from triptych.studies.origin import Command, Origin, find_origin, without_folders
 from triptych.studies.plan import Arm, Design, Trial, plan_study
 from triptych.studies.process import has_diverged
 from triptych.studies.records import Record, read_scores, record_arm
-from triptych.studies.report import Report
+from triptych.studies.report import Report, write_report
 from triptych.studies.tuning import MOST_EXTENSIONS, SEARCH_SEEDS, Search, choose_rate, first_rates
 from triptych.studies.variants import Variant
 from triptych.studies.verdicts import compare
@@ -34,6 +34,7 @@ def run_ablation(
     executor: Executor,
     design: Design,
     *,
+    command: Command,
     run_dir: Path | None,
     trust_code: bool,
 ) -> tuple[Report, Path]:
@@ -45,10 +46,18 @@ def run_ablation(
     arms = plan_study(configs, variants, overrides, folder, design, **checks)
     study = Study(arms, design, executor, folder)
     with RunFolder(folder).lock():
-        notes = [f"Every run has {' '.join(overrides)}."] * bool(overrides)
-        report = Report("Ablation", study.run(), study.failures, notes=notes)
+        notes = [without_folders(f"Every run has {' '.join(overrides)}.")] * bool(overrides)
+        records = _with_short_labels(study.run())
+        report = Report("Ablation", records, study.failures, notes=notes, origin=study.origin(command))
         study.publish(report, stem := folder / ("report" if design.split == "validation" else "test-report"))
     return report, stem
+
+
+def _with_short_labels(records: list[Record]) -> list[Record]:
+    """Takes the folders out of the labels that name a class, unless only those tell two variants apart."""
+    labels = {record.label: without_folders(record.label) for record in records}
+    is_clear = len(set(labels.values())) == len(labels)
+    return [replace(record, label=labels[record.label]) for record in records] if is_clear else records
 
 
 def study_folder(folder: Path) -> Path:
@@ -103,6 +112,14 @@ class Study:
             if not self._add_round(pairs):
                 return records
             logger.info(f"Adding seeds for the comparisons that are still open: {len(open_rows)}")
+
+    def origin(self, command: Command) -> Origin:
+        runs = (trial.folder.read_results() for trials in self._trials.values() for trial in self._finished(trials))
+        return find_origin(
+            replace(command, tune=self.design.tune).placed_in(self.folder),
+            [arm.config.settings for arm in self.arms],
+            used_gpu=any(run["training"].get("accelerator") == "cuda" for run in runs),
+        )
 
     def publish(self, report: Report, stem: Path) -> None:
         for warning in [*report.warnings, *report.cost_notes]:
