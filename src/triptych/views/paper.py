@@ -57,8 +57,8 @@ def text_width(text: str, size: float = SIZE) -> float:
     return max(widths) / 72
 
 
-def wrapped(text: str, width: float, size: float = SIZE, most_lines: int = 3) -> str:
-    """Breaks a text into lines of at most `width` inches."""
+def wrapped(text: str, width: float, size: float = SIZE, most_lines: int | None = None) -> str:
+    """Breaks a text into lines of at most `width` inches, and cuts it short only with `most_lines`."""
     text = lines = " ".join(text.split())
     letters = len(text)
     while letters > 2 and (taken := text_width(lines, size)) > width:

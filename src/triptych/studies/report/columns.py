@@ -84,7 +84,7 @@ class Column:
         if trained and trained.length and self.measure.length and self.measure.length != trained.length:
             longer = f", which is {self.measure.length[0] / trained.length[0]:g} times the length in training"
         name = _metric_name(self.measure) + " in %" * (self.factor == 100)
-        text = f"The score is {name} on {self.task.split} data{f' at {self.length}' * bool(self.length)}{longer}"
+        text = f"The metric is {name} on {self.task.split} data{f' at {self.length}' * bool(self.length)}{longer}"
         text += f", and {self.direction}."
         if self.chance:
             text += f" Guessing gets {self.chance}."
@@ -113,7 +113,7 @@ class Column:
         return "" if self.measure.chance is None else self.number(self.measure.chance)
 
     def number(self, value: float, sign: str = "") -> str:
-        return f"{self.factor * value:{sign}z.{self.digits}f}".replace("-", "−")
+        return _written(self.factor * value, self.digits, sign).replace("-", "−")
 
     def scaled(self, value: Estimate | None) -> Estimate | None:
         return value and Estimate(self.factor * value.mean, value.half_width and self.factor * value.half_width)
@@ -192,9 +192,14 @@ def trained_metric(record: Record) -> Metric | None:
 
 def shown(value: Estimate | None, digits: int, sign: str = "") -> str:
     if value is None or not value.half_width:
-        return "" if value is None else f"{value.mean:{sign}z.{digits}f}"
+        return "" if value is None else _written(value.mean, digits, sign)
     places = min(9, max(digits, -math.floor(math.log10(value.half_width))))  # A narrow interval must not read as zero.
-    return f"{value.mean:{sign}z.{places}f} ± {value.half_width:.{places}f}"
+    return f"{_written(value.mean, places, sign)} ± {_written(value.half_width, places)}"
+
+
+def _written(value: float, digits: int, sign: str = "") -> str:
+    """Uses an exponent for a huge number, such as the perplexity of a run that has nearly diverged."""
+    return f"{value:{sign}.2g}" if abs(value) >= 1e9 else f"{value:{sign}z.{digits}f}"
 
 
 def _metric_name(measure: Metric) -> str:

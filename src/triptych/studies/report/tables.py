@@ -54,9 +54,10 @@ def step_tables(columns: Sequence[Column], labels: Sequence[str]) -> list[Table]
 
 
 def details(column: Column) -> Table:
-    """Tabulates all that was measured for one score, without the columns that are empty."""
+    """Tabulates all that was measured for one score, without the empty columns that follow the verdict."""
     body = [_cells(column, row) for row in column.rows]
-    used = [number for number in range(len(_DETAILS)) if any(row[number] for row in body)]
+    always = _DETAILS.index("verdict")
+    used = [number for number in range(len(_DETAILS)) if number <= always or any(row[number] for row in body)]
     header, *body = ([row[number] for number in used] for row in [_DETAILS, *body])
     return Table(column.key, header, body, [f"{column.meaning} {seed_numbers([column])}"])
 

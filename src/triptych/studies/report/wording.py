@@ -97,8 +97,10 @@ def headline(found: Sequence[Standing], baseline: str) -> str:
         return f"{who} {_is(better)} better than {baseline} on some score, but worse on another"
     if all(set(own.cells) == {EQUIVALENT} for own in rivals):
         return f"All {len(rivals)} variants are equivalent to {baseline}"
-    rest = f", and {len(worse)} {_is(worse)} worse{' on some score' * has_several}" if worse else ", or worse"
-    return f"None of {len(rivals)} variants is shown to be better than {baseline}{rest}"
+    start = f"None of {len(rivals)} variants is shown to be better"
+    if not worse:
+        return f"{start} or worse than {baseline}"
+    return f"{start} than {baseline}, and {len(worse)} {_is(worse)} worse{' on some score' * has_several}"
 
 
 def _headline_of_one(rival: Standing, baseline: str) -> str:
