@@ -178,9 +178,10 @@ def test_the_command_for_a_lower_bound_doubles_the_cap_of_that_task_alone():
     capped = {"endings": dict.fromkeys(range(6), "cap"), "steps": dict.fromkeys(range(6), 300)}
     records = [around(0.9, "first"), around(0.5, "b", **capped), around(0.9, "first", config="real")]
     command = Command(name="ablate", options={"config": ["in/a.yaml", "real.yaml"]}, folder=Path("study"))
+    command = replace(command, overrides=["--trainer.max_steps", "300", "--a.b", "1", "--trainer.max_epochs=2"])
     (words,) = commands(Report("", records, origin=reports.origin(command)))
     assert words[2:6] == ["--config", "in/a.yaml", "--run_dir", "study-longer"]
-    assert words[-1] == "--trainer.max_steps=600"
+    assert words[6:] == ["--a.b", "1", "--trainer.max_epochs=-1", "--trainer.max_steps=600"]
 
 
 def test_a_fault_is_said_once_for_all_of_its_tasks():

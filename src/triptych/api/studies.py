@@ -121,6 +121,7 @@ def ablation_report(
         "variants": variants if isinstance(variants, Path) else None,
         "vary": [f"{key}={','.join(values)}" for key, values in variations],
         **design,
+        "split": design["split"] != "validation" and design["split"],
         "match": None if match is None else str(match).lower(),
         **_shared_options(seeds, max_seeds, tune, run_dir, jobs, executor, slurm, trust_code),
     }

@@ -52,7 +52,14 @@ class Command:
         return placed.changed(variants=file)
 
     def changed(self, *overrides: str, **options: Any) -> Self:
-        return replace(self, options={**self.options, **options}, overrides=[*self.overrides, *overrides])
+        """Sets options, and settings in the form --KEY=VALUE, in place of those that the command had."""
+        keys, kept, flags = {flag.partition("=")[0] for flag in overrides}, [], iter(self.overrides)
+        for flag in flags:
+            if flag in keys:
+                next(flags, None)  # Its value is the next word.
+            elif flag.partition("=")[0] not in keys:
+                kept.append(flag)
+        return replace(self, options={**self.options, **options}, overrides=[*kept, *overrides])
 
     def __str__(self) -> str:
         words = ["triptych", self.name, *map(_portable, self.arguments)]
