@@ -121,6 +121,13 @@ def test_the_headline_says_what_the_verdicts_say(centres, headline):
     assert Report("", records).headline == headline
 
 
+def test_one_seed_shows_its_difference_without_a_verdict():
+    report = Report("", [record([0.5], "first"), record([0.6])], origin=reports.origin(Command(name="bench")))
+    assert report.headline == "One seed is too few for a verdict against first"
+    assert [line.strip() for line in report.standings[0].lines] == ["no verdict: a (+0.100 score)"]
+    assert commands(report) == [["triptych", "bench", "--seeds", "5"]]
+
+
 def test_tables_name_their_split_and_seeds_and_leave_out_tasks_without_verdicts(large):
     report = large[0]
     for table in [*report.overviews, *report.details]:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from triptych.studies.matching import TOLERANCE, is_matched
 from triptych.studies.origin import Command, without_folders
 from triptych.studies.records import Record
+from triptych.studies.report.columns import has_one_seed
 from triptych.studies.report.wording import counted, joined
 from triptych.studies.tuning import STILL_RISING
 from triptych.studies.verdicts import MOST_SEEDS, OTHER_TOKENS, STILL_IMPROVING, UNDECIDED, Comparison
@@ -29,7 +30,7 @@ def next_step(row: Comparison, command: Command | None) -> Advice | None:
     """Says what would give one comparison a verdict."""
     if row.verdict == STILL_IMPROVING and row.baseline:
         return _longer([row.record, row.baseline], "", command)
-    if _has_one_seed(row):
+    if has_one_seed(row):
         return Advice("", "To get a verdict", _with_enough_seeds(command))
     if row.verdict != UNDECIDED:
         return None
@@ -109,7 +110,7 @@ def _unfair(rows: Sequence[Comparison]) -> Iterator[Advice]:
 
 
 def _open(rows: Sequence[Comparison], command: Command | None) -> Iterator[Advice]:
-    if any(map(_has_one_seed, rows)):
+    if any(map(has_one_seed, rows)):
         yield Advice("One seed says nothing of the noise.", "To get verdicts", _with_enough_seeds(command))
     undecided = [row for row in rows if row.verdict == UNDECIDED]
     if waiting := [row for row in undecided if row.rematch_due]:
@@ -127,10 +128,6 @@ def _open(rows: Sequence[Comparison], command: Command | None) -> Iterator[Advic
         )
     elif step := next_step(others[0], command):
         yield step._replace(text=f"{text} {step.text}")
-
-
-def _has_one_seed(row: Comparison) -> bool:
-    return len(row.seeds) == 1 and row.record.is_judged
 
 
 def _with_enough_seeds(command: Command | None) -> Command | None:

@@ -132,8 +132,9 @@ class Column:
         """Gives the baseline's mean, or another row's mark and difference. A score that is a bound is marked."""
         if row.baseline is None and row.score and not row.record.leaks:
             return self.bound(row) + self.number(row.score.mean)
-        if row.verdict in MARKS and row.difference:
-            return f"{MARKS[row.verdict]} {self.number(row.difference.mean, '+')} {self.bound(row)}".strip()
+        if row.difference and (row.verdict in MARKS or has_one_seed(row)):
+            mark = MARKS.get(row.verdict, "")
+            return f"{mark} {self.number(row.difference.mean, '+')} {self.bound(row)}".strip()
         return "leaks" if row.record.leaks else "n/a"
 
     # Axes.
@@ -174,6 +175,11 @@ def in_groups(columns: Sequence[Column], most: int) -> list[list[Column]]:
                 groups.append([])
             groups[-1] += own[start : start + most]
     return groups
+
+
+def has_one_seed(row: Comparison) -> bool:
+    """Tells whether a difference lacks a verdict only because one seed says nothing of the noise."""
+    return len(row.seeds) == 1 and row.record.is_judged
 
 
 def factor_of(measure: Metric) -> int:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from triptych.studies.cost import Cost
 from triptych.studies.origin import without_folders
 from triptych.studies.records import Record
-from triptych.studies.report.columns import MARKS, Column, by_task, shown
+from triptych.studies.report.columns import MARKS, Column, by_task, has_one_seed, shown
 from triptych.studies.report.wording import MEANINGS, seed_numbers
 from triptych.studies.verdicts import BASELINE, MOST_SEEDS, UNDECIDED, Comparison
 
@@ -125,6 +125,8 @@ def legend(columns: Sequence[Column]) -> dict[str, str]:
 def verdict_key(columns: Sequence[Column]) -> str:
     used = {row.verdict for column in columns for row in column.rows}
     marks = [f"{mark} {MEANINGS[verdict]}" for verdict, mark in MARKS.items() if verdict in used]
+    if any(has_one_seed(row) for column in columns for row in column.rows):
+        marks.append("no mark: too few seeds to tell")
     return f"Against {columns[0].task.label}: {'; '.join(marks)}." * bool(marks)
 
 
@@ -142,7 +144,7 @@ def _body(labels: Sequence[str], columns: Sequence[Mapping[str, str]]) -> list[l
 def _overview_cell(column: Column, row: Comparison) -> str:
     if row.record.leaks or not row.values:
         return row.verdict
-    doubt = f"({row.verdict})" * (row.verdict not in (*MARKS, BASELINE))
+    doubt = f"({row.verdict})" * (row.verdict not in (*MARKS, BASELINE) and not has_one_seed(row))
     marks = MARKS.get(row.verdict, "") + flags(row.record)
     return " ".join(filter(None, [column.score(row), f"({len(row.values)})", marks, doubt]))
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from triptych.studies.report.columns import MARKS, Column
+from triptych.studies.report.columns import MARKS, Column, has_one_seed
 from triptych.studies.verdicts import (
     AT_CHANCE,
     BETTER,
@@ -74,7 +74,7 @@ def kind_of(row: Comparison) -> str:
 
 def amount(column: Column, row: Comparison) -> str:
     """Gives the size of a difference, or the reason that it has no verdict."""
-    if row.verdict in VERDICTS and row.difference:
+    if row.difference and (row.verdict in VERDICTS or has_one_seed(row)):
         return f"{column.number(row.difference.mean, '+')} {column.unit}"
     return row.verdict.removeprefix(f"{NO_VERDICT}: ")
 
@@ -84,6 +84,8 @@ def headline(found: Sequence[Standing], baseline: str) -> str:
     rivals = [own for own in found if not own.is_control] or found
     if not rivals:
         return "Scores without verdicts"
+    if all(has_one_seed(row) for own in rivals for cells in own.cells.values() for _, row in cells):
+        return f"One seed is too few for a verdict against {baseline}"
     if len(rivals) == 1:
         return _headline_of_one(rivals[0], baseline)
     better, worse = ([own.label for own in rivals if verdict in own.cells] for verdict in (BETTER, WORSE))
