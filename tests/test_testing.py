@@ -7,8 +7,9 @@ import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
 from tests.support.commands import ROOT
+from tests.support.no_gpu import wrong_gradient
 from triptych._support.hardware import tf32
-from triptych.core import CoreConfig, Stack, attend
+from triptych.core import CoreConfig, MultiHeadMixer, Recurrence, Stack, add_loss, attend
 from triptych.core.steps import SoftmaxAttention
 from triptych.testing import check_attention, network_leaks
 
@@ -150,6 +151,11 @@ class OnlyFp32(SoftmaxAttention):
         return attend(query @ torch.eye(query.shape[-1], dtype=torch.float32), key, value, visibility)
 
 
+class OverflowsInBf16(SoftmaxAttention):
+    def forward(self, query, key, value, visibility):
+        return attend(query, key, value, visibility)[0] / (query.new_ones(()) + 1e-3 - 1)
+
+
 def decoder_with(kind, **settings):
     core = CoreConfig(width=16, heads=2, layers=2, **settings)
     stack = Stack(core, cross=True)
@@ -169,7 +175,7 @@ def test_the_checker_and_the_network_test_each_find_a_hidden_leak(name):
     [
         (NormalisedKeys, ["batch independence", "padding invariance", "causality"]),
         (InfiniteSlope, ["gradients"]),
-        (OnlyFp32, ["bf16"]),
+        (OverflowsInBf16, ["bf16"]),
     ],
 )
 def test_faults_of_training_and_precision_are_named(attention, broken):
@@ -227,6 +233,125 @@ def test_a_fault_in_a_mixer_is_named(tmp_path, right, wrong, broken):
     (tmp_path / "mine.py").write_text((ROOT / "examples" / "retention.py").read_text().replace(right, wrong))
     with pytest.raises(AssertionError, match=f"- {broken}"):
         check_attention(f"{tmp_path / 'mine.py'}:Retention", length=12)
+
+
+def findings(attention, *arguments, **named):
+    with pytest.raises(AssertionError) as error:
+        check_attention(attention, *arguments, **{"length": 12} | named)
+    return str(error.value).splitlines()
+
+
+class Gated(MultiHeadMixer):
+    """Linear attention with a forget gate. `log_decay` plants a fault in that gate."""
+
+    def __init__(self, core, kind, layer, log_decay=F.logsigmoid):
+        super().__init__(core, kind, layer)
+        self.forget, self.log_decay = torch.nn.Linear(core.width, core.heads), log_decay
+
+    def build_step(self, config):
+        return Recurrence(config)
+
+    def forward(self, x, visibility, *, state=None):
+        query, key, value = (self.split(layer(x)) for layer in (self.query, self.key, self.value))
+        log_decay = self.log_decay(self.forget(x).mT[..., None])
+        return self.merge(self.step(query, key, value, visibility, log_decay, None, state), x)
+
+    def slow(self, x, visibility):
+        query, key, value = (self.split(layer(x)) for layer in (self.query, self.key, self.value))
+        kept, output = self.forget(x).sigmoid().mT, torch.zeros_like(value)
+        for order in [range(x.shape[1])] + [range(x.shape[1])[::-1]] * (not visibility.causal):
+            memory = 0
+            for t in order:
+                memory = kept[:, :, t, None, None] * memory + key[:, :, t, :, None] * value[:, :, t, None]
+                output[:, :, t] += (query[:, :, t, :, None] * memory).sum(-2)
+        return self.merge(output, x)
+
+
+@pytest.mark.parametrize("log_decay", [lambda logits: None, lambda logits: F.logsigmoid(logits.round())])
+def test_a_gate_that_gets_no_gradient_is_named(log_decay):
+    assert findings(Gated, {"log_decay": log_decay}, kinds="decoder")[1:] == [
+        "- unused weights: a weight that gets no gradient never learns ('forget.weight' and 'forget.bias')"
+    ]
+
+
+def test_a_weight_that_is_frozen_or_seldom_used_is_not_called_unused():
+    class Seldom(SoftmaxAttention):
+        def __init__(self, core):
+            super().__init__(core)
+            self.causal, self.long, self.patches, self.penalised, self.idle = map(torch.nn.Parameter, torch.ones(5))
+            self.frozen = torch.nn.Parameter(torch.ones(()), requires_grad=False)
+
+        def forward(self, query, key, value, visibility):
+            add_loss("penalty", self.penalised.square())
+            scale = (self.causal if visibility.causal else 1) * (self.patches if visibility.grid else 1)
+            far = self.long * (torch.arange(key.shape[2]) > 15)[:, None].to(value.dtype)
+            return attend(query * scale, key, value * (1 + far), visibility)
+
+    assert findings(Seldom, length=20)[1:] == ["- unused weights: a weight that gets no gradient never learns ('idle')"]
+
+
+@pytest.mark.parametrize("log_decay", [torch.sigmoid, F.softplus])
+def test_a_decay_in_place_of_its_logarithm_is_refused(log_decay):
+    (refusal,) = findings(Gated, {"log_decay": log_decay})
+    assert refusal.startswith("Gated: A log_decay reaches")
+
+
+def test_a_weight_that_is_itself_a_log_decay_is_not_refused_for_the_checkers_noise():
+    class Fixed(Gated):
+        def __init__(self, core, kind, layer):
+            super().__init__(core, kind, layer, lambda logits: logits)
+            torch.nn.init.zeros_(self.forget.weight.requires_grad_(False))
+            torch.nn.init.constant_(self.forget.bias, -0.001)
+
+    assert check_attention(Fixed, length=12, kinds="decoder") is None
+
+
+def test_a_mixer_and_a_step_with_dropout_agree_with_their_slow_forms():
+    def textbook(step, query, key, value, visibility):
+        return (query @ key.mT / 8**0.5 + visibility.as_scores(query, key)).softmax(-1) @ value
+
+    assert check_attention(Gated, reference=Gated.slow, length=40) is None
+    core = CoreConfig(width=32, heads=4, attention_dropout=0.2)
+    assert check_attention(SoftmaxAttention, core=core, reference=textbook, length=12) is None
+    assert "the output differs" in findings(SoftmaxAttention, core=replace(core, heads=2), reference=textbook)[1]
+
+
+@pytest.mark.parametrize(
+    ("log_decay", "differing"),
+    [
+        (lambda logits: F.logsigmoid(-logits), "the output"),
+        (lambda logits: wrong_gradient(F.logsigmoid(logits)), "the gradient of x"),
+    ],
+)
+def test_a_fault_that_keeps_every_invariant_differs_from_the_reference(log_decay, differing):
+    _, finding = findings(Gated, {"log_decay": log_decay}, reference=Gated.slow, kinds="decoder")
+    assert finding.startswith(f"- reference: it must agree with your slow form ({differing} differs")
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "crash", "when"),
+    [
+        ("query @ key.mT *", "query @ key *", "RuntimeError at mine.py:34, `weights = query @ key *", "batch"),
+        ('state.get("memory", value', 'state["memory"] + (value', "KeyError at mine.py:37, `memory =", "cached"),
+    ],
+)
+def test_a_crash_is_reported_once_with_its_line_and_as_no_broken_invariant(tmp_path, right, wrong, crash, when):
+    (tmp_path / "mine.py").write_text((ROOT / "examples" / "retention.py").read_text().replace(right, wrong))
+    heading, finding = findings(f"{tmp_path / 'mine.py'}:Retention", length=20)
+    assert heading == "Retention crashes with:"
+    assert finding.startswith(f"- {crash}")
+    assert f"while checking {when}" in finding
+
+
+def test_a_crash_in_bf16_names_the_precision_and_hides_no_leak():
+    class Both(OnlyFp32):
+        def forward(self, query, key, value, visibility):
+            return super().forward(query, key, value, replace(visibility, causal=False))
+
+    breaks, leak, crashes, crash = findings(Both)
+    assert (breaks, leak[:11], crashes) == ("Both breaks:", "- causality", "Both crashes with:")
+    assert "torch.eye(query.shape[-1], dtype=torch.float32)" in crash
+    assert "under bf16-true" in crash
 
 
 class TensorCores(TorchFunctionMode):

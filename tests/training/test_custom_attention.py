@@ -171,7 +171,9 @@ def test_a_class_with_an_unused_random_weight_scores_as_the_built_in_one(briefly
     triptych(*briefly, tmp_path / "a")
     triptych(*briefly, tmp_path / "b", f"{KEY}.source", f"{tmp_path}/classes.py:Idle")
     assert results(tmp_path / "a")["metrics"] == results(tmp_path / "b")["metrics"]
-    assert results(tmp_path / "b")["attention"].items() >= {"leaks": [], "broken_invariants": []}.items()
+    findings = results(tmp_path / "b")["attention"]
+    assert findings["leaks"] == []
+    assert [finding.split(":")[0] for finding in findings["broken_invariants"]] == ["Idle breaks unused weights"]
 
 
 def test_a_leak_that_opens_in_training_leaves_no_results_unless_it_is_meant(briefly, tmp_path):

@@ -173,8 +173,24 @@ def test_beam_search_scores_are_those_of_a_whole_pass(configs, tmp_path, name):
     assert_close(torch.tensor([-found.score for found in best]), torch.tensor(losses), atol=1e-3, rtol=1e-3)
 
 
-def test_the_mixer_in_the_docs_passes_the_checker(tmp_path):
+def mixer_in_the_docs(folder, right="", wrong=""):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "mixers.md").read_text(encoding="utf-8"), re.DOTALL)
     (code,) = [block for block in blocks if "class MyMixer" in block]
-    (tmp_path / "mine.py").write_text(code, encoding="utf-8")
-    assert check_attention(f"{tmp_path / 'mine.py'}:MyMixer", length=32) is None
+    (folder / "mine.py").write_text(code.replace(right, wrong), encoding="utf-8")
+    return f"{folder / 'mine.py'}:MyMixer"
+
+
+def test_the_mixer_in_the_docs_passes_the_checker(tmp_path):
+    assert check_attention(mixer_in_the_docs(tmp_path), length=32) is None
+
+
+def test_a_decay_in_place_of_its_logarithm_stops_the_run(configs, tmp_path):
+    flags = f"--model.core.mixer={mixer_in_the_docs(tmp_path, 'logsigmoid', 'sigmoid')}", "--run_dir", tmp_path / "run"
+    assert "MyMixer: A log_decay reaches" in refusal("train", "-c", configs["language_model"], *flags)
+
+
+def test_a_run_warns_of_a_gate_that_is_never_used(configs, tmp_path):
+    mixer = mixer_in_the_docs(tmp_path, "visibility, log_decay", "visibility, None")
+    flags = f"--model.core.mixer={mixer}", "--trainer.max_steps=1", "--run_dir", tmp_path / "run"
+    assert "MyMixer breaks unused weights" in triptych("train", "-c", configs["documents"], *flags).err
+    assert "'forget.weight'" in results(tmp_path / "run")["attention"]["broken_invariants"][0]

@@ -91,7 +91,7 @@ def _check_classes(module: TaskModule[Any, Any], network: nn.Module, *, in_bf16:
     leaking = (CAUSALITY, CAUSALITY_IN_BF16) if in_bf16 else (CAUSALITY,)
     failures = violations(module, network, longest_text(module))
     leaks = [f"{name} breaks {violation}" for name, violation in failures if violation.invariant in leaking]
-    others = [f"{name} breaks {violation}" for name, violation in failures if violation.invariant not in leaking]
+    others = [f"{name} {failure.verb} {failure}" for name, failure in failures if failure.invariant not in leaking]
     for failure in others:  # The class may break one on purpose.
         logger.warning(f"{failure}. Its scores may not mean what they seem to.")
     return leaks, others

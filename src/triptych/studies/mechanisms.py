@@ -89,7 +89,7 @@ def check_mechanism(variant: Variant, config: Config) -> None:
         for failure in broken_invariants(found, args, core, kinds, length=LENGTHS[-1]):
             if failure.invariant == CAUSALITY:
                 raise InputError(f"{variant.name} leaks the future, so it would get no verdict. It breaks {failure}.")
-            logger.warning(f"{variant.name} breaks {failure}. Its scores may not mean what they seem to.")
+            logger.warning(f"{variant.name} {failure.verb} {failure}. Its scores may not mean what they seem to.")
 
 
 def fitted(variant: Variant, config: Config, without_rotary: str) -> Config:

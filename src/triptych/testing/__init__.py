@@ -27,6 +27,7 @@ def check_attention(
     tolerance: float = 1e-4,
     length: int = LENGTHS[-1],
     device: torch.device | str | None = None,
+    reference: Callable[..., Any] | None = None,
 ) -> None:
     """Raises an AssertionError that names each invariant which a step, mixer, score_mod or mask_mod breaks.
 
@@ -34,18 +35,33 @@ def check_attention(
     where it is not used. A step's window and biases are checked if `core` has them, and a mixer's if it
     honours them. `length` is the longest input. The checks run on `device`, or else on the CPU unless the class needs
     a GPU.
+
+    `reference` is a slow form to compare outputs and gradients with. It takes the module, and then the arguments of its
+    `forward` up to the visibility. A crash is listed apart from the invariants, with the line that raised it.
     """
     kinds = [kinds] if isinstance(kinds, str) else kinds  # type: ignore[list-item]
     require(kinds and set(kinds) <= set(EVERYWHERE), f"kinds takes some of {listing(EVERYWHERE)}, not {kinds}.")
     require(length >= 2, f"length must be at least 2, not {length}.")
+    require(reference is None or callable(reference), f"reference must be a function, not {reference!r}.")
     found = MIXERS.get(attention) or Plugin(source=attention).find() if isinstance(attention, str) else attention
     core = core or CoreConfig(width=32, heads=4)
     place = None if device is None else torch.device(device)
     try:
         failures = broken_invariants(
-            found, args or {}, core, kinds, tolerance, length=length, every_option=True, device=place
+            found,
+            args or {},
+            core,
+            kinds,
+            tolerance,
+            length=length,
+            every_option=True,
+            device=place,
+            reference=reference,
         )
     except InputError as error:
         raise AssertionError(str(error)) from error
-    if failures:
-        raise AssertionError(f"{found.__name__} breaks:\n" + "\n".join(f"- {failure}" for failure in failures))
+    lines = []
+    for verb in sorted({failure.verb for failure in failures}):
+        lines += [f"{found.__name__} {verb}:", *(f"- {failure}" for failure in failures if failure.verb == verb)]
+    if lines:
+        raise AssertionError("\n".join(lines))

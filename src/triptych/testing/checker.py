@@ -1,6 +1,6 @@
 """Puts a step or a mixer through the checks that apply to it, at several lengths and in both modes."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,13 +13,15 @@ from triptych.core.mixers import OPTIONS, find_mixer, without_declined
 from triptych.core.positions import Alibi
 from triptych.core.steps import is_flex, own_step
 from triptych.errors import InputError, listing, require
+from triptych.testing.crashes import message_of, type_and_line
+from triptych.testing.gradients import reference_checks, weights_without_gradient
 from triptych.testing.invariants import (
     CAUSALITY,
-    CAUSALITY_IN_BF16,
+    CRASH,
     FOLLOW_FROM_A_LEAK,
     MIXER_CHECKS,
-    RUNNING,
     STEP_CHECKS,
+    UNUSED_WEIGHTS,
     WINDOW,
     WINDOW_CHECKS,
     WINDOWED,
@@ -38,8 +40,6 @@ LENGTHS = (SHORT, 32, 67, 263, 521)
 _MOST_SCORES = 2**25
 """A class may build one example's whole attention matrices, so the checks stay short enough for this many scores."""
 _CPU = torch.device("cpu")
-_GPU_ROUNDING = 2e-2
-"""A GPU kernel may round to bf16 inside, and differently for each shape. A leak is sought within one shape."""
 _TURNED_ON = {"rotary": "rotary", "position_bias": "alibi", "key_value_heads": 1, "attention_dropout": 0.5}
 _TURNED_ON |= {"qk_norm": True, "gated_output": True, "attention_sinks": True, "score_cap": 0.5}
 
@@ -54,9 +54,11 @@ def broken_invariants(
     length: int,
     every_option: bool = False,
     device: torch.device | None = None,
+    reference: Callable[..., Any] | None = None,
 ) -> list[Violation]:
-    """Lists the invariants that a user's class or function breaks. A wrong return type or shape is an InputError.
+    """Lists the invariants that a user's class or function breaks, and its crashes.
 
+    A wrong return type or shape is an InputError, and so is a positive log decay.
     With `every_option`, a mixer is checked under each option that it honours, though `core` has it off.
     Without a `device`, the checks run on the CPU, unless the class needs a GPU.
     """
@@ -68,15 +70,16 @@ def broken_invariants(
             options = [
                 name for name in OPTIONS if name in found.honours and (every_option or OPTIONS[name].is_on(core))
             ]
-            return _check_mixer(found, args, without_declined(found, core), kinds, options, tolerance, length, device)
+            core = without_declined(found, core)
+            return _check_mixer(found, args, core, kinds, options, tolerance, length, device, reference)
         kinds = set(kinds) - {"cross"} if is_flex(found) else kinds
         step = StepLayer(own_step(found, core, args), core, kinds, tolerance, device)
         has_window = core.window is not None and set(kinds) != {"cross"}
         checks = {invariant: check for invariant, check in STEP_CHECKS.items() if has_window or invariant != WINDOWED}
-        failures = _failures(step, checks, length)
+        failures = list(_failures(step, checks | reference_checks(reference), length).values())
         if set(kinds) != {"cross"} and not failures:
-            return _ignored_biases(step, core, CAUSAL if set(kinds) == {"decoder"} else Visibility())
-    return list(failures.values())
+            failures = _ignored_biases(step, core, CAUSAL if set(kinds) == {"decoder"} else Visibility())
+        return failures + _unused_weights([step], length, failures)
 
 
 def _is_mixer(found: Any) -> bool:
@@ -130,6 +133,7 @@ def _check_mixer(
     tolerance: float,
     length: int,
     device: torch.device,
+    reference: Callable[..., Any] | None,
 ) -> list[Violation]:
     def layer(kind: str, **changes: Any) -> MixerLayer:
         seed_all(0, device)
@@ -140,11 +144,12 @@ def _check_mixer(
     require(used, f"{mixer.__name__} is for {listing(mixer.kinds)} only, so there is nothing to check.")
     failures: dict[Invariant, Violation] = {}
     for kind in used:
-        failures = _failures(layer(kind), MIXER_CHECKS, length) | failures
+        failures = _failures(layer(kind), MIXER_CHECKS | reference_checks(reference), length) | failures
         if "window" in options:
             failures = _failures(layer(kind, window=WINDOW), WINDOW_CHECKS, 67) | failures
+    unused = _unused_weights([layer(kind) for kind in used], length, failures.values())
     if failures:
-        return list(failures.values())
+        return [*failures.values(), *unused]
     for option in options:
         if option == "window":
             continue
@@ -161,14 +166,29 @@ def _check_mixer(
         if setting == "positions" and _TURNED_ON[option] != core.positions:
             for kind in used:
                 failures = _failures(layer(kind, positions=_TURNED_ON[option]), MIXER_CHECKS, SHORT) | failures
-    return list(failures.values())
+    return [*failures.values(), *unused]
+
+
+def _unused_weights(layers: Sequence[Layer], length: int, failures: Collection[Violation]) -> list[Violation]:
+    try:
+        names = weights_without_gradient(layers, _lengths(layers[0], length))
+    except InputError:
+        raise
+    except Exception as error:
+        crash = _crash(error, UNUSED_WEIGHTS)
+        return [] if any(failure.invariant == crash.invariant for failure in failures) else [crash]
+    return [Violation(UNUSED_WEIGHTS, listing(names))] if names else []
+
+
+def _lengths(step: Layer, length: int) -> list[int]:
+    longest = max(2, min(length, int((_MOST_SCORES / step.core.heads) ** 0.5)))
+    return sorted({min(tokens, longest) for tokens in LENGTHS} | {longest})
 
 
 def _failures(step: Layer, checks: Checks, length: int) -> dict[Invariant, Violation]:
     chosen = {invariant: check for invariant, (used_in, check) in checks.items() if set(used_in) & set(step.kinds)}
-    longest = max(2, min(length, int((_MOST_SCORES / step.core.heads) ** 0.5)))
     failures: dict[Invariant, Violation] = {}
-    for tokens in sorted({min(tokens, longest) for tokens in LENGTHS} | {longest}):
+    for tokens in _lengths(step, length):
         inputs = step.inputs(3 if tokens < 100 else 1, tokens)
         for training in (False, True):
             step.module.train(training)
@@ -178,20 +198,23 @@ def _failures(step: Layer, checks: Checks, length: int) -> dict[Invariant, Viola
                     failures.setdefault(found.invariant, Violation(found.invariant, evidence))
     if CAUSALITY in failures:
         failures = {broken: found for broken, found in failures.items() if chosen.get(broken) not in FOLLOW_FROM_A_LEAK}
-    return {invariant: failures[invariant] for invariant in (*chosen, RUNNING) if invariant in failures}
+    # The invariants come in the order of the checks, and then the crashes.
+    return {invariant: failures[invariant] for invariant in chosen if invariant in failures} | failures
 
 
 def _violation(invariant: Invariant, check: Check, step: Layer, inputs: Sequence[Tensor]) -> Violation | None:
-    tolerance = step.tolerance if step.device.type == "cpu" else max(step.tolerance, _GPU_ROUNDING)
     try:
-        evidence = _evidence(check(step, *inputs), tolerance)
+        evidence = _evidence(check(step, *inputs), step.allowed_gap)
     except InputError:
         raise
     except Exception as error:
-        # Only a change in an output shows a leak, and an error does not.
-        broken = RUNNING if invariant in (CAUSALITY, CAUSALITY_IN_BF16) else invariant
-        return Violation(broken, f"it raised {error!r}")
+        return _crash(error, invariant)
     return Violation(invariant, evidence) if evidence else None
+
+
+def _crash(error: Exception, checked: Invariant) -> Violation:
+    """Crashes of one type on one line count as one, however many checks meet them."""
+    return Violation(Invariant(CRASH, type_and_line(error)), f"{message_of(error)}, while checking {checked.name}")
 
 
 def _evidence(result: Pairs | str | None, tolerance: float) -> str | None:

@@ -16,6 +16,8 @@ from triptych.testing.leaks import CAUSAL, SHORT, find_leak
 EVERYWHERE: tuple[Kind, ...] = ("encoder", "decoder", "cross")
 _BF16_TOLERANCE = 0.05
 WINDOW = 2
+CRASH = "crash"
+"""An `Invariant` of this name stands for a crash, and its rule is the exception and its place."""
 
 
 class Invariant(NamedTuple):
@@ -24,13 +26,18 @@ class Invariant(NamedTuple):
 
 
 class Violation(NamedTuple):
-    """Records that a layer breaks an invariant."""
+    """Records that a layer breaks an invariant, or that it crashed, which shows nothing about any invariant."""
 
     invariant: Invariant
     evidence: str = ""
 
+    @property
+    def verb(self) -> str:
+        return "crashes with" if self.invariant.name == CRASH else "breaks"
+
     def __str__(self) -> str:
-        text = f"{self.invariant.name}: {self.invariant.rule}"
+        name, rule = self.invariant
+        text = rule if name == CRASH else f"{name}: {rule}"
         return f"{text} ({self.evidence})" if self.evidence else text
 
 
@@ -116,10 +123,10 @@ def _cached_decoding(step: Layer, *inputs: Tensor) -> Pairs:
         )
 
 
-def _row_selection(step: MixerLayer, x: Tensor) -> Pairs:
+def _row_selection(step: MixerLayer, x: Tensor) -> Pairs | str | None:
     if step.module.training or len(x) < 3 or step.randomness(x, CAUSAL)[0]:
-        return
-    cut = _split_point(x)
+        return None
+    cut, pairs = _split_point(x), []
     for chosen in ([2, 0, 1], [2], [1, 1, 0, 2, 2]):
         rows = torch.tensor(chosen).to(x.device)
 
@@ -130,9 +137,10 @@ def _row_selection(step: MixerLayer, x: Tensor) -> Pairs:
 
         try:
             found = step.run(resumed, x)
-        except InputError as error:
-            raise RuntimeError("the state still has its old rows") from error
-        yield found, step.run(partial(step.in_pieces, ends=[cut, cut + 1]), x[rows])[:, :, cut:]
+        except InputError:
+            return "the state still has its old rows"
+        pairs.append((found, step.run(partial(step.in_pieces, ends=[cut, cut + 1]), x[rows])[:, :, cut:]))
+    return iter(pairs)
 
 
 def reach(step: Layer, x: Tensor, visibility: Visibility, source: int, target: int) -> float:
@@ -210,8 +218,9 @@ def _runs_in_bf16(step: Layer, *inputs: Tensor) -> str | None:
             with step.in_bf16(mixed=precision == "bf16-mixed"):
                 try:
                     output = step(*step.rounded(inputs, mixed=precision == "bf16-mixed"), visibility)
-                except RuntimeError as error:
-                    return f"under {precision} it raised {error!r}"
+                except Exception as error:
+                    error.add_note(f"under {precision}")
+                    raise
             if not output.isfinite().all():
                 return f"under {precision} the output is not finite"
     return None
@@ -219,7 +228,7 @@ def _runs_in_bf16(step: Layer, *inputs: Tensor) -> str | None:
 
 CAUSALITY = Invariant("causality", "a later token changes an earlier output")
 CAUSALITY_IN_BF16 = Invariant("causality in bf16", "a later token changes an earlier output")
-RUNNING = Invariant("causal calls", "they must run")
+UNUSED_WEIGHTS = Invariant("unused weights", "a weight that gets no gradient never learns")
 WINDOWED = Invariant("window", "a key outside the window changes the output")
 _SHARED: Checks = {
     Invariant("batch independence", "an example's output depends on the other examples"): (
@@ -234,7 +243,7 @@ _SHARED: Checks = {
     CAUSALITY_IN_BF16: (("decoder",), _causality_in_bf16),
     Invariant("cached decoding", "the last queries alone differ from a full pass"): (("decoder",), _cached_decoding),
     Invariant("gradients", "they must be finite"): (EVERYWHERE, _finite_gradients),
-    Invariant("bf16", "it must run, and give finite outputs"): (EVERYWHERE, _runs_in_bf16),
+    Invariant("bf16", "its outputs must be finite"): (EVERYWHERE, _runs_in_bf16),
 }
 STEP_CHECKS: Checks = _SHARED | {
     Invariant("empty rows", "a query that sees no key must give zeros"): (("encoder", "cross"), _empty_row),

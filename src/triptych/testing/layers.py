@@ -1,33 +1,62 @@
 """Puts a step and a mixer behind one interface, so that the same checks serve both."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from triptych.core import CoreConfig, KeyValueCache, State, Visibility
+from triptych.core import CoreConfig, KeyValueCache, Recurrence, State, Visibility
 from triptych.core.mixer import checked_mixer_output
-from triptych.core.steps import run_step
-from triptych.testing.leaks import CAUSAL, Subject
+from triptych.core.steps import run_step, step_output
+from triptych.errors import InputError
+from triptych.testing.leaks import CAUSAL, SHORT, Subject, own_randomness
+
+_GPU_ROUNDING = 2e-2
+"""A GPU kernel may round to bf16 inside, and differently for each shape. A leak is sought within one shape."""
 
 
 class Layer(Subject):
     """Wraps the step or mixer under test. Its inputs are (batch, heads, tokens, width) tensors."""
+
+    input_names: ClassVar[Sequence[str]]
 
     def __init__(
         self, module: nn.Module, core: CoreConfig, kinds: Collection[str], tolerance: float, device: torch.device
     ) -> None:
         super().__init__(module)
         self.core, self.kinds, self.tolerance, self.device = core, kinds, tolerance, device
+        module.to(device)
+        # This comes before the noise, which could push a sound weight that is itself a log decay above 0.
+        self._refuse_positive_log_decays()
         with torch.no_grad():
             for parameter in filter(lambda parameter: parameter.requires_grad, module.parameters()):
                 # A part that starts at zero would hide its faults.
-                parameter.add_(self.noise(parameter) * torch.randn_like(parameter))
-        module.to(device)
+                parameter.add_(self.noise(parameter) * torch.randn_like(parameter, device="cpu").to(device))
+
+    @property
+    def allowed_gap(self) -> float:
+        return self.tolerance if self.device.type == "cpu" else max(self.tolerance, _GPU_ROUNDING)
+
+    def _refuse_positive_log_decays(self) -> None:
+        recurrences = [part for part in self.module.modules() if isinstance(part, Recurrence)]
+        if not recurrences:
+            return
+        for part in recurrences:
+            part.checks_decay = True
+        try:
+            with own_randomness(self.device):
+                self(*self.inputs(3, SHORT), Visibility(causal="decoder" in self.kinds))
+        except InputError as error:
+            raise InputError(f"{type(self.module).__name__}: {error}") from error
+        except Exception:  # The checks meet this crash again, and report it.
+            return
+        finally:
+            for part in recurrences:
+                part.checks_decay = False
 
     def draw(self, *shape: int) -> Tensor:
         return super().draw(*shape).to(self.device)
@@ -40,6 +69,10 @@ class Layer(Subject):
 
     def forward(self, *inputs: Tensor, visibility: Visibility) -> Tensor:
         raise NotImplementedError
+
+    def slowly(self, reference: Callable[..., Any], *inputs: Tensor, visibility: Visibility) -> Tensor:
+        """Gives what `forward` should, by a user's function of the module and of the module's own arguments."""
+        return step_output(reference(self.module, *inputs, visibility))
 
     def in_pieces(self, *inputs: Tensor, ends: Sequence[int]) -> Tensor:
         """Decodes the tokens up to each of `ends` in turn."""
@@ -79,6 +112,8 @@ class Layer(Subject):
 
 
 class StepLayer(Layer):
+    input_names = ("query", "key", "value")
+
     def inputs(self, batch: int, tokens: int) -> Sequence[Tensor]:
         return self.draw(3, batch, self.core.heads, tokens, self.core.head_width).unbind()
 
@@ -95,6 +130,8 @@ class StepLayer(Layer):
 class MixerLayer(Layer):
     """Wraps a mixer, and treats its input as a single head."""
 
+    input_names = ("x",)
+
     def noise(self, parameter: Tensor) -> float:
         return 0.3 if parameter.ndim < 2 else parameter.shape[-1] ** -0.5
 
@@ -103,6 +140,9 @@ class MixerLayer(Layer):
 
     def forward(self, *inputs: Tensor, visibility: Visibility) -> Tensor:
         return self._mix(inputs[0][:, 0], visibility, None)[:, None]
+
+    def slowly(self, reference: Callable[..., Any], *inputs: Tensor, visibility: Visibility) -> Tensor:
+        return super().slowly(reference, inputs[0][:, 0], visibility=visibility)[:, None]
 
     def in_pieces(self, *inputs: Tensor, ends: Sequence[int], cache: KeyValueCache | None = None) -> Tensor:
         cache, outputs = cache or KeyValueCache(), []

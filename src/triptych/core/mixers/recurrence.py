@@ -25,7 +25,7 @@ from triptych.core.kernels.cuda import recurrence as cuda
 from triptych.core.kernels.fused import Fused, suits_kernel
 from triptych.core.parts import at_least_fp32
 from triptych.core.visibility import Visibility
-from triptych.errors import require
+from triptych.errors import InputError, require
 
 _CHUNK = 32
 _LARGEST_EXPONENT = 64
@@ -180,6 +180,9 @@ class Recurrence(nn.Module):
     Without gates it then sums over all keys, and so counts a token's own key once.
     """
 
+    checks_decay = False
+    """The checker sets this to refuse a positive log decay. Training does not, since reading a value stalls a GPU."""
+
     def __init__(self, core: CoreConfig, fastest_decay: float = _LOWEST_LOG_DECAY) -> None:
         """Log decays are clamped to `fastest_decay`. With a decay in each channel, -4 allows chunks 8 times as long."""
         super().__init__()
@@ -201,6 +204,8 @@ class Recurrence(nn.Module):
         log_decay, beta = (None if gate is None else gate.expand(*value.shape[:3], -1) for gate in (log_decay, beta))
         key = visibility.without_padding(key)
         log_decay = None if log_decay is None else visibility.without_padding(log_decay)
+        if self.checks_decay and log_decay is not None:
+            _require_logarithm(log_decay)
         skip = self.skip_weights()
         if not visibility.causal and log_decay is None and beta is None and skip is None:
             # Order does not matter, so one S serves every token.
@@ -216,3 +221,12 @@ class Recurrence(nn.Module):
     def skip_weights(self) -> Tensor | None:
         """Gives the share of a token's own value that each head adds to its output, as Mamba-2's D does."""
         return None
+
+
+def _require_logarithm(log_decay: Tensor) -> None:
+    highest = float(log_decay.detach().max())
+    if highest > 1e-4:  # This leaves room for the epsilon in log(a + epsilon).
+        raise InputError(
+            f"A log_decay reaches {highest:.2g}, and above 0 the memory grows without bound. Give Recurrence the "
+            "logarithm of the decay, as logsigmoid(x) in place of sigmoid(x)."
+        )
