@@ -206,6 +206,16 @@ def test_the_keyboard_moves_by_layer_and_keeps_the_token(attend, show):
     assert state(page) == ["Layer 1, head 2", "patch 1,2 looks at"]
 
 
+def test_hebrew_runs_from_the_right_after_a_control_token(show):
+    attention = review(3)
+    labels = Labels.control("[CLS]") + Labels([Label("הסרט", " "), Label("אכזבה", " ")])
+    maps = {"encoder": replace(attention.map(), queries=labels, keys=labels)}
+    page = show(AttentionView(replace(attention, maps=maps)))
+    assert np.diff([box["left"] for box in boxes(page, ".queries .token")]).max() < 0
+    find(page, ".queries .token")[0].send_keys(Keys.ARROW_LEFT)
+    assert texts(page, ".query") == ["“הסרט” looks at"]
+
+
 def test_the_address_holds_the_view(attend, show):
     view = attend("bert", layers=[1])
     page = show(view)

@@ -26,7 +26,7 @@ function choosable(cells, choose) {
     Object.assign(cell, { role: "radio", tabIndex: -1 });
     cell.addEventListener("click", () => choose(place));
     cell.addEventListener("keydown", (event) => {
-      const forward = getComputedStyle(cell).direction === "rtl" ? -1 : 1;
+      const forward = getComputedStyle(cell.parentElement).direction === "rtl" ? -1 : 1;
       const move = {
         Enter: () => place,
         " ": () => place,

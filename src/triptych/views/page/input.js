@@ -23,6 +23,8 @@ function layOut(holder, model, items) {
   const cells = items.map((item, place) => {
     if (isPatch(model, item)) return image.appendChild(element("div", "patch"));
     const cell = element("span", item.isControl ? "token control" : "token", item.piece);
+    // With a direction of its own, [CLS] does not turn a Hebrew or Arabic line round.
+    if (item.isControl) cell.dir = "ltr";
     const gap = item.gap || (items[place - 1]?.isControl && !item.isControl ? " " : "");
     text.append(place ? gap : "", cell, item.text.includes("↵") ? "\n" : "");
     return cell;

@@ -81,7 +81,7 @@ class Matrix extends Part {
     });
     const frame = shape("rect", { ...box, fill: "none", stroke: "grey", "stroke-opacity": 0.4 });
     this.marker = shape("rect", { ...box, height: tall, class: "marker" });
-    const size = [box.x + box.width + 2, box.y + box.height + marginFor(columns)].map(Math.ceil);
+    const size = [box.x + box.width + 2, box.y + box.height + marginFor(columns)].map(Math.round);
     this.find(".cells").replaceChildren(drawing(...size, "Each row's weights", image, frame, ...labels, this.marker));
 
     this.write("h3", `Every ${unit} · ${panel.headName(choice)}`);
