@@ -1,60 +1,68 @@
 import json
+from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from benchmarks import verdicts
+from benchmarks.published_findings import findings_table
 from tests.support.studies import record
+from triptych.evaluation.scorer import TOKEN_LOSS
 from triptych.studies.report import Report, as_json
-from triptych.studies.verdicts import compare, rematches_due
+from triptych.studies.tuning import Search
+
+REAL_TASKS = ["language_model", "translation", "documents", "images"]
 
 
-def test_the_page_says_what_the_records_do():
-    stored = verdicts.read_stored()
-    report = verdicts.as_report(stored)
-    assert rematches_due(report.records, report.withdrawn) == []
-    assert verdicts.PAGE.read_text(encoding="utf-8") == verdicts.page(stored)
+@pytest.fixture(scope="module")
+def stored():
+    return verdicts.read_stored()
 
 
-@pytest.mark.parametrize("task", ["language_model", "translation", "documents", "images"])
-def test_each_real_task_sees_attention_and_is_off_its_ceiling(task):
-    rows = [row for row in verdicts.as_report(verdicts.read_stored()).comparisons if row.record.config == task]
-    assert next(row for row in rows if row.record.is_control).margins_worse >= 3
-    if rows[0].measure.higher_is_better:
-        assert max(row.score.mean for row in rows) < 0.98 * rows[0].measure.scale
+@pytest.fixture(scope="module")
+def rows(stored):
+    return [row for column in verdicts.as_report(stored).judged for row in column.rows]
 
 
-def test_adding_a_report_keeps_other_tasks_and_the_baselines_other_rematches(tmp_path):
-    def add(*records):
-        verdicts.add(json.loads(json.dumps(as_json(Report("", list(records))))), "a CPU", tmp_path)
+def test_the_pages_say_what_the_records_do(stored, rows):
+    assert not any(row.rematch_due for row in rows)
+    for path, text in verdicts.pages(stored).items():
+        assert "written by benchmarks/verdicts.py" in text
+        assert path.read_text(encoding="utf-8") == text
+
+
+@pytest.mark.parametrize("task", REAL_TASKS)
+def test_each_real_task_sees_attention_and_is_off_its_ceiling(rows, task):
+    own = [row for row in rows if row.record.config == task]
+    assert next(row for row in own if row.record.is_control).verdict == "worse"
+    if own[0].measure.higher_is_better:
+        assert max(row.score.mean for row in own) < 0.98 * own[0].measure.scale
+
+
+def test_softmax_in_disguise_is_never_called_different(rows):
+    found = [row.verdict for row in rows if row.record.variant == verdicts.DISGUISE]
+    assert not {"better", "worse"} & set(found)
+    assert found.count("equivalent") > len(found) / 2
+
+
+def test_adding_a_report_keeps_the_seeds_and_rematches_of_the_same_code(tmp_path):
+    def add(*records, commit="a"):
+        content = json.loads(json.dumps(as_json(Report("", list(records)))))
+        verdicts.add(content | {"machine": "a CPU", "commit": commit}, tmp_path)
         return verdicts.read_stored(tmp_path)["softmax"].records
 
-    add(record([1, 2], "softmax", rematches={0.1: {"score": {0: 1.0}}}), record([3], "softmax", config="b"))
+    add(record([1, 2, 3], "softmax", rematches={0.1: {"score": {0: 1.0}}}), record([3], "softmax", config="b"))
     found = add(record([1, 2], "softmax", rematches={0.2: {"score": {0: 2.0}}}))
-    assert (list(found["a"].rematches), found["b"].scores) == ([0.1, 0.2], {"score": {0: 3}})
-    assert list(add(record([1, 2.01], "softmax"))["a"].rematches) == [0.1, 0.2]
-    assert add(record([1, 2], "softmax", examples="others"))["a"].rematches == {}
+    assert (list(found["a"].rematches), len(found["a"].scores["score"]), list(found)) == ([0.1, 0.2], 3, ["a", "b"])
+    assert add(record([1, 2], "softmax", search=Search("score", {1: 1}, 1)))["a"].rematches == {}
+    assert list(add(record([1, 2], "softmax"), commit="b")) == ["a"]
 
 
-def test_a_finding_that_the_records_contradict_is_reported_as_such():
-    def finding(delta):
-        scores = {"delta": delta, "linear": [0.5, 0.5, 0.5]}
-        records = {name: record([0], scores={"accuracy": dict(enumerate(own))}) for name, own in scores.items()}
-        stored = {name: verdicts.Stored({"recall": own}) for name, own in records.items()}
-        return [row[1] for row in verdicts.Findings(stored).table().rows[:2]]
-
-    assert finding([0.8, 0.81, 0.82]) == ["yes", "not measured"]
-    assert finding([0.2, 0.21, 0.22]) == finding([0.3, 0.6, 0.9]) == ["no", "not measured"]
-
-
-def test_runs_that_stopped_while_learning_are_not_published_and_cannot_be_added(tmp_path):
-    published = {(name, task) for name, own in verdicts.read_stored().items() for task in own.records}
-    assert published.isdisjoint(verdicts.WITHDRAWN)
-    records = [record([1, 2], "gla", config=task) for task in ("recall", "parity")]
-    verdicts.add(json.loads(json.dumps(as_json(Report("", records)))), "a CPU", tmp_path)
-    assert list(verdicts.read_stored(tmp_path)["gla"].records) == ["parity"]
-
-
-def test_withdrawn_comparisons_still_count_in_the_correction():
-    records = [record([0, 0, 0], "softmax"), record([1, 1.2, 1.4], "other")]
-    alone, among_ten = (compare(records, withdrawn)[1].test for withdrawn in (0, 9))
-    assert among_ten.corrected_p == pytest.approx(10 * alone.p)
+@pytest.mark.parametrize(
+    ("gain", "spread", "found"), [(0.1, 0, "yes"), (-0.1, 0, "no"), (0, 0, "no"), (0, 1, "undecided")]
+)
+def test_a_published_ordering_is_found_only_by_its_verdict(gain, spread, found):
+    first = record([3.0] * 6, "delta", TOKEN_LOSS, "language_model")
+    scores = {"loss": dict(enumerate(3 - gain + spread * np.linspace(-1, 1, 6)))}
+    table = findings_table([first, replace(first, variant="gated_delta", label="Gated", scores=scores)])
+    assert [row[1] for row in table.rows[:2]] == [found, "not measured"]

@@ -55,7 +55,7 @@ def test_the_interval_is_scipys_narrower_one_at_the_level_that_scores_and_rounds
         (0.6 + NOISE, {"measure": LOSS, "vocabulary": "other"}, "worse"),
         (0.6 + NOISE, {"is_judged": False}, "not judged"),
         ([0.9], {}, "too few seeds to tell"),
-        ([0.9, np.nan, np.inf], {}, "too few seeds to tell"),
+        ([0.9, np.nan, np.inf, 1e300], {}, "too few seeds to tell"),
         ([], {}, "no finished run"),
     ],
 )

@@ -18,6 +18,8 @@ BASELINE, NOT_JUDGED, OTHER_TOKENS = "baseline", "not judged", "scored on other 
 AT_CHANCE, STILL_IMPROVING = "no verdict: both are at chance", "no verdict: still improving"
 MOST_SEEDS = 1000
 """No larger number of seeds is proposed."""
+_LARGEST = 1e150
+"""A larger score, such as the perplexity of a run that has blown up, counts as not finite: its square is not."""
 _BEYOND_TUNING = 5
 """A gap of this many standard deviations of a seed's score needs no rematch, if the searches showed it too."""
 
@@ -256,7 +258,7 @@ class Comparison:
         return (gap.mean < 0) == self.measure.higher_is_better
 
     def _values(self, scores: Scores) -> dict[int, float]:
-        return {seed: value for seed, value in scores.get(self.measure.name, {}).items() if math.isfinite(value)}
+        return {seed: value for seed, value in scores.get(self.measure.name, {}).items() if abs(value) < _LARGEST}
 
 
 def compare(records: Sequence[Record], baseline: str | None = None) -> list[Comparison]:

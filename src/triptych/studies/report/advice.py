@@ -1,6 +1,5 @@
 """Says once what qualifies a study's verdicts, each time with the command that deals with it."""
 
-import math
 import statistics
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -78,7 +77,7 @@ def _failures(records: list[Record], failures: Mapping[str, str], command: Comma
 def _faults(rows: Sequence[Comparison]) -> Iterator[Advice]:
     def of(row: Comparison) -> list[str]:
         own = row.record
-        is_finite = all(map(math.isfinite, own.scores.get(row.measure.name, {}).values()))
+        is_finite = len(row.values) == len(own.scores.get(row.measure.name, ()))
         lost = ["some seeds have a score that is not a finite number, and are left out"] * (not is_finite)
         return [*(f"leaks the future: {leak}" for leak in own.leaks), *own.broken_invariants, *lost]
 
