@@ -132,7 +132,7 @@ def share_decided(report: Report) -> str:
     counts = Counter(row.verdict for row in rows if not row.record.is_control and row.record.variant != DISGUISE)
     decided, cells = counts[BETTER] + counts[WORSE] + counts[EQUIVALENT], counts.total()
     return (
-        f"Without the control and the disguise, {decided} of {cells} cells are decided ({decided / max(1, cells):.0%}). "
+        f"Control and disguise aside, {decided} of {cells} cells are decided ({decided / max(1, cells):.0%}). "
         f"In {counts[AT_CHANCE]} of the others, both scores are at chance."
     )
 

@@ -20,7 +20,7 @@ from triptych.core.kernels.cuda import gate, recurrence
 from triptych.core.mixers import build_mixer
 from triptych.studies.cost import peak_bytes
 
-RECURRENT = ("linear", "gla", "mamba2", "delta", "gated_delta")
+RECURRENT = ("linear", "gla", "mamba2", "delta", "gated_delta", "kda", "delta_product")
 SETTINGS: dict[str, dict[str, Any]] = {
     **{name: {"mixer": name} for name in (*RECURRENT, "forgetting")},
     "alibi": {"positions": "alibi"},

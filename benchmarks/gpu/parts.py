@@ -7,7 +7,7 @@ from typing import TypeVar
 
 PRESETS = ("translation", "vit", "documents", "language-model")
 _RECURRENCES = ("linear", "decay", "gla", "delta", "gated-delta", "kda")
-_LAYERS = ("linear", "gla", "mamba2", "delta", "gated_delta", "forgetting", "alibi", "window")
+_LAYERS = ("linear", "gla", "mamba2", "delta", "gated_delta", "kda", "delta_product", "forgetting", "alibi", "window")
 
 PARTS = {
     "core": ".core.checks",
