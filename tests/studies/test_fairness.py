@@ -54,6 +54,7 @@ def test_variants_have_their_own_settings_and_names_and_combine_with_vary(config
         ("a: {model.core.feedforward: 9}", "--match", "how parameters are matched"),
         ("a: {}", "--tune 2", "two or more"),
         ("a: {}", "--seeds 5 --max_seeds 4", "from the first round's 5"),
+        ("a: {}", "--metric accuracy --margin 1", "one point is 0.01"),
         ("a: {}", "--margin 0", "above 0"),
         ("a: {}", "--baseline b", "--baseline takes one of 'a'"),
         ("a: {}", "--match no", "true or false"),

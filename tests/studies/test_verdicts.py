@@ -115,6 +115,16 @@ def test_a_score_that_is_still_rising_is_a_lower_bound(gain, rising, verdict):
     assert (row.verdict, row.is_lower_bound) == (verdict, rising == "own")
 
 
+def test_no_seeds_go_to_a_comparison_whose_loser_is_still_rising():
+    row = against(0.3 + 90 * NOISE, 0.5 + 90 * OTHER_NOISE, endings=dict.fromkeys(range(6), "cap"), rounds=[6, 24])
+    assert (row.verdict, row.wants_seeds, row.seeds_needed) == ("no verdict: still improving", False, None)
+
+
+def test_a_difference_that_is_nearly_clear_asks_for_few_more_seeds():
+    row = against(0.5 + 0.02 + 10 * NOISE, 0.5 + 10 * OTHER_NOISE, margins={"score": 0.001})
+    assert (row.verdict, row.seeds_needed < 25) == ("undecided", True)
+
+
 def test_a_rows_verdicts_depend_on_no_other_row_nor_on_the_seeds_that_those_gave_the_baseline():
     random = np.random.default_rng(0)
     first, own, *others = random.normal(size=(9, 12))

@@ -15,7 +15,7 @@ def _parser() -> Parser:
     parser.add_argument("--variants", type=Path, metavar="YAML", help="named settings; the first is the baseline")
     parser.add_argument("--baseline", metavar="NAME", help="the variant to compare with; default: the first")
     add_seeds(parser, *map(str, ABLATION_SEEDS))
-    parser.add_argument("--margin", type=float, help="a smaller difference is equivalent; default: a point, or 1%%")
+    parser.add_argument("--margin", type=float, help="a smaller difference is equivalent; 0.01 is a point of accuracy")
     parser.add_argument(
         "--tune",
         type=factors,

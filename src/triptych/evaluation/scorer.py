@@ -49,6 +49,11 @@ class Metric:
     per_token: bool = False
     """A per-token metric depends on the tokenizer, so it cannot be compared between two tokenizers."""
 
+    @property
+    def is_share(self) -> bool:
+        """Tells whether it is an accuracy, which a study's report shows in percent."""
+        return "accuracy" in self.name and self.scale == 1
+
     def require_direction(self) -> None:
         require(
             self.higher_is_better is not None,

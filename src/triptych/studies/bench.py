@@ -28,7 +28,15 @@ from triptych.studies.mechanisms import (
     with_baseline,
 )
 from triptych.studies.origin import Command, without_folders
-from triptych.studies.plan import Arm, Design, Planner, baseline_first, require_not_overridden, share_mixer_args
+from triptych.studies.plan import (
+    Arm,
+    Design,
+    Planner,
+    baseline_first,
+    margins_for,
+    require_not_overridden,
+    share_mixer_args,
+)
 from triptych.studies.records import Record
 from triptych.studies.report import Report
 from triptych.studies.study import Study, study_folder
@@ -136,7 +144,7 @@ def _in_suite(arm: Arm, suite: Suite, baseline: Arm) -> Arm:
     digest = hashlib.sha256(json.dumps([decisive, start_like, arm.fingerprint, _code_of(arm)], sort_keys=True).encode())
     folder = arm.folder.with_name(f"{arm.folder.name}-{digest.hexdigest()[:8]}")
     compared = [metrics[name] for name in task.metrics] or arm.compared
-    margins = {metric.name: task.margin for metric in compared if task.margin}
+    margins = margins_for(compared, task.margin)
     return replace(
         arm, folder=folder, start_like=start_like, compared=compared, margins=margins, is_judged=task.verdicts
     )

@@ -33,6 +33,7 @@ logger = logging.getLogger(__name__)
 
 CONTROL = Variant("control", own_label="control: no mixing", is_control=True)
 RATE, FEEDFORWARD = "model.optimizer.lr", "model.core.feedforward"
+_WIDEST_SHARE = 0.1
 _MIXER_ARGS = "model.core.mixer_args"
 
 
@@ -179,6 +180,19 @@ def plan_study(
     return arms
 
 
+def margins_for(metrics: Sequence[Metric], margin: float | None) -> dict[str, float]:
+    """Declares a margin for each metric. Reports show accuracy in percent, so one that seems meant so is refused."""
+    if margin is None:
+        return {}
+    for metric in metrics:
+        require(
+            not metric.is_share or margin < _WIDEST_SHARE,
+            f"A margin of {margin:g} in {metric.name} is {100 * margin:g} points. It is given as a share, below "
+            f"{_WIDEST_SHARE}: one point is 0.01.",
+        )
+    return {metric.name: margin for metric in metrics}
+
+
 def baseline_first(arms: Sequence[Arm], name: str | None) -> list[Arm]:
     """Orders one config's arms. Their sizes and starts still follow the first that was planned, so runs are reused."""
     named = [arm for arm in arms if name in (None, arm.variant.name, arm.variant.label)]
@@ -285,7 +299,7 @@ class Planner:
             parameters=count_parameters(run.module),
             start_like=self._start_like(run),
             layers=frozenset(map(type, run.module.network.modules())),
-            margins={metric.name: design.margin for metric in compared if design.margin},
+            margins=margins_for(compared, design.margin),
         )
         self.arms.append(arm)
         if design.match and not is_matched(arm.parameters, target := self.arms[0].parameters):

@@ -122,12 +122,13 @@ class Comparison:
     def seeds_needed(self) -> int | None:
         """Gives the `--max_seeds` that settles an undecided comparison at least four times in five.
 
-        An interval of half the margin settles any, and a slightly wider one most. A large difference needs less.
+        An interval of half the margin settles any, and a slightly wider one most. A likely difference needs less.
         """
         if self.verdict != UNDECIDED:
             return None
         gap = (self._contest and self._rematch_gap(self._contest)) or self._gap
-        wanted, noisier = max(0.58 * self.margin, abs(gap.mean) - 2 * gap.doubt), gap.with_more_noise()
+        is_likely_real = abs(gap.mean) > 2.25 * gap.doubt
+        wanted, noisier = max(0.58 * self.margin, (abs(gap.mean) - gap.doubt) * is_likely_real), gap.with_more_noise()
         seeds = max([len(self.seeds), *self.record.rounds]) + 1
         while seeds <= MOST_SEEDS:
             level = LEVEL / self.family / len(rounds_of(min(self.record.rounds, default=len(self.seeds)), seeds))
@@ -197,13 +198,14 @@ class Comparison:
         """Reads the interval. A clear difference of under half the margin waits, since it will prove equivalent."""
         assert self.baseline
         half_width, seeds = self._gap.half_width(self.level), len(self.seeds)
+        loser, winner = (self.record, self.baseline) if self._is_behind(self._gap) else (self.baseline, self.record)
+        if loser.is_still_improving(self.seeds):  # More seeds would prove nothing.
+            return STILL_IMPROVING
         if self._size + half_width < self.margin and seeds >= fewest_to_agree(self.level):
-            verdict, behind = EQUIVALENT, [self.record, self.baseline]
-        elif self._size > max(half_width, self.margin / 2) and seeds >= fewest_to_differ(self.level):
-            verdict, behind = (WORSE, [self.record]) if self._is_behind(self._gap) else (BETTER, [self.baseline])
-        else:
-            return UNDECIDED
-        return STILL_IMPROVING if any(side.is_still_improving(self.seeds) for side in behind) else verdict
+            return STILL_IMPROVING if winner.is_still_improving(self.seeds) else EQUIVALENT
+        if self._size > max(half_width, self.margin / 2) and seeds >= fewest_to_differ(self.level):
+            return WORSE if loser is self.record else BETTER
+        return UNDECIDED
 
     @cached_property
     def _contest(self) -> Rematch | None:

@@ -184,7 +184,7 @@ def has_one_seed(row: Comparison) -> bool:
 
 def factor_of(measure: Metric) -> int:
     """An accuracy is shown in percent."""
-    return 100 if "accuracy" in measure.name and measure.scale == 1 else 1
+    return 100 if measure.is_share else 1
 
 
 def metric_label(measure: Metric) -> str:
