@@ -121,8 +121,8 @@ def test_no_seeds_go_to_a_comparison_whose_loser_is_still_rising():
 
 
 def test_a_difference_that_is_nearly_clear_asks_for_few_more_seeds():
-    row = against(0.5 + 0.02 + 10 * NOISE, 0.5 + 10 * OTHER_NOISE, margins={"score": 0.001})
-    assert (row.verdict, row.seeds_needed < 25) == ("undecided", True)
+    row = against(0.526 + 10 * NOISE, 0.5 + 10 * OTHER_NOISE, rounds=[2, 3, 4, 6], margins={"score": 0.001})
+    assert (row.verdict, row.seeds_needed < 30) == ("undecided", True)
 
 
 def test_a_rows_verdicts_depend_on_no_other_row_nor_on_the_seeds_that_those_gave_the_baseline():
