@@ -9,21 +9,23 @@ model:
     layers: 2
     feedforward: 96
     positions: rotary
+    short_convolution: 4
     dropout: 0.0
   pooling: mean
   optimizer:
     name: muon
-    lr: 2.0e-2
-    weight_decay: 0.01
+    lr: 1.5e-2
+    weight_decay: 0.1
     schedule: wsd
     warmup: 0.05
-    decay: 0.7
+    decay: 0.9
 
 data:
   path: sample:listops
   vocabulary_size: 300
   batch_size: 48
-  max_held_out: 1000
+  validation_fraction: 0.06
+  test_fraction: 0.2
 
 trainer:
   max_steps: 400

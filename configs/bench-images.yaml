@@ -16,10 +16,10 @@ model:
   optimizer:
     name: muon
     lr: 2.0e-2
-    weight_decay: 0.01
+    weight_decay: 0.1
     schedule: wsd
     warmup: 0.05
-    decay: 0.7
+    decay: 0.9
 
 data:
   path: sample:fashion-mnist

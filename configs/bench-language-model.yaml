@@ -9,15 +9,16 @@ model:
     layers: 2
     feedforward: 160
     positions: rotary
+    short_convolution: 4
     dropout: 0.0
   test_longer: [2, 4]
   optimizer:
     name: muon
-    lr: 4.0e-2
-    weight_decay: 0.01
+    lr: 3.5e-2
+    weight_decay: 0.1
     schedule: wsd
     warmup: 0.05
-    decay: 0.7
+    decay: 0.9
 
 data:
   path: sample:wordnet-definitions
@@ -25,9 +26,9 @@ data:
   max_length: 32
   batch_tokens: 768
   validation_fraction: 0.03
-  test_fraction: 0.06
+  test_fraction: 0.12
 
 trainer:
-  max_steps: 360
-  val_check_interval: 90
+  max_steps: 300
+  val_check_interval: 75
   check_val_every_n_epoch: null

@@ -15,10 +15,10 @@ model:
   optimizer:
     name: muon
     lr: 2.0e-2
-    weight_decay: 0.01
-    # The run's length is not known beforehand, so an average of the weights takes the place of a falling rate.
-    schedule: constant
-    warmup: 20
+    weight_decay: 0.1
+    # The run's length is not known beforehand, so an average of the weights takes the place of a cool-down.
+    schedule: inverse_sqrt
+    warmup: 50
     average_decay: 0.97
 
 data:
@@ -30,6 +30,7 @@ data:
 checkpoint:
   solved_at: 0.99
   plateau_steps: 400
+  plateau_gain: 0.03
 
 trainer:
-  max_epochs: 30
+  max_epochs: 25

@@ -1,4 +1,4 @@
-# Probe: the order of three letters after each swap of two. It trains on 8 swaps, and is scored on up to 32.
+# Probe: the order of three letters after each swap of two. It trains on 32 swaps, and is scored on up to 128.
 task: probes
 seed_everything: 0
 
@@ -15,22 +15,23 @@ model:
   optimizer:
     name: muon
     lr: 2.0e-2
-    weight_decay: 0.01
-    # The run's length is not known beforehand, so an average of the weights takes the place of a falling rate.
-    schedule: constant
-    warmup: 20
+    weight_decay: 0.1
+    # The run's length is not known beforehand, so an average of the weights takes the place of a cool-down.
+    schedule: inverse_sqrt
+    warmup: 50
     average_decay: 0.97
 
 data:
   path: probe:permutation
-  length: 8
+  length: 32
   swaps: true
   epoch_batches: 100
-  batch_size: 64
+  batch_size: 32
 
 checkpoint:
   solved_at: 0.99
   plateau_steps: 400
+  plateau_gain: 0.03
 
 trainer:
-  max_epochs: 30
+  max_epochs: 25

@@ -1,4 +1,4 @@
-# Probe: repeating 8 symbols that lie scattered among blanks. It trains on 16 tokens, and is scored on up to 64.
+# Probe: repeating 8 symbols that lie scattered among blanks. It trains on 12 tokens, and is scored on up to 48.
 task: probes
 seed_everything: 0
 
@@ -14,22 +14,23 @@ model:
     dropout: 0.0
   optimizer:
     name: muon
-    lr: 4.0e-2
-    weight_decay: 0.01
-    # The run's length is not known beforehand, so an average of the weights takes the place of a falling rate.
-    schedule: constant
-    warmup: 20
+    lr: 3.0e-2
+    weight_decay: 0.1
+    # The run's length is not known beforehand, so an average of the weights takes the place of a cool-down.
+    schedule: inverse_sqrt
+    warmup: 50
     average_decay: 0.97
 
 data:
   path: probe:selective-copy
-  length: 16
+  length: 12
   epoch_batches: 100
   batch_size: 32
 
 checkpoint:
   solved_at: 0.99
   plateau_steps: 400
+  plateau_gain: 0.03
 
 trainer:
-  max_epochs: 30
+  max_epochs: 25

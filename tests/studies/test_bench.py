@@ -71,18 +71,18 @@ def test_every_built_in_mixer_has_a_display_name():
 @pytest.mark.parametrize("name", SUITES)
 def test_the_suites_have_valid_settings_and_no_other_way_to_mix_tokens(name):
     suite = Suite.read(name)
-    assert len(suite.tasks) == 8
+    assert len(suite.tasks) == 10
     for task in suite.tasks:
         config = parse_config(suite.layers(task, trust_code=False))
         model = config.settings["model"]
         assert config.core.layers >= 2  # As a hybrid needs.
         assert (model.get("stem", "patch"), model.get("bigram_buckets", 0)) == ("patch", 0)
-        assert bool(config.core.short_convolution) == (config.spec.name == "probes")
+        assert bool(config.core.short_convolution) == (config.spec.name not in ("translation", "images"))
 
 
 def test_a_mechanism_is_fitted_to_each_task_or_left_out_with_the_reason(planned, tmp_path):
     arms, warnings = planned("--trainer.max_steps", 3, "delta", f"{tmp_path}/mine.py:Mean")
-    assert [arms[task, "delta"].config.core.mixer_args for task in ("recall", "documents")] == [{"convolution": 0}, {}]
+    assert [arms[task, "delta"].config.core.mixer_args for task in ("recall", "documents")] == [{"convolution": 0}] * 2
     assert (arms["recall", "Mean"].config.core.positions, arms["recall", "delta"].config.core.positions) == (
         "none",
         "rotary",

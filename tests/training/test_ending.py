@@ -48,7 +48,7 @@ def test_the_results_say_what_ended_the_run(configs, tmp_path, flags, ending, st
 
 
 @pytest.mark.parametrize(("metric", "best"), [("accuracy", max), ("loss", min)])
-def test_a_run_stops_at_the_first_validation_that_solves_it(configs, tmp_path, metric, best):
+def test_a_run_stops_one_validation_after_it_is_solved(configs, tmp_path, metric, best):
     command = ("train", "-c", configs["probes"], "--checkpoint.monitor", metric, "--trainer.max_epochs", 6)
     triptych(*command, "--run_dir", tmp_path / "whole")
     assert "ending" not in results(tmp_path / "whole")["training"]
@@ -57,19 +57,22 @@ def test_a_run_stops_at_the_first_validation_that_solves_it(configs, tmp_path, m
     target = scores[step] + (1e-5 if best is min else -1e-5)
     triptych(*command, "--checkpoint.solved_at", target, "--run_dir", tmp_path / "solved")
     training = results(tmp_path / "solved")["training"]
-    assert (training["ending"], training["steps"], training["best_step"]) == ("solved", step, step)
+    assert (training["ending"], training["steps"]) == ("solved", step + 6)
 
 
-def test_the_ending_is_the_same_across_resumes_and_a_higher_cap(configs, tmp_path, monkeypatch):
-    command = ("-c", configs["probes"], *mishaps.FLAGS, *FLAT, "--run_dir")
+@pytest.mark.parametrize(
+    ("flags", "ending", "steps"), [(FLAT, "plateau", 18), (("--checkpoint.solved_at", 0), "solved", 12)], ids=str
+)
+def test_the_ending_is_the_same_across_resumes_and_a_higher_cap(configs, tmp_path, monkeypatch, flags, ending, steps):
+    command = ("-c", configs["probes"], *mishaps.FLAGS, *flags, "--run_dir")
     triptych("train", *command, tmp_path / "whole")
-    for step in (7, 18):
+    for step in (7, steps):
         assert stop_here(monkeypatch, step, *command, tmp_path / "parts").code == 143
     triptych("train", *command, tmp_path / "parts")
     assert_same_run(tmp_path / "parts", tmp_path / "whole")
     triptych("train", *command, tmp_path / "parts", "--trainer.max_epochs", 20)
     training = results(tmp_path / "parts")["training"]
-    assert (training["ending"], training["steps"]) == ("plateau", 18)
+    assert (training["ending"], training["steps"]) == (ending, steps)
 
 
 @pytest.mark.slow

@@ -32,7 +32,7 @@ class CheckpointConfig:
     patience: int | None = None
     """Stop after this many validations without a new best."""
     solved_at: float | None = None
-    """Stop once the monitored metric reaches this, such as an accuracy of 0.99."""
+    """Stop one validation after the monitored metric has reached this, such as an accuracy of 0.99."""
     plateau_steps: int | None = None
     """Stop once the validation loss has been flat for this many steps, and for the last third of the run."""
     plateau_gain: float = 0.02

@@ -29,32 +29,38 @@ class Ending(Callback):
     def __init__(self, config: CheckpointConfig, monitor: Metric) -> None:
         self.config, self.monitor = config, monitor
         self.reached: str | None = None
-        """Is SOLVED or PLATEAU once the run is done."""
+        """Is SOLVED or PLATEAU once the run has got there."""
+        self._is_done = False
         self._losses: list[tuple[int, float]] = []
 
     def state_dict(self) -> dict[str, Any]:
-        return {"reached": self.reached, "losses": self._losses} if self.config.trains_until_done else {}
+        state = {"reached": self.reached, "is_done": self._is_done, "losses": self._losses}
+        return state if self.config.trains_until_done else {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.reached, self._losses = state["reached"], state["losses"]
+        self.reached, self._is_done, self._losses = state["reached"], state["is_done"], state["losses"]
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
-        trainer.should_stop |= bool(self.reached)
+        trainer.should_stop |= self._is_done
 
     def on_validation_end(self, trainer: Trainer, module: Any) -> None:
         if trainer.sanity_checking:
             return
         config, metrics = self.config, module.scoring.evaluation.metrics
-        if config.solved_at is not None and self._solves(metrics[self.monitor.name], config.solved_at):
-            self._stop(trainer, SOLVED, f"validation/{self.monitor.name} has reached {config.solved_at:g}")
+        if self.reached == SOLVED:
+            self._stop(trainer, f"validation/{self.monitor.name} has reached {config.solved_at:g}")
+        elif config.solved_at is not None and self._solves(metrics[self.monitor.name], config.solved_at):
+            # It goes on for one more validation, since a rule that has just been found may still fail on longer inputs.
+            self.reached = SOLVED
         elif config.plateau_steps and not self.reached:
             self._losses.append((trainer.global_step, metrics[LOSS.name]))
             if is_plateau(self._losses, config.plateau_steps, config.plateau_gain):
-                self._stop(trainer, PLATEAU, f"validation/{LOSS.name} has stopped falling")
+                self.reached = PLATEAU
+                self._stop(trainer, f"validation/{LOSS.name} has stopped falling")
 
     def _solves(self, score: float, target: float) -> bool:
         return score >= target if self.monitor.higher_is_better else score <= target
 
-    def _stop(self, trainer: Trainer, ending: str, reason: str) -> None:
+    def _stop(self, trainer: Trainer, reason: str) -> None:
         logger.info(f"Stopping at step {trainer.global_step}: {reason}.")
-        self.reached, trainer.should_stop = ending, True
+        self._is_done = trainer.should_stop = True

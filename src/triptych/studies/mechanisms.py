@@ -93,13 +93,13 @@ def check_mechanism(variant: Variant, config: Config) -> None:
 
 
 def fitted(variant: Variant, config: Config, without_rotary: str) -> Config:
-    """Adapts a task's config to a mixer that cannot take its rotary positions, or that would get two convolutions."""
+    """Adapts a task's config to a mixer that cannot take its rotary positions, or that has its own convolution."""
     core, mixers = config.core, {find_mixer(entry) for entry in config.core.mixers} - {NoMixing}
     cannot_rotate = mixers and not any("rotary" in mixer.honours for mixer in mixers)
     if cannot_rotate and core.positions == "rotary" and "model.core.positions" not in variant.own:
         config = config.with_core(positions=without_rotary)
-    # Where the task gives every mixer a convolution, a second one would be measured in place of the mixer.
+    # A task gives every mixer the same convolution, or none. One of its own would be measured in place of the mixer.
     convolving = [mixer for mixer in mixers if "convolution" in inspect.signature(mixer).parameters]
-    if core.short_convolution and convolving and all(issubclass(mixer, tuple(MIXERS.values())) for mixer in convolving):
+    if convolving and all(issubclass(mixer, tuple(MIXERS.values())) for mixer in convolving):
         config = config.with_core(mixer_args={"convolution": 0} | core.mixer_args)
     return config
