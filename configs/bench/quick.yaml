@@ -34,7 +34,8 @@ tasks:
     description: The model gives the value of each of 16 keys that it has read, with heads of width 32 in place of 16.
     metrics: [accuracy]
     verdicts: false
-    settings: {<<: *probe, model.core.attention_width: 64}
+    # Matching takes a mixer's extra weights out of the feed-forward layer, and wide heads have more of them.
+    settings: {<<: *probe, model.core.attention_width: 64, model.core.feedforward: 160}
   selective_copy:
     config: probe-selective-copy.yaml
     title: Selective copying
