@@ -20,7 +20,7 @@ from tests.support.browser import DRIVER, FIREFOX_DRIVER, open_browser, open_fir
 from tests.support.commands import refusal, wait_until
 from tests.support.commands import triptych as command
 from triptych.inspection.attention import Attention, AttentionMap
-from triptych.models.subjects import Label, Labels
+from triptych.models.subjects import UNKNOWN, Label, Labels
 from triptych.views.page import page_html
 from triptych.views.view import AttentionView
 
@@ -317,6 +317,15 @@ def test_an_unknown_token_shifts_no_word_and_each_sign_is_explained(attend, show
     find(page, "#words")[0].click()
     assert texts(page, "[data-model='0'] dt") == ["·", "␣"]
     assert texts(page, "[data-model='1'] dt") == ["<unk>", "[CLS]", "[SEP]"]
+    pieces, names = (texts(page, f"[data-model='0'] {part}") for part in (".queries .token", ".from"))
+    assert [piece == "·" for piece in pieces] == [name == "😀·" for name in names]
+
+
+def test_a_sign_in_the_answer_is_explained_under_it_and_only_there(show):
+    labels = Labels([Label("eats", " "), Label(UNKNOWN, " ")])
+    maps = {"encoder": replace(review(2).map(), queries=labels, keys=labels)}
+    page = show(AttentionView(replace(review(2), maps=maps, prediction="isst <unk>")))
+    assert texts(page, ".headline dt") == texts(page, "dt") == ["<unk>"]
 
 
 def test_a_word_that_the_other_model_does_not_read_is_said_to_be_missing(show):
@@ -380,6 +389,7 @@ def save(downloads):
         wait_until(lambda: any(file.read_bytes().endswith(b"IEND\xaeB`\x82") for file in downloads.glob("*.png")))
         (file,) = downloads.glob("*.png")
         with Image.open(file) as image:
+            assert image.convert("RGBA").getchannel("A").getextrema() == (255, 255)
             pixels = image.convert("RGB")
         file.unlink()
         return file.name, pixels, page.execute_script("return drawn")
@@ -484,6 +494,15 @@ def test_the_answer_comes_first_and_a_long_input_stays_readable(show, width):
     columns = [box["left"] for box in boxes(page, ".matrix .to")]
     assert np.diff(columns).min() > 11.9
     assert texts(page, ".strongest bdi")[0] in page.execute_script(names, ".matrix .to")
+    page.switch_to.default_content()
+
+
+def test_where_not_all_columns_can_be_named_none_is_that_has_next_to_no_weight(show):
+    row = [0.0001] * 69
+    row[5], row[40] = 0.9, 0.0933
+    page = narrow(show, made_up(row), 375)
+    first, second = (box["left"] for box in boxes(page, ".matrix .to"))
+    assert second - first == pytest.approx(35 / 69 * boxes(page, ".cells image")[0]["width"], abs=1)
     page.switch_to.default_content()
 
 

@@ -117,10 +117,13 @@ def _axis(labels: Labels) -> dict[str, Any]:
 
 
 def _tokens(labels: Labels) -> list[dict[str, Any]]:
-    """Describes tokens for the page. `piece` is for running text, where a character that tokens share appears once."""
+    """Describes tokens for the page. `piece` is for running text, where a character that tokens share appears once.
+
+    A further token of a character is a dot there, and elsewhere that character with the dot.
+    """
     return [
         {
-            "text": label.shown,
+            "text": label.shown + "·" * (0 < len(label.text) <= label.shared),
             "piece": label.piece(label.shared) or ("·" if label.shared else "␣"),
             "gap": label.gap if label.gap == CUT else label.gap[:2],
             "isControl": label.is_control,

@@ -15,6 +15,8 @@ class Headline extends Part {
     this.write("h1", prediction || "This model has no head, so it predicts nothing.");
     this.find("h1").classList.toggle("long", !prediction || prediction.length > LONG_HEADLINE);
     this.write(".cut", cut);
+    this.items = this.model.grid ? [] : [{ text: prediction, piece: prediction, gap: "" }];
+    this.find(".signs").append(...explained(this.model, this.items));
   }
 }
 
@@ -39,7 +41,7 @@ class Answer extends Part {
     this.cells = layOut(holder, this.model, this.items);
     if (this.model.grid) holder.prepend(picture(this.model));
     choosable(this.cells, (place) => panel.changed(panel, { token: members[this.shown[place]][0] }));
-    this.find(".signs").append(...explained(this.model, this.items));
+    this.find(".signs").append(...explained(this.model, this.items, panel.headline.items));
   }
 
   /** The chosen method, or else the best that this model has. */

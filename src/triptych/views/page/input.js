@@ -72,7 +72,7 @@ function ranking(model, side, values, scale) {
 const control = (name) => (item) => item.isControl && item.text === name;
 const holding = (sign) => (item) => item.piece.includes(sign) && !item.isControl;
 const SIGNS = [
-  ["<unk>", holding("<unk>"), "marks text that the vocabulary lacks, so the model cannot read it."],
+  ["<unk>", holding("<unk>"), "marks text that the vocabulary lacks, so the model cannot read or write it."],
   ["·", (item) => item.piece === "·" && item.text !== "·", "is a further token of the character before it."],
   ["␣", holding("␣"), "is a space with a token of its own."],
   ["↵", holding("↵"), "is a line break."],

@@ -27,6 +27,13 @@ function withRoom(wanted, cellSize) {
   return kept.sort((a, b) => a - b);
 }
 
+/** Lists the places that a row looks at, the strongest first: those with 1%, or a tenth of the largest weight. */
+function lookedAt(values) {
+  const order = largestFirst(values);
+  const least = Math.min(0.01, Math.abs(values[order[0]]) / 10);
+  return order.filter((place) => Math.abs(values[place]) > least);
+}
+
 class Matrix extends Part {
   constructor(panel) {
     super("matrix", panel);
@@ -63,7 +70,8 @@ class Matrix extends Part {
     const { weights, choice, query, scale, unit } = panel;
     const { rows, columns, wide, tall, box } = this.layout;
     const namedRows = withRoom([query, ...range(rows.length)], tall);
-    const namedColumns = withRoom(largestFirst(weights.row(choice.layer, choice.head, query).values), wide);
+    const { values } = weights.row(choice.layer, choice.head, query);
+    const namedColumns = wide < LABEL_HEIGHT ? withRoom(lookedAt(values), wide) : range(columns.length);
     const label = (text, className, x, y, angle) => {
       const group = shape("g", { transform: `translate(${x} ${y}) rotate(${angle})` });
       group.append(shape("line", { x1: -3, stroke: "grey" }));
@@ -86,7 +94,7 @@ class Matrix extends Part {
 
     this.write("h3", `Every ${unit} · ${panel.headName(choice)}`);
     const reading = `${KIND_NAMES[panel.map.kind]}: each row looks at the columns.`;
-    const thinned = " Not all names fit, so those that the marked row looks at most are given.";
+    const thinned = " Not all names fit, so only those that the marked row looks at most are given.";
     this.write(".reading", reading + (namedColumns.length < columns.length ? thinned : ""));
     this.showQuery(query);
   }

@@ -44,7 +44,9 @@ async function savePicture(sheet, panels) {
   const image = Object.assign(new Image(), { src: address });
   await image.decode();
   const canvas = Object.assign(element("canvas"), { width: PICTURE_SCALE * width, height: PICTURE_SCALE * height });
-  canvas.getContext("2d").drawImage(image, 0, 0, canvas.width, canvas.height);
+  const pen = Object.assign(canvas.getContext("2d"), { fillStyle: "white" });
+  pen.fillRect(0, 0, canvas.width, canvas.height); // The sheet may end within its last row of pixels.
+  pen.drawImage(image, 0, 0, canvas.width, canvas.height);
   const href = URL.createObjectURL(await new Promise((done) => canvas.toBlob(done)));
   Object.assign(element("a"), { href, download: name }).click();
   return name;

@@ -33,7 +33,8 @@ class Row extends Part {
     this.write(".hint", `Choose a ${unit}${isCross ? " of the translation" : ""} to see where it looks.`);
     const what = panel.map.isSigned ? "Signed share of the weight" : "Share of attention";
     this.find(".key").replaceChildren(panel.scale.key(view.text ? `${what}, among the rest` : what));
-    this.find(".signs").replaceChildren(...explained(model, [...queries.items, ...keys.items], panel.answer.items));
+    const above = [...panel.headline.items, ...panel.answer.items];
+    this.find(".signs").replaceChildren(...explained(model, [...queries.items, ...keys.items], above));
     // The list keeps its height, so that nothing jumps as the pointer moves over tokens with few keys.
     this.find(".strongest").style.minHeight = `${29 * Math.min(RANKED, keys.items.length)}px`;
   }
