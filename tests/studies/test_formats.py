@@ -22,7 +22,7 @@ from triptych.studies.cost import Cost
 from triptych.studies.origin import Command
 from triptych.studies.records import Record
 from triptych.studies.report import Report, Table, write_report
-from triptych.studies.report.latex import latex_file, latex_tables
+from triptych.studies.report.latex import latex_tables
 from triptych.studies.tuning import Search
 
 NAME = r"=β_1 Δ²→∞é <script>alert(1)</script> & 50% $x^{ | [a] \input #~"
@@ -144,6 +144,45 @@ def test_a_probe_has_its_steps_its_solved_seeds_and_its_lower_bound():
     assert "≥ a lower bound" in report.overviews[0].notes[0]
 
 
+@pytest.mark.parametrize(
+    ("rising", "higher_is_better", "sign"),
+    [("b", True, "≥ "), ("a", True, "≤ "), ("b", False, "≤ "), ("a", False, "≥ "), ("ab", True, ""), ("", True, "")],
+)
+def test_a_difference_is_a_bound_only_if_one_side_alone_is(rising, higher_is_better, sign):
+    capped = {"endings": dict.fromkeys(range(6), "cap"), "steps": dict.fromkeys(range(6), 300)}
+    measure = replace(SCORE, higher_is_better=higher_is_better)
+    sides = {"a": 0.5, "b": 0.75}.items()
+    records = [around(at, name, measure=measure, **(capped if name in rising else {})) for name, at in sides]
+    (column,) = Report("", records).columns
+    assert re.fullmatch(rf"\S {sign}\+0\.250+", column.brief(column.rows[1]))
+
+
+def test_a_wide_margin_does_not_round_a_difference_away():
+    sides = {"a": 0.9, "b": 0.8452}.items()
+    records = [around(at, name, measure=reports.ACCURACY, margins={"accuracy": 0.2}) for name, at in sides]
+    assert "(−5.5 points)" in Report("", records).standings[0].lines[0]
+
+
+def test_a_caption_speaks_of_an_interval_only_if_one_is_drawn():
+    few = Report("", [record([0.5, 0.52], "first"), record([0.52, 0.51])]).figures[""].caption
+    assert ("too few seeds" in few, "A bar is" in few) == (True, False)
+    enough = Report("", [around(0.5, "first"), around(0.6, "b")]).figures[""].caption
+    assert ("few seeds" in enough, "A bar is" in enough) == (False, True)
+
+
+@pytest.mark.parametrize(("centre", "claim"), [(0.9, "better"), (0.5, "not clearly worse")])
+def test_the_note_on_a_control_says_how_it_did(centre, claim):
+    note = Report("", [around(0.5, "first"), around(centre, "none", is_control=True)]).cautions[0]
+    assert note.text.startswith(f"On a, the control is {claim} than first,")
+
+
+def test_notes_that_have_the_same_command_give_it_once():
+    records, origin = [around(0.5, "first"), around(0.9, "b")], reports.origin(Command(name="bench"))
+    (note,) = Report("", records, {"a, b": "It crashed."}, origin=origin, baseline="b").page_notes
+    assert note.text == "1 run failed. The files for a paper still compare with first."
+    assert str(note.command) == "triptych bench --baseline b"
+
+
 def test_a_curve_does_not_jump_when_a_solved_seed_ends():
     curves = {0: {10: 0.5, 20: 1.0}, 1: {10: 0.1, 20: 0.2, 30: 0.3, 40: 0.4}}
     (panel,) = Report("", [record([1, 0.4], curves=curves)]).curves["-learning"].panels
@@ -208,13 +247,17 @@ def test_every_figure_fits_a_page_with_all_of_its_text_readable(written, large):
             assert all(room.contains(*corner) for corner in text.get_window_extent(renderer).corners()), text
 
 
-def test_a_name_that_pdflatex_cannot_set_is_warned_of(caplog):
-    def source(name):
-        return latex_file(latex_tables([Table("Δ", ["", "a"], [[name, "1"]])], "report").values(), "booktabs")
+def test_a_name_that_pdflatex_cannot_set_is_warned_of_wherever_the_latex_is(written, tmp_path, caplog):
+    write_report(Report("", [record([0.5], "first"), record([0.6], "注意")]), tmp_path / "report")
+    for name in ("report.tex", "report-figures.tex", "report.html"):
+        assert "XeLaTeX" not in (written[1] / name).read_text(encoding="utf-8")
+        assert "XeLaTeX or LuaLaTeX, and a font that has 意注." in (tmp_path / name).read_text(encoding="utf-8")
+    assert caplog.text.count("needs XeLaTeX") == 1
 
-    assert "XeLaTeX" not in source(NAME) + caplog.text
-    assert "font that has 意注." in source("注意")
-    assert "needs XeLaTeX" in caplog.text
+
+def test_latex_opens_and_closes_quotes():
+    (source,) = latex_tables([Table("""[a] "mine", it's ('b')""", ["", "a"], [["b", "1"]])], "report").values()
+    assert "{``}mine'', it's ({`}b')" in source
 
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex: see CONTRIBUTING.md")

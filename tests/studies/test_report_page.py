@@ -111,7 +111,7 @@ def assert_shows(shown, comparisons):
     for row in (row for row in comparisons if row.record.is_judged):
         cell = next(cells[row.record.label])
         if row.verdict in VERDICTS:
-            mark, number = cell.replace("−", "-").rstrip("†").split()[:2]
+            mark, *_, number = cell.replace("−", "-").rstrip("†").split()
             factor, half_a_digit = 100 if "accuracy" in row.metric else 1, 0.51 * 10 ** -len(number.partition(".")[2])
             assert mark == MARKS[row.verdict]
             assert float(number) == pytest.approx(factor * row.difference.mean, abs=half_a_digit)
@@ -201,6 +201,17 @@ def test_print_loses_no_verdict_at_the_right_edge(show, bench, tmp_path):
         count = sum(row.verdict == verdict for row in bench.comparisons)
         assert first_sheet.count(MARKS[verdict]) == count + 1  # The key has one more.
         assert tasks.count(f"{MARKS[verdict]} {verdict}") == count
+
+
+def test_the_last_printed_sheet_holds_all_of_what_was_run(show, folder, tmp_path):
+    report = reports.ablation()
+    (folder / "short.html").write_text(page(report, [], [""] * len(report.summary_tables)), encoding="utf-8")
+    shown = show("short")
+    for inches in (7, 8, 9, 10, 11):
+        printed = shown.execute_cdp_cmd("Page.printToPDF", {"paperHeight": inches})
+        (tmp_path / "page.pdf").write_bytes(base64.b64decode(printed["data"]))
+        text = subprocess.run(["pdftotext", tmp_path / "page.pdf", "-"], capture_output=True, text=True).stdout
+        assert "What was run" in text.split("\f")[-2]
 
 
 def test_the_page_reads_without_its_script(show, bench):

@@ -11,7 +11,7 @@ from triptych.studies.records import Record
 from triptych.studies.report.columns import has_one_seed
 from triptych.studies.report.wording import counted, joined
 from triptych.studies.tuning import STILL_RISING
-from triptych.studies.verdicts import MOST_SEEDS, OTHER_TOKENS, STILL_IMPROVING, UNDECIDED, Comparison
+from triptych.studies.verdicts import BETTER, MOST_SEEDS, OTHER_TOKENS, STILL_IMPROVING, UNDECIDED, Comparison
 
 _ENOUGH_TO_START = 5
 
@@ -45,20 +45,25 @@ def cautions(rows: Sequence[Comparison], failures: Mapping[str, str], command: C
     """Lists everything that a reader should know before quoting a verdict, the gravest first."""
     records = list({(row.record.config, row.record.variant): row.record for row in rows}.values())
     found = [*_failures(records, failures, command), *_faults(rows), *_devices(records, command), *_unfair(rows)]
-    if blind := [row for row in rows if row.is_blind]:
-        text = (
-            f"On {joined(_task(row.record) for row in blind)}, the control is not clearly worse, so the verdicts may "
-        )
-        step = next_step(blind[0], command)
-        more = step.command if step else None
-        found.append(Advice(f"{text}say little of attention.", "To test it further", more, is_warning=True))
+    found += _controls(rows)
     if edges := [own for own in records if own.search and own.search.edge]:
         text = f"The best learning rate is at the edge of the grid for {_places(edges)}. A wider --tune may raise "
         found.append(Advice(f"{text}those scores.", "To widen the search", _wider(edges, command), is_warning=True))
     if rising := [row.record for row in rows if row.is_lower_bound]:
         text = f"Runs of {_places(rising)} were still improving at their cap, so those scores are only bounds."
         found.append(_longer(rising, text, command))
-    return [*found, *_open(rows, command)]
+    return merged([*found, *_open(rows, command)])
+
+
+def merged(notes: Iterable[Advice]) -> list[Advice]:
+    """Joins the notes that have the same command, so that it is given once."""
+    found: dict[str, Advice] = {}
+    for note in notes:
+        if first := found.get(key := str(note.command or note.text)):
+            purpose = f"{first.purpose}, and {note.purpose[:1].lower()}{note.purpose[1:]}"
+            note = first._replace(text=f"{first.text} {note.text}", purpose=purpose) if note.command else first
+        found[key] = note
+    return list(found.values())
 
 
 def has_equal_size(row: Comparison) -> bool:
@@ -94,6 +99,18 @@ def _devices(records: list[Record], command: Command | None) -> Iterator[Advice]
         yield from (Advice(f"On {_task(own)}, {own.label}: {note}") for note in own.devices)
 
 
+def _controls(rows: Sequence[Comparison]) -> Iterator[Advice]:
+    """Gives no command. An undecided control is among the open comparisons, and no seed mends a task that is easy."""
+    tasks: dict[str, list[str]] = {}
+    for row in rows:
+        if row.is_blind and row.baseline:
+            claim = "better" if row.verdict == BETTER else "not clearly worse"
+            tasks.setdefault(f"{claim} than {row.baseline.label}", []).append(_task(row.record))
+    for claim, own in tasks.items():
+        text = f"On {joined(own)}, the control is {claim}, so the verdicts may say little of attention."
+        yield Advice(text, is_warning=True)
+
+
 def _unfair(rows: Sequence[Comparison]) -> Iterator[Advice]:
     if unlike := [_task(row.record) for row in rows if row.verdict == OTHER_TOKENS]:
         yield Advice(
@@ -114,7 +131,7 @@ def _open(rows: Sequence[Comparison], command: Command | None) -> Iterator[Advic
     undecided = [row for row in rows if row.verdict == UNDECIDED]
     if waiting := [row for row in undecided if row.rematch_due]:
         text = f"In {counted(len(waiting), 'comparison')}, the loser has not been tried at the winner's learning rate."
-        yield Advice(text, "To try it", command)
+        yield Advice(text, "To try that rate", command)
     if not (others := [row for row in undecided if not row.rematch_due]):
         return
     text = f"{counted(len(others), 'comparison')} {'are' if len(others) > 1 else 'is'} undecided."

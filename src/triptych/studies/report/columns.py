@@ -4,7 +4,7 @@ import itertools
 import math
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from triptych.evaluation.scorer import Metric
@@ -100,8 +100,9 @@ class Column:
 
     @cached_property
     def digits(self) -> int:
-        """Counts the decimals that show a tenth of the margin."""
-        margin = self.factor * self.rows[0].margin
+        """Counts the decimals that show a tenth of the margin, or of the usual one if a wider was declared."""
+        usual = Comparison(replace(self.task, margins={}), self.measure).margin
+        margin = self.factor * min(self.rows[0].margin, usual or math.inf)
         return min(6, max(0, 1 - math.floor(math.log10(margin) + 1e-9))) if margin else self.measure.decimals
 
     @property
@@ -122,19 +123,25 @@ class Column:
         """Marks a score that longer training would improve."""
         return ("≥ " if self.measure.higher_is_better else "≤ ") * row.is_lower_bound
 
+    def difference_bound(self, row: Comparison) -> str:
+        """Marks a difference that longer training would move one way. If both sides still improve, it may go either."""
+        if not row.difference or row.is_lower_bound == self.rows[0].is_lower_bound:
+            return ""
+        return "≥ " if row.is_lower_bound == self.measure.higher_is_better else "≤ "
+
     def score(self, row: Comparison) -> str:
         return self.bound(row) + shown(self.scaled(row.score), self.digits).replace("-", "−")
 
     def difference(self, row: Comparison) -> str:
-        return shown(self.scaled(row.difference), self.digits, "+").replace("-", "−")
+        return self.difference_bound(row) + shown(self.scaled(row.difference), self.digits, "+").replace("-", "−")
 
     def brief(self, row: Comparison) -> str:
-        """Gives the baseline's mean, or another row's mark and difference. A score that is a bound is marked."""
+        """Gives the baseline's mean, or another row's mark and difference. A bound has its sign."""
         if row.baseline is None and row.score and not row.record.leaks:
             return self.bound(row) + self.number(row.score.mean)
         if row.difference and (row.verdict in MARKS or has_one_seed(row)):
             mark = MARKS.get(row.verdict, "")
-            return f"{mark} {self.number(row.difference.mean, '+')} {self.bound(row)}".strip()
+            return f"{mark} {self.difference_bound(row)}{self.number(row.difference.mean, '+')}".strip()
         return "leaks" if row.record.leaks else "n/a"
 
     # Axes.

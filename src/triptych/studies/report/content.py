@@ -10,7 +10,7 @@ from triptych.studies.matching import TOLERANCE
 from triptych.studies.origin import Command, Origin
 from triptych.studies.records import Record
 from triptych.studies.report import tables, wording
-from triptych.studies.report.advice import Advice, cautions, has_equal_size
+from triptych.studies.report.advice import Advice, cautions, has_equal_size, merged
 from triptych.studies.report.columns import Column, by_task, columns_of
 from triptych.studies.report.curves import Curves, curves_of
 from triptych.studies.report.figures import Figure, study_figures
@@ -129,6 +129,14 @@ class Report:
     @cached_property
     def cautions(self) -> list[Advice]:
         return cautions(self.comparisons, self.failures, self.command)
+
+    @property
+    def page_notes(self) -> list[Advice]:
+        """Adds to the cautions that the page's files do not follow its choice of a baseline."""
+        if not self.baseline:
+            return self.cautions
+        text = f"The files for a paper still compare with {self.records[0].label}."
+        return merged([*self.cautions, Advice(text, f"To make the files for {self.labels[0]}", self.command)])
 
     @property
     def warnings(self) -> list[str]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from triptych.studies.report.columns import MARKS, Column, by_task, in_groups
 from triptych.studies.report.curves import Curves
 from triptych.studies.report.tables import legend, verdict_key
-from triptych.studies.report.wording import NO_VERDICT, seeds_of
+from triptych.studies.report.wording import NO_VERDICT, intervals_key, seeds_of
 from triptych.studies.verdicts import Comparison
 from triptych.views.canvas import Picture
 from triptych.views.curves import curves_figure
@@ -54,10 +54,10 @@ def slug(name: str, taken: Collection[str] = ()) -> str:
 def _intervals(title: str, columns: Sequence[Column]) -> Figure:
     caption = (
         f"{title}. Left: each seed's score and their mean {_basis(columns)}. Right: the difference from "
-        f"{columns[0].task.label}, with the interval that the verdict is read from. The margin of equivalence is "
-        "shaded, and an arrowhead is a value off the scale."
+        f"{columns[0].task.label}. The margin of equivalence is shaded, and an arrowhead is a value off the scale. "
+        f"{intervals_key(columns)}"
     )
-    return Figure(caption + _bounds(columns), intervals_figure(list(map(_band, columns))))
+    return Figure(caption.strip() + _bounds(columns), intervals_figure(list(map(_band, columns))))
 
 
 def _bounds(columns: Sequence[Column]) -> str:
@@ -78,7 +78,8 @@ def _band(column: Column) -> Band:
 
 def _verdict(column: Column, row: Comparison) -> str:
     words = row.verdict.removeprefix(f"{NO_VERDICT}: ").removeprefix("both are ").removeprefix("still ")
-    return f"{column.brief(row)} {words}" if row.verdict in MARKS else f"{words} {column.bound(row)}"
+    is_bound = row.baseline is None and row.is_lower_bound
+    return f"{column.brief(row)} {words}" if row.verdict in MARKS or is_bound else words
 
 
 def _grid(columns: Sequence[Column], labels: Sequence[str]) -> Grid:

@@ -1,6 +1,7 @@
 """Writes a report's files: the page, Markdown, CSV, JSON, LaTeX and figures."""
 
 import json
+import logging
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -12,10 +13,12 @@ from triptych.data.files.writers import open_writer
 from triptych.storage.run_folder import FORMAT
 from triptych.studies.report.content import Report
 from triptych.studies.report.figures import Figure, slug, task_figures
-from triptych.studies.report.latex import latex_figures, latex_file, latex_tables
+from triptych.studies.report.latex import engine_note, latex_figures, latex_file, latex_tables
 from triptych.studies.report.markdown import markdown
 from triptych.studies.report.page import Download, page
 from triptych.views.canvas import as_bytes
+
+logger = logging.getLogger(__name__)
 
 SUFFIXES = ("html", "md", "csv", "json", "tex")
 _PICTURES = ("pdf", "png", "svg")
@@ -31,16 +34,18 @@ def write_report(report: Report, stem: Path) -> None:
         paths = [_write_figure(figure, stem.with_name(f"{stem.name}{name}.{kind}")) for kind in kinds]
         downloads.append(Download(figure.caption.partition(". ")[0], paths[:1] if name else paths[:2]))
     tables = latex_tables(report.summary_tables, stem.name)
-    atomic.write_text(tex := stem.with_suffix(".tex"), latex_file(tables.values(), "amssymb,booktabs"))
     included = latex_figures({stem.name + name: figure.caption for name, figure in figures.items()})
+    if engine := engine_note([*tables.values(), *included]):
+        logger.warning(engine)
+    atomic.write_text(tex := stem.with_suffix(".tex"), latex_file(tables.values(), "amssymb,booktabs", engine))
     figures_tex = stem.with_name(f"{stem.name}-figures.tex")
-    atomic.write_text(figures_tex, latex_file(included, "amssymb,graphicx", warns=False))
+    atomic.write_text(figures_tex, latex_file(included, "amssymb,graphicx", engine))
     _write_rows(report.rows, stem.with_suffix(".csv"))
     downloads += [
         Download("All tables", [tex, stem.with_suffix(".csv")]),
         Download("The figures' captions", [figures_tex]),
     ]
-    atomic.write_text(stem.with_suffix(".html"), page(report, downloads, list(tables.values())))
+    atomic.write_text(stem.with_suffix(".html"), page(report, downloads, list(tables.values()), engine))
     atomic.write_text(stem.with_suffix(".md"), markdown(report, stem.name))
     content = as_json(report) | {"figures": list(figures)}
     atomic.write_text(stem.with_suffix(".json"), json.dumps(content, indent=1, ensure_ascii=False) + "\n")

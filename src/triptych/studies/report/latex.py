@@ -1,6 +1,5 @@
 """Sets a report's tables and figures for a paper. A table is split to fit 5.5 inches, and never scaled down."""
 
-import logging
 import re
 import textwrap
 import unicodedata
@@ -9,15 +8,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from triptych.studies.report.figures import slug
 from triptych.studies.report.tables import Table
 
-logger = logging.getLogger(__name__)
-
 _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", '"': "''"},
     **{"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}", "*": "{*}"},
     **{"▲": r"$\blacktriangle$", "▼": r"$\blacktriangledown$", "○": r"$\circ$", "↗": r"$\nearrow$"},
     **{"†": r"$\dagger$", "‡": r"$\ddagger$", "±": r"$\pm$", "×": r"$\times$", "≤": r"$\le$", "≥": r"$\ge$"},
     **{"Λ": r"$\Lambda$", "λ": r"$\lambda$", "∞": r"$\infty$", "≈": r"$\approx$", "≠": r"$\ne$", "−": "$-$"},
-    **{"√": r"$\surd$"},
+    **{"√": r"$\surd$", "\u201c": "{``}", "\u2018": "{`}"},
     **{letter: f"$\\{unicodedata.name(letter).split()[-1].lower()}$" for letter in "αβγδεζηθικμνξπρστυφχψω"},
     **{letter: f"$\\{unicodedata.name(letter).split()[-1].title()}$" for letter in "ΓΔΘΞΠΣΦΨΩ"},
 }
@@ -25,6 +22,7 @@ _BEYOND_PDFLATEX = "[^\x00-\u017f\u2013\u2014\u2018\u2019\u201c\u201d\u2026←�
 _LETTERS_ACROSS, _GAP, _WIDEST_CELL = 92, 2, 30
 """These count letters of average width in \\footnotesize: in 5.5 inches, between columns, and in a cell's line."""
 _LINES_DOWN = 48
+_OPENING_QUOTE = re.compile(r"""(?<![\w.,;!?)\]}>%$"'])["'](?=\S)""")
 _HEADER_BREAK = re.compile(r": | (?=at \d)|, (?=lower is)")
 
 
@@ -54,14 +52,15 @@ def latex_figures(captions: Mapping[str, str]) -> list[str]:
     ]
 
 
-def latex_file(parts: Iterable[str], packages: str, *, warns: bool = True) -> str:
-    body, lines = "\n".join(parts), [rf"% It needs \usepackage{{{packages}}}."]
-    if foreign := sorted(set(re.findall(_BEYOND_PDFLATEX, body))):
-        need = f"needs XeLaTeX or LuaLaTeX, and a font that has {''.join(foreign[:20])}."
-        if warns:
-            logger.warning(f"The report's LaTeX {need}")
-        lines.append(f"% It also {need}")
-    return "\n".join([*lines, body])
+def engine_note(parts: Iterable[str]) -> str:
+    """Says what these sources need, if pdflatex cannot set them."""
+    foreign = "".join(sorted(set(re.findall(_BEYOND_PDFLATEX, "".join(parts))))[:20])
+    return foreign and f"The report's LaTeX needs XeLaTeX or LuaLaTeX, and a font that has {foreign}."
+
+
+def latex_file(parts: Iterable[str], packages: str, engine: str) -> str:
+    notes = filter(None, [rf"It needs \usepackage{{{packages}}}.", engine])
+    return "\n".join([*(f"% {note}" for note in notes), *parts])
 
 
 def _pages(table: Table) -> list[list[str]]:
@@ -128,4 +127,5 @@ def _width(text: str) -> float:
 
 
 def _text(plain: str) -> str:
-    return "".join(_LATEX.get(character, character) for character in " ".join(plain.split()))
+    text = _OPENING_QUOTE.sub(lambda quote: "\u201c" if quote[0] == '"' else "\u2018", " ".join(plain.split()))
+    return "".join(_LATEX.get(character, character) for character in text)

@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from triptych.studies.cost import Cost
@@ -110,9 +110,9 @@ def flags(record: Record) -> str:
     return EDGE_MARK * bool(record.search and record.search.edge) + FAULT_MARK * has_fault
 
 
-def legend(columns: Sequence[Column]) -> dict[str, str]:
-    """Explains the marks that these columns use, other than the verdicts'."""
-    used = "".join(column.bound(row) + flags(row.record) for column in columns for row in column.rows)
+def legend(columns: Sequence[Column], cell: Callable[[Column, Comparison], str] = Column.brief) -> dict[str, str]:
+    """Explains the marks that these columns' cells use, other than the verdicts'."""
+    used = "".join(cell(column, row) + flags(row.record) for column in columns for row in column.rows)
     meanings = {
         "≥": "a lower bound, since runs were still improving at their cap",
         "≤": "an upper bound, since runs were still improving at their cap",
@@ -132,7 +132,7 @@ def verdict_key(columns: Sequence[Column]) -> str:
 
 def _key(columns: Sequence[Column]) -> str:
     basis = f"Mean ± 95% interval on {columns[0].task.split} data, with the number of seeds in brackets."
-    others = "; ".join(f"{mark} {meaning}" for mark, meaning in legend(columns).items())
+    others = "; ".join(f"{mark} {meaning}" for mark, meaning in legend(columns, Column.score).items())
     return " ".join(filter(None, [basis, seed_numbers(columns), verdict_key(columns), others and f"{others}."]))
 
 
@@ -158,7 +158,7 @@ def _cells(column: Column, row: Comparison) -> list[str]:
     speed = f"{record.throughput:,.0f} {record.unit}/s" if record.throughput else ""
     rate = f"{record.search.best:g}" if record.search and record.search.best else ""
     score = column.bound(row) + shown(column.scaled(row.score), digits)
-    difference = shown(column.scaled(row.difference), digits, "+")
+    difference = column.difference_bound(row) + shown(column.scaled(row.difference), digits, "+")
     facts = [solved, _number(median_steps(record)), _number(record.parameters), speed, rate]
     return [record.label, str(len(row.values)), score, difference, verdict, *facts]
 

@@ -75,7 +75,7 @@ def kind_of(row: Comparison) -> str:
 def amount(column: Column, row: Comparison) -> str:
     """Gives the size of a difference, or the reason that it has no verdict."""
     if row.difference and (row.verdict in VERDICTS or has_one_seed(row)):
-        return f"{column.number(row.difference.mean, '+')} {column.unit}"
+        return f"{column.difference_bound(row)}{column.number(row.difference.mean, '+')} {column.unit}"
     return row.verdict.removeprefix(f"{NO_VERDICT}: ")
 
 
@@ -143,6 +143,15 @@ def _why_undecided(row: Comparison) -> str:
     if size > half_width:
         return "That is so small that it may yet prove equivalent."
     return "The interval holds both zero and differences beyond the margin."
+
+
+def intervals_key(columns: Iterable[Column]) -> str:
+    """Explains the bars of the differences, and why any is missing."""
+    gaps = [(row, row.difference) for column in columns for row in column.rows if row.difference]
+    lacks_seeds = any(gap.half_width is None and (row.verdict == UNDECIDED or has_one_seed(row)) for row, gap in gaps)
+    if all(gap.half_width is None for _, gap in gaps):
+        return "The differences have no intervals yet, since there are too few seeds." * lacks_seeds
+    return "A bar is the interval that the verdict is read from." + " Too few seeds give no bar." * lacks_seeds
 
 
 def counted(count: int, noun: str) -> str:

@@ -31,8 +31,11 @@ class Download(NamedTuple):
     paths: list[Path]
 
 
-def page(report: Report, downloads: Sequence[Download], latex: Sequence[str]) -> str:
-    """Renders the page. It embeds the downloads, so that it can be sent alone. `latex` has each summary table's."""
+def page(report: Report, downloads: Sequence[Download], latex: Sequence[str], engine: str = "") -> str:
+    """Renders the page. It embeds the downloads, so that it can be sent alone.
+
+    `latex` has each summary table's source, and `engine` says what that needs if pdflatex will not do.
+    """
     style, script = (files(__name__).joinpath(name).read_text("utf-8") for name in ("page.css", "page.js"))
     variants = {record.label: record.variant for record in report.records}
     others = [label for label in report.labels[1:] if label in variants]
@@ -44,6 +47,7 @@ def page(report: Report, downloads: Sequence[Download], latex: Sequence[str]) ->
         others={label: _packed(replace(report, baseline=variants[label])) for label in others},
         downloads=downloads,
         latex=latex,
+        engine=engine,
         style=style,
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
