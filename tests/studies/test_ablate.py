@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -21,6 +22,7 @@ from triptych.runs.shared_start import shared_start
 from triptych.storage.config_files import read_config, write_run_config
 from triptych.studies.executors import find_slots
 from triptych.studies.process import permit_training, start_run, stop_training, write_plan
+from triptych.studies.records import record_arm
 from triptych.studies.variants import parse_variation
 
 
@@ -285,3 +287,10 @@ def test_a_variant_that_leaks_is_reported_without_a_verdict(configs, tmp_path):
     for text in (outcome.out, *((tmp_path / name).read_text("utf-8") for name in ("report.md", "report.csv"))):
         assert text.count("breaks batch independence") == 2
         assert "leaks the future" in text
+
+
+def test_a_config_is_described_by_its_kind_of_task_and_its_data(configs, tmp_path):
+    (arm, *_) = arms(configs["documents"], tmp_path, "model.core.norm=layer,rms")
+    data = Path(read_config(configs["documents"])["data"]["path"]).name
+    described = record_arm(arm, arm, [], [], "validation").description
+    assert described == f"The kind of task is “documents”, and its data is “{data}”."

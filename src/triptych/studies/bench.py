@@ -179,7 +179,7 @@ def _described(record: Record, arm: Arm, suite: Suite) -> Record:
     return replace(
         record,
         title=task.title or record.config,
-        description=task.description,
+        description=task.description or record.description,
         table=task.table,
         must_see_attention=task.must_see_attention,
         state_bytes=task.state_at and state_after(arm.config.core, task.state_at),

@@ -1,13 +1,16 @@
 """Records what a study measured of each arm, as plain values. A report needs nothing else."""
 
 import csv
+import re
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from triptych.evaluation.scorer import Metric
 from triptych.storage.config_files import flatten
+from triptych.studies.origin import without_folders
 from triptych.studies.plan import Arm, Trial
 from triptych.studies.tuning import SOLVED, STILL_RISING, Search
 
@@ -88,6 +91,7 @@ def record_arm(arm: Arm, baseline: Arm, trials: Sequence[Trial], finished: Seque
     return Record(
         config=arm.config_name,
         title=arm.config_name,
+        description=_description(arm),
         variant=arm.variant.name,
         label=arm.variant.label,
         is_control=arm.variant.is_control,
@@ -112,6 +116,13 @@ def read_scores(arm: Arm, finished: Sequence[Trial], split: str) -> Scores:
     found = {trial.seed: trial.folder.read_results()["metrics"] for trial in finished}
     keys = {metric.name: f"{split}/{metric.name}" for metric in [*arm.compared, *_series(arm)]}
     return {name: {seed: own[key] for seed, own in found.items() if key in own} for name, key in keys.items()}
+
+
+def _description(arm: Arm) -> str:
+    """Names the kind of task and its data, without this machine's folders."""
+    paths = [str(path) for key, path in arm.config.flat.items() if re.fullmatch(r"data\.(\w+\.)?path", key) and path]
+    data = ", ".join(f"“{Path(path).name if Path(path).is_absolute() else path}”" for path in paths)
+    return f"The kind of task is “{without_folders(arm.config.task)}”{f', and its data is {data}' * bool(data)}."
 
 
 def _series(arm: Arm) -> list[Metric]:

@@ -28,7 +28,7 @@ class SuiteTask:
     settings: dict[str, Any] = field(default_factory=dict)
     title: str = ""
     description: str = ""
-    """Says in a sentence what the task is."""
+    """Says in a sentence what the task is. The default names its kind and its data."""
     table: str = ""
     """Names the overview table that shows this task."""
     metrics: list[str] = field(default_factory=list)
