@@ -48,7 +48,7 @@ class Documents(FlexStep):
 
 STEPS = {"score_mod": ByDistance, "mask_mod": Documents}
 POSITIONS = ("alibi", "relative")
-RECURRENT = ("linear", "gla", "mamba2", "delta", "gated_delta")
+RECURRENT = ("linear", "gla", "mamba2", "delta", "gated_delta", "kda", "delta_product")
 
 
 def mixer(name: str, width: int = WIDTH, heads: int = HEADS) -> nn.Module:

@@ -1,4 +1,4 @@
-"""Runs for a core-hour on the quick suite, as `triptych bench` trains them, against another version of Triptych.
+"""Runs for a core-hour, as `triptych bench` trains them, against another version of Triptych and on its quick suite.
 
 python -m benchmarks.small_runs [TASK ...] [--against COMMIT_OR_FOLDER] [--json]     # on an idle machine
 """
@@ -27,6 +27,8 @@ SUITE = Path("configs", "bench", "quick.yaml")
 MIXERS = ("softmax", "gated_delta")
 SIDES = ("before", "now")
 _WARM_UP = "warm_up"
+_MECHANISMS = {"gated_delta": {"model.core.mixer": "gated_delta", "model.core.mixer_args.convolution": 0}}
+"""Versions differ in when they turn off a mixer's own convolution."""
 _RUN_ENDED = re.compile(r"\[\d+/\d+\] (?P<task>\w+), (?P<mixer>\w+), seed \d+: done")
 
 Row = dict[str, Any]
@@ -37,23 +39,26 @@ def read_suite(checkout: Path) -> dict[str, Any]:
 
 
 def parse() -> argparse.Namespace:
-    tasks = list(read_suite(ROOT)["tasks"])
     parser = argparse.ArgumentParser("python -m benchmarks.small_runs", description=__doc__.splitlines()[0])
-    parser.add_argument("tasks", nargs="*", metavar="TASK", help=f"any of {', '.join(tasks)}; default: all")
+    parser.add_argument("tasks", nargs="*", metavar="TASK", help="such as recall; default: all")
     parser.add_argument("--against", default="09b64f8", help="a commit, or a checkout's folder; default: 09b64f8")
     parser.add_argument("--rounds", type=positive, default=1, help="times that each side runs a task; default: 1")
     parser.add_argument("--jobs", type=positive, default=2, help="tasks at once, each on one core; default: 2")
     parser.add_argument("--work", type=Path, default=Path("runs/benchmarks"), help="keeps small_runs.json")
     parser.add_argument("--json", action="store_true", help="print {mixer: {ratio, ...}} in place of the table")
     options = parser.parse_args()
-    if unknown := [name for name in options.tasks if name not in tasks]:
-        parser.exit(2, f"error: the quick suite has no task {unknown[0]}: choose among {', '.join(tasks)}.\n")
     try:
         options.work.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         parser.exit(2, f"error: --work takes a folder that can be written: {options.work} ({error.strerror}).\n")
-    options.tasks = list(dict.fromkeys(options.tasks or tasks))
     return options
+
+
+def chosen_tasks(names: list[str], checkout: Path) -> list[str]:
+    tasks = list(read_suite(checkout)["tasks"])
+    if unknown := [name for name in names if name not in tasks]:
+        sys.exit(f"error: that quick suite has no task {unknown[0]}: choose among {', '.join(tasks)}.")
+    return list(dict.fromkeys(names or tasks))
 
 
 def check_out(version: str, folder: Path) -> Path:
@@ -73,18 +78,19 @@ def check_out(version: str, folder: Path) -> Path:
 def one_task_suite(checkout: Path, task: str) -> dict[str, Any]:
     """Short runs come first. They pay for the imports and the compiled kernels, as a study does only once."""
     suite = read_suite(checkout)
-    own = suite["tasks"][task]
+    own = suite["tasks"][task] | {"config": str(checkout / "configs" / suite["tasks"][task]["config"])}
     short = own | {"settings": own.get("settings", {}) | {"trainer.max_steps": 20}}
     return {"seeds": 1, "tune": [], "settings": suite["settings"], "tasks": {_WARM_UP: short, task: own}}
 
 
-def run_study(checkout: Path, task: str, folder: Path) -> list[Row]:
+def run_study(checkout: Path, suite: dict[str, Any], task: str, folder: Path) -> list[Row]:
     """Returns each mixer's score, and the seconds from the end of the run before it to its own end."""
     folder.mkdir()
-    (folder / "suite.yaml").write_text(yaml.safe_dump(one_task_suite(checkout, task), sort_keys=False), "utf-8")
+    (folder / "suite.yaml").write_text(yaml.safe_dump(suite, sort_keys=False), "utf-8")
+    (folder / "mechanisms.yaml").write_text(yaml.safe_dump(_MECHANISMS), "utf-8")
     flags = ["--suite=suite.yaml", "--run_dir=study", "--jobs=1", "--no_cost", "--trainer.accelerator=cpu"]
     with subprocess.Popen(
-        [sys.executable, "-m", "triptych", "bench", *MIXERS[1:], *flags],
+        [sys.executable, "-m", "triptych", "bench", "mechanisms.yaml", *flags],
         cwd=folder,
         env=os.environ | {"PYTHONPATH": str(checkout / "src"), "OMP_NUM_THREADS": "1"},
         stdout=subprocess.DEVNULL,
@@ -110,9 +116,9 @@ def read_score(folder: Path, mixer: str) -> Row:
 
 
 def measure_task(task: str, checkouts: dict[str, Path], rounds: int, folder: Path) -> list[Row]:
-    rows = []
+    rows, suite = [], one_task_suite(checkouts["before"], task)
     for number, side in in_turn(list(SIDES), rounds):
-        for row in run_study(checkouts[side], task, folder / f"{task}-{side}-{number}"):
+        for row in run_study(checkouts[side], suite, task, folder / f"{task}-{side}-{number}"):
             print(f"  round {number}, {task}, {row['mixer']}, {side}: {row['seconds']:.1f} s", file=sys.stderr)
             rows.append(row | {"side": side})
     return rows
@@ -154,7 +160,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory(dir=options.work.resolve()) as name, ThreadPoolExecutor(options.jobs) as pool:
         folder = Path(name)
         checkouts = {"before": check_out(options.against, folder / "before"), "now": ROOT}
-        by_task = pool.map(lambda task: measure_task(task, checkouts, options.rounds, folder), options.tasks)
+        tasks = chosen_tasks(options.tasks, checkouts["before"])
+        by_task = pool.map(lambda task: measure_task(task, checkouts, options.rounds, folder), tasks)
         rows = [row for own in by_task for row in own]
     results = {mixer: summarise([row for row in rows if row["mixer"] == mixer]) for mixer in MIXERS}
     (options.work / "small_runs.json").write_text(json.dumps(results, indent=2) + "\n", encoding="utf-8")
