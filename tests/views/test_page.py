@@ -477,6 +477,11 @@ def narrow(show, view, width):
     """Opens the view in a frame, since a browser's window cannot be made so narrow."""
     page = show(view._repr_html_().replace("width: 100%", f"width: {width}px", 1))
     page.switch_to.frame(0)
+    # A sandboxed frame can load before it has its size. It then draws again, before its next paint.
+    page.execute_async_script("""
+        const [width, done] = arguments;
+        (function wait() { requestAnimationFrame(innerWidth === width ? () => done() : wait); })();
+    """, width)  # fmt: skip
     return page
 
 
