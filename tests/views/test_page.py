@@ -480,7 +480,7 @@ def narrow(show, view, width):
     # A sandboxed frame can load before it has its size. It then draws again, before its next paint.
     page.execute_async_script("""
         const [width, done] = arguments;
-        (function wait() { requestAnimationFrame(innerWidth === width ? () => done() : wait); })();
+        (function wait() { requestAnimationFrame(innerWidth === width ? () => setTimeout(done) : wait); })();
     """, width)  # fmt: skip
     return page
 

@@ -101,7 +101,9 @@ byId("theme").addEventListener("click", () => {
 });
 darkSystem.addEventListener("change", render);
 addEventListener("hashchange", openAddress);
-addEventListener("resize", () => panels.forEach((panel) => panel.matrix.resize()));
+// A notebook's frame gets no "resize" for its first size, which can come after this script. An empty element has the
+// page's width, and no height that drawing could change.
+new ResizeObserver(() => panels.forEach((panel) => panel.matrix.resize())).observe(document.body.appendChild(element("div")));
 addEventListener("beforeprint", () => {
   sheet.classList.add("paper", "printed");
   render();
