@@ -4,7 +4,21 @@ from typing import TYPE_CHECKING
 
 from triptych._support.lazy import lazy_names
 from triptych._support.version import __version__
-from triptych.api import ablate, attend, bench, build, evaluate, head_scores, intervene, lens, load, patch, train
+from triptych.api import (
+    ablate,
+    attend,
+    bench,
+    build,
+    evaluate,
+    harness,
+    head_scores,
+    intervene,
+    lens,
+    load,
+    passkey,
+    patch,
+    train,
+)
 from triptych.errors import InputError
 
 if TYPE_CHECKING:
@@ -23,11 +37,13 @@ __all__ = [
     "build",
     "evaluate",
     "fit",
+    "harness",
     "head_scores",
     "intervene",
     "lens",
     "load",
     "log_scalar",
+    "passkey",
     "patch",
     "train",
 ]

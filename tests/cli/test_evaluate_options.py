@@ -19,6 +19,7 @@ OF_TRAINING = {
     **dict.fromkeys(["validation_fraction", "test_fraction", "token_dropout", "center_crop"], 0.2),
     "allow_seen": "true",
     "shift_windows": "true",
+    "tokenizer": "mine.json",
     "min_validation": 9,
     "regression": "true",
     "tokens": "bytes",
@@ -94,6 +95,7 @@ REFUSED = [
     ("language_model", "--max_length=8"),
 ]
 TESTED_ELSEWHERE = {"--help", "--json", "--trust_code", "--examples"}
+TESTED_ELSEWHERE |= {"--harness", "--include_path", "--limit", "--num_fewshot"}
 
 
 def name_of(flags):

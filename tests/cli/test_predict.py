@@ -430,6 +430,7 @@ OPTION_CASES = {
     "--pair_column": ["documents a.csv |! --pair_column other", "translation a.txt |! --pair_column other"],
     "--sheet": ["documents a.xlsx | --sheet second", "documents a.csv |! --sheet second"],
     "--max_new_tokens": ["language_model a.txt | --max_new_tokens 1", "translation a.txt |! --max_new_tokens 1"],
+    "--max_context": ["language_model a.txt | --max_context 2", "translation a.txt |! --max_context 2"],
     "--temperature": ["language_model a.txt --seed 0 | --temperature 9"],
     "--top_p": [
         "language_model a.txt --temperature 9 --seed 0 | --top_p 0.001",

@@ -203,8 +203,9 @@ def test_what_does_not_fit_is_refused_by_name(trained, tmp_path, task, named):
 
 @slow
 @pytest.mark.parametrize("setting", ["window=3", "score_cap=5.0", "mixer=linear", "attention_sinks=true"])
-def test_changed_attention_is_refused_by_name(configs, published, tmp_path, setting):
+def test_changed_attention_is_named_as_the_reason_for_carrying_code(configs, published, tmp_path, setting):
     flags = ("--model.pretrained", published("llama"), f"--model.core.{setting}", "--trainer.max_steps=1")
     triptych("train", "-c", configs["language_model"], *flags, "--run_dir", tmp_path / "run")
-    error = refusal("export", tmp_path / "run", tmp_path / "theirs", "--format", "transformers")
-    assert f"llama: model.core.{setting.replace('=', ' is ')}, not " in error
+    said = triptych("export", tmp_path / "run", tmp_path / "theirs", "--format", "transformers").err
+    assert f"llama: model.core.{setting.replace('=', ' is ')}, not " in said
+    assert "auto_map" in json.loads((tmp_path / "theirs" / "config.json").read_bytes())

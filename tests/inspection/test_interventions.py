@@ -17,8 +17,7 @@ from triptych.core import CoreConfig, Stack, Visibility, capture_attention
 from triptych.core.mixers import MIXERS
 from triptych.models.answers import Answers
 from triptych.registry import find_task
-from triptych.tasks.language_model.config import LanguageModelConfig
-from triptych.tasks.language_model.model import LanguageModel
+from triptych.tasks.language_model.model import LanguageModel, LanguageModelConfig
 from triptych.tasks.language_model.predictor import LanguagePredictor
 
 CLEAN, CHANGED = "rain and bread and cheese", "rain and and and cheese"

@@ -8,8 +8,12 @@ from torch.testing import assert_close
 from tests.support import tiny
 from triptych.core import CoreConfig
 from triptych.nn.sampling import SamplingConfig, continue_prompts, next_token_probabilities
-from triptych.tasks.language_model.config import LanguageModelConfig
-from triptych.tasks.language_model.model import LanguageModel, LanguageModelDescription, LanguageModelStepper
+from triptych.tasks.language_model.model import (
+    LanguageModel,
+    LanguageModelConfig,
+    LanguageModelDescription,
+    LanguageModelStepper,
+)
 
 LENGTH, END, CPU = 12, 2, torch.device("cpu")
 PROMPTS = [[3, 4, 5, 6, 7, 8, 9], [4], [9, 3, 3], [5] * LENGTH]

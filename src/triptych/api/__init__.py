@@ -1,6 +1,7 @@
 """The commands as functions. Each imports what it needs when it is called, and raises InputError for bad input."""
 
 from triptych.api.evaluation import evaluate
+from triptych.api.language import harness, passkey
 from triptych.api.models import attend, head_scores, intervene, lens, load, patch
 from triptych.api.studies import ablate, bench
 from triptych.api.training import build, train
@@ -11,10 +12,12 @@ __all__ = [
     "bench",
     "build",
     "evaluate",
+    "harness",
     "head_scores",
     "intervene",
     "lens",
     "load",
+    "passkey",
     "patch",
     "train",
 ]

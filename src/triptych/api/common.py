@@ -7,12 +7,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from triptych.errors import InputError, Interrupted
-
-if TYPE_CHECKING:
-    pass
 
 Place = str | PathLike[str]
 Settings = Mapping[str, Any]

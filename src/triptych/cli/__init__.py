@@ -15,6 +15,7 @@ COMMANDS = {
     "data": "show what is read from a data set, without training",
     "evaluate": "score a run on its test split or on new data",
     "predict": "translate, classify or continue files, folders or standard input",
+    "passkey": "test whether a language model finds a number in a long text",
     "attend": "see where attention goes on one input, as a page or a picture",
     "patch": "find which activations carry an answer, by moving them between two inputs",
     "lens": "read the answer from each layer, with each head's direct share in it",

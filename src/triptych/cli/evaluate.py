@@ -11,6 +11,7 @@ from triptych._support import atomic
 from triptych._support.ownership import write_own
 from triptych._support.terminal import output, print_table, printable
 from triptych.api.evaluation import prepare_evaluation
+from triptych.cli import harness
 from triptych.cli.diagnostics import require_not_data, source_of
 from triptych.cli.messages import Parser, describe
 from triptych.cli.predict import add_model_options, chosen_options
@@ -40,11 +41,17 @@ def evaluate_parser() -> Parser:
     parser.add_argument(
         "--stride", type=int, metavar="N", help="for running text: start a window every N tokens; default: its length"
     )
+    harness.add_harness_options(parser)
     return parser
 
 
 def main(arguments: list[str]) -> None:
     options, overrides = evaluate_parser().parse_with_data_options(arguments, "--model.core.")
+    if options.harness is not None:
+        harness.run(options, overrides, list(chosen_options(options, "stride", "no_baseline", "picture", "task")))
+        return
+    for name in harness.OPTIONS:
+        require(getattr(options, name) is None, f"--{name} is for the harness: give --harness TASKS too.")
     if options.picture:
         require(options.picture.suffix.lower() == ".png", f"--picture {options.picture}: its name must end in .png.")
         require_not_data(options.picture, options.path)

@@ -41,10 +41,11 @@ class Parser(argparse.ArgumentParser):
         raise InputError(f"{message}. See `{self.prog} --help`.")
 
 
-def add_run_arguments(parser: Parser, *, device: bool = True) -> None:
+def add_run_arguments(parser: Parser, *, device: bool = True, task: bool = True) -> None:
     """Adds the arguments that every command which opens a trained model has."""
     parser.add_argument("run", type=Path, metavar="RUN", help="a run, an export, or a Hugging Face id or folder")
-    parser.add_argument("--task", help="which of a joint run's models")
+    if task:
+        parser.add_argument("--task", help="which of a joint run's models")
     parser.add_argument("--trust_code", action="store_true", help="allow importing the code that the model names")
     if device:
         parser.add_argument("--device", default="auto", help="cpu, cuda, mps or auto")

@@ -8,7 +8,7 @@ from triptych.cli.messages import Parser, add_run_arguments
 from triptych.errors import require
 
 _SEARCH = ("n_best", "beam_size", "length_penalty", "no_repeat_ngram", "max_length", "prefix", "whole_lines")
-_SAMPLING = ("max_new_tokens", "temperature", "top_p", "seed")
+_SAMPLING = ("max_new_tokens", "max_context", "temperature", "top_p", "seed")
 _MODEL_OPTIONS = ("top_k", "long_documents", "skip_bad", "average_flips", *_SEARCH, *_SAMPLING)
 
 
@@ -65,6 +65,9 @@ def build_parser() -> Parser:
         "sampling, for a language model (greedy, unless one of the last three or --top_k is given)"
     )
     sampling.add_argument("--max_new_tokens", type=int, metavar="N", help="default: 50")
+    sampling.add_argument(
+        "--max_context", type=int, metavar="N", help="most tokens that it reads; default: all that its positions suit"
+    )
     sampling.add_argument("--temperature", type=float, help="higher is more random, and 0 is greedy")
     sampling.add_argument("--top_p", type=float, metavar="P", help="draw among the likeliest tokens that add up to P")
     sampling.add_argument("--seed", type=int, help="makes the draws repeatable")

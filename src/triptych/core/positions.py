@@ -45,6 +45,8 @@ class AbsolutePositions(nn.Module):
 
     def __init__(self, config: CoreConfig, shape: tuple[int, ...]) -> None:
         super().__init__()
+        self.goes_on = config.positions == "sinusoidal" and len(shape) == 1
+        """Whether there are vectors past the table's end."""
         if config.positions == "learned":
             self.table = nn.Parameter(torch.randn(math.prod(shape), config.width) * 0.02)
         else:
@@ -56,6 +58,9 @@ class AbsolutePositions(nn.Module):
 
     def forward(self, x: Tensor, start: int = 0) -> Tensor:
         """`x` is (batch, tokens, width), and its first token is at position `start`."""
+        end = start + x.shape[1]
+        if self.goes_on and not torch.compiler.is_compiling() and end > len(self.table):
+            return x + sinusoids(torch.arange(start, end, device=x.device), x.shape[2]).to(self.table.dtype)
         return x + self.table.narrow(0, start, x.shape[1])
 
 

@@ -1,5 +1,7 @@
 """Defines a transformer block, and a stack of blocks."""
 
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -57,10 +59,16 @@ class MixerBranch(Branch):
 
     def forward(self, x: Tensor, visibility: Visibility, cache: KeyValueCache | None) -> Tensor:  # type: ignore[override]
         x = self.pre_norm(x)
+        if visibility.documents is None:
+            return self.after(self.mix(x, visibility, cache))
+        alone = partial(self.mix, visibility=replace(visibility, documents=None), cache=None)
+        return self.after(visibility.documents.apply(alone, x))
+
+    def mix(self, x: Tensor, visibility: Visibility, cache: KeyValueCache | None) -> Tensor:
         if self.convolution:
             x = x + self.convolution(x, visibility, cache.state(self.convolution) if cache else None)
         mixed = self.sublayer(x, visibility, state=cache.state(self.sublayer) if cache else None)
-        return self.after(checked_mixer_output(self.sublayer, mixed, x))
+        return checked_mixer_output(self.sublayer, mixed, x)
 
 
 class Block(nn.Module):

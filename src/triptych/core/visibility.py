@@ -5,6 +5,8 @@ from functools import reduce
 import torch
 from torch import Tensor
 
+from triptych.core.documents import Documents
+
 
 @dataclass(frozen=True)
 class Visibility:
@@ -30,6 +32,8 @@ class Visibility:
 
     If it has a method `at(batch, head, query, key)` that gives one entry, the kernels compute it.
     """
+    documents: Documents | None = None
+    """With this, a causal block runs its mixer on each document alone. The mixer itself always gets None here."""
 
     @property
     def reach(self) -> int | None:

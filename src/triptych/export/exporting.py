@@ -116,6 +116,7 @@ def _staging(folder: Path) -> Iterator[Path]:
 def _published_card(predictor: Predictor, draft: Draft) -> list[str]:
     (tag, kind, example), (name,) = predictor.card, draft.files[CONFIG_FILE]["architectures"]
     options = ", truncation=True" if tag == "text-classification" else ""
+    options += ", trust_remote_code=True" if "auto_map" in draft.files[CONFIG_FILE] else ""
     use = f'model = transformers.pipeline("{tag}", "this/folder"{options})\nmodel({example})'
     # transformers has no pipeline for encoder-decoder models.
     if draft.files.get(GENERATION_FILE, {}).get("decoder_start_token_id") is not None:

@@ -4,6 +4,7 @@ Each model family writes its nearest config, which is then read back. The family
 """
 
 import json
+import logging
 import tempfile
 from collections.abc import Iterator
 from dataclasses import asdict, fields, replace
@@ -13,24 +14,45 @@ from typing import Any
 from triptych.core import CoreConfig
 from triptych.data.description import TextDescription
 from triptych.errors import InputError, require
+from triptych.export.remote_code import draft_with_code, require_same_logits
 from triptych.models.predictor import Predictor
 from triptych.pretrained.published import DRAFT, Draft, Published
 from triptych.pretrained.weights import WEIGHT_FILES, Writing
 from triptych.registry import code_in
 from triptych.storage.checksums import pack_tensors
 
+logger = logging.getLogger(__name__)
+
 _TRAINING_ONLY = ("dropout", "attention_dropout", "stochastic_depth", "backend")
 _MISFITS_NAMED = 6
 
 
 def write_published(predictor: Predictor, folder: Path) -> Draft:
+    """Writes the model as a class of transformers or, if none fits and its task can, with modelling code of its own."""
+    try:
+        return _write_as_family(predictor, folder)
+    except _NoFamilyFits as misfit:
+        if not predictor.modeling:
+            raise
+        logger.info(f"{misfit} So the export carries its own code, and loads with trust_remote_code=True.")
+    _write_files(draft := draft_with_code(predictor), folder)
+    require_same_logits(predictor, folder)
+    return draft
+
+
+class _NoFamilyFits(InputError):
+    pass
+
+
+def _write_as_family(predictor: Predictor, folder: Path) -> Draft:
     """Writes the model as the family that it stems from or, failing that, as the first family that fits."""
     for key, plugin in code_in({"model": asdict(predictor.config)}).items():
-        raise InputError(f"{key.partition('-')[0]} is {plugin.source}, and transformers would not run your code.")
+        raise _NoFamilyFits(f"{key.partition('-')[0]} is {plugin.source}, and no class of transformers runs your code.")
     kinds = sorted(predictor.spec.families, key=lambda kind: kind != predictor.family)
     misfits: dict[str, list[str]] = {}
     for kind in kinds:
-        if (family := predictor.spec.family(kind)).publish is None:
+        family = predictor.spec.family(kind)
+        if family.publish is None or (family.imposes_tokenizer and kind != predictor.family):
             continue
         draft = _draft(predictor, kind)
         with tempfile.TemporaryDirectory(dir=folder) as trial:
@@ -52,7 +74,9 @@ def write_published(predictor: Predictor, folder: Path) -> Draft:
     named, others = misfits[nearest][:_MISFITS_NAMED], misfits[nearest][_MISFITS_NAMED:]
     if others:
         named.append(f"and {len(others)} more")
-    raise InputError(f"No model of transformers fits these settings. For the nearest, {nearest}: {'; '.join(named)}.")
+    raise _NoFamilyFits(
+        f"No model of transformers fits these settings. For the nearest, {nearest}: {'; '.join(named)}."
+    )
 
 
 def _draft(predictor: Predictor, kind: str) -> Draft:
@@ -108,7 +132,7 @@ def _settings(config: Any, like: Any) -> dict[str, Any]:
     settings |= {key: values[0] if len(set(values)) == 1 else values for key, values in patterns.items()}
     if "decoder_layers" in settings:
         settings["decoder_layers"] = settings["decoder_layers"] or core.layers
-    unused = {"core", "network", "search", "core.attention", "core.feedforward_layer"}
+    unused = {"core", "network", "search", "separate_documents", "core.attention", "core.feedforward_layer"}
     unused |= {f"core.{name}" for name in _TRAINING_ONLY}
     if core.positions != "rotary":
         unused |= {"core.rotary_base", "core.yarn_factor", "core.yarn_length"}

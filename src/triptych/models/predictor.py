@@ -79,6 +79,8 @@ class Predictor(ABC, Generic[Config, Described, Network]):
     """A call uses this batch size unless it gives its own."""
     engines: ClassVar[Mapping[str, str]] = {}
     """Maps each export format to the import path of the `OnEngine` class that runs it."""
+    modeling: ClassVar[str] = ""
+    """Names the module that wraps the network for transformers, where no class of that library fits it."""
     sample: ClassVar[tuple[str, str]] = ("wordnet-definitions/definitions.csv", "text")
     """Names a bundled table and its input column, on which an export is checked if the model has no data of its own."""
     seed = 0

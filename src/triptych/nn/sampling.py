@@ -1,7 +1,7 @@
 """Continues prompts, greedily or by sampling each token."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -12,6 +12,9 @@ from torch import Tensor
 from triptych.errors import require, require_range
 from triptych.nn.beam import Hypothesis
 from triptych.nn.tokens import Tokens
+
+IsDone = Callable[[list[int]], bool]
+"""Tells from a continuation's tokens so far whether it should end."""
 
 
 class Continuer(Protocol):
@@ -25,6 +28,8 @@ class Continuer(Protocol):
 @dataclass(frozen=True, kw_only=True)
 class SamplingConfig:
     max_new_tokens: int = 50
+    max_context: int | None = None
+    """The model reads at most this many tokens. Default: as many as its positions suit."""
     temperature: float | None = None
     """0 always takes the likeliest token. Default: 1 if any setting below is given, and otherwise 0."""
     top_k: int | None = None
@@ -36,6 +41,7 @@ class SamplingConfig:
 
     def __post_init__(self) -> None:
         require_range(self, "", "max_new_tokens", low=1, high=1_000_000)
+        require_range(self, "", "max_context", low=2, high=1_000_000)
         require_range(self, "", "temperature", low=0, high=1000)
         require_range(self, "", "top_k", low=1)
         require_range(self, "", "seed", low=0)
@@ -75,6 +81,7 @@ def continue_prompts(
     end: int,
     device: torch.device,
     stops: Collection[int] = (),
+    is_done: IsDone | None = None,
 ) -> list[Hypothesis]:
     """Returns each prompt's new tokens, without `end` or one of the `stops`, and their mean log-probability.
 
@@ -100,6 +107,8 @@ def continue_prompts(
                 tokens[i] = end if math.isnan(score) else token
                 drawn[active[i]].append((tokens[i], score))
         ended = {i for i in free if tokens[i] in ends or len(drawn[active[i]]) == config.max_new_tokens}
+        if is_done:
+            ended |= {i for i in free if is_done([token for token, _ in drawn[active[i]]])}
         history = torch.cat([history, history.new_tensor(tokens)[:, None]], dim=1)
         if ended:
             kept = [i for i in range(len(active)) if i not in ended]

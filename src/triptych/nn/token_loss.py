@@ -3,7 +3,6 @@
 Once its targets are bound, each loss here serves as the `head` of a text model's `forward`.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,9 +11,6 @@ from torch import Tensor
 
 from triptych.core.parts import linear
 from triptych.nn import token_loss_kernel
-
-Head = Callable[[Tensor, Tensor], Tensor]
-"""A head takes (batch, tokens, width) features and the (vocabulary, width) table. `F.linear` gives the logits."""
 
 
 def summed_token_loss(features: Tensor, table: Tensor, *, targets: Tensor, ignored: int, smoothing: float) -> Tensor:

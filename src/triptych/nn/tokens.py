@@ -1,6 +1,6 @@
 """Defines the control tokens, and pads sequences into a batch."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -12,6 +12,8 @@ CONTROL_TOKENS = ["<pad>", "<s>", "</s>"]
 """A vocabulary that Triptych trains starts with these tokens."""
 
 Tokens = Sequence[int] | np.ndarray
+Head = Callable[[Tensor, Tensor], Tensor]
+"""A head takes (batch, tokens, width) features and the (vocabulary, width) table. `F.linear` gives the logits."""
 Sliced = TypeVar("Sliced", bound=Any)
 
 

@@ -2,7 +2,7 @@
 
 import logging
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from fnmatch import fnmatch
 from functools import cache
 from pathlib import Path, PurePosixPath
@@ -14,7 +14,7 @@ from triptych.errors import InputError, require
 from triptych.pretrained.adapters import ADAPTER_FILE, ADAPTER_WEIGHT_FILES
 from triptych.pretrained.generation import GENERATION_FILE
 from triptych.pretrained.published import MODULES_FILE, POOLING_FILE, PROCESSOR_FILE, Published, family_of
-from triptych.pretrained.vocabulary import TOKENIZER_FILES
+from triptych.pretrained.vocabulary import SETTINGS_FILE, TOKENIZER_FILES, VOCABULARY_FILES
 from triptych.pretrained.weights import WEIGHT_FILES, weight_files
 
 logger = logging.getLogger(__name__)
@@ -28,26 +28,58 @@ _SMALL_FILES = (*TOKENIZER_FILES, PROCESSOR_FILE, GENERATION_FILE, POOLING_FILE,
 @cache
 def fetch(name: str, revision: str | None = None) -> Path:
     """Returns the folder of a Hub model, and downloads only the files that the cache lacks."""
+    return _fetched(name, revision, _download, _has_weights)
+
+
+@cache
+def fetch_tokenizer(name: str) -> Path:
+    """Returns a folder with a Hub model's tokenizer. The model may be of any family, or have no weights."""
+    return _fetched(name, None, _download_tokenizer, lambda folder: any(any(folder.glob(n)) for n in VOCABULARY_FILES))
+
+
+def _fetched(
+    name: str, revision: str | None, download: Callable[[str, str | None], Path], is_whole: Callable[[Path], bool]
+) -> Path:
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     try:
-        return _download(name, revision)
+        return download(name, revision)
     except InputError:
         raise
     except errors.HFValidationError as error:
         raise InputError(f"{name} is neither a folder nor a Hugging Face id.") from error
     # The hub's clients raise many unrelated types.
     except Exception as error:
-        for file in _CONFIG_FILES:
+        for file in (*_CONFIG_FILES, SETTINGS_FILE):
             cached = huggingface_hub.try_to_load_from_cache(name, file, revision=revision)
-            if isinstance(cached, str) and _has_weights(Path(cached).parent):
+            if isinstance(cached, str) and is_whole(Path(cached).parent):
                 return Path(cached).parent
         raise InputError(f"{name} is not a folder here, {_why_not_fetched(error)}") from error
 
 
-def _download(name: str, revision: str | None) -> Path:
-    # This call comes first because it fails fast when offline, whereas a download retries for minutes.
+def _list_files(name: str, revision: str | None) -> list[str]:
+    """Call it first: it fails fast when offline, whereas a download retries for minutes."""
     listed = huggingface_hub.model_info(name, revision=revision, timeout=_SECONDS_TO_ANSWER)
-    files = [file.rfilename for file in listed.siblings or []]
+    return [file.rfilename for file in listed.siblings or []]
+
+
+def _matching(files: list[str], patterns: Iterable[str]) -> list[str]:
+    return [file for own in patterns for file in files if own.count("/") == file.count("/") and fnmatch(file, own)]
+
+
+def _download_tokenizer(name: str, revision: str | None) -> Path:
+    files = _list_files(name, revision)
+    vocabularies = _matching(files, VOCABULARY_FILES)
+    require(vocabularies, f"{name} has no tokenizer.")
+    # The vocabulary comes last, so a copy that has it has everything.
+    first, *rest = sorted(_matching(files, ["config.json", *TOKENIZER_FILES]), key=vocabularies.__contains__)
+    folder = Path(huggingface_hub.hf_hub_download(name, first, revision=revision)).parent
+    for file in rest:
+        huggingface_hub.hf_hub_download(name, file, revision=folder.name)
+    return folder
+
+
+def _download(name: str, revision: str | None) -> Path:
+    files = _list_files(name, revision)
     first = _first_among(_CONFIG_FILES, files)
     require(first, f"{name} has no config.json, so it is not a model of the transformers library.")
     folder = Path(huggingface_hub.hf_hub_download(name, first[0], revision=revision)).parent
@@ -59,9 +91,7 @@ def _download(name: str, revision: str | None) -> Path:
     if "config.json" in files:
         family_of(Published(name, folder))
     download(_first_among([MODULES_FILE], files))
-    wanted = [
-        file for file in files for own in _SMALL_FILES if own.count("/") == file.count("/") and fnmatch(file, own)
-    ]
+    wanted = _matching(files, _SMALL_FILES)
     for module in Published(name, folder).read(MODULES_FILE):
         if module["path"]:
             for choices in (["config.json"], WEIGHT_FILES):

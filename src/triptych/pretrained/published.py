@@ -21,6 +21,8 @@ from triptych.storage.model_folder import StoredModel
 
 DRAFT = "the export"
 """Messages use this name for a model that is read back to check an export."""
+OWN_MODEL_TYPE = "triptych"
+"""An export that carries its own modelling code has this type."""
 PROCESSOR_FILE = "preprocessor_config.json"
 POOLING_FILE, MODULES_FILE = "1_Pooling/config.json", "modules.json"
 ACTIVATIONS = {
@@ -141,6 +143,8 @@ class Family:
     """Reads weights from files other than the model's main ones, and returns them under Triptych's names."""
     renamed: Mapping[str, str] = field(default_factory=dict)
     """Maps patterns for a loaded model's module names, which an adapter uses, to the names in the saved weights."""
+    imposes_tokenizer: bool = False
+    """transformers reads any tokenizer beside such a model as the family's own, so only its descendants fit it."""
 
 
 _IN_EVERY_FAMILY: dict[str, object] = {"pruned_heads": {}, "quantization_config": None, "auto_map": None}
@@ -150,6 +154,9 @@ def family_of(model: Published) -> tuple[TaskSpec, Family]:
     """Finds a model's task and family from config.json alone, so it can be refused before its weights download."""
     config = model.read("config.json")
     kind = config.get("model_type")
+    require(
+        kind != OWN_MODEL_TYPE, f"{model.name} is for transformers alone: give the model that it was exported from."
+    )
     specs = {name: spec for spec in built_in_tasks() for name in spec.families}
     require(kind in specs, f"{model.name} is of the model_type {kind!r}, and Triptych reads {listing(sorted(specs))}.")
     family = specs[str(kind)].family(str(kind))

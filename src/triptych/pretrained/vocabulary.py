@@ -57,18 +57,19 @@ class Vocabulary:
 
 
 def read_vocabulary(
-    model: Published, control: str = "", *, by_role: bool = True, lowercase: bool = False
+    model: Published, control: str = "", *, by_role: bool = True, lowercase: bool = False, has_weights: bool = True
 ) -> Vocabulary:
     """Reads a published model's tokenizer.
 
     A control token that a user's text spells out stays plain text, while any other added token is recognised there.
     Control tokens are those that match the pattern `control` and, with `by_role`, those that frame, pad or mask a text.
+    Without `has_weights`, no embedding table sets the size.
     """
-    size = model.config["vocab_size"]
-    require(size <= MAX_VOCABULARY, f"{model.name}: its vocab_size is past the limit of {MAX_VOCABULARY:,}.")
-    with _quietly():
+    with quietly():
         theirs, files = _open(model, lowercase)
         template = _template(model, theirs)
+    size = model.config["vocab_size"] if has_weights else max(theirs.get_vocab().values()) + 1
+    require(size <= MAX_VOCABULARY, f"{model.name}: its vocab_size is past the limit of {MAX_VOCABULARY:,}.")
     added = theirs.added_tokens_decoder
     # A class may add special tokens that the model has no embeddings for, and that no text needs.
     spare = {number for number, token in added.items() if token.special and number >= size}
@@ -98,7 +99,9 @@ def _open(model: Published, lowercase: bool) -> tuple[Any, dict[str, bytes]]:
     own.require_options({"auto_map": None}, SETTINGS_FILE)
     stated = own.read(SETTINGS_FILE).get("tokenizer_class")
     try:
-        config = transformers.AutoConfig.from_pretrained(model.path("config.json"), trust_remote_code=False)
+        config = transformers.PreTrainedConfig()
+        if model.config.get("model_type"):
+            config = transformers.AutoConfig.from_pretrained(model.path("config.json"), trust_remote_code=False)
         config.name_or_path = model.name  # transformers corrects the class of a few models by their names.
         theirs = transformers.AutoTokenizer.from_pretrained(own.folder, config=config, trust_remote_code=False)
     # Each class fails in its own way.
@@ -125,17 +128,20 @@ def _open(model: Published, lowercase: bool) -> tuple[Any, dict[str, bytes]]:
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
+def quietly() -> Iterator[None]:
     """Silences transformers, whose advice is meant for people who call it themselves."""
     from transformers import logging
 
-    verbosity = logging.get_verbosity()
+    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
+    logging.disable_progress_bar()
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
     finally:
         logging.set_verbosity(verbosity)
+        if had_bars:
+            logging.enable_progress_bar()
 
 
 def _template(model: Published, theirs: Any) -> Template:
@@ -224,7 +230,7 @@ def spelled_out(files: dict[str, bytes]) -> dict[str, bytes]:
     """Writes the tokenizer class's defaults into its files, since transformers ignores that class for some models."""
     import transformers
 
-    with tempfile.TemporaryDirectory() as folder, _quietly():
+    with tempfile.TemporaryDirectory() as folder, quietly():
         for name, content in files.items():
             (path := Path(folder, name)).parent.mkdir(exist_ok=True)
             path.write_bytes(content)

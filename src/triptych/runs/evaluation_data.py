@@ -165,18 +165,18 @@ class EvaluationData:
         return replace(options, max_train=options.max_train or options.max_test)
 
 
-def with_description(predictor: Model, changes: dict[str, Any]) -> Model:
-    """Gives a predictor with the same weights, under a description with these changes."""
+def with_description(predictor: Model, changes: dict[str, Any], option: str = "--data.max_length") -> Model:
+    """Gives a predictor with the same weights, under a description with these changes. `option` sets its length."""
     if not changes:
         return predictor
     config, trained, adjusted = predictor.config, predictor.description.longest, copy.copy(predictor)
     description = replace(predictor.description, **changes)
     if description.control.frame_documents and not description.room >= 1:
-        raise InputError("--data.max_length leaves no room between the start and end tokens.")
+        raise InputError(f"{option} leaves no room between the start and end tokens.")
     if description.max_length > trained:
         require(
             config.core.positions != "learned",
-            f"--data.max_length is {description.max_length:,}, but this model has learned positions "
+            f"{option} is {description.max_length:,}, but this model has learned positions "
             f"(model.core.positions) for only {trained:,} tokens: choose at most that.",
         )
         weights = predictor.network.state_dict()

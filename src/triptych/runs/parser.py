@@ -131,6 +131,8 @@ def _make_paths_absolute(parsed: Any) -> None:
         parsed[key] = _absolute_if_local(parsed[key])
     if (name := parsed.get("model.pretrained")) and Path(name).expanduser().is_dir():
         parsed.model.pretrained = _absolute_if_local(name)
+    if (name := parsed.get("data.tokenizer")) and Path(name).expanduser().exists():
+        parsed.data.tokenizer = _absolute_if_local(name)
 
 
 def _overridden(parser: jsonargparse.ArgumentParser, parsed: Any, layer: Collection[str]) -> Any:

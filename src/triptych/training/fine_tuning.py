@@ -22,6 +22,7 @@ _THE_RUNS_OWN = ("core.dropout", "core.attention_dropout", "core.stochastic_dept
 _MAY_CHANGE = (
     *("core.window", "core.rotary_base", "core.yarn_", "core.score_cap", "core.attention.", "core.feedforward_layer."),
     *("core.attention_sinks", "core.mixer", "core.rotary_scaling", "network.", "pooling", "search."),
+    "separate_documents",
 )
 _OFF: tuple[Any, ...] = (None, False, {}, "softmax", "yarn")
 # These bring weights of their own. A preset's value gives way to the model's, and a flag may turn them on.

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from triptych._support.private_torch import has_storage, is_transformed
+from triptych.core.kernels.compiler.llvm import IS_INSTALLED
 
 _TENSORS = {Tensor, nn.Parameter}
 _DTYPES = (torch.float32, torch.bfloat16)
@@ -35,7 +36,7 @@ def suits_kernel(*arguments: Any) -> bool:
 
     Whatever records or rewrites torch's operators, such as compiling, export, `vmap` or counting, must see them all.
     """
-    if torch.compiler.is_compiling() or not _uses_kernels.get() or is_transformed():
+    if torch.compiler.is_compiling() or not (IS_INSTALLED and _uses_kernels.get()) or is_transformed():
         return False
     for x in arguments:
         if isinstance(x, Tensor) and not (

@@ -12,7 +12,7 @@ SPEC = TaskSpec(
     config=f"{__name__}.config.LanguageTaskConfig",
     options=f"{__name__}.config.LanguageOptions",
     network=f"{__name__}.model.LanguageModel",
-    network_config=f"{__name__}.config.LanguageModelConfig",
+    network_config=f"{__name__}.model.LanguageModelConfig",
     description=f"{__name__}.model.LanguageModelDescription",
     families={"gpt2": f"{__name__}.gpt2.GPT2"}
     | {name: f"{__name__}.llama.{name.upper()}" for name in ("llama", "qwen2", "qwen3")},

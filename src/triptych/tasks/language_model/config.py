@@ -5,17 +5,11 @@ from dataclasses import dataclass
 from triptych.data.files import columns
 from triptych.data.options import option
 from triptych.errors import require, require_range
-from triptych.nn.config import TextModelConfig
+from triptych.tasks.language_model.model import LanguageModelConfig
 from triptych.tasks.text_config import TextOptions
 from triptych.training.task_config import SmoothedConfig
 
 _MOST_LONGER = 64
-
-
-@dataclass(frozen=True, kw_only=True)
-class LanguageModelConfig(TextModelConfig):
-    tie_embeddings: bool = True
-    """Use the embedding table as the output layer too."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,10 +25,16 @@ class LanguageTaskConfig(SmoothedConfig, LanguageModelConfig):
         super().__post_init__()
         is_valid = all(2 <= factor <= _MOST_LONGER for factor in self.test_longer or [])
         require(is_valid, f"model.test_longer takes factors from 2 to {_MOST_LONGER}, not {self.test_longer}.")
+        require(
+            not (self.compile and self.separate_documents),
+            "model.compile needs steady shapes, and model.separate_documents has new ones in each batch: drop one.",
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
 class LanguageOptions(TextOptions):
+    tokenizer: str | None = option(None, "preparation")
+    """A published tokenizer, as a Hugging Face id, a folder or a tokenizer.json. Default: one is trained."""
     text_column: columns.Choice = option(None, "table", "kept")
     """In a table, the text's column, or several to join. Default: the column named text, body or the like."""
     header: bool | None = option(None, "table")

@@ -1,5 +1,6 @@
 """Running text for a language model. A file or a row is a document, and it is read in passages that splits can part."""
 
+import hashlib
 import itertools
 import re
 from collections.abc import Iterable, Iterator
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from triptych._support import atomic
 from triptych.data.corpus import Corpus, CorpusFacts, TokenStore, encode_texts, write_tokens
 from triptych.data.files import columns
 from triptych.data.files.kinds import is_table, is_text_file, refuse_unsupported, suffix_of
@@ -21,9 +23,13 @@ from triptych.data.loader import Batch
 from triptych.data.plan import ExamplePlan, Shard, evaluation_shards
 from triptych.data.reader import Example, Group, Reader
 from triptych.data.sources import Source, fetched, locate
+from triptych.data.tokenizer import ORIGINAL_FILE, TOKENIZER_FILE, Tokenizer
 from triptych.errors import require
+from triptych.nn.tokens import ControlTokens
+from triptych.pretrained.lone_tokenizer import locate_tokenizer, tokenizer_files
 from triptych.tasks.language_model.config import LanguageOptions
 from triptych.tasks.language_model.model import LanguageModelDescription, inputs_and_targets, pack
+from triptych.tasks.language_model.published import borrowed_tokenizer
 from triptych.tasks.text import TextDataModule
 
 STARTS, CONTINUES = "starts", "continues"
@@ -205,6 +211,18 @@ class LanguageData(TextDataModule[LanguageOptions, LanguageModelDescription]):
     is_running_text = True
     unit = "tokens"
 
+    @property
+    def preparation_settings(self) -> dict[str, Any]:
+        if not (name := self.options.tokenizer):
+            return super().preparation_settings
+        require(not self.inherited, "data.tokenizer cannot be set: model.pretrained has its tokenizer.")
+        contents = [hashlib.sha256(file.read_bytes()).hexdigest() for file in tokenizer_files(locate_tokenizer(name))]
+        return super().preparation_settings | {"tokenizer": contents}
+
+    @cached_property
+    def summary(self) -> dict[str, Any]:
+        return super().summary | ({"token_kind": "subwords"} if self.options.tokenizer else {})
+
     @cached_property
     def windows(self) -> TokenStore:
         return TokenStore(self.folder, "window")
@@ -249,12 +267,12 @@ class LanguageData(TextDataModule[LanguageOptions, LanguageModelDescription]):
     def describe(
         self, folder: Path, reader: TextReader, corpus: Corpus, facts: CorpusFacts
     ) -> tuple[LanguageModelDescription, dict[str, Any]]:
-        tokenizer = self.write_tokenizer(folder, corpus, ["input"], keep_layout=True)
+        tokenizer, control = self._write_vocabulary(folder, corpus)
         description = LanguageModelDescription(
             vocabulary_size=len(tokenizer),
             max_length=self.options.max_length,
             text_columns=reader.report.columns.get("text", []),
-            control=self.control,
+            control=control,
             generation=self.generation,
         )
         counts, tokens = dict.fromkeys(corpus.splits, 0), dict.fromkeys(corpus.splits, 0)
@@ -273,3 +291,12 @@ class LanguageData(TextDataModule[LanguageOptions, LanguageModelDescription]):
         write_tokens(folder, "window", windows())
         sizes = {"vocabulary_size": len(tokenizer), "max_length": description.max_length}
         return description, {**sizes, "tokens": tokens, "windows": counts}
+
+    def _write_vocabulary(self, folder: Path, corpus: Corpus) -> tuple[Tokenizer, ControlTokens]:
+        if not (name := self.options.tokenizer):
+            return self.write_tokenizer(folder, corpus, ["input"], keep_layout=True), self.control
+        tokenizer, control = borrowed_tokenizer(name, locate_tokenizer(name))
+        atomic.write_text(folder / TOKENIZER_FILE, tokenizer.to_json())
+        if tokenizer.original:
+            (folder / ORIGINAL_FILE).write_bytes(tokenizer.original)
+        return tokenizer, control

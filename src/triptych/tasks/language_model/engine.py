@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from triptych.errors import require
 from triptych.export import ctranslate2
 from triptych.export.ctranslate2 import OnCTranslate2, named
 from triptych.models.engines import COMPARED, import_engine
 from triptych.nn.beam import Hypothesis
 from triptych.nn.generation import NO_RULES
-from triptych.nn.sampling import SamplingConfig
+from triptych.nn.sampling import IsDone, SamplingConfig
 from triptych.nn.tokens import Tokens
 from triptych.storage.model_folder import StoredModel
 from triptych.tasks.language_model.predictor import LanguagePredictor
@@ -62,9 +63,15 @@ class EngineLanguageModel(OnCTranslate2, LanguagePredictor):
             prompts[place] = opening + texts[row][: place - starts[row] + 1][-room:]
         return [found.tokens for found in model.generate(prompts, SamplingConfig(max_new_tokens=1)).values()]
 
+    def context(self, chosen: int | None = None) -> int:
+        size = self.description.max_length
+        require((chosen or size) <= size, f"max_context can be at most {size:,}, the length that was exported.")
+        return super().context(chosen or size)
+
     def continue_batch(
-        self, prompts: Sequence[Tokens], numbers: Sequence[int], config: SamplingConfig
+        self, prompts: Sequence[Tokens], numbers: Sequence[int], config: SamplingConfig, is_done: IsDone | None = None
     ) -> Iterable[Hypothesis]:
+        """The engine does not ask `is_done`, and writes on."""
         if config.is_greedy:
             return self._continued(prompts, config)
         stream = np.random.default_rng(None if config.seed is None else [config.seed, *numbers])
@@ -73,7 +80,7 @@ class EngineLanguageModel(OnCTranslate2, LanguagePredictor):
             return list(self._continued(prompts, config))
 
     def _continued(self, prompts: Sequence[Tokens], config: SamplingConfig) -> Iterator[Hypothesis]:
-        longest_prompt = self.description.max_length + 1 - config.max_new_tokens
+        longest_prompt = self.context(config.max_context) + 1 - config.max_new_tokens
         # A prompt of one token changes how the engine treats its batch, so it is continued alone, as a long one is.
         plain = {row: prompt for row, prompt in enumerate(prompts) if 1 < len(prompt) <= longest_prompt}
         drawn = dict(zip(plain, self._draw(list(plain.values()), config.max_new_tokens, config), strict=True))
@@ -83,7 +90,7 @@ class EngineLanguageModel(OnCTranslate2, LanguagePredictor):
 
     def _draw_alone(self, context: list[int], config: SamplingConfig) -> Drawn:
         """Continues one prompt. When the context is full, its later half is kept, as the original model does."""
-        size, drawn = self.description.max_length, Drawn()
+        size, drawn = self.context(config.max_context), Drawn()
         while (left := config.max_new_tokens - len(drawn)) and not (drawn and drawn[-1][0] in self._ends):
             (new,) = self._draw([context], min(left, size + 1 - len(context)), config)
             drawn, context = drawn + new, [*context, *(token for token, _ in new)][-(size // 2) :]

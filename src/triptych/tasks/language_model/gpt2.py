@@ -11,8 +11,7 @@ from triptych.pretrained.forms import POSITIONS, fold_embedding_scale, tabulate_
 from triptych.pretrained.generation import GENERATION_FILE, generation_file
 from triptych.pretrained.published import Draft, Family, Published, published_activation
 from triptych.pretrained.weights import Weights
-from triptych.tasks.language_model.config import LanguageModelConfig
-from triptych.tasks.language_model.model import LanguageModelDescription
+from triptych.tasks.language_model.model import LanguageModelConfig, LanguageModelDescription
 from triptych.tasks.language_model.published import describe_language_model
 
 _NORMS = {"self_attention.norm": "ln_1", "feedforward.norm": "ln_2"}

@@ -11,8 +11,7 @@ from triptych.pretrained.generation import GENERATION_FILE, generation_file
 from triptych.pretrained.published import Draft, Family, Published, published_activation
 from triptych.pretrained.rotary import read_rotary, rotary_options
 from triptych.pretrained.weights import Weights
-from triptych.tasks.language_model.config import LanguageModelConfig
-from triptych.tasks.language_model.model import LanguageModelDescription
+from triptych.tasks.language_model.model import LanguageModelConfig, LanguageModelDescription
 from triptych.tasks.language_model.published import describe_language_model
 
 _ACTIVATIONS = {"silu": "swiglu", "gelu": "geglu_exact", "gelu_pytorch_tanh": "geglu"}
@@ -99,6 +98,7 @@ LLAMA, QWEN2, QWEN3 = (
         _convert,
         partial(_publish, name.lower()),
         "model.",
+        imposes_tokenizer=name == "Qwen2",
     )
     for name in ("Llama", "Qwen2", "Qwen3")
 )

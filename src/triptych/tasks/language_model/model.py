@@ -2,21 +2,31 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from triptych.core import KeyValueCache, Stack, Visibility
+from triptych.core import CoreConfig, KeyValueCache, Mixer, Recurrence, Stack, Visibility
+from triptych.core.documents import Documents
 from triptych.core.parts import linear
 from triptych.data.description import WriterDescription
+from triptych.nn.config import TextModelConfig
 from triptych.nn.embedding import TextEmbedding
 from triptych.nn.generation import NO_RULES, Generation
-from triptych.nn.token_loss import Head
-from triptych.nn.tokens import ControlTokens, Template, Tokens, pad
-from triptych.tasks.language_model.config import LanguageModelConfig
+from triptych.nn.tokens import ControlTokens, Head, Template, Tokens, pad
 
 UNSCORED = -100
+_PROMPT_TOKENS_AT_ONCE = 4096
+
+
+@dataclass(frozen=True, kw_only=True)
+class LanguageModelConfig(TextModelConfig):
+    tie_embeddings: bool = True
+    """Use the embedding table as the output layer too."""
+    separate_documents: bool = False
+    """In training and scoring, read each of the documents in a window as if it were alone."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,8 +38,16 @@ class LanguageModelDescription(WriterDescription):
         """Gives the tokens that open every document and prompt: the start token, if the model was trained with it."""
         return list(self.template.before)
 
+    @property
+    def first_token(self) -> int:
+        """Gives the token that the model reads before a document's text."""
+        return (self.opening or [self.control.end])[0]
+
     def own_template(self) -> Template:
         return Template(before=(self.control.start,) * self.control.frame_documents)
+
+    def inherited_options(self, options: Any) -> dict[str, Any]:
+        return super().inherited_options(options) | {"tokenizer": None}
 
     @property
     def input_columns(self) -> list[str]:
@@ -47,12 +65,17 @@ class LanguageModel(nn.Module):
         self.embedding = TextEmbedding(config, data.vocabulary_size, data.max_length, deviation=0.02)
         self.decoder = decoder or Stack(core, decoder=True)
         self.output = None if config.tie_embeddings else nn.Linear(core.width, data.vocabulary_size, bias=False)
+        self.boundary = data.first_token if config.separate_documents else None
+        """This token starts a document, which sees nothing of those before it."""
 
     def forward(self, tokens: Tensor, head: Head = F.linear) -> Tensor:
         """Takes (batch, tokens) ids, and gives (batch, tokens, vocabulary) next-token logits, or `head`'s output."""
         return head(self.features(tokens), self.output_table)
 
     def features(self, tokens: Tensor, cache: KeyValueCache | None = None) -> Tensor:
+        if self.boundary is not None and cache is None:
+            documents = Documents(tokens == self.boundary)
+            return self.decoder(documents.apply(self.embedding, tokens), Visibility(causal=True, documents=documents))
         x = self.embedding(tokens, start=cache.length if cache else 0)
         return self.decoder(x, Visibility(causal=True), cache=cache)
 
@@ -61,19 +84,35 @@ class LanguageModel(nn.Module):
         return (self.embedding.tokens if self.output is None else self.output).weight
 
 
-class LanguageModelStepper:
-    """Continues a batch of texts with a cache. Once the model's length is used up, it goes on from the later half."""
+def extrapolates(network: nn.Module, core: CoreConfig, trained: int) -> bool:
+    """Tells whether a model's positions suit more tokens than the `trained` length.
 
-    def __init__(self, model: LanguageModel, max_length: int, rules: Generation = NO_RULES) -> None:
-        self._model, self._max_length, self._rules = model, max_length, rules
+    Attention that meets rotations or sinusoids which it was never trained on soon writes nonsense. A recurrence does
+    not look back by position, and a window hides the new distances.
+    """
+
+    def suits(mixer: nn.Module) -> bool:
+        has_window = core.positions == "rotary" and (getattr(mixer, "window", None) or trained) < trained
+        return has_window or any(isinstance(part, Recurrence) for part in mixer.modules())
+
+    if core.positions in ("rotary", "sinusoidal"):
+        return all(suits(part) for part in network.modules() if isinstance(part, Mixer))
+    return core.positions != "learned"
+
+
+class LanguageModelStepper:
+    """Continues a batch of texts with a cache. Once `context` tokens are used up, it goes on from the later half."""
+
+    def __init__(self, model: LanguageModel, context: int, rules: Generation = NO_RULES) -> None:
+        self._model, self._context, self._rules = model, context, rules
         self._cache, self._forgotten = KeyValueCache(), 0
 
     def step(self, history: Tensor) -> Tensor:
-        if history.shape[1] - self._forgotten > self._max_length:
-            self._cache, self._forgotten = KeyValueCache(), history.shape[1] - self._max_length // 2
-        unseen = history[:, self._forgotten + self._cache.length :]
-        logits = linear(self._model.features(unseen, self._cache)[:, -1], self._model.output_table)
-        return self._rules.log_probabilities(logits, history)
+        if history.shape[1] - self._forgotten > self._context:
+            self._cache, self._forgotten = KeyValueCache(), history.shape[1] - self._context // 2
+        for unseen in history[:, self._forgotten + self._cache.length :].split(_PROMPT_TOKENS_AT_ONCE, dim=1):
+            last = self._model.features(unseen, self._cache)[:, -1]
+        return self._rules.log_probabilities(linear(last, self._model.output_table), history)
 
     def select(self, rows: Tensor) -> None:
         self._cache.select(rows)

@@ -13,7 +13,8 @@ from torchmetrics.text import Perplexity
 
 from triptych.data.loader import Batch
 from triptych.evaluation.scorer import Metric
-from triptych.nn.token_loss import Head, features_alone, summed_token_loss, without_padding
+from triptych.nn.token_loss import features_alone, summed_token_loss, without_padding
+from triptych.nn.tokens import Head
 from triptych.tasks.language_model.config import LanguageTaskConfig
 from triptych.tasks.language_model.model import UNSCORED, LanguageModelDescription
 from triptych.tasks.language_model.unused import UNUSED_RULES

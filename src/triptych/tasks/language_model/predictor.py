@@ -16,15 +16,17 @@ from triptych.models.answers import Answers
 from triptych.models.predictor import BATCH_SIZE, Card, Predictor, ranked_cells
 from triptych.models.subjects import Label, Labels, Subject, Wording, encode_spans, leading_logit, one_hot
 from triptych.nn.beam import Hypothesis
-from triptych.nn.sampling import SamplingConfig, continue_prompts
+from triptych.nn.continuations import Likelihood, Question, likelihoods
+from triptych.nn.sampling import IsDone, SamplingConfig, continue_prompts
 from triptych.nn.token_loss import token_losses
 from triptych.nn.tokens import Tokens, pad
-from triptych.tasks.language_model.config import LanguageModelConfig
 from triptych.tasks.language_model.model import (
     UNSCORED,
     LanguageModel,
+    LanguageModelConfig,
     LanguageModelDescription,
     LanguageModelStepper,
+    extrapolates,
     inputs_and_targets,
 )
 
@@ -32,6 +34,8 @@ logger = logging.getLogger(__name__)
 
 _TOKENS_AT_ONCE = 4096
 _SIMILAR_LENGTHS = 32
+_LONGEST_CONTEXT = 131_072
+"""By default, even a model that could read more stops here."""
 
 _CONTINUATION = 10
 _REPEATS, _LONGEST_REPEAT = 8, 25
@@ -53,21 +57,45 @@ class LanguagePredictor(Predictor[LanguageModelConfig, LanguageModelDescription,
     options = tuple(option.name for option in fields(SamplingConfig))
     columns = ("continuation", "score")
     engines: ClassVar[Mapping[str, str]] = {"ctranslate2": "triptych.tasks.language_model.engine.EngineLanguageModel"}
+    modeling = "triptych.tasks.language_model.modeling"
     tokenizer: Tokenizer
     card = Card("text-generation", "A language model", '"Once upon a time"')
 
-    def encode(self, inputs: list[Any], first: int = 1) -> list[list[int]]:
+    def context(self, chosen: int | None = None) -> int:
+        """Returns how many tokens the model reads at once while it writes. `chosen` is a user's max_context."""
+        data, core = self.description, self.config.core
+        if chosen is None:
+            goes_on = extrapolates(self.network, core, data.max_length)
+            return max(data.max_length, _LONGEST_CONTEXT if goes_on else 0)
+        require(chosen > data.template.added, "max_context leaves no room beside the model's start and end tokens.")
+        require(
+            chosen <= data.max_length or core.positions != "learned",
+            f"max_context is {chosen:,}, but this model has learned positions for only {data.max_length:,} tokens.",
+        )
+        return chosen
+
+    def check_options(self, options: dict[str, Any], *, shows_scores: bool = True) -> None:
+        self.context(SamplingConfig(max_context=options.get("max_context")).max_context)
+
+    def encode(self, inputs: list[Any], first: int = 1, context: int | None = None) -> list[list[int]]:
+        """Keeps the last `context` tokens of each prompt, or by default as many as the model was trained on."""
         require(all(item is None or isinstance(item, str) for item in inputs), "Prompts must be strings.")
-        template, kept = self.description.template, self.description.room
+        template = self.description.template
+        kept = (context or self.description.max_length) - template.added
         texts = [checked_text(item) if item and item.strip() else "" for item in inputs]
         prompts = self.tokenizer.encode([self.tokenizer.shorten(text, tail=kept) for text in texts])
         for number, prompt in enumerate(prompts, first):
             if self.warns and len(prompt) > kept:
-                logger.warning(f"Input {number} is longer than the model, which reads its last {kept:,} tokens.")
+                hint = " --max_context sets that." * bool(context and self.config.core.positions != "learned")
+                logger.warning(f"Input {number} is too long for the model, which reads its last {kept:,} tokens.{hint}")
         return [prompt and [*template.before, *prompt[-kept:], *template.after] for prompt in prompts]
 
     def generate(
-        self, prompts: dict[int, Tokens], config: SamplingConfig, batch_size: int = BATCH_SIZE
+        self,
+        prompts: dict[int, Tokens],
+        config: SamplingConfig,
+        batch_size: int = BATCH_SIZE,
+        is_done: IsDone | None = None,
     ) -> dict[int, Hypothesis]:
         """Continues each prompt. Its number, with the seed, decides its draws."""
 
@@ -75,17 +103,41 @@ class LanguagePredictor(Predictor[LanguageModelConfig, LanguageModelDescription,
             # Tokens past a batch's shortest prompt are fed one at a time, so only similar lengths go together.
             for _, group in itertools.groupby(batch, lambda number: len(prompts[number]) // _SIMILAR_LENGTHS):
                 numbers = list(group)
-                yield from self.continue_batch([prompts[number] for number in numbers], numbers, config)
+                yield from self.continue_batch([prompts[number] for number in numbers], numbers, config, is_done)
 
         found = self.in_batches(list(prompts), batch_size, run, length=lambda number: len(prompts[number]))
         return dict(zip(prompts, found, strict=True))
 
     def continue_batch(
-        self, prompts: Sequence[Tokens], numbers: Sequence[int], config: SamplingConfig
+        self, prompts: Sequence[Tokens], numbers: Sequence[int], config: SamplingConfig, is_done: IsDone | None = None
     ) -> Iterable[Hypothesis]:
-        data = self.description
-        stepper = LanguageModelStepper(self.network, data.max_length, data.generation)
-        return continue_prompts(stepper, prompts, numbers, config, data.control.end, self.device, data.generation.stops)
+        end, rules = self.description.control.end, self.description.generation
+        stepper = LanguageModelStepper(self.network, self.context(config.max_context), rules)
+        return continue_prompts(stepper, prompts, numbers, config, end, self.device, rules.stops, is_done)
+
+    def score_continuations(
+        self, pairs: Sequence[tuple[Tokens, Tokens]], batch_size: int | None = None
+    ) -> list[Likelihood]:
+        """Scores each continuation behind its context, of which the model reads as much of the end as fits."""
+        size, questions, places = self.description.max_length, dict[bytes, Question](), []
+        for context, continuation in pairs:
+            require(
+                len(context) and 0 < len(continuation) <= size,
+                f"An answer needs a context, and from 1 to the model's {size:,} tokens. One has {len(continuation):,}.",
+            )
+            tokens = np.concatenate([context, continuation]).astype(np.int32)[-size - 1 : -1]
+            question = questions.setdefault(key := tokens.tobytes(), Question(tokens, []))
+            places.append((key, len(question.continuations)))
+            question.continuations.append(continuation)
+
+        def run(batch: list[Question]) -> Iterator[list[Likelihood]]:
+            rows = max(1, _TOKENS_AT_ONCE // len(batch[0].tokens))  # The first is the longest.
+            for start in range(0, len(batch), rows):
+                yield from likelihoods(self.network, batch[start : start + rows], self.device)
+
+        found = self.in_batches([*questions.values()], batch_size or BATCH_SIZE, run, lambda own: len(own.tokens))
+        by_key = dict(zip(questions, found, strict=True))
+        return [by_key[key][number] for key, number in places]
 
     def record_windows(
         self, windows: Sequence[Tokens], batch_size: int = BATCH_SIZE, context: int = 0
@@ -105,7 +157,7 @@ class LanguagePredictor(Predictor[LanguageModelConfig, LanguageModelDescription,
         return [losses[: len(window) - 1 - context] for losses, window in rows]
 
     def predict_chunk(self, inputs: list[Any], first: int, batch_size: int, **sampling: Any) -> list[dict[str, Any]]:
-        prompts = dict(enumerate(self.encode(inputs, first), first))
+        prompts = dict(enumerate(self.encode(inputs, first, self.context(sampling.get("max_context"))), first))
         usual = self.description.generation.sampling
         if sampling.get("temperature") == 0:
             usual = {name: value for name, value in usual.items() if name == "max_new_tokens"}

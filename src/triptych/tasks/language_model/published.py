@@ -1,9 +1,14 @@
-"""What the published language models share."""
+"""What the published language models share, and their tokenizers in a model from scratch."""
+
+from dataclasses import replace
+from pathlib import Path
 
 from triptych._support.plugins import entries
 from triptych.data.tokenizer import Tokenizer
-from triptych.errors import InputError
+from triptych.errors import InputError, require
+from triptych.nn.tokens import ControlTokens, Template
 from triptych.pretrained.generation import read_generation
+from triptych.pretrained.lone_tokenizer import read_tokenizer
 from triptych.pretrained.published import Published
 from triptych.pretrained.vocabulary import read_vocabulary
 from triptych.tasks.language_model.model import LanguageModelDescription
@@ -27,3 +32,18 @@ def describe_language_model(model: Published, max_length: int) -> tuple[Language
         generation=read_generation(model, end),
     )
     return description, tokenizer
+
+
+def borrowed_tokenizer(name: str, place: Path) -> tuple[Tokenizer, ControlTokens]:
+    """Reads the tokenizer that `data.tokenizer` names. Its end token separates documents."""
+    vocabulary = read_tokenizer(name, place, _CONTROL)
+    tokenizer, opening = vocabulary.tokenizer, vocabulary.template.before
+    require(
+        tokenizer.language_codes is None, f"{name} has a translator's pair of tokenizers, and data.tokenizer takes one."
+    )
+    if (end := vocabulary.roles.get("eos", vocabulary.roles.get("sep"))) is None:
+        raise InputError(f"{name} has no token to end a document with: give it an eos_token.")
+    if vocabulary.template.after:  # An encoder's frame would close every prompt, also in an export of its files.
+        opening, tokenizer.original = (), None
+    control = vocabulary.control(end, (*opening, end)[0], end, frame_documents=bool(opening))
+    return tokenizer, replace(control, template=Template(before=opening))

@@ -122,7 +122,11 @@ class LanguageScorer(Scorer[LanguagePredictor, WindowRecord]):
         return [dict(zip(("input", "expected", "predicted"), three, strict=True)) for three in texts]
 
     def subject(self, example: Example) -> Subject:
-        return Subject((inputs_and_targets([example.input])[0],), {}, str)
+        inputs = inputs_and_targets([example.input])[0]
+        if self.predictor.config.separate_documents:  # A view shows one sequence, so it takes the longest document.
+            starts = (inputs[0] == self.predictor.description.first_token).nonzero()[:, 0]
+            inputs = max(inputs.tensor_split(starts, dim=1), key=torch.numel)
+        return Subject((inputs,), {}, str)
 
     def panel(self, sample: Sample) -> tuple[Subject, str]:
         subject = self.predictor.subject(f"{sample['input']}{sample['expected']}".strip() or ".")

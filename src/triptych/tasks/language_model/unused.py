@@ -1,6 +1,6 @@
 """These rules say when a setting of a language model has no effect."""
 
-from triptych.training.unused_rules import Rule
+from triptych.training.unused_rules import Rule, replaced
 
 UNUSED_RULES = (
     Rule(
@@ -9,4 +9,5 @@ UNUSED_RULES = (
         "learned positions end at data.max_length",
         refuses=True,
     ),
+    replaced(r"data\.(tokens|vocabulary_size|lowercase)", "data.tokenizer", refuses=True),
 )

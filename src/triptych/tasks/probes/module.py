@@ -6,7 +6,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from triptych.data.loader import Batch
-from triptych.nn.token_loss import Head, features_alone, summed_token_loss, without_padding
+from triptych.nn.token_loss import features_alone, summed_token_loss, without_padding
+from triptych.nn.tokens import Head
 from triptych.tasks.probes.config import ProbeConfig
 from triptych.tasks.probes.predictor import ProbeDescription
 from triptych.tasks.probes.problems import NO_ANSWER

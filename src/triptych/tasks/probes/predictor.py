@@ -17,8 +17,7 @@ from triptych.models.predictor import Card, Predictor
 from triptych.models.subjects import Label, Labels, Subject, Wording, leading_logit, one_hot
 from triptych.nn.config import TextModelConfig
 from triptych.nn.embedding import TextEmbedding
-from triptych.nn.token_loss import Head
-from triptych.nn.tokens import pad
+from triptych.nn.tokens import Head, pad
 from triptych.tasks.probes.problems import NO_ANSWER, Probe, build_probe
 
 

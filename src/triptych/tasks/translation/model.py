@@ -13,8 +13,7 @@ from triptych.core.parts import linear
 from triptych.data.description import WriterDescription
 from triptych.nn.embedding import TextEmbedding
 from triptych.nn.generation import NO_RULES, Generation
-from triptych.nn.token_loss import Head
-from triptych.nn.tokens import Template, Tokens, pad
+from triptych.nn.tokens import Head, Template, Tokens, pad
 from triptych.tasks.translation.config import TranslatorConfig
 
 USUAL_LENGTH_LIMIT = (3.0, 20)

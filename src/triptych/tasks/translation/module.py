@@ -6,7 +6,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from triptych.data.loader import Batch
-from triptych.nn.token_loss import Head, features_alone, summed_token_loss, without_padding
+from triptych.nn.token_loss import features_alone, summed_token_loss, without_padding
+from triptych.nn.tokens import Head
 from triptych.tasks.translation.config import TranslationTaskConfig
 from triptych.tasks.translation.model import TranslationDescription
 from triptych.tasks.translation.unused import UNUSED_RULES

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from contextvars import ContextVar
 
 import torch
-from llvmlite import ir
 
 from triptych.core.kernels.compiler import machine
 from triptych.core.kernels.compiler.control import POINTER
+from triptych.core.kernels.compiler.llvm import ir
 from triptych.core.kernels.compiler.values import (
     BOOL,
     FLOAT,

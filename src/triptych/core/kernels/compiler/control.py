@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 
-from llvmlite import ir
-
+from triptych.core.kernels.compiler.llvm import ir
 from triptych.core.kernels.compiler.values import INT64, Number, Value, as_value, builder
 
 POINTER = ir.PointerType()

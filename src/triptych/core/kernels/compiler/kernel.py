@@ -13,11 +13,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from llvmlite import ir
 
 from triptych.core.kernels.compiler import machine
 from triptych.core.kernels.compiler.arrays import Array, allocations
 from triptych.core.kernels.compiler.control import POINTER, Variable, loop
+from triptych.core.kernels.compiler.llvm import ir
 from triptych.core.kernels.compiler.values import FLOAT, INT64, Value, builder, call, current_builder
 
 _WORTH_A_THREAD = 2**17

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import hashlib
+import importlib
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -21,8 +22,7 @@ _VERSION = hashlib.sha256(b"".join(map(Path.read_bytes, sorted(Path(__file__).pa
 
 @cache
 def _llvm() -> Any:
-    from llvmlite import binding  # It takes time and memory that a run on a GPU need not spend.
-
+    binding = importlib.import_module("llvmlite.binding")  # It takes time and memory that a GPU need not spend.
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
     return binding

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any, TypeAlias
 
-from llvmlite import ir
+from triptych.core.kernels.compiler.llvm import ir
 
 FLOAT, BOOL, INT32, INT64 = ir.FloatType(), ir.IntType(1), ir.IntType(32), ir.IntType(64)
 _PROMOTION = [BOOL, INT32, INT64, FLOAT]
