@@ -30,7 +30,8 @@ PEERS = {"gla": "GatedLinearAttention", "delta": "DeltaNet", "gated_delta": "Gat
 """The library's Mamba-2 has kernels only from other packages, so it is left out."""
 _WIDTH, _HEADS, _SHAPES = 1024, 8, ((16, 512), (2, 4096))
 """A shape is a batch size and a length."""
-_REHEARSED_WIDTH, _REHEARSED_HEADS, _REHEARSED_SHAPES = 32, 2, ((1, 140),)
+_REHEARSED_WIDTH, _REHEARSED_HEADS, _REHEARSED_SHAPES = 128, _HEADS, ((2, 140),)
+"""With fewer heads, a gate's gradient is so few numbers that bf16 alone can put it past the limit."""
 _CAUSAL = Visibility(causal=True)
 
 
