@@ -86,7 +86,7 @@ class TriptychForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[mis
     ) -> dict[str, Any]:
         # `generate` starts with an empty cache of its own kind, and then passes on what `forward` has returned.
         state = past_key_values if isinstance(past_key_values, DecodingState) else None
-        passed = {name: kwargs[name] for name in ("attention_mask", "use_cache", "logits_to_keep") if name in kwargs}
+        passed = {key: own for key, own in kwargs.items() if key in ("attention_mask", "use_cache", "logits_to_keep")}
         return {"input_ids": input_ids[:, state.length if state else 0 :], "past_key_values": state, **passed}
 
 

@@ -1,7 +1,5 @@
 """Imports llvmlite. The core's copy in an export for transformers may lack it, and then runs the plain forms."""
 
-from typing import Any
-
 
 class _Missing:
     """Lets the compiler's modules be imported, which name LLVM's types in their constants and base classes."""
@@ -10,7 +8,6 @@ class _Missing:
         return type(name, (), {"__init__": lambda *_: None})
 
 
-ir: Any
 try:
     from llvmlite import ir
 except ImportError:
