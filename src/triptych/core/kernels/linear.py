@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -17,6 +17,8 @@ from triptych.core.kernels.compiler.values import Value, minimum
 from triptych.core.kernels.fused import Fused, suits_kernel
 
 _PANEL, _ROWS, _DEPTH = 64, 384, 64
+_RUN = 192
+"""So many products are summed before they join the rest. MKL does the same on these CPUs, so both round alike."""
 _FEWEST_ROWS, _FEWEST_PRODUCTS = 24, 2**20
 """Smaller layers do not repay the packing of the weights, or the call."""
 
@@ -103,7 +105,7 @@ def _product(
     is_transposed: bool,
 ) -> None:
     packed, panels = scratch(shape.depth, min(shape.columns, _PANEL)), -(-shape.columns // _PANEL)
-    output = Array(output.address, output.dtype, [shape.columns, 1])
+    output, sums = Array(output.address, output.dtype, [shape.columns, 1]), scratch(12, _PANEL)
     for item in items:
         first, column = item // panels * _ROWS, item % panels * _PANEL
         stop = minimum(first + _ROWS, count)
@@ -116,13 +118,31 @@ def _product(
             for next_top in loop(first, stop, height):
                 # The last strip moves up to stay within the rows, and writes some of them again with the same values.
                 top = minimum(next_top, count - height)
-                totals = [Variable(0.0 if bias is None else bias[column].load(width), width) for _ in range(height)]
-                for index in loop(shape.depth):
-                    vector = packed[index].load(width)
-                    for row, running in enumerate(totals):
-                        running.value += x.at(top)[row, index].load() * vector
-                for row, running in enumerate(totals):
-                    output[top + row, column].store(running.value)
+                start = 0.0 if bias is None else bias[column].load(width)
+                for row, total in enumerate(_strip(x.at(top), packed, start, sums, height, width, shape.depth)):
+                    output[top + row, column].store(total)
+
+
+def _strip(x: Array, packed: Array, start: Any, sums: Array, height: int, width: int, depth: int) -> list[Value]:
+    """Adds the products of `height` rows to `start`. One long running sum would round three times as much as torch."""
+
+    def summed(start: Any, indices: Iterator[Value]) -> list[Value]:
+        totals = [Variable(start, width) for _ in range(height)]
+        for index in indices:
+            vector = packed[index].load(width)
+            for row, running in enumerate(totals):
+                running.value += x[row, index].load() * vector
+        return [running.value for running in totals]
+
+    totals = summed(start, loop(min(depth, _RUN)))
+    if depth <= _RUN:
+        return totals
+    for row, total in enumerate(totals):
+        sums[row].store(total)
+    for first in loop(_RUN, depth, _RUN):
+        for row, total in enumerate(summed(0.0, loop(first, minimum(first + _RUN, depth)))):
+            sums[row].store(sums[row].load(width) + total)
+    return [sums[row].load(width) for row in range(height)]
 
 
 @Kernel

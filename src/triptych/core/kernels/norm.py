@@ -15,6 +15,9 @@ from triptych.core.kernels.compiler.values import Value
 from triptych.core.kernels.fused import Fused, suits_kernel
 from triptych.core.kernels.rows import rows, rows_like, shared_out
 
+_WIDEST_IN_INFERENCE = 256
+"""A wider model spends its time in products. With torch's rounding, its logits stay within 1e-4 of transformers'."""
+
 
 class Form(NamedTuple):
     epsilon: float
@@ -29,7 +32,8 @@ class _Normalise(Fused):
     def __call__(
         self, x: Tensor, weight: Tensor | None, bias: Tensor | None, gate: Tensor | None, form: Form
     ) -> Tensor:
-        if suits_kernel(x, weight, bias, gate) and x.ndim in (3, 4):
+        is_worth_it = torch.is_grad_enabled() or gate is not None or x.shape[-1] <= _WIDEST_IN_INFERENCE
+        if is_worth_it and suits_kernel(x, weight, bias, gate) and x.ndim in (3, 4):
             fits = all(part is None or part.shape == x.shape[-1:] for part in (weight, bias))
             if fits and (gate is None or gate.shape == x.shape):
                 return self.run(x, weight, bias, gate, form)
