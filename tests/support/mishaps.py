@@ -5,6 +5,7 @@ import signal
 import time
 from pathlib import Path
 
+import psutil
 import torch
 from lightning import Callback
 from torch.testing import assert_close
@@ -57,6 +58,14 @@ class Mishap(Callback):
 
     def sigterm(self, trainer, module):
         signal.raise_signal(signal.SIGTERM)
+
+    def sigterm_after_wandb(self, trainer, module):
+        """As when SLURM signals every process of a job, and wandb's is the quicker."""
+        services = [child for child in psutil.Process().children() if child.name().startswith("wandb")]
+        for service in services:
+            service.terminate()
+        psutil.wait_procs(services)
+        self.sigterm(trainer, module)
 
     def wait_for_stop(self, trainer, module):
         """Lets the test stop the run from outside, at a known step."""

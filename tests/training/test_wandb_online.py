@@ -85,6 +85,14 @@ def test_a_stopped_run_is_preempted_and_resumes_with_its_edits_and_each_step_onc
     assert run.fields["displayName"] == "asked for"
 
 
+def test_the_last_step_reaches_the_server_though_wandbs_process_ended_first(track, server, tmp_path):
+    flags = *mishaps.FLAGS, "--wandb.samples", "false"
+    assert "wandb has failed" in track(*flags, env=mishaps.at(4, "sigterm_after_wandb"), check=False).err
+    (run,) = server.runs.values()
+    assert curve(run, "train/loss") == curve_in_csv(tmp_path / "run", "train/loss") != []
+    assert run.exits[-1] == (143, True)
+
+
 def test_an_abandoned_upload_is_reported_with_the_command_that_completes_it(track, server, tmp_path):
     server.delays["complete"] = HUNG
     outcome = track(env={"WANDB_FINISH_TIMEOUT": "2"})

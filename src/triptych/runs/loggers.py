@@ -4,6 +4,7 @@ import csv
 import io
 import logging
 import time
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -21,6 +22,7 @@ from triptych.storage.run_folder import RunFolder
 logger = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_WRITES = 30
+_ROWS_KEPT = 100
 _STEP = "trainer/global_step"
 
 
@@ -95,11 +97,13 @@ class RunLogger(WandbLogger):
         self.config, self.folder, self._failed = config, folder, set[str]()
         self.logged_step = run.summary.get(_STEP, 0) if run.resumed else 0
         """The server has the steps up to this one. A run that was killed resumes from an earlier one."""
+        self._latest = deque[tuple[Mapping[str, Any], int]](maxlen=_ROWS_KEPT)
 
     def log_hyperparams(self, params: Any) -> None:
         """`open_wandb` has logged the whole config."""
 
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
+        self._latest.append((dict(metrics), step or 0))
         self._log("metrics", lambda: metrics, step)
 
     def log_evaluation(self, split: str, evaluation: Evaluation, step: int) -> None:
@@ -134,12 +138,19 @@ class RunLogger(WandbLogger):
             self._try("the model", lambda: run.log_artifact(self.folder.model, name=f"model-{run.id}", type="model"))
         try:
             if is_preempted:
-                finish_preempted(run, exit_code, self.config, self.folder)
+                finish_preempted(run, exit_code, self.config, self.folder, self._catch_up)
             else:
                 finish_run(run, exit_code)
         except Exception as error:
             if "metrics" not in self._failed:
                 _warn_of_failure(error)
+
+    def _catch_up(self, run: Any) -> None:
+        """Sends the steps between the end of wandb's process and that of the run, which resuming will not repeat."""
+        successor = RunLogger(run, self.config, self.folder)
+        for metrics, step in self._latest:
+            if step > successor.logged_step:
+                successor.log_metrics(metrics, step)
 
     def _log(self, kind: str, make_row: Callable[[], Mapping[str, Any]], step: int | None) -> None:
         def log() -> None:

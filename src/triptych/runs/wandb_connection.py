@@ -8,7 +8,7 @@ import shlex
 import threading
 import urllib.error
 import urllib.request
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -105,8 +105,10 @@ def finish_run(run: Any, exit_code: int) -> None:
         )
 
 
-def finish_preempted(run: Any, exit_code: int, config: WandbConfig, folder: RunFolder) -> None:
-    """Leaves the run as preempted on the site, and not as failed."""
+def finish_preempted(
+    run: Any, exit_code: int, config: WandbConfig, folder: RunFolder, catch_up: Callable[[Any], None]
+) -> None:
+    """Leaves the run as preempted on the site, and not as failed. `catch_up` gets the run if it had to reconnect."""
     import wandb
 
     try:
@@ -119,6 +121,7 @@ def finish_preempted(run: Any, exit_code: int, config: WandbConfig, folder: RunF
         with suppress(Exception, SystemExit):
             wandb.teardown()
         run = start_run(config, folder, continues=True)
+        catch_up(run)
         run.mark_preempting()
         finish_run(run, exit_code)
 
