@@ -121,7 +121,9 @@ def test_a_rotation_matches_its_formula():
     assert_matches_plain_form(lambda x: rotate(x, cos, sin), [heads(2, 3, 70, 20)])
 
 
-@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(401, 70, 67), (4100, 5, 3), (25, 400, 200), slow(24, 128, 256)])
+@pytest.mark.parametrize(
+    ("rows", "inputs", "outputs"), [(401, 70, 67), (4100, 5, 3), (25, 400, 200), slow(24, 128, 256)]
+)
 def test_a_linear_layer_matches_torchs(rows, inputs, outputs):
     arguments = [torch.randn(1, rows, inputs), torch.randn(outputs, inputs), torch.randn(outputs)]
     assert_matches_plain_form(compiled_linear, arguments)

@@ -207,6 +207,20 @@ def test_a_leak_past_the_trained_length_gets_no_score(briefly, tmp_path):
     assert "leaks the future" in refusal("evaluate", tmp_path / "a", "--trust_code", "--data.max_length", 48)
 
 
+def test_a_class_of_the_users_is_scored_on_longer_windows_as_softmax_is(configs, tmp_path):
+    flags = (
+        "-c",
+        configs["language_model"],
+        "--model.test_longer=[2]",
+        "--trainer.max_steps=2",
+        "--model.core.dropout=0",
+    )
+    own = f"{KEY}.source", f"{ROOT}/examples/softmax_in_disguise.py:SoftmaxInDisguise"
+    triptych("train", *flags, "--run_dir", tmp_path / "a")
+    triptych("train", *flags, *own, "--run_dir", tmp_path / "b")
+    assert results(tmp_path / "b")["metrics"] == pytest.approx(results(tmp_path / "a")["metrics"], rel=1e-3)
+
+
 def test_random_values_that_a_class_does_not_save_load_as_they_were(briefly, tmp_path):
     triptych(*briefly, tmp_path / "a", f"{KEY}.source", f"{tmp_path}/classes.py:RandomFeatures", "--seed_everything", 7)
     torch.manual_seed(1)

@@ -9,6 +9,7 @@ from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
+import torch
 
 from triptych._support.seeds import seeded_rng
 from triptych.data.description import Preprocessing
@@ -165,6 +166,7 @@ class EvaluationData:
         return replace(options, max_train=options.max_train or options.max_test)
 
 
+@torch.inference_mode(False)  # A run's test calls this, and the leak test needs weights that take gradients.
 def with_description(predictor: Model, changes: dict[str, Any], option: str = "--data.max_length") -> Model:
     """Gives a predictor with the same weights, under a description with these changes. `option` sets its length."""
     if not changes:
