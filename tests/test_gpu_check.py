@@ -51,13 +51,13 @@ def test_the_check_goes_on_after_a_failure_or_a_crash_and_stops_what_hangs(monke
         record = command.run_part(worker, "mishaps", tmp_path / "log", 600)
     text = report.report({"mishaps": record | {"machine": "A card."}})
     for line in [
-        "Checks: 3 FAILED, 1 passed, 1 not run.",
+        "Checks: 2 FAILED, 1 passed, 1 unfinished, 1 not run.",
         "**Parts that did not pass:** mishaps.",
         "**Parts not run:** core, kernels, ",
         "| wrong | FAILED | the output is off by 5.0e-01",
         "| crashing | FAILED | its process ended with code 7 |",
         "| right | passed |",
-        "| hanging | FAILED | it was still running when the time ran out |",
+        "| hanging | unfinished | it was still running when the time ran out |",
         "| late | not run |",
     ]:
         assert line in text
@@ -109,6 +109,18 @@ def test_without_a_gpu_nothing_is_reported(tmp_path):
     done = run("--work", tmp_path)
     assert (done.returncode, done.stderr.count("\n"), done.stderr[:7]) == (1, 1, "error: ")
     assert not (tmp_path / "report.md").exists()
+
+
+@pytest.mark.slow
+def test_a_stopped_command_reports_what_it_had_finished_and_blames_no_check(tmp_path):
+    start = [sys.executable, "-m", "benchmarks.gpu", "core", "resume", "--device=cpu", "--work", tmp_path]
+    with subprocess.Popen(start, cwd=ROOT, stderr=subprocess.PIPE, text=True) as process:
+        assert ": passed: " in process.stderr.readline()
+        process.terminate()
+        process.stderr.read()
+    records = report.read_records(tmp_path)
+    assert (process.returncode, list(records)) == (130, ["core"])
+    assert {check["status"] for check in records["core"]["checks"].values()} == {"passed", "unfinished"}
 
 
 @pytest.mark.slow

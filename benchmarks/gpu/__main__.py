@@ -10,14 +10,15 @@ import sys
 import threading
 import time
 from collections import deque
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from benchmarks.gpu.parts import PARTS, Setup
-from benchmarks.gpu.report import FAILED, NOT_RUN, has_passed, read_records, record_path, report
-from benchmarks.gpu.worker import Worker, WorkerEnded
+from benchmarks.gpu.report import FAILED, NOT_RUN, UNFINISHED, has_passed, read_records, record_path, report
+from benchmarks.gpu.worker import OutOfTime, Worker, WorkerEnded
 
 
 def parse() -> argparse.Namespace:
@@ -61,7 +62,7 @@ def run_part(worker: Worker, part: str, log: Path, seconds: float) -> dict[str, 
         try:
             return worker.ask(request | {"check": check}, deadline)
         except WorkerEnded as error:
-            return {"status": FAILED, "detail": str(error)}
+            return {"status": UNFINISHED if isinstance(error, OutOfTime) else FAILED, "detail": str(error)}
 
     listing = ask(None)
     for check in listing.get("checks", ["starting"]):
@@ -99,14 +100,14 @@ def main() -> None:
         folder = stack.enter_context(TemporaryDirectory(prefix="runs-", dir=options.work, ignore_cleanup_errors=True))
         setup, passed = Setup(options.device, Path(folder).resolve()), dict.fromkeys(options.parts, False)
         workers = [stack.enter_context(closing(Worker(setup, jobs))) for _ in range(jobs)]
-        stack.callback(waiting.clear)
         machine = describe_machine(workers[0], jobs)
-        others = [threading.Thread(target=take_parts, args=[worker], daemon=True) for worker in workers[1:]]
-        for thread in others:
-            thread.start()
-        take_parts(workers[0])
-        for thread in others:
-            thread.join()
+        with ThreadPoolExecutor(jobs) as pool:
+            try:
+                list(pool.map(take_parts, workers))
+            finally:  # After an interruption, the parts under way still record the checks that they finished.
+                waiting.clear()
+                for worker in workers:
+                    worker.stop()
     print(path)
     sys.exit(0 if all(passed.values()) else 1)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from benchmarks.gpu.parts import PARTS
 
-PASSED, FAILED, SKIPPED, NOT_RUN = "passed", "FAILED", "skipped", "not run"
+PASSED, FAILED, SKIPPED, UNFINISHED, NOT_RUN = "passed", "FAILED", "skipped", "unfinished", "not run"
 
 Record = dict[str, Any]
 

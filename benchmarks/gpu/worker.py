@@ -25,25 +25,33 @@ class WorkerEnded(Exception):
     pass
 
 
+class OutOfTime(WorkerEnded):
+    pass
+
+
 class Worker:
     """The parent's side. It starts the process when that is needed."""
 
     def __init__(self, setup: Setup, jobs: int = 1) -> None:
         """It shares the machine's cores with `jobs` - 1 others."""
-        self.setup, self.process = setup, None
+        self.setup, self.process, self.is_stopped = setup, None, False
         cores = str(max(1, len(os.sched_getaffinity(0)) // jobs))
         self.share = {"OMP_NUM_THREADS": cores, "TORCHINDUCTOR_COMPILE_THREADS": cores} if jobs > 1 else {}
 
     def ask(self, request: dict[str, Any], deadline: float) -> dict[str, Any]:
+        if self.is_stopped:
+            raise OutOfTime("the command was stopped")
         if self.process is None:
             self._start()
         try:
             self.connection.send(request)
             if not self.connection.poll(max(0, deadline - time.monotonic())):
                 self.close()
-                raise WorkerEnded("it was still running when the time ran out")
+                raise OutOfTime("it was still running when the time ran out")
             answer = self.connection.recv()
         except (EOFError, OSError):
+            if self.is_stopped:
+                raise OutOfTime("the command was stopped") from None
             raise WorkerEnded(f"its process ended with code {self.close()}") from None
         if answer.pop("is_spent", False):
             self.close()
@@ -62,6 +70,13 @@ class Worker:
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
             )
+
+    def stop(self) -> None:
+        """Kills the process at once, from any thread, and starts no other."""
+        self.is_stopped = True
+        if process := self.process:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, signal.SIGKILL)
 
     def close(self) -> int | None:
         """Ends the process, with any ranks that it has started, and gives its exit code."""

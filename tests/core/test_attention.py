@@ -106,6 +106,13 @@ def test_only_images_whose_length_is_fixed_are_offered_cudnn(offered):
     assert offered == [(False, True), (False, True), (True, True)]
 
 
+def test_a_tile_that_the_backward_pass_repeats_is_offered_the_same_kernels(offered):
+    x = torch.randn(1, 2, 600, 8, requires_grad=True)
+    visibility = Visibility(causal=True, position_bias=lambda offsets, causal: offsets.permute(2, 0, 1) / 100)
+    attend(x, x, x, visibility, backend="fused")[0].sum().backward()
+    assert offered == [(False, True)] * 4
+
+
 def test_a_callers_own_choice_of_kernel_is_kept(offered):
     x = torch.randn(1, 2, 4, 8)
     for kernel in SDPBackend.MATH, SDPBackend.CUDNN_ATTENTION:

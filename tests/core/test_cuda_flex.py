@@ -111,9 +111,23 @@ def test_a_wrong_gradient_of_a_captured_tensor_is_turned_down_once_and_only_for_
     with torch.inference_mode():
         assert call() is not None
     assert [call(), call()] == [None, None]
-    (warning,) = said()
-    assert "the gradient of captured tensor 1 is off by 2.0e-01" in warning
+    assert ["the gradient of captured tensor 1 is off by 2.0e-01" in warning for warning in said()] == [True, True]
     assert table.grad is None
+
+
+def test_a_kernel_that_outgrows_the_shared_memory_runs_in_one_stage(said, monkeypatch):
+    def small_card(*inputs, kernel_options):
+        if kernel_options != {"num_stages": 1}:
+            raise RuntimeError("out of resource")
+        return flex_attention(*inputs, kernel_options=kernel_options)
+
+    create_block_mask, flex_attention = flex._compiled()
+    monkeypatch.setattr(flex, "_compiled", lambda: (create_block_mask, small_card))
+    inputs, visibility = drawn(), Visibility(position_bias=Alibi(CORE))
+    with torch.no_grad():
+        assert_close(attend(inputs, visibility), plain(*inputs, visibility))
+    (warning,) = said()
+    assert warning.endswith("FlexAttention in one stage takes its place.")
 
 
 def test_the_check_never_uses_up_the_graph_between_two_captured_tensors(said):

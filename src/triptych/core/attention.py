@@ -159,19 +159,24 @@ def fused_attention(
         # The CPU kernel's backward pass is several times slower in bf16 than in fp32.
         with torch.autocast("cpu", enabled=False):
             return fused_attention(query.float(), key.float(), value.float(), visibility, scale, dropout).bfloat16()
+    if visibility.has_window_or_bias:
+        attend_tile = partial(_fused_with_mask, visibility=visibility, scale=scale, dropout=dropout)
+        return _in_tiles(attend_tile, query, key, value, visibility)
+    if visibility.key_mask is None:
+        # is_causal aligns to the top left, which is wrong once keys are cached. One new query sees them all.
+        if not visibility.causal or query.shape[-2] == 1:
+            return _sdpa(query, key, value, visibility, dropout_p=dropout, scale=scale)
+        if query.shape[-2] == key.shape[-2]:
+            return _sdpa(query, key, value, visibility, dropout_p=dropout, is_causal=True, scale=scale)
+    return _fused_with_mask(query, key, value, places(query, key), visibility, scale, dropout)
+
+
+def _sdpa(query: Tensor, key: Tensor, value: Tensor, visibility: Visibility, **options: Any) -> Tensor:
+    """Chooses the kernel at the call itself, so that a tile which the backward pass repeats gets the same one."""
     # From the H100 on, torch prefers cuDNN's kernel, which builds a plan for each shape. Text has many shapes.
     avoids_cudnn = visibility.grid is None and _may_use_cudnn(query)
     with without_cudnn() if avoids_cudnn else nullcontext():
-        if visibility.has_window_or_bias:
-            attend_tile = partial(_fused_with_mask, visibility=visibility, scale=scale, dropout=dropout)
-            return _in_tiles(attend_tile, query, key, value, visibility)
-        if visibility.key_mask is None:
-            # is_causal aligns to the top left, which is wrong once keys are cached. One new query sees them all.
-            if not visibility.causal or query.shape[-2] == 1:
-                return F.scaled_dot_product_attention(query, key, value, dropout_p=dropout, scale=scale)
-            if query.shape[-2] == key.shape[-2]:
-                return F.scaled_dot_product_attention(query, key, value, dropout_p=dropout, is_causal=True, scale=scale)
-        return _fused_with_mask(query, key, value, places(query, key), visibility, scale, dropout)
+        return F.scaled_dot_product_attention(query, key, value, **options)
 
 
 def _may_use_cudnn(query: Tensor) -> bool:
@@ -203,7 +208,7 @@ def _fused_with_mask(
         mask = mask | ~sees_a_key
     if bias is not None:
         mask = (bias if mask is None else bias.masked_fill(~mask, -torch.inf)).to(query.dtype)
-    output = F.scaled_dot_product_attention(query, key, value, mask, dropout, scale=scale)
+    output = _sdpa(query, key, value, visibility, attn_mask=mask, dropout_p=dropout, scale=scale)
     return output if sees_a_key is None else output * sees_a_key
 
 

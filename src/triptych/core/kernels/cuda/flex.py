@@ -24,6 +24,9 @@ _NARROWEST = 16
 _CHECKED_QUERIES, _CHECKED_CACHE = 300, 37
 _MOST_GRAPHS = 128
 """Every variant of attention is a graph of the same function, and torch would stop compiling after eight."""
+_ONE_STAGE = "FlexAttention in one stage"
+_OPTIONS = {"FlexAttention": None, _ONE_STAGE: {"num_stages": 1}}
+"""Each stage holds a tile of every tensor that a function looks up, and three can outgrow a card's shared memory."""
 
 
 def attend(
@@ -64,12 +67,15 @@ def _attend(
             gate.say_once(f"Attention does not use FlexAttention for a function, since {gate.describe_error(error)}.")
             return None
         variant = trace.fingerprint(), torch.is_grad_enabled()
-        kernel = gate.Kernel("FlexAttention", query.device, gate.precision_of(dtype), query.shape[1], widths, variant)
-        run_both = functools.partial(_run_both, query, key, value, visibility, own, plain, dtype, trace.captured)
-        if not gate.is_trusted(kernel, run_both):
+        for name, *stand_in in (("FlexAttention", _ONE_STAGE), (_ONE_STAGE,)):
+            kernel = gate.Kernel(name, query.device, gate.precision_of(dtype), query.shape[1], widths, variant)
+            inputs = query, key, value, visibility, own, plain, dtype, trace.captured
+            if gate.is_trusted(kernel, functools.partial(_run_both, name, *inputs), *stand_in):
+                break
+        else:
             return None
         try:
-            return _call(query.to(dtype), key.to(dtype), value.to(dtype), visibility, own, mods)
+            return _call(name, query.to(dtype), key.to(dtype), value.to(dtype), visibility, own, mods)
         except Exception as error:
             # A new shape can need another graph. Other errors, such as checkpointing's signal to stop, must pass.
             if not is_compilers_error(error):
@@ -97,7 +103,9 @@ def _compiled() -> tuple[Callable[..., Any], Callable[..., Any]]:
     return compile_(create_block_mask), compile_(flex_attention)
 
 
-def _call(query: Tensor, key: Tensor, value: Tensor, visibility: Visibility, own: Mods, mods: Mods) -> Tensor:
+def _call(
+    name: str, query: Tensor, key: Tensor, value: Tensor, visibility: Visibility, own: Mods, mods: Mods
+) -> Tensor:
     create_block_mask, flex_attention = _compiled()
     # A block mask is shared by the examples or the heads that it cannot tell apart.
     batch = len(query) if own.mask or visibility.key_mask is not None else None
@@ -106,10 +114,12 @@ def _call(query: Tensor, key: Tensor, value: Tensor, visibility: Visibility, own
     with compiling_a_kernel(_MOST_GRAPHS):
         blocks = create_block_mask(mods.mask, *sizes, query.device) if mods.mask else None
         # A graph is compiled for its inputs' strides, so all inputs get those of the checked ones.
-        return flex_attention(query.contiguous(), key.contiguous(), value.contiguous(), mods.score, blocks)
+        inputs = query.contiguous(), key.contiguous(), value.contiguous()
+        return flex_attention(*inputs, mods.score, blocks, kernel_options=_OPTIONS[name])
 
 
 def _run_both(
+    name: str,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -137,7 +147,7 @@ def _run_both(
         visibility = replace(visibility, key_mask=torch.arange(keys, device=key.device) < ends)
 
     def fast(query: Tensor, key: Tensor, value: Tensor, visibility: Visibility) -> Tensor:
-        return _call(query, key, value, visibility, own, fold(query, key, visibility, own))
+        return _call(name, query, key, value, visibility, own, fold(query, key, visibility, own))
 
     def results(form: Attention, dtype: torch.dtype) -> gate.Results:
         leaves = {name: x.to(dtype, copy=True).requires_grad_(torch.is_grad_enabled()) for name, x in drawn.items()}
