@@ -1,11 +1,12 @@
-"""Time and memory of preparing many short documents and many small images, which it generates. Linux only.
+"""Time and memory of preparing short documents, small images and running text, which it generates. Linux only.
 
-python -m benchmarks.data_scaling [--documents 1000000] [--images 200000]
+python -m benchmarks.data_scaling [--documents 1000000] [--images 200000] [--text 100 1000]
 """
 
 import argparse
 import contextlib
 import csv
+import itertools
 import json
 import os
 import re
@@ -13,11 +14,15 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
+
+from triptych.data.stored_tokenizer import load_tokenizer
+from triptych.data.tokenizer import TOKENIZER_FILE, Tokenizer
 
 ROOT = Path(__file__).parents[1]
 WORDS, CLASSES = 50_000, 100
@@ -30,10 +35,29 @@ class Cost(NamedTuple):
     examples: int
 
 
+def random_words(random: np.random.Generator) -> np.ndarray:
+    letters = np.array(list("abcdefghijklmnopqrstuvwxyz"))
+    return np.array(["".join(random.choice(letters, length)) for length in random.integers(2, 10, WORDS)], object)
+
+
+def running_text() -> Iterator[str]:
+    """Documents of ten paragraphs, in the same words as the short ones."""
+    words = random_words(random := np.random.default_rng(0))
+    while True:
+        yield ".\n".join(map(" ".join, words[(WORDS ** random.random((10, 80))).astype(int) - 1].tolist()))
+
+
+def write_text(folder: Path, megabytes: int) -> None:
+    """One file of JSON lines."""
+    folder.mkdir()
+    with (folder / "train.jsonl").open("wb") as file:
+        for text in itertools.takewhile(lambda _: file.tell() < megabytes * 10**6, running_text()):
+            file.write(json.dumps({"text": text}).encode() + b"\n")
+
+
 def write_documents(folder: Path, count: int) -> None:
     """One CSV file, with 10 to 30 words a document. The words are random letters, with Zipf's frequencies."""
-    random, letters = np.random.default_rng(0), np.array(list("abcdefghijklmnopqrstuvwxyz"))
-    words = np.array(["".join(random.choice(letters, length)) for length in random.integers(2, 10, WORDS)])
+    words = random_words(random := np.random.default_rng(0))
     folder.mkdir()
     with (folder / "train.csv").open("w", newline="", encoding="utf-8") as file:
         writer = csv.writer(file)
@@ -62,8 +86,8 @@ def private_kilobytes(pid: int) -> int:
     return total
 
 
-def prepare(config: str, folder: Path, cache: Path) -> Cost:
-    command = [sys.executable, "-m", "src", "data", "--json", "--config", config, "--data.path", str(folder)]
+def prepare(config: str, folder: Path, cache: Path, *flags: str) -> Cost:
+    command = [sys.executable, "-m", "src", "data", "--json", "--config", config, "--data.path", str(folder), *flags]
     environment = os.environ | {"TRIPTYCH_CACHE": str(cache)}
     with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
         started, peak = time.perf_counter(), 0
@@ -87,10 +111,28 @@ def measure(what: str, config: str, folder: Path) -> str:
     return f"| {first.examples:,} {what} | {' | '.join(costs)} | {size:,.0f} MB |"
 
 
+def measure_text(folder: Path, sizes: list[int]) -> Iterator[str]:
+    """The table of running text, beside the time that the tokenizer alone would take on all cores."""
+    sample = list(itertools.islice(running_text(), 4000))
+    (folder / TOKENIZER_FILE).write_text(Tokenizer.train(sample, 32_000).to_json(), encoding="utf-8")
+    tokenizer, started = load_tokenizer(folder), time.perf_counter()
+    for start in range(0, len(sample), 500):
+        tokenizer.encode(sample[start : start + 500])
+    rate = sum(map(len, sample)) / 10**6 / (time.perf_counter() - started)
+    flags = f"--data.tokenizer={folder / TOKENIZER_FILE}", "--data.vocabulary_size=null", "--data.max_length=1024"
+    yield "\n| text | first time | from the cache | share of the tokenizer's own rate |\n| --- | --- | --- | --- |"
+    for megabytes in sizes:
+        write_text(text := folder / f"text-{megabytes}", megabytes)
+        first, again = (prepare("language-model.yaml", text, folder / "text-cache", *flags) for _ in range(2))
+        costs = [f"{cost.seconds:.0f} s, {cost.megabytes:,.0f} MB" for cost in (first, again)]
+        yield f"| {megabytes:,} MB | {' | '.join(costs)} | {megabytes / first.seconds / rate:.0%} of {rate:.1f} MB/s |"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--documents", type=int, default=1_000_000, help="how many; 0 leaves them out")
     parser.add_argument("--images", type=int, default=200_000, help="how many; 0 leaves them out")
+    parser.add_argument("--text", type=int, nargs="*", default=[100, 1000], help="sizes of running text, in MB")
     parser.add_argument("--side", type=int, default=32, help="of the images, in pixels")
     parser.add_argument("--folder", type=Path, help="where the data and its cache lie meanwhile")
     arguments = parser.parse_args()
@@ -103,6 +145,8 @@ def main() -> None:
         if arguments.images:
             write_images(images, arguments.images, arguments.side)
             print(measure(f"images of {arguments.side}×{arguments.side}", "vit.yaml", images), flush=True)
+        for line in measure_text(Path(temporary).resolve(), arguments.text) if arguments.text else []:
+            print(line, flush=True)
 
 
 if __name__ == "__main__":

@@ -274,9 +274,10 @@ def test_an_interrupted_preparation_continues_to_the_same_result(configs, tmp_pa
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_the_scaling_benchmark_counts_what_it_prepared():
-    command = [sys.executable, "-m", "benchmarks.data_scaling", "--documents=300", "--images=120"]
+    command = [sys.executable, "-m", "benchmarks.data_scaling", "--documents=300", "--images=120", "--text=1"]
     table = subprocess.run(command, cwd=ROOT, check=True, capture_output=True, text=True, timeout=HUNG).stdout
     assert re.findall(r"^\| (\d+) (\w+).* s, [1-9][\d,]* MB", table, re.MULTILINE) == [
         ("300", "documents"),
         ("120", "images"),
+        ("1", "MB"),
     ]

@@ -19,10 +19,11 @@ from triptych.data.groups import Groups
 from triptych.data.index import Index
 from triptych.data.marks import Marker, digest, input_marks
 from triptych.data.reader import Reader, Stored
-from triptych.data.shards import arrow_writer
+from triptych.data.shards import Shards, arrow_writer
 from triptych.data.splits import find_units
+from triptych.data.text_shards import hashed
 from triptych.data.tokenizer import Tokenizer
-from triptych.data.trained_on import TRAINED_ON_FILE, TrainedOn, passage_marks
+from triptych.data.trained_on import TRAINED_ON_FILE, TrainedOn, joined_marks, passage_marks
 from triptych.errors import listing, require
 from triptych.nn.tokens import Tokens
 
@@ -100,15 +101,15 @@ def write_corpus(
         carved = carve_as_formerly(assigned, np.array(index.input), np.array(index.chosen_group), labels, options)
     else:
         carved = carve_missing(assigned, rows, reader)
-        if is_running_text and carved:
-            _leave_out_overlaps(assigned, corpus, carved, reader)
+    passages = np.empty(0, np.uint64)
+    if is_running_text:
+        passages = _sift_passages(assigned, corpus, carved * (options.rules > 2), reader, Shards(folder))
     splits = {split: np.flatnonzero(assigned == number) for number, split in enumerate(SPLITS)}
     groups = index.groups.numbers()
     arrays = splits if groups is None else splits | {_GROUPS: groups}
     np.savez(folder / _SPLITS, allow_pickle=False, **arrays)
 
     trained = TrainedOn(marks[assigned[numbers] == TRAIN] for numbers, marks in (index.marks, index.groups.marks))
-    passages = passage_marks(corpus.stream("input", splits["train"]) if is_running_text else ())
     TrainedOn([ancestors.marks, trained.marks, passages]).write(folder / TRAINED_ON_FILE)
     contents, is_test = np.array(index.content), assigned == TEST
     return CorpusFacts(
@@ -124,16 +125,24 @@ def write_corpus(
     )
 
 
-def _leave_out_overlaps(assigned: np.ndarray, corpus: Corpus, carved: list[str], reader: Reader[Any]) -> None:
-    """Takes out of train the passages that repeat carved ones. Two copies of a text are cut at different places."""
+def _sift_passages(
+    assigned: np.ndarray, corpus: Corpus, carved: list[str], reader: Reader[Any], shards: Shards
+) -> np.ndarray:
+    """Takes out of train the passages that repeat carved ones, and returns the marks of those that stay.
+
+    Two copies of a text are cut at different places, so their passages are not copies of each other.
+    """
     held_out = np.flatnonzero(np.isin(assigned, [SPLITS.index(split) for split in carved]))
     record, train = TrainedOn([passage_marks(corpus.stream("input", held_out))]), np.flatnonzero(assigned == TRAIN)
-    repeats = train[np.fromiter(map(record.holds_part_of, corpus.stream("input", train)), bool)]
-    if len(repeats) == len(train):
+    table = pa.Table.from_batches(hashed(shards, corpus.stream("input", train), record))
+    repeats = table["repeats"].to_numpy()
+    if repeats.all():
         reader.report.warn("Every training passage repeats held-out text. The scores say nothing of new text.")
-    elif len(repeats):
-        assigned[repeats] = UNUSED
-        reader.report.found(f"{len(repeats):,} passages left out of train, since they repeat held-out text")
+    elif repeats.any():
+        assigned[train[repeats]], table = UNUSED, table.filter(~repeats)
+        reader.report.found(f"{repeats.sum():,} passages left out of train, since they repeat held-out text")
+    covering, lines = ([part.flatten().to_numpy() for part in table[name].chunks] for name in ("covering", "lines"))
+    return joined_marks(covering, lines)
 
 
 def _write_examples(

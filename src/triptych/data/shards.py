@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import json
 import multiprocessing
+import shutil
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sized
@@ -84,6 +85,10 @@ class Shards:
             if path.name not in self._used or not path.stat().st_size:
                 path.unlink()
 
+    def remove_all(self) -> None:
+        """Deletes the shards, once all that is needed has been taken from them."""
+        shutil.rmtree(self.folder / SHARDS)
+
 
 def sealed_shards(folder: Path) -> dict[str, Seal]:
     """Returns the recorded checksums of a folder's shards by path, so that they need not be read again."""
@@ -120,7 +125,7 @@ def _in_processes(folder: Path, jobs: Iterator[tuple[Job, Note]]) -> Iterator[tu
     if count < 2 or multiprocessing.current_process().daemon:  # A pool's worker may start no processes.
         yield from ((_make(folder, job), note) for job, note in jobs)
         return
-    pool = worker_pool(count)
+    pool = worker_pool(count, {"RAYON_NUM_THREADS": "1"})  # A tokenizer would start a thread for each core.
     pending: deque[tuple[Any, Note]] = deque()
     try:
         while True:

@@ -50,9 +50,17 @@ class Source:
 
 
 def locate(
-    options: DataOptions, reading: Reading, classes: Collection[str] | None = None, *, wrappers: bool = True
+    options: DataOptions,
+    reading: Reading,
+    classes: Collection[str] | None = None,
+    *,
+    wrappers: bool = True,
+    streams: bool = False,
 ) -> Source:
-    """Finds the parts of each split at `options.path`. `classes` and `wrappers` are passed to `innermost`."""
+    """Finds the parts of each split at `options.path`. `classes` and `wrappers` are passed to `innermost`.
+
+    With `streams`, a hub's data set is downloaded only as far as it is read.
+    """
     path = options.path
     if path.startswith("sample:"):
         names = [entry.name for entry in data_entries(SAMPLES) if entry.is_dir()]
@@ -61,7 +69,7 @@ def locate(
         path = str(SAMPLES / name)
     local = Path(path).expanduser()
     if _has_hub_card(local):
-        return _from_hub(str(local), options)
+        return _from_hub(str(local), options, streams)
     if local.exists():
         for key in ("subset", "test_split"):
             require(getattr(options, key) is None, f"data.{key} is for hub data sets, and {path} is not one.")
@@ -73,7 +81,7 @@ def locate(
         return replace(source, layout=["an archive", *source.layout]) if root else source
     looks_like_id = re.fullmatch(r"\w[\w.-]*/[\w.-]+", path) and not re.search(r"\.[a-z]{2,7}$", path, re.IGNORECASE)
     require(looks_like_id and not local.parent.exists(), f"{path} does not exist: check --data.path.")
-    return _from_hub(path, options)
+    return _from_hub(path, options, streams)
 
 
 def fetched(name: str, address: str, title: str, part: slice = slice(None)) -> Path:
@@ -119,21 +127,24 @@ def _has_hub_card(folder: Path) -> bool:
     return card.is_file() and bool(re.match(rb"---\s(?:(?!\n---).)*?\bconfigs:", card.read_bytes(), re.DOTALL))
 
 
-def _from_hub(name: str, options: DataOptions) -> Source:
+def _from_hub(name: str, options: DataOptions, streams: bool) -> Source:
     import datasets
 
-    from triptych.data.files.arrow import dataset_table
+    from triptych.data.files.arrow import dataset_table, streamed_table
 
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     versions: list[str] = []
     subset, test, converted = options.subset, options.test_split, None
     try:
+        if streams or Path(name).is_dir():
+            files = datasets.load_dataset_builder(name, subset).config.data_files or {}
+            paths = list(itertools.chain.from_iterable(files.values()))
+            versions = paths  # The hub's addresses name their commit.
         if Path(name).is_dir():
             # `datasets` knows a local folder by its name and card alone, so each state of its files gets its own cache.
-            files = datasets.load_dataset_builder(name, subset).config.data_files or {}
-            versions = [cache_key(list(map(str, files)), map(Path, itertools.chain.from_iterable(files.values())))]
+            versions = [cache_key(list(map(str, files)), map(Path, paths))]
             converted = str(Path(datasets.config.HF_DATASETS_CACHE, "triptych", *versions))
-        loaded = datasets.load_dataset(name, subset, cache_dir=converted)
+        loaded = datasets.load_dataset(name, subset, cache_dir=converted, streaming=streams)
     # The hub's clients raise many unrelated types.
     except Exception as error:
         cause = " ".join(str(error).split())[:300]
@@ -145,7 +156,8 @@ def _from_hub(name: str, options: DataOptions) -> Source:
     for key in sorted(loaded, key=lambda key: (key != test, key not in SPLITS, key)):
         split = "test" if key == test else split_named(key)
         if split and split not in parts:
-            parts[split] = [dataset_table(f"{name} ({key})", loaded[key])]
+            parts[split] = [(streamed_table if streams else dataset_table)(f"{name} ({key})", loaded[key])]
         else:
             layout.append(f"without its split {key!r}")
-    return Source(parts, [*versions, *(dataset._fingerprint for dataset in loaded.values())], layout=layout)
+    fingerprints = [] if streams else [dataset._fingerprint for dataset in loaded.values()]
+    return Source(parts, [*versions, *fingerprints], layout=layout)

@@ -4,11 +4,10 @@ import hashlib
 import io
 import json
 import zipfile
-from array import array
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -24,6 +23,15 @@ _SHORTEST_LINE, _LONGEST_LINE = 24, 320
 _MOST_REPEATS = 2
 """A line that occurs more often than this is a stock phrase, and no sign of a copy."""
 _SHARE_OF_A_PASSAGE = 0.1
+
+
+class PassageHashes(NamedTuple):
+    windows: np.ndarray
+    covering: np.ndarray
+    """Holds just enough of the windows to cover the passage."""
+    lines: np.ndarray
+    line_sizes: np.ndarray
+    size: int
 
 
 class TrainedOn:
@@ -57,10 +65,11 @@ class TrainedOn:
 
     def holds_part_of(self, passage: str) -> bool:
         """Tells whether over a tenth of a passage is recorded. Whole passages seldom match, since cuts differ."""
-        windows, _ = _windows(content := folded(passage).encode(errors="replace"))
-        lines, sizes = _lines(passage)
-        known = _WINDOW * self.holds(windows).sum() + sizes[self.holds(lines)].sum()
-        return bool(known > _SHARE_OF_A_PASSAGE * len(content))
+        return self.holds_much_of(hashes_of(passage))
+
+    def holds_much_of(self, passage: PassageHashes) -> bool:
+        known = _WINDOW * self.holds(passage.windows).sum() + passage.line_sizes[self.holds(passage.lines)].sum()
+        return bool(known > _SHARE_OF_A_PASSAGE * passage.size)
 
 
 def withhold_record(folder: Path) -> None:
@@ -90,14 +99,19 @@ def _withheld(name: str) -> Path:
 
 def passage_marks(passages: Iterable[str]) -> np.ndarray:
     """Returns the hashes that `holds_part_of` looks for: short lines, and windows that cover each passage."""
-    kept, lines = array("Q"), array("Q")
-    for passage in passages:
-        windows, starts = _windows(folded(passage).encode(errors="replace"))
-        _, firsts = np.unique(starts // _WINDOW, return_index=True)
-        kept.frombytes(windows[firsts].tobytes() + windows[-1:].tobytes())
-        lines.frombytes(_lines(passage)[0].tobytes())
-    distinct, counts = np.unique(lines, return_counts=True)
-    return np.concatenate([kept, distinct[counts <= _MOST_REPEATS]])
+    hashes = [(own.covering, own.lines) for own in map(hashes_of, passages)]
+    return joined_marks([covering for covering, _ in hashes], [lines for _, lines in hashes])
+
+
+def joined_marks(covering: Iterable[np.ndarray], lines: Iterable[np.ndarray]) -> np.ndarray:
+    distinct, counts = np.unique(np.concatenate([np.empty(0, np.uint64), *lines]), return_counts=True)
+    return np.concatenate([*covering, distinct[counts <= _MOST_REPEATS]])
+
+
+def hashes_of(passage: str) -> PassageHashes:
+    windows, starts = _windows(content := folded(passage).encode(errors="replace"))
+    is_first = np.diff(starts // _WINDOW, prepend=-1) > 0
+    return PassageHashes(windows, np.concatenate([windows[is_first], windows[-1:]]), *_lines(passage), len(content))
 
 
 def _windows(content: bytes) -> tuple[np.ndarray, np.ndarray]:

@@ -57,6 +57,18 @@ def dataset_table(name: str, dataset: datasets.Dataset) -> Table:
     return _table(name, dataset.features.arrow_schema, lambda: dataset.with_format("arrow").iter(_BATCH_ROWS), Path())
 
 
+def streamed_table(name: str, dataset: datasets.IterableDataset) -> Table:
+    def batches() -> Iterator[pa.Table]:
+        try:
+            yield from dataset.with_format("arrow").iter(_BATCH_ROWS)
+        except Exception as error:  # The hub's clients raise many unrelated types.
+            raise InputError(f"{name} cannot be streamed ({' '.join(str(error).split())[:300]}).") from error
+
+    # Only a card or a Parquet file gives the columns beforehand.
+    first = dataset.features.arrow_schema.empty_table() if dataset.features else next(batches(), pa.table({}))
+    return _table(name, first.schema, batches, Path())
+
+
 def _table(name: str, schema: pa.Schema, batches: Callable[[], Iterable[Any]], folder: Path) -> Table:
     columns = unique_names(schema.names)
 

@@ -35,6 +35,8 @@ class LanguageTaskConfig(SmoothedConfig, LanguageModelConfig):
 class LanguageOptions(TextOptions):
     tokenizer: str | None = option(None, "preparation")
     """A published tokenizer, as a Hugging Face id, a folder or a tokenizer.json. Default: one is trained."""
+    max_tokens: int | None = option(None, "preparation")
+    """Train on at most this many tokens, and read only so much of the source. A hub's data set is then streamed."""
     text_column: columns.Choice = option(None, "table", "kept")
     """In a table, the text's column, or several to join. Default: the column named text, body or the like."""
     header: bool | None = option(None, "table")
@@ -49,3 +51,7 @@ class LanguageOptions(TextOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_range(self, "data.", "batch_tokens", low=1)
+        require_range(self, "data.", "max_tokens", low=self.max_length)
+        require(
+            not (self.max_tokens and self.max_train), "data.max_train would read all the text: drop it or max_tokens."
+        )

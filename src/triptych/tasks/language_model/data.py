@@ -2,8 +2,11 @@
 
 import hashlib
 import itertools
+import logging
+import math
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import closing
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -12,7 +15,7 @@ import numpy as np
 import torch
 
 from triptych._support import atomic
-from triptych.data.corpus import Corpus, CorpusFacts, TokenStore, encode_texts, write_tokens
+from triptych.data.corpus import Corpus, CorpusFacts, TokenStore, write_tokens
 from triptych.data.files import columns
 from triptych.data.files.kinds import is_table, is_text_file, refuse_unsupported, suffix_of
 from triptych.data.files.layout import data_entries, entries, innermost, is_paperwork, require_shards, walk
@@ -22,7 +25,9 @@ from triptych.data.files.text import Unended, checked_text, join_fields, read_li
 from triptych.data.loader import Batch
 from triptych.data.plan import ExamplePlan, Shard, evaluation_shards
 from triptych.data.reader import Example, Group, Reader
+from triptych.data.shards import Shards
 from triptych.data.sources import Source, fetched, locate
+from triptych.data.text_shards import tokenized
 from triptych.data.tokenizer import ORIGINAL_FILE, TOKENIZER_FILE, Tokenizer
 from triptych.errors import require
 from triptych.nn.tokens import ControlTokens
@@ -32,9 +37,15 @@ from triptych.tasks.language_model.model import LanguageModelDescription, inputs
 from triptych.tasks.language_model.published import borrowed_tokenizer
 from triptych.tasks.text import TextDataModule
 
+logger = logging.getLogger(__name__)
+
 STARTS, CONTINUES = "starts", "continues"
 """A passage's target says whether it starts its document or continues it."""
 _PASSAGE = 1000
+_CHARACTERS_IN_SUBWORD = 5
+"""English has under five in a token of GPT-2's or Llama's, and fewer with a smaller vocabulary."""
+_LEAST_READ = 1 << 18
+"""Fewer characters may be too few documents to split."""
 # Passages are cut before white space, where tokenizers cut anyway, so they have the tokens of the whole text.
 _CUTS = [re.compile(r"(?<=\S)[^\S\n]*\n"), re.compile(r"(?<=\S)\s")]
 
@@ -90,7 +101,22 @@ class TextReader(Reader[LanguageOptions]):
         )
         if inner and inner.is_dir() and not (inner / "train").is_dir() and _is_code(list(walk(inner))):
             return Source({"train": [inner]}, folder=inner, layout=[_CODE_LAYOUT])
-        return locate(self.options, self.reading, wrappers=False)
+        return locate(self.options, self.reading, wrappers=False, streams=self.options.max_tokens is not None)
+
+    def read(self, split: str) -> Iterator[Example]:
+        """Stops once there is enough text for data.max_tokens, and for the splits that may be carved from it."""
+        options, characters = self.options, 0
+        if not (options.max_tokens and self._is_preparing and split == "train"):
+            yield from super().read(split)
+            return
+        enough = options.max_tokens * (_CHARACTERS_IN_SUBWORD if options.tokens == "subwords" else 1)
+        shares = options.validation_fraction + options.test_fraction
+        enough += min(round(enough * shares / (1 - shares)), 6 * _PASSAGE * options.max_held_out)
+        for passage in super().read(split):
+            yield passage
+            if (characters := characters + len(passage.input)) >= max(enough, _LEAST_READ):
+                self.report.found(f"the first {characters:,} characters, for data.max_tokens")
+                return
 
     def examples(self, split: str) -> Iterator[Example]:
         for part in self._parts(split):
@@ -277,18 +303,25 @@ class LanguageData(TextDataModule[LanguageOptions, LanguageModelDescription]):
         )
         counts, tokens = dict.fromkeys(corpus.splits, 0), dict.fromkeys(corpus.splits, 0)
 
-        def windows() -> Iterator[np.ndarray]:
-            for split, rows in corpus.splits.items():
-                starts = (place == STARTS for place in corpus.stream("target", rows))
-                passages = zip(encode_texts(tokenizer, corpus.stream("input", rows)), starts, strict=True)
-                for window in pack(
-                    passages, description.max_length, description.control.end, None, description.opening
-                ):
-                    counts[split] += 1
-                    tokens[split] += len(window) - 1
-                    yield window
+        shards, rows = Shards(folder), np.concatenate(list(corpus.splits.values()))
+        encoded = tokenized(shards, folder / TOKENIZER_FILE, corpus.stream("input", rows))
 
-        write_tokens(folder, "window", windows())
+        def windows() -> Iterator[np.ndarray]:
+            for split, own in corpus.splits.items():
+                starts = (place == STARTS for place in corpus.stream("target", own))
+                passages = zip(itertools.islice(encoded, len(own)), starts, strict=True)
+                most = (split == "train" and self.options.max_tokens) or math.inf
+                for window in pack(passages, description.max_length, control.end, None, description.opening):
+                    if tokens[split] + description.max_length <= most:
+                        counts[split] += 1
+                        tokens[split] += len(window) - 1
+                        yield window
+
+        with closing(encoded):
+            write_tokens(folder, "window", windows())
+        shards.remove_all()
+        if shards.reused:
+            logger.info(f"Kept {shards.reused:,} shards of tokens from an earlier attempt.")
         sizes = {"vocabulary_size": len(tokenizer), "max_length": description.max_length}
         return description, {**sizes, "tokens": tokens, "windows": counts}
 

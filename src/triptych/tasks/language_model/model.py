@@ -1,5 +1,6 @@
 """A causal language model, and the windows of tokens that it reads."""
 
+from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -128,10 +129,10 @@ def pack(
     An `opening` follows each separator, and takes the place of the first.
     """
     stride, repeated = stride or size, 0
-    held: list[int] = []
+    held = array("i")
     for tokens, starts_document in passages:
-        lead = [separator, *opening] * starts_document if held else list(opening) or [separator]
-        held += map(int, [*lead, *tokens])
+        held.extend([separator, *opening] * starts_document if held else list(opening) or [separator])
+        held.frombytes(np.asarray(tokens, np.intc).tobytes())
         if starts := range(0, len(held) - size, stride):
             yield from (np.array(held[start : start + size + 1], dtype=np.int32) for start in starts)
             del held[: len(starts) * stride]

@@ -1,0 +1,102 @@
+"""The slow work on running text, in shards: tokenising it, and hashing it to find copies. It imports no torch."""
+
+import functools
+import hashlib
+from collections.abc import Generator, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import pyarrow as pa
+import tokenizers
+
+from triptych.data.shards import SHARDS, Shards
+from triptych.data.trained_on import TrainedOn, hashes_of
+
+_CHARACTERS_IN_SHARD = 1 << 22
+
+
+@dataclass(frozen=True)
+class _TextJob:
+    """A shard has a row for each text."""
+
+    texts: list[str]
+
+    def columns(self) -> dict[str, pa.Array]:
+        raise NotImplementedError
+
+    def run(self, file: BinaryIO) -> None:
+        batch = pa.record_batch(self.columns())
+        with pa.ipc.new_stream(file, batch.schema) as writer:
+            writer.write_batch(batch)
+
+    def identity(self) -> Iterable[bytes]:
+        return (text.encode(errors="replace") for text in [type(self).__name__, *self.texts])
+
+    def still_holds(self, result: Any) -> bool:
+        return True
+
+
+@dataclass(frozen=True)
+class _Tokenizing(_TextJob):
+    file: Path
+    sha256: bytes
+
+    def identity(self) -> Iterable[bytes]:
+        return [self.sha256, *super().identity()]
+
+    def columns(self) -> dict[str, pa.Array]:
+        encodings = _backend(self.file, self.sha256).encode_batch_fast(self.texts, add_special_tokens=False)
+        return {"ids": pa.array((encoding.ids for encoding in encodings), pa.list_(pa.int32()))}
+
+
+@functools.lru_cache(maxsize=1)
+def _backend(file: Path, sha256: bytes) -> tokenizers.Tokenizer:
+    """Encodes as `Tokenizer` does, whose module would cost each worker the time and memory of importing torch."""
+    backend = tokenizers.Tokenizer.from_file(str(file))
+    backend.encode_special_tokens = True
+    return backend
+
+
+@dataclass(frozen=True)
+class _Hashing(_TextJob):
+    held_out: TrainedOn
+
+    def identity(self) -> Iterable[bytes]:
+        return [self.held_out.marks.tobytes(), *super().identity()]
+
+    def columns(self) -> dict[str, pa.Array]:
+        hashes, marks = list(map(hashes_of, self.texts)), pa.list_(pa.uint64())
+        return {
+            "repeats": pa.array(list(map(self.held_out.holds_much_of, hashes)), pa.bool_()),
+            "covering": pa.array([own.covering for own in hashes], marks),
+            "lines": pa.array([own.lines for own in hashes], marks),
+        }
+
+
+def tokenized(shards: Shards, tokenizer_file: Path, texts: Iterable[str]) -> Generator[np.ndarray, None, None]:
+    sha256 = hashlib.sha256(tokenizer_file.read_bytes()).digest()
+    for shard in _made(shards, (_Tokenizing(chunk, tokenizer_file, sha256) for chunk in _chunks(texts))):
+        yield from (cell.values.to_numpy() for cell in shard["ids"])
+
+
+def hashed(shards: Shards, passages: Iterable[str], held_out: TrainedOn) -> Iterator[pa.RecordBatch]:
+    """Yields tables that say of each passage whether it `repeats` held-out text, with its `covering` and `lines`."""
+    return _made(shards, (_Hashing(chunk, held_out) for chunk in _chunks(passages)))
+
+
+def _made(shards: Shards, jobs: Iterable[_TextJob]) -> Iterator[pa.RecordBatch]:
+    for name, _, _ in shards.make((job, None) for job in jobs):
+        yield pa.ipc.open_stream((shards.folder / SHARDS / name).read_bytes()).read_next_batch()
+
+
+def _chunks(texts: Iterable[str]) -> Iterator[list[str]]:
+    chunk, size = [], 0
+    for text in texts:
+        chunk.append(text)
+        if (size := size + len(text)) >= _CHARACTERS_IN_SHARD:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk
