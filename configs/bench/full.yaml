@@ -1,6 +1,6 @@
-# `triptych bench --suite full`: public data and larger models, for a GPU. It has not been trained here, so its learning
-# rates are first guesses: heed the report's warnings. To read local copies, copy this file and change each data.path.
-note: The full suite's models have up to 30 million parameters. The order may change with size or longer training.
+# `triptych bench --suite full`: public data, and the medium suite's models at larger sizes, for a GPU. It has not been
+# trained, so its rates are first guesses. To read local copies, copy this file and change each data.path.
+note: The full suite's models have up to 100 million parameters. The order may change with size or longer training.
 seeds: 6
 max_seeds: 24
 tune: [0.5, 1, 2]
@@ -68,7 +68,8 @@ tasks:
     must_see_attention: false
     settings: {<<: *probe, data.length: 64}
   language_model:
-    config: language-model.yaml
+    config: medium-language-model.yaml
+    sizes: [4, 8, 16]
     title: WikiText-103
     description: The model predicts the next subword of Wikipedia articles, in windows of 512 subwords; 4x has windows of 2,048.
     table: Real tasks
@@ -76,18 +77,24 @@ tasks:
     margin: 0.01
     without_rotary: none
     settings:
-      model.core: {width: 512, heads: 8, layers: 6, feedforward: 2048, short_convolution: 4, dropout: 0.0}
       model.test_longer: [2, 4]
+      model.optimizer.lr: 2.0e-2
       data.path: Salesforce/wikitext
       data.rows_are_lines: true
       data: {subset: wikitext-103-raw-v1, vocabulary_size: 16000, max_length: 512, batch_tokens: 32768}
-      trainer: {max_epochs: 1, val_check_interval: 0.1}
+      # Size 8 reads the text about once.
+      trainer: {max_steps: 450, val_check_interval: 45, limit_val_batches: 1.0, limit_test_batches: 1.0}
   translation:
     config: multi30k.yaml
+    sizes: [2, 4]
     title: Multi30k
     description: The model translates one-sentence captions of photographs from English into German.
     table: Real tasks
     margin: 2
+    settings:
+      model.core: {width: 64, heads: 2, layers: 2, feedforward: 160}
+      model.optimizer.lr: 1.0e-2
+      trainer.max_epochs: 14
   documents:
     config: documents.yaml
     title: MultiNLI
@@ -105,15 +112,16 @@ tasks:
       trainer.max_epochs: 5
   images:
     config: cifar10.yaml
+    sizes: [2, 4, 8]
     title: CIFAR-10
     description: The model reads a photograph as 64 patches, and must name which of ten kinds of object it shows.
     table: Real tasks
     margin: 0.01
     settings:
       model: {stem: patch, stem_whitening: false, patch_size: 4, label_smoothing: 0.1}
-      model.core: {width: 192, heads: 3, layers: 6, feedforward: 768}
-      model.optimizer: {lr: 4.0e-3, weight_decay: 0.1, decay: 0.7}
+      model.core: {width: 64, heads: 2, layers: 2, feedforward: 160}
+      model.optimizer: {lr: 1.2e-2, weight_decay: 0.1, decay: 0.7}
       data.batch_size: 256
       data.augmentation: {crop_padding: 3, alternate_flips: false}
       checkpoint.monitor: accuracy
-      trainer.max_epochs: 32
+      trainer.max_epochs: 10

@@ -19,4 +19,4 @@ def record(values, name="b", measure=SCORE, config="a", **more):
     values = values if isinstance(values, dict) else dict(enumerate(map(float, values)))
     facts = {"parameters": 1, "throughput": 1.0} if values else {}
     names = {"config": config, "title": config, "variant": name, "label": name}
-    return Record(**names, compared=[measure], **facts | {"scores": {measure.name: values}} | more)
+    return Record(compared=[measure], **names | facts | {"scores": {measure.name: values}} | more)

@@ -33,6 +33,7 @@ def ablate(
     tune: bool | Sequence[float] | None = None,
     match: bool | None = None,
     control: bool = False,
+    sizes: Sequence[float] = (),
     split: str = "validation",
     metric: str | None = None,
     jobs: int | None = None,
@@ -68,6 +69,7 @@ def ablate(
             tune=tune,
             match=match,
             control=control,
+            sizes=sizes,
             split=split,
             metric=metric,
             jobs=jobs,
@@ -90,6 +92,7 @@ def ablation_report(
     max_seeds: int | None,
     tune: bool | Sequence[float] | None,
     match: bool | None,
+    sizes: Sequence[float],
     jobs: int | None,
     executor: str,
     slurm: Sequence[str],
@@ -123,7 +126,7 @@ def ablation_report(
         **design,
         "split": design["split"] != "validation" and design["split"],
         "match": None if match is None else str(match).lower(),
-        **_shared_options(seeds, max_seeds, tune, run_dir, jobs, executor, slurm, trust_code),
+        **_shared_options(seeds, max_seeds, tune, sizes, run_dir, jobs, executor, slurm, trust_code),
     }
     in_python = [] if isinstance(variants, Path) else variants
     varied = {key: "" for variant in combined for key in variant.own | variant.varied}
@@ -135,7 +138,7 @@ def ablation_report(
         combined,
         flags,
         choose_executor(executor, jobs, slurm),
-        Design(**design),
+        Design(**design, sizes=sizes),
         command=Command(name="ablate", options=options, overrides=flags, variants=in_python),
         run_dir=as_folder(run_dir),
         trust_code=trust_code,
@@ -153,6 +156,7 @@ def bench(
     seeds: int | None = None,
     max_seeds: int | None = None,
     tune: bool | Sequence[float] = True,
+    sizes: Sequence[float] = (),
     cost: bool = True,
     jobs: int | None = None,
     executor: str = "local",
@@ -180,6 +184,7 @@ def bench(
             seeds=seeds,
             max_seeds=max_seeds,
             tune=tune,
+            sizes=sizes,
             cost=cost,
             jobs=jobs,
             executor=executor,
@@ -201,6 +206,7 @@ def bench_report(
     seeds: int | None,
     max_seeds: int | None,
     tune: bool | Sequence[float],
+    sizes: Sequence[float],
     cost: bool,
     jobs: int | None,
     executor: str,
@@ -209,7 +215,7 @@ def bench_report(
 ) -> tuple[Report, Path]:
     """Runs or continues a bench, and returns its report and the report's path, which has no suffix.
 
-    Where `tasks` or the seeds are None, or `tune` is True, the suite decides.
+    Where `tasks` or the seeds are None, `tune` is True or there are no `sizes`, the suite decides.
     """
     from triptych._support.terminal import quieten_libraries
     from triptych.studies.bench import run_bench
@@ -226,7 +232,7 @@ def bench_report(
     command = Command(
         name="bench",
         arguments=[entry for entry in mechanisms if isinstance(entry, str)],
-        options=options | _shared_options(seeds, max_seeds, tune, run_dir, jobs, executor, slurm, trust_code),
+        options=options | _shared_options(seeds, max_seeds, tune, sizes, run_dir, jobs, executor, slurm, trust_code),
         overrides=flags,
         variants=[entry for entry in mechanisms if not isinstance(entry, str)],
     )
@@ -235,7 +241,7 @@ def bench_report(
         chosen if tasks is None else chosen.only(list(tasks)),
         flags,
         choose_executor(executor, jobs, slurm),
-        Design(**budget, split="test", baseline=baseline, tune=factors_of(tune, chosen.tune), match=True),
+        Design(**budget, split="test", baseline=baseline, tune=factors_of(tune, chosen.tune), match=True, sizes=sizes),
         command=command,
         run_dir=as_folder(run_dir),
         cost=cost,
@@ -247,6 +253,7 @@ def _shared_options(
     seeds: int | None,
     max_seeds: int | None,
     tune: bool | Sequence[float] | None,
+    sizes: Sequence[float],
     run_dir: Place | None,
     jobs: int | None,
     executor: str,
@@ -255,7 +262,8 @@ def _shared_options(
 ) -> dict[str, Any]:
     """Writes the options of every study as the command line takes them, for the report to quote."""
     factors = None if tune is None or tune is True else ",".join(f"{factor:.12g}" for factor in tune or [1])
-    design = {"seeds": seeds, "max_seeds": max_seeds, "tune": factors, "run_dir": as_folder(run_dir), "jobs": jobs}
+    design: dict[str, Any] = {"seeds": seeds, "max_seeds": max_seeds, "tune": factors}
+    design |= {"sizes": ",".join(f"{size:.12g}" for size in sizes) or None, "run_dir": as_folder(run_dir), "jobs": jobs}
     return design | {"executor": executor != "local" and executor, "slurm": list(slurm), "trust_code": trust_code}
 
 

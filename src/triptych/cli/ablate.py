@@ -55,6 +55,7 @@ def main(arguments: list[str]) -> None:
             tune=options.tune,
             match=options.match,
             control=options.control,
+            sizes=options.sizes,
             split=options.split,
             metric=options.metric,
             jobs=options.jobs,
@@ -62,4 +63,4 @@ def main(arguments: list[str]) -> None:
             slurm=options.slurm,
             trust_code=options.trust_code,
         )
-    print_report(report, stem, report.details, as_json=options.json)
+    print_report(report, stem, [*report.details, *report.size_tables], as_json=options.json)

@@ -13,7 +13,7 @@ def _parser() -> Parser:
         metavar="MECHANISM",
         help="a built-in name, your own step or mixer as FILE.py:Class, or a YAML file of named settings",
     )
-    parser.add_argument("--suite", default="quick", help="quick, full (public data, for a GPU) or a YAML file")
+    parser.add_argument("--suite", default="quick", help="quick, medium (real data), full (for a GPU) or a YAML file")
     parser.add_argument("--tasks", metavar="A,B", help="only these of the suite")
     parser.add_argument("--baseline", metavar="MECHANISM", help="the one to compare with; default: softmax")
     add_seeds(parser, "the suite's", "the suite's")
@@ -42,6 +42,7 @@ def main(arguments: list[str]) -> None:
             seeds=options.seeds,
             max_seeds=options.max_seeds,
             tune=options.tune,
+            sizes=options.sizes,
             cost=not options.no_cost,
             jobs=options.jobs,
             executor=options.executor,

@@ -22,12 +22,18 @@ logger = logging.getLogger(__name__)
 
 
 def factors(text: str) -> list[float]:
+    return _numbers(text, "multiples of the learning rate, as in 0.3,1,3")
+
+
+def sizes(text: str) -> list[float]:
+    return _numbers(text, "multiples of the width, as in 1,2,4")
+
+
+def _numbers(text: str, wanted: str) -> list[float]:
     try:
         return [float(part) for part in text.split(",")]
     except ValueError:
-        raise argparse.ArgumentTypeError(
-            f"it takes multiples of the learning rate, as in 0.3,1,3, not {text}"
-        ) from None
+        raise argparse.ArgumentTypeError(f"it takes {wanted}, not {text}") from None
 
 
 def true_or_false(text: str) -> bool:
@@ -50,6 +56,9 @@ def parse_study(parser: Parser, arguments: list[str]) -> tuple[argparse.Namespac
     parser.epilog = (
         "Any other setting, such as --model.core.dropout 0, applies to every run. Repeat the command to continue."
     )
+    parser.add_argument(
+        "--sizes", type=sizes, default=[], metavar="1,2,4", help="compare at each size, and say how the gaps change"
+    )
     parser.add_argument("--jobs", type=int, metavar="N", help="runs at once; default: one for each GPU or core")
     parser.add_argument("--executor", choices=["local", "slurm"], default="local", help="slurm submits a job array")
     parser.add_argument(
@@ -59,7 +68,7 @@ def parse_study(parser: Parser, arguments: list[str]) -> tuple[argparse.Namespac
     parser.add_argument("--trust_code", action="store_true", help="allow importing the code that a stored run names")
     own, overrides, remaining = [], [], iter(arguments)
     for argument in remaining:  # A setting's value must not be taken for a positional argument.
-        if re.match(r"--(\w+\.|seed_everything\b)", argument):
+        if re.match(r"--(\w+\.|seed_everything\b|size\b)", argument):
             overrides += [argument] if "=" in argument else [argument, *itertools.islice(remaining, 1)]
         else:
             own.append(argument)

@@ -16,6 +16,7 @@ from triptych.runs.ancestors import with_record
 from triptych.runs.callbacks import PanelConfig
 from triptych.runs.checkpoints import CheckpointConfig
 from triptych.runs.parser import RULES_KEY, default_settings, parse_sections
+from triptych.runs.size import at_size
 from triptych.runs.wandb_connection import WandbConfig
 from triptych.storage.config_files import flatten, read_config
 from triptych.storage.run_folder import RunFolder
@@ -32,6 +33,8 @@ class Config:
     task: str
     task_sha256: str | None
     seed_everything: int
+    size: float
+    """The other fields have been brought to this size already, so it is not among the settings."""
     model: TrainingConfig
     data: Any
     checkpoint: CheckpointConfig
@@ -112,7 +115,7 @@ def parse_config(
     layers: Sequence[dict[str, Any]], overrides: Sequence[str] = (), *, trust_code: bool = False
 ) -> Config:
     """Each layer is the content of a config, and overrides those before it. `overrides` are flags, and come last."""
-    return Config(**parse_sections(layers, overrides, trust_code=trust_code))
+    return Config(**at_size(parse_sections(layers, overrides, trust_code=trust_code)))
 
 
 def _with_value(section: Any, path: list[str], value: Any) -> Any:

@@ -17,6 +17,7 @@ _OPTIONS = ("config", "run_dir", "resume")
 _USUALLY_MEANT = ("source", "name", "path", "mode", "accelerator", "monitor")
 OFTEN_MISPLACED = (
     "seed_everything",
+    "size",
     "checkpoint.monitor",
     "checkpoint.patience",
     "trainer.accelerator",

@@ -53,6 +53,9 @@ def build_parser(spec: TaskSpec) -> jsonargparse.ArgumentParser:
     parser.add_argument(
         "--seed_everything", type=int, default=0, help="Seeds weights, batches, dropout and augmentation."
     )
+    parser.add_argument(
+        "--size", type=float, default=1.0, help="Multiplies the width. The depth, the steps and the rates follow it."
+    )
     parser.add_class_arguments(spec.module_type.config_type, "model")
     parser.add_class_arguments(spec.data_type.options_type, "data")
     parser.add_class_arguments(CheckpointConfig, "checkpoint")

@@ -16,6 +16,7 @@ from PIL import Image
 from triptych._support.ownership import write_own
 from triptych._support.places import provenance
 from triptych._support.plugins import Plugin
+from triptych._support.private_api import set_max_epochs
 from triptych._support.seeds import LIGHTNING_SEED
 from triptych._support.terminal import printable
 from triptych.data.summary import log_short_summary
@@ -33,6 +34,7 @@ from triptych.runs.ending import CAP, PLATEAU, Ending
 from triptych.runs.loggers import MetricsCsv, open_wandb
 from triptych.runs.monitor import Monitor, measure_work
 from triptych.runs.shared_start import shared_start
+from triptych.runs.size import times
 from triptych.runs.trainer import budget_seconds, build_trainer
 from triptych.runs.unused import check_used
 from triptych.storage.run_folder import RunFolder
@@ -67,7 +69,8 @@ class Run:
         self.data.prepare_data()
         if self.trainer.max_epochs is None and self.trainer.max_steps == -1:
             # It goes into the settings too, so that the run keeps this length whatever a later version would choose.
-            self.config = self.config.with_trainer(max_epochs=self.data.default_epochs)
+            self.config = self.config.with_trainer(max_epochs=times(self.data.default_epochs, self.config.size))
+            set_max_epochs(self.trainer, self.config.trainer["max_epochs"])
         suit_to_data(self.trainer, self.data)
         with torch.device("meta"):
             self.module = self.config.build_module(self.data)

@@ -2,6 +2,7 @@
 
 import hashlib
 import inspect
+import itertools
 import json
 import logging
 from collections.abc import Sequence
@@ -35,9 +36,10 @@ from triptych.studies.plan import (
     baseline_first,
     margins_for,
     require_not_overridden,
+    rungs,
     share_mixer_args,
 )
-from triptych.studies.records import Record
+from triptych.studies.records import Record, titled
 from triptych.studies.report import Report
 from triptych.studies.study import Study, study_folder
 from triptych.studies.suite import Suite
@@ -70,13 +72,15 @@ def run_bench(
     mechanisms, baseline = with_baseline(given, design.baseline)
     if design.baseline and len(mechanisms) > len(find_mechanisms(given)):  # It keeps its row under another baseline.
         command = replace(command, arguments=[design.baseline, *command.arguments])
-    design.require_few_runs(len(suite.tasks) * (2 + len(mechanisms)))
-    require_not_overridden(overrides, [known[BASELINE], *mechanisms], design)
+    ladders = [(name, size) for name, task in suite.tasks.items() for size in rungs(design.sizes or task.sizes)]
+    design.require_few_runs(len(ladders) * (2 + len(mechanisms)))
+    sizes = {size for _, size in ladders if size}
+    require_not_overridden(overrides, [known[BASELINE], *mechanisms], replace(design, sizes=list(sizes)))
     logger.info("Checking every mechanism on every task")
     arms, refusals = list[Arm](), dict[str, list[str]]()
-    for name in suite.tasks:
+    for name, size in ladders:
         layers = suite.layers(name, trust_code)
-        planner = Planner(name, layers, overrides, folder, design, trust_code, executor.trains_here)
+        planner = Planner(name, layers, overrides, folder, design, trust_code, executor.trains_here, size)
         _plan_task(planner, suite, known[BASELINE], mechanisms, refusals)
         planner.add_control(replace(known[CONTROL], is_control=True))
         planner.warn_of_unused_settings()
@@ -87,7 +91,7 @@ def run_bench(
             raise InputError((refusals.get(variant.name) or refusals[baseline])[0])
         check_mechanism(variant, own[0].config)
     notes = [f"Not run: {why}" for reasons in refusals.values() for why in reasons]
-    notes += [note for arm in arms for note in _adaptations(arm, arms)]
+    notes += dict.fromkeys(note for arm in arms for note in _adaptations(arm, arms))
     for note in notes:
         logger.warning(note)
     study = Study(arms, design, executor, folder)
@@ -119,7 +123,7 @@ def _plan_task(
             refusals.setdefault(variant.name, []).append(str(error))
     for variant, config in share_mixer_args(parsed):
         try:
-            planner.add(variant, fitted(variant, config, suite.tasks[planner.name].without_rotary))
+            planner.add(variant, fitted(variant, config, suite.tasks[planner.task].without_rotary))
         except InputError as error:
             if variant.name == BASELINE:
                 raise
@@ -131,9 +135,9 @@ def _in_suite(arm: Arm, suite: Suite, baseline: Arm) -> Arm:
 
     So its runs serve any later command, and an edit to a class or a setting starts new runs beside the old ones.
     """
-    metrics, task = {metric.name: metric for metric in baseline.metrics}, suite.tasks[arm.config_name]
+    metrics, task = {metric.name: metric for metric in baseline.metrics}, suite.tasks[arm.task]
     for name in task.metrics:
-        require(name in metrics, f"The suite's task {arm.config_name} has no metric {name}, only {', '.join(metrics)}.")
+        require(name in metrics, f"The suite's task {arm.task} has no metric {name}, only {', '.join(metrics)}.")
         metrics[name].require_direction()
     settings = json.loads(json.dumps(arm.config.settings))
     for key, plugin in code_in(settings).items():
@@ -171,14 +175,14 @@ def _adaptations(arm: Arm, arms: Sequence[Arm]) -> list[str]:
     positions = arm.config.core.positions
     if positions == baseline.config.core.positions or "model.core.positions" in arm.variant.own:
         return []
-    return [f"{arm.variant.label} does not take rotary positions, so on {arm.config_name} it has {positions}."]
+    return [f"{arm.variant.label} does not take rotary positions, so on {arm.task} it has {positions}."]
 
 
 def _described(record: Record, arm: Arm, suite: Suite) -> Record:
-    task = suite.tasks[record.config]
+    task = suite.tasks[arm.task]
     return replace(
         record,
-        title=task.title or record.config,
+        title=titled(task.title or arm.task, arm.size),
         description=task.description or record.description,
         table=task.table,
         must_see_attention=task.must_see_attention,
@@ -187,10 +191,10 @@ def _described(record: Record, arm: Arm, suite: Suite) -> Record:
 
 
 def _costs(arms: Sequence[Arm], suite: Suite) -> dict[str, Cost]:
-    """Measures costs on the blocks of the task with the most mechanisms. No run is training by now."""
+    """Measures costs on the smallest blocks of the task with the most mechanisms. No run is training by now."""
     logger.info("Measuring costs. Keep the machine idle.")
-    by_task = {name: [arm for arm in arms if arm.config_name == name] for name in suite.tasks}
-    chosen = by_task[max(by_task, key=lambda name: (len(by_task[name]), name == suite.cost_task))]
+    configs = (list(own) for _, own in itertools.groupby(arms, lambda arm: arm.config_name))
+    chosen = max(configs, key=lambda own: (len(own), own[0].task == suite.cost_task))
     is_on_gpu = torch.cuda.is_available() and chosen[0].config.settings["trainer"]["accelerator"] != "cpu"
     cores = {arm.variant.label: arm.config.core for arm in chosen}
     return measure_costs(cores, sorted(suite.cost_lengths), torch.device("cuda" if is_on_gpu else "cpu"))

@@ -1,6 +1,7 @@
 """Plans a study's arms and their runs. An arm is one config with one variant."""
 
 import hashlib
+import itertools
 import json
 import logging
 import math
@@ -19,6 +20,7 @@ from triptych.runs.config import Config, parse_config
 from triptych.runs.continuation import check_start
 from triptych.runs.run import Run
 from triptych.runs.shared_start import NO_DIFFERENCES, differences, has_other_layers
+from triptych.runs.size import require_size
 from triptych.runs.unused import unused_settings
 from triptych.storage.config_files import flatten, read_config
 from triptych.storage.run_folder import RunFolder
@@ -54,6 +56,8 @@ class Design:
     """The search starts from these multiples of each config's own learning rate."""
     match: bool = False
     control: bool = False
+    sizes: Sequence[float] = ()
+    """Each config is trained at these sizes, and its variants are matched and compared within each."""
 
     def __post_init__(self) -> None:
         require(self.seeds >= 1, "--seeds must be at least 1.")
@@ -65,6 +69,7 @@ class Design:
         require(
             is_grid, "--tune takes two or more different multiples of the learning rate, as in 0.3,1,3, or 1 for none."
         )
+        require_sizes(self.sizes, "--sizes")
 
     @property
     def rounds(self) -> list[int]:
@@ -73,6 +78,17 @@ class Design:
     def require_few_runs(self, arms: int) -> None:
         count = arms * (self.seeds + len(self.tune) * len(SEARCH_SEEDS))
         require(count <= MAX_RUNS, f"This study has {count:,} runs, past the limit of {MAX_RUNS:,}.")
+
+
+def require_sizes(sizes: Sequence[float], name: str) -> None:
+    require(len({f"{size:g}" for size in sizes}) == len(sizes), f"{name} repeats a size.")
+    for size in sizes:
+        require_size(size, name)
+
+
+def rungs(sizes: Sequence[float]) -> Sequence[float | None]:
+    """Lists the sizes to plan, from the smallest. None leaves a config as it is."""
+    return sorted(sizes) or [None]
 
 
 def seed_budget(seeds: int | None, max_seeds: int | None, usual: tuple[int, int]) -> dict[str, Any]:
@@ -98,6 +114,9 @@ class Trial:
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Arm:
     config_name: str
+    """Names the task at this size."""
+    task: str
+    size: float | None
     variant: Variant
     config: Config
     folder: Path
@@ -165,11 +184,11 @@ def plan_study(
     trains_here: bool = True,
 ) -> list[Arm]:
     """Checks every config with every variant, before anything trains."""
-    design.require_few_runs(len(configs) * (len(variants) + design.control))
+    design.require_few_runs(len(configs) * len(rungs(design.sizes)) * (len(variants) + design.control))
     require_not_overridden(overrides, variants, design)
     arms = []
-    for name, content in configs.items():
-        planner = Planner(name, [content], overrides, folder, design, trust_code=trust_code, trains_here=trains_here)
+    for (name, content), size in itertools.product(configs.items(), rungs(design.sizes)):
+        planner = Planner(name, [content], overrides, folder, design, trust_code, trains_here, size)
         parsed = share_mixer_args([(variant, planner.parse(variant)) for variant in variants])
         # Dropping arguments may have made one variant of several.
         planned = [planner.add(*pair) for pair in {pair[0].name: pair for pair in parsed}.values()]
@@ -203,6 +222,7 @@ def baseline_first(arms: Sequence[Arm], name: str | None) -> list[Arm]:
 def require_not_overridden(overrides: Sequence[str], variants: Sequence[Variant], design: Design) -> None:
     for key in [match[1] for flag in overrides if (match := re.match(r"--([^=+]+)", flag))]:
         require(key != "trainer.default_root_dir", f"--{key} does not place a study: use --run_dir.")
+        require(key != "size" or not design.sizes, "--size would be overridden by --sizes: drop one of the two.")
         for variant in variants:
             if any(f"{key}.".startswith(f"{varied}.") for varied in variant.varied):
                 raise InputError(
@@ -212,6 +232,7 @@ def require_not_overridden(overrides: Sequence[str], variants: Sequence[Variant]
                 raise InputError(f"--{key} would be overridden, since {variant.name} sets it: drop one of the two.")
     for variant in variants:
         settings = variant.own | variant.varied
+        require("size" not in settings, f"{variant.name} sets size, but variants are compared at one: use --sizes.")
         require(
             not (design.tune and overlaps(RATE, settings)),
             f"{variant.name} sets model.optimizer.lr, and every variant must get the same search for that: drop it.",
@@ -244,7 +265,7 @@ def share_mixer_args(parsed: Sequence[tuple[Variant, Config]]) -> list[tuple[Var
 class Planner:
     """Plans the variants of one config, of which the first is the baseline."""
 
-    name: str
+    task: str
     layers: Sequence[dict[str, Any]]
     overrides: Sequence[str]
     study: Path
@@ -252,6 +273,7 @@ class Planner:
     trust_code: bool = False
     trains_here: bool = True
     """If this is False, runs are checked on one CPU, since a cluster's login node lacks their devices."""
+    size: float | None = None
 
     def __post_init__(self) -> None:
         self.arms: list[Arm] = []
@@ -260,9 +282,15 @@ class Planner:
         self._layouts: dict[str, dict[str, Any]] = {}
         """Maps each layout, a list of weights' names and shapes, to the settings of the first variant that has it."""
 
+    @property
+    def name(self) -> str:
+        """Size 1 has the task's own name, so that a study which gains sizes keeps its runs."""
+        return self.task if self.size in (None, 1) else f"{self.task}-size-{self.size:g}"
+
     def parse(self, variant: Variant) -> Config:
+        flags = [*self.overrides, *variant.flags, *([f"--size={self.size}"] if self.size else [])]
         with _naming_variant_in_errors(self.name, variant):
-            config = parse_config(self.layers, [*self.overrides, *variant.flags], trust_code=self.trust_code)
+            config = parse_config(self.layers, flags, trust_code=self.trust_code)
         on_cpu = {} if self.trains_here else {"accelerator": "cpu", "devices": 1}
         return replace(config, trainer=config.trainer | on_cpu)
 
@@ -287,6 +315,8 @@ class Planner:
         self._unused = unused if self._unused is None else {key: unused[key] for key in self._unused.keys() & unused}
         arm = Arm(
             config_name=self.name,
+            task=self.task,
+            size=self.size,
             variant=variant,
             config=config,
             folder=self.study / self.name / _folder_name(variant.name),

@@ -21,6 +21,9 @@ Scores = dict[str, dict[int, float]]
 @dataclass(frozen=True, kw_only=True)
 class Record:
     config: str
+    task: str = ""
+    """Names the config without its size, in a study of several sizes."""
+    size: float | None = None
     variant: str
     label: str
     """Reports show the variant under this name."""
@@ -64,6 +67,8 @@ class Record:
     changes: dict[str, Any] = field(default_factory=dict)
     """Holds the settings that differ from the baseline's."""
     parameters: int | None = None
+    operations: int | None = None
+    """Counts the floating-point operations of a typical run's training."""
     should_match: bool = False
     throughput: float | None = None
     unit: str = ""
@@ -71,6 +76,11 @@ class Record:
     broken_invariants: list[str] = field(default_factory=list)
     devices: list[str] = field(default_factory=list)
     """Describes runs that fell back to the CPU, or used another kind of device than the config's other runs."""
+
+    @property
+    def task_title(self) -> str:
+        """Gives the title without the size."""
+        return (self.title or self.config).removesuffix(titled("", self.size))
 
     @property
     def solved(self) -> int | None:
@@ -90,7 +100,9 @@ def record_arm(arm: Arm, baseline: Arm, trials: Sequence[Trial], finished: Seque
     ended = {seed: found["training"] for seed, found in results.items() if found["training"].get("ending")}
     return Record(
         config=arm.config_name,
-        title=arm.config_name,
+        task=arm.task,
+        size=arm.size,
+        title=titled(arm.task, arm.size),
         description=_description(arm),
         variant=arm.variant.name,
         label=arm.variant.label,
@@ -110,6 +122,10 @@ def record_arm(arm: Arm, baseline: Arm, trials: Sequence[Trial], finished: Seque
         broken_invariants=_distinct(findings, "broken_invariants"),
         **_facts(list(results.values()), split, arm.scored_part),
     )
+
+
+def titled(title: str, size: float | None) -> str:
+    return f"{title}, size {size:g}" if size else title
 
 
 def read_scores(arm: Arm, finished: Sequence[Trial], split: str) -> Scores:
@@ -146,8 +162,10 @@ def _facts(results: list[dict[str, Any]], split: str, scored_part: str) -> dict[
         return {}
     training, fingerprint = results[0]["training"], results[0]["data"]["fingerprint"]
     rate = next(key for key in training if key.endswith("_per_second"))
+    counts = [count for result in results if (count := result["training"].get("operations"))]
     return {
         "parameters": training["parameters"],
+        "operations": statistics.median_low(counts) if counts else None,
         "throughput": statistics.median(result["training"][rate] for result in results),
         "unit": rate.removesuffix("_per_second"),
         "examples": "".join(value for part, value in fingerprint.items() if part.endswith(split)) + scored_part,

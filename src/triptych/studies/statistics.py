@@ -74,6 +74,13 @@ def difference(values: Sequence[float], others: Sequence[float], level: float) -
     return min(paired, welch, key=lambda found: found.half_width(level))
 
 
+def between(first: Difference, second: Difference) -> Difference:
+    """Subtracts one difference from another, whose runs are independent of it, with Welch's degrees of freedom."""
+    error, seeds = math.hypot(first.error, second.error), min(first.seeds, second.seeds)
+    shares = sum((own.error / error) ** 4 / own.freedom for own in (first, second)) if error else 1 / (seeds - 1)
+    return Difference(first.mean - second.mean, error, 1 / shares, seeds)
+
+
 def fewest_to_differ(level: float) -> int:
     """Counts the seeds below which coin flips would too often solve a task in all runs of one side and no other.
 

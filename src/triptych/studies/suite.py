@@ -11,9 +11,10 @@ from triptych._support.places import PRESETS
 from triptych.errors import InputError, listing, require
 from triptych.storage.config_files import Preset, find_config, flatten, read_layer
 from triptych.storage.yaml_files import read_yaml
+from triptych.studies.plan import require_sizes
 from triptych.studies.tuning import DEFAULT_FACTORS
 
-SUITES = ("quick", "full")
+SUITES = ("quick", "medium", "full")
 _CAUSES = {
     "dataclass_type": "it should hold keys, such as config",
     "unexpected_keyword_argument": "there is no such key",
@@ -35,6 +36,8 @@ class SuiteTask:
     """These metrics get verdicts. The default is the one that picks a run's best checkpoint."""
     margin: float | None = None
     """Two scores that differ by less are equivalent. The default is a point of a score, or 1% of an error."""
+    sizes: tuple[float, ...] = ()
+    """The task is trained at each of these sizes, unless the command gives others."""
     verdicts: bool = True
     """Without verdicts, a task runs few seeds, and its scores are only shown."""
     state_at: int | None = None
@@ -77,6 +80,7 @@ class Suite:
             require(name.replace("-", "_").isidentifier(), f"{path}: {name!r} names a folder, so keep it to one word.")
             require(task.margin is None or 0 < task.margin < math.inf, f"{path}: {name}'s margin must be above 0.")
             require(task.state_at is None or task.state_at > 1, f"{path}: {name}'s state_at must be at least 2.")
+            require_sizes(task.sizes, f"{path}: {name}'s sizes")
             if (beside := path.parent / task.config).is_file():
                 suite.tasks[name] = replace(task, config=str(beside))
         return suite

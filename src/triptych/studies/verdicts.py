@@ -81,6 +81,11 @@ class Comparison:
         """Gives the chance that this one interval misses the true difference."""
         return LEVEL / self.family / max(1, len(self.record.rounds))
 
+    @cached_property
+    def gap(self) -> Difference:
+        """Gives the difference from the baseline with its noise. It needs two seeds."""
+        return statistics.difference(*self._sides, self.level)
+
     @property
     def difference(self) -> Estimate | None:
         """Gives the difference from the baseline, with the interval that the verdict is read from."""
@@ -88,7 +93,7 @@ class Comparison:
             return None
         if self._why_untested or len(self.seeds) < fewest_to_differ(self.level):
             return Estimate(statistics.mean([self.values[seed] - self._others[seed] for seed in self.seeds]), None)
-        return Estimate(self._gap.mean, self._gap.half_width(self.level))
+        return Estimate(self.gap.mean, self.gap.half_width(self.level))
 
     @cached_property
     def verdict(self) -> str:
@@ -114,9 +119,7 @@ class Comparison:
             return False
         if len(self.seeds) < 4:  # So few say little of the noise.
             return True
-        return self._gap.with_seeds(budget).half_width(self.level) < max(
-            self.margin, self._size + 1.25 * self._gap.doubt
-        )
+        return self.gap.with_seeds(budget).half_width(self.level) < max(self.margin, self._size + 1.25 * self.gap.doubt)
 
     @cached_property
     def seeds_needed(self) -> int | None:
@@ -126,7 +129,7 @@ class Comparison:
         """
         if self.verdict != UNDECIDED:
             return None
-        gap = (self._contest and self._rematch_gap(self._contest)) or self._gap
+        gap = (self._contest and self._rematch_gap(self._contest)) or self.gap
         is_likely_real = abs(gap.mean) > 2.25 * gap.doubt
         wanted, noisier = max(0.58 * self.margin, (abs(gap.mean) - gap.doubt) * is_likely_real), gap.with_more_noise()
         seeds = max([len(self.seeds), *self.record.rounds]) + 1
@@ -197,8 +200,8 @@ class Comparison:
     def _at_chosen_rates(self) -> str:
         """Reads the interval. A clear difference of under half the margin waits, since it will prove equivalent."""
         assert self.baseline
-        half_width, seeds = self._gap.half_width(self.level), len(self.seeds)
-        loser, winner = (self.record, self.baseline) if self._is_behind(self._gap) else (self.baseline, self.record)
+        half_width, seeds = self.gap.half_width(self.level), len(self.seeds)
+        loser, winner = (self.record, self.baseline) if self._is_behind(self.gap) else (self.baseline, self.record)
         if loser.is_still_improving(self.seeds):  # More seeds would prove nothing.
             return STILL_IMPROVING
         if self._size + half_width < self.margin and seeds >= fewest_to_agree(self.level):
@@ -212,7 +215,7 @@ class Comparison:
         """Gives the rematch that a difference needs, unless the search for a rate cannot have caused it."""
         if self._why_untested or not self.baseline or self._at_chosen_rates not in (BETTER, WORSE):
             return None
-        winner, loser = (self.baseline, self.record) if self._is_behind(self._gap) else (self.record, self.baseline)
+        winner, loser = (self.baseline, self.record) if self._is_behind(self.gap) else (self.record, self.baseline)
         if not (winner.search and loser.search and (rate := winner.search.best)):
             return None
         if rate == loser.search.best or loser.search.scores.get(rate, 0) is None:
@@ -227,7 +230,7 @@ class Comparison:
         gap = self._contest and self._rematch_gap(self._contest)
         if not gap or gap.seeds < fewest_to_differ(self.level):
             return False
-        return self._is_behind(gap) == self._is_behind(self._gap) and abs(gap.mean) > gap.half_width(self.level)
+        return self._is_behind(gap) == self._is_behind(self.gap) and abs(gap.mean) > gap.half_width(self.level)
 
     def _rematch_gap(self, contest: Rematch) -> Difference | None:
         again = self._in_rematch(contest)
@@ -248,13 +251,9 @@ class Comparison:
     def _sides(self) -> tuple[list[float], list[float]]:
         return [self.values[seed] for seed in self.seeds], [self._others[seed] for seed in self.seeds]
 
-    @cached_property
-    def _gap(self) -> Difference:
-        return statistics.difference(*self._sides, self.level)
-
     @property
     def _size(self) -> float:
-        return abs(self._gap.mean)
+        return abs(self.gap.mean)
 
     def _is_behind(self, gap: Difference) -> bool:
         return (gap.mean < 0) == self.measure.higher_is_better

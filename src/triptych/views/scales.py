@@ -48,7 +48,7 @@ def log_scale(values: Collection[float]) -> Scale:
 
 
 def _label(value: float) -> str:
-    for size, suffix in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
+    for size, suffix in ((1e18, "E"), (1e15, "P"), (1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k")):
         if abs(value) >= size and not value % (size / 10):
             return f"{value / size:g}{suffix}".replace("-", "−")
     return f"{value:g}".replace("-", "−")

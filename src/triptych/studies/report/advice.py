@@ -171,8 +171,13 @@ def _longer(records: list[Record], text: str, command: Command | None) -> Advice
     """Doubles the cap, only on these records' tasks, and in another folder so that this report stays."""
     if not command:
         return Advice(text)
-    caps = [own.steps[seed] for own in records for seed, ending in own.endings.items() if ending == STILL_RISING]
-    budget, tasks = 2 * max(caps, default=0), list(dict.fromkeys(own.config for own in records))
+    caps = [
+        own.steps[seed] / (own.size or 1)  # A config gives its steps at size 1.
+        for own in records
+        for seed, ending in own.endings.items()
+        if ending == STILL_RISING
+    ]
+    budget, tasks = round(2 * max(caps, default=0)), list(dict.fromkeys(own.task or own.config for own in records))
     if command.name == "bench":
         command = command.changed(tasks=",".join(tasks))
     elif configs := [config for config in command.options.get("config", []) if Path(config).stem in tasks]:

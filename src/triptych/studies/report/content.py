@@ -16,6 +16,7 @@ from triptych.studies.report.curves import Curves, curves_of
 from triptych.studies.report.figures import Figure, study_figures
 from triptych.studies.report.tables import Table
 from triptych.studies.report.wording import Standing, counted
+from triptych.studies.trends import Trend, trends_of
 from triptych.studies.verdicts import Comparison, compare
 
 _MOST_IN_FULL = 3
@@ -42,6 +43,10 @@ class Report:
         return compare(self.records, self.baseline)
 
     @cached_property
+    def trends(self) -> list[Trend]:
+        return trends_of(self.comparisons)
+
+    @cached_property
     def columns(self) -> list[Column]:
         return columns_of(self.comparisons)
 
@@ -64,7 +69,8 @@ class Report:
 
     @property
     def rows(self) -> list[dict[str, Any]]:
-        """Returns the rows of report.csv."""
+        """Returns the rows of report.csv. A trend stands in the row of its largest size."""
+        trends = {id(trend.rows[-1]): trend.verdict for trend in self.trends}
         return [
             {"config": own.config, "metric": row.metric, "variant": own.variant, "seeds": len(row.values)}
             | dict(zip(("mean", "margin"), row.score or (None, None), strict=True))
@@ -74,7 +80,8 @@ class Report:
             | {"baseline": (row.baseline or own).variant, "equivalence_margin": row.margin}
             | {"seeds_needed": row.seeds_needed, "lower_bound": row.is_lower_bound, "chance": row.measure.chance}
             | {"solved": own.solved, "steps": tables.median_steps(own), "state_bytes": own.state_bytes}
-            | {"learning_rate": own.search and own.search.best}
+            | {"learning_rate": own.search and own.search.best, "size": own.size, "operations": own.operations}
+            | {"trend": trends.get(id(row))}
             for row in self.comparisons
             for own in [row.record]
         ]
@@ -164,6 +171,10 @@ class Report:
         return tables.step_tables(self.judged, self.labels)
 
     @property
+    def size_tables(self) -> list[Table]:
+        return tables.size_tables(self.judged, self.trends)
+
+    @property
     def details(self) -> list[Table]:
         return list(map(tables.details, self.columns))
 
@@ -177,7 +188,7 @@ class Report:
 
     @property
     def summary_tables(self) -> list[Table]:
-        return [*self.overviews, *self.step_tables, *self.cost_tables]
+        return [*self.overviews, *self.size_tables, *self.step_tables, *self.cost_tables]
 
     @property
     def settings(self) -> Table:

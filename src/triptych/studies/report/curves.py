@@ -1,4 +1,4 @@
-"""Gathers a report's curves: scores by the size of the state, by length and by step, and costs by length."""
+"""Gathers a report's curves: scores by compute, state, length and step, and costs by length."""
 
 import math
 import statistics
@@ -36,6 +36,7 @@ def curves_of(records: Sequence[Record], costs: Mapping[str, Cost]) -> dict[str,
     state = f"{band} Its points are these tasks: {'; '.join(dict.fromkeys(own.title or own.config for own in sized))}."
     stopped = " A run that has ended keeps its last score." * any(own.endings for own in sound)
     found = {
+        "-scaling": Curves("Score by compute", f"Each point is a size. {band}", _by_compute(sound)),
         "-state": Curves("Score by the size of the state", state, [_by_state(sized)] if sized else []),
         "-lengths": Curves(
             "Score by length", f"Training is at the dotted line. {band}", list(filter(None, map(_by_length, judged)))
@@ -90,6 +91,21 @@ def _by_length(records: list[Record]) -> Panel | None:
     length, unit = trained.length
     label = f"{first.split} {metric_label(trained)}"
     return Panel(first.title, unit, label, _lines(scores, factor_of(trained)), log_x=True, mark=length)
+
+
+def _by_compute(records: Sequence[Record]) -> list[Panel]:
+    """Draws each score of each task that has several sizes."""
+    panels, counted = [], [own for own in records if own.size and own.operations]
+    for task in dict.fromkeys(own.task for own in counted):
+        rungs = [own for own in counted if own.task == task]
+        for measure in rungs[0].compared if len({own.size for own in rungs}) > 1 else []:
+            scores = dict[str, dict[int, Iterable[float]]]()
+            for own in rungs:
+                scores.setdefault(own.label, {})[own.operations or 0] = own.scores.get(measure.name, {}).values()
+            title = rungs[0].task_title + (" at {:,} {}".format(*measure.length) if measure.length else "")
+            label, lines = f"{rungs[0].split} {metric_label(measure)}", _lines(scores, factor_of(measure))
+            panels.append(Panel(title, "training FLOP", label, lines, log_x=True))
+    return panels
 
 
 def _by_state(records: list[Record]) -> Panel:

@@ -13,7 +13,7 @@ def markdown(report: Report, stem: str) -> str:
     parts.append(
         "\n".join(f"- {escaped(tally)}\n{_bullets(lines, '  ')}".strip() for tally, lines in report.conclusion.items())
     )
-    for table in [*report.overviews, *report.step_tables]:
+    for table in [*report.overviews, *report.size_tables, *report.step_tables]:
         parts += _section(table)
     if report.notes or report.cautions:
         parts += ["## Notes", "\n".join(map(_advice, [*report.cautions, *map(Advice, report.notes)]))]

@@ -10,6 +10,7 @@ from triptych.studies.origin import without_folders
 from triptych.studies.records import Record
 from triptych.studies.report.columns import MARKS, Column, by_task, has_one_seed, shown
 from triptych.studies.report.wording import MEANINGS, seed_numbers
+from triptych.studies.trends import Trend
 from triptych.studies.verdicts import BASELINE, MOST_SEEDS, UNDECIDED, Comparison
 
 EDGE_MARK, FAULT_MARK = "†", "‡"
@@ -51,6 +52,28 @@ def step_tables(columns: Sequence[Column], labels: Sequence[str]) -> list[Table]
     )
     header = ["", *(f"{task.title}: solved (steps)" for task in tasks)]
     return [Table("Seeds that solved it, and steps taken", header, _body(labels, cells), [note])]
+
+
+def size_tables(columns: Sequence[Column], trends: Sequence[Trend]) -> list[Table]:
+    """Makes a table for each score that was measured at several sizes, with each variant's gaps and their trend."""
+    tables = []
+    for task, metric in dict.fromkeys((own.rows[0].record.task, own.rows[0].metric) for own in trends):
+        rungs = [column for column in columns if (column.task.task, column.rows[0].metric) == (task, metric)]
+        first = rungs[0]
+        rows = [[first.task.label, *(rung.brief(rung.rows[0]) for rung in rungs), "", ""]]
+        for trend in (own for own in trends if any(own.rows[0] is row for rung in rungs for row in rung.rows)):
+            label = trend.rows[0].record.label
+            gaps = [rung.brief(row) if (row := rung.row_of(label)) else "" for rung in rungs]
+            rows.append([label, *gaps, shown(first.scaled(trend.change), first.digits, "+"), trend.verdict])
+        rows.append(["parameters", *(_number(rung.task.parameters) for rung in rungs), "", ""])
+        header = ["", *(f"size {rung.task.size:g}" for rung in rungs), "change", "the gap"]
+        note = (
+            f"The first row is the baseline's score ({first.direction}), and the others are gaps to it. "
+            f"{verdict_key(rungs)} The change is from the smallest size to the largest, and a gap holds if that lies "
+            f"within ±{first.margin}."
+        )
+        tables.append(Table(f"By size: {first.task.task_title}, {first.heading}", header, rows, [note]))
+    return tables
 
 
 def details(column: Column) -> Table:
