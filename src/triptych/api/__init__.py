@@ -1,5 +1,6 @@
 """The commands as functions. Each imports what it needs when it is called, and raises InputError for bad input."""
 
+from triptych.api.conversion import convert
 from triptych.api.evaluation import evaluate
 from triptych.api.language import harness, passkey
 from triptych.api.models import attend, head_scores, intervene, lens, load, patch
@@ -11,6 +12,7 @@ __all__ = [
     "attend",
     "bench",
     "build",
+    "convert",
     "evaluate",
     "harness",
     "head_scores",

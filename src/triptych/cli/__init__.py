@@ -23,6 +23,7 @@ COMMANDS = {
     "heads": "measure each head, and what is lost without it",
     "ablate": "compare variants across tasks and seeds",
     "bench": "give a verdict on an attention mechanism: probes, real tasks and cost",
+    "convert": "give a trained model other mixers, and teach it to answer as before",
     "export": "write a run's model to a folder of its own, or for another library",
 }
 

@@ -66,6 +66,10 @@ def parse_study(parser: Parser, arguments: list[str]) -> tuple[argparse.Namespac
     )
     parser.add_argument("--json", action="store_true", help="print report.json in place of the tables")
     parser.add_argument("--trust_code", action="store_true", help="allow importing the code that a stored run names")
+    return split_overrides(parser, arguments)
+
+
+def split_overrides(parser: Parser, arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:
     own, overrides, remaining = [], [], iter(arguments)
     for argument in remaining:  # A setting's value must not be taken for a positional argument.
         if re.match(r"--(\w+\.|seed_everything\b|size\b)", argument):

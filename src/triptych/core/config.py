@@ -53,6 +53,8 @@ class CoreConfig(Section):
     """Keyword arguments, each for the mixers that take it."""
     mixer_sha256: list[str | None] | None = None
     """The hash of the file of each mixer of your own. A run fills it in."""
+    mixer_declines: bool = False
+    """A mixer goes without the settings that it cannot honour, such as rotary positions, in place of refusing them."""
     attention_width: int | None = None
     """Size of all heads together. Default: the width."""
     feedforward: int | None = None

@@ -55,7 +55,7 @@ class DataOptions(Section):
     split_column: bool | str | None = option(None, "table")
     """The column that marks each row's split; false for none. Default: one that plainly does, such as is_valid."""
     allow_seen: bool = option(False, "preparation")
-    """Validate and test also on examples that model.pretrained, or a run before it, was trained on."""
+    """Validate and test also on examples that model.pretrained, a run before it or model.teacher was trained on."""
     validation_fraction: float = option(USUAL_FRACTION, "preparation")
     """Share carved from train for validation, if the data has no such split."""
     test_fraction: float = option(USUAL_FRACTION, "preparation")

@@ -28,13 +28,13 @@ def sequence_losses(features: Tensor, table: Tensor, *, targets: Tensor, ignored
 
 def token_losses(features: Tensor, table: Tensor, *, targets: Tensor, ignored: int) -> Tensor:
     """Returns each target's negative log-likelihood, (batch, tokens), or 0 where it is `ignored`."""
-    size = _chunk_size(table)
+    size = chunk_size(table)
     chunks = zip(features.flatten(0, 1).split(size), targets.flatten().split(size), strict=True)
     losses = [F.cross_entropy(linear(x, table), y, ignore_index=ignored, reduction="none") for x, y in chunks]
     return torch.cat(losses).view_as(targets)
 
 
-def _chunk_size(table: Tensor) -> int:
+def chunk_size(table: Tensor) -> int:
     """A CPU wants a chunk's logits to stay in its cache, and a GPU wants few kernel launches."""
     return max(256, 2**17 // len(table)) if table.is_cpu else 4096
 
@@ -63,7 +63,7 @@ def _by_chunks(
     features: Tensor, table: Tensor, targets: Tensor, smoothing: float, precision: torch.dtype, trains_table: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns each token's loss, and the gradients of their sum."""
-    inputs, weights, size = features.to(precision), table.to(precision), _chunk_size(table)
+    inputs, weights, size = features.to(precision), table.to(precision), chunk_size(table)
     losses, feature_gradient = features.new_empty(len(targets), dtype=torch.float32), features.new_empty(features.shape)
     table_gradient = table.new_zeros(table.shape if trains_table else 0)
     for start in range(0, len(targets), size):

@@ -48,6 +48,8 @@ class Config:
     """Flags have changed these settings."""
     written: frozenset[str]
     """The user's own configs have changed these settings. Presets and stored runs do not count."""
+    trust_code: bool = False
+    """Whether the code that a teacher's folder holds may be imported."""
 
     @cached_property
     def spec(self) -> TaskSpec:
@@ -108,14 +110,17 @@ class Config:
         return self.spec.build_data(self.data, self.seed_everything, origin)
 
     def build_module(self, data: PlannedData) -> TaskModule[Any, Any]:
-        return self.spec.module_type(self.model, data)
+        module = self.spec.module_type(self.model, data)
+        if module.teacher:
+            module.teacher.trusts_code = self.trust_code
+        return module
 
 
 def parse_config(
     layers: Sequence[dict[str, Any]], overrides: Sequence[str] = (), *, trust_code: bool = False
 ) -> Config:
     """Each layer is the content of a config, and overrides those before it. `overrides` are flags, and come last."""
-    return Config(**at_size(parse_sections(layers, overrides, trust_code=trust_code)))
+    return Config(**at_size(parse_sections(layers, overrides, trust_code=trust_code)), trust_code=trust_code)
 
 
 def _with_value(section: Any, path: list[str], value: Any) -> Any:

@@ -21,6 +21,8 @@ from triptych.training.added_metrics import build_added_metrics
 logger = logging.getLogger(__name__)
 
 _EXAMPLES_AT_ONCE = 1024
+Scored = tuple[Scorer[Any, Any], list[Any]]
+"""A scorer with its records."""
 
 
 def build_scorer(data: EvaluationData, batch_size: int | None = None, **options: Any) -> Scorer[Any, Any]:
@@ -40,7 +42,7 @@ def build_scorer(data: EvaluationData, batch_size: int | None = None, **options:
 
 def evaluate_model(scorer: Scorer[Any, Any], data: EvaluationData) -> dict[str, Any]:
     """Gives the metrics, their intervals and whatever else the task reports, in the shape of results.json."""
-    records = _records(scorer, data.noting_groups(scorer.prepare(data.counting_overlap(data.examples()))))
+    records = build_records(scorer, data.noting_groups(scorer.prepare(data.counting_overlap(data.examples()))))
     require(records, f"{data.facts['path']} holds no examples to score.")
     evaluation, report = scorer.evaluation(records), scorer.report(records, data)
     intervals = of_test(report.pop("intervals"))
@@ -60,7 +62,7 @@ def evaluate_model(scorer: Scorer[Any, Any], data: EvaluationData) -> dict[str, 
         "intervals": {name: interval for name, interval in intervals.items() if name not in flat},
         **evaluation.details("test"),
         **report,
-        **(_compared(scorer, records, evaluation.metrics, data) if data.changes else {}),
+        **(_compared(scorer, records, data) if data.changes else {}),
         **({"options": changing} if changing else {}),
         **({"leaks": leaks} if leaks else {}),
         "data": data.facts | {"examples": len(records)} | report.get("data", {}),
@@ -69,28 +71,32 @@ def evaluate_model(scorer: Scorer[Any, Any], data: EvaluationData) -> dict[str, 
     }
 
 
-def _compared(
-    scorer: Scorer[Any, Any], records: list[Any], metrics: dict[str, float], data: EvaluationData
-) -> dict[str, Any]:
-    """Compares with the unchanged model. Both get the same resamples, so what they share adds no noise."""
+def _compared(scorer: Scorer[Any, Any], records: list[Any], data: EvaluationData) -> dict[str, Any]:
     logger.info("Scoring the unchanged model.")
     other = type(scorer)(data.unchanged, scorer.batch_size, **scorer.chosen)
     other.predictor.warns, other.added_metrics = False, scorer.added_metrics
-    others = _records(other, other.prepare(data.examples(quietly=True)))
-    before, measures = other.evaluation(others).metrics, (scorer.resampler(records), other.resampler(others))
+    others = build_records(other, other.prepare(data.examples(quietly=True)))
+    differences = paired_differences((scorer, records), (other, others), data.groups)
+    unchanged = of_test(other.evaluation(others).metrics)
+    return {"changes": data.changes, "unchanged": unchanged, "differences": of_test(differences)}
+
+
+def paired_differences(new: Scored, old: Scored, groups: np.ndarray | None) -> dict[str, Any]:
+    """Compares two models on the same examples. Both get the same resamples, so what they share adds no noise."""
+    after, before = (scorer.evaluation(records).metrics for scorer, records in (new, old))
+    measures = [scorer.resampler(records) for scorer, records in (new, old)]
 
     def difference(rows: np.ndarray) -> dict[str, float]:
-        new, old = (measure(rows) for measure in measures)
-        return {name: new[name] - old[name] for name in new.keys() & old.keys()}
+        ours, theirs = (measure(rows) for measure in measures)
+        return {name: ours[name] - theirs[name] for name in ours.keys() & theirs.keys()}
 
-    intervals = resampled_intervals(len(records), difference, data.groups)
-    differences = {
+    intervals = resampled_intervals(len(new[1]), difference, groups)
+    return {
         name: {"difference": value - before[name], "interval": found if found and has_width(found) else None}
-        for name, value in metrics.items()
+        for name, value in after.items()
         if name in before
         for found in [intervals.get(name)]
     }
-    return {"changes": data.changes, "unchanged": of_test(before), "differences": of_test(differences)}
 
 
 def sample_examples(data: EvaluationData, count: int) -> list[Example]:
@@ -111,14 +117,14 @@ def survey(scorer: Scorer[Any, Any], examples: list[Example]) -> tuple[list[Head
     prepared = list(scorer.prepare(examples))
 
     def score() -> dict[str, float]:
-        scores = scorer.score(_records(scorer, prepared))
+        scores = scorer.score(build_records(scorer, prepared))
         scorer.predictor.warns = False  # The later passes would repeat the first one's warnings.
         return {metric.name: scores[metric.name] for metric in scorer.headline}
 
     return survey_heads(scorer.predictor, map(scorer.subject, prepared), score)
 
 
-def _records(scorer: Scorer[Any, Any], examples: Iterable[Example]) -> list[Any]:
+def build_records(scorer: Scorer[Any, Any], examples: Iterable[Example]) -> list[Any]:
     remaining = iter(examples)
     chunks = iter(lambda: list(itertools.islice(remaining, _EXAMPLES_AT_ONCE)), [])
     return [record for chunk in chunks for record in scorer.records(chunk)]

@@ -132,8 +132,9 @@ def _merged(
 def _make_paths_absolute(parsed: Any) -> None:
     for key in [key for key in parsed.keys() if re.fullmatch(r"data\.(\w+\.)?path", key)]:  # noqa: SIM118
         parsed[key] = _absolute_if_local(parsed[key])
-    if (name := parsed.get("model.pretrained")) and Path(name).expanduser().is_dir():
-        parsed.model.pretrained = _absolute_if_local(name)
+    for key in ("model.pretrained", "model.teacher"):
+        if (name := parsed.get(key)) and Path(name).expanduser().is_dir():
+            parsed[key] = _absolute_if_local(name)
     if (name := parsed.get("data.tokenizer")) and Path(name).expanduser().exists():
         parsed.data.tokenizer = _absolute_if_local(name)
 

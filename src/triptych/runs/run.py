@@ -57,6 +57,7 @@ class Run:
         self.data.repeats_first_epoch = bool(config.trainer["overfit_batches"])
         # The user's code may leave weights out of a step, as a mixture of experts does.
         is_sparse = not config.spec.module_type.trains_every_weight_each_step or config.has_code
+        is_sparse |= config.flat.get("model.teacher_target") == "layers"
         self.trainer = build_trainer(config.trainer, has_unused_weights=is_sparse)
         self.folder: RunFolder | None = None
         self.test: Evaluation | None = None
@@ -75,6 +76,8 @@ class Run:
         with torch.device("meta"):
             self.module = self.config.build_module(self.data)
         checks.check_plugins(self.module)
+        if self.module.teacher:
+            self.module.teacher.check(self.module, self.data)
         checks.check_trainer(self.trainer, self.module, self.data)
         self.monitored = self._monitored_metric()
         require(

@@ -25,6 +25,10 @@ _WEIGHT_DECAY = ", and weight decay is model.optimizer.weight_decay"
 _PARTS = ("core.attention", "core.feedforward_layer", "network", "loss", "optimizer")
 
 
+def _learns_from_teacher_alone(facts: Facts) -> bool:
+    return bool(facts.settings.get("model.teacher")) and facts["model.teacher_weight"] == 1
+
+
 def _lacks_muon(facts: Facts) -> bool:
     return not (facts["model.optimizer.source"] or facts["model.optimizer.name"]).lower().endswith("muon")
 
@@ -51,7 +55,17 @@ RULES = [
     Rule(r"model\.optimizer\.muon_lr", _lacks_muon, "it needs --model.optimizer.name muon", refuses=True),
     Rule(r"model\.optimizer\.muon_lr", _is_all_pretrained, "pretrained weights follow model.optimizer.pretrained_lr"),
     needs(r"model\.optimizer\.decay", "model.optimizer.schedule", "wsd", hint=_WEIGHT_DECAY),
-    needs(r"model\.(optimizer\.pretrained_lr|probe_first|output_bias)|data\.allow_seen", "model.pretrained"),
+    needs(r"model\.(optimizer\.pretrained_lr|probe_first|output_bias)", "model.pretrained"),
+    Rule(
+        r"data\.allow_seen",
+        lambda f: not (f.settings.get("model.pretrained") or f.settings.get("model.teacher")),
+        "it needs --model.pretrained or --model.teacher",
+        refuses=True,
+    ),
+    needs(r"model\.teacher_\w+", "model.teacher"),
+    turned_off(r"model\.teacher_(weight|temperature)", "model.teacher_target", "layers"),
+    Rule(r"model\.(label_smoothing|class_weights)", _learns_from_teacher_alone, "model.teacher_weight is 1"),
+    turned_off(r"model\.core\.mixer_declines", "model.core.mixer", "softmax"),
     needs(r"checkpoint\.plateau_gain", "checkpoint.plateau_steps"),
     needs(r"model\.lora\.(alpha|dropout|targets)", "model.lora.rank"),
     *(needs(rf"model\.{part}\.(args|layers|kinds|allow_leak)\b.*", f"model.{part}.source") for part in _PARTS),

@@ -34,6 +34,7 @@ from triptych.training.start import Start
 from triptych.training.step_log import OwnStepLosses, StepLog
 from triptych.training.stored_module import StoredData
 from triptych.training.task_config import TaskConfig
+from triptych.training.teacher import Teacher
 from triptych.training.unused_rules import Facts, Rule
 
 Config = TypeVar("Config", bound=TaskConfig)
@@ -46,6 +47,7 @@ class TaskModule(LightningModule, Generic[Config, Described]):
     config_type: ClassVar[type] = TaskConfig
     start_type: ClassVar[type[Start]] = Start
     scoring_type: ClassVar[type[Scoring]] = Scoring
+    teacher_type: ClassVar[type[Teacher]] = Teacher
     batch_keys: ClassVar[tuple[str, ...]] = ("inputs", "targets")
     """The tensors of a training batch. A DataLoader of your own gives them as a dict, or as a tuple in this order."""
     causal_key: ClassVar[str | None] = None
@@ -69,6 +71,7 @@ class TaskModule(LightningModule, Generic[Config, Described]):
         self.start, self.scoring = self.start_type(self, data), self.scoring_type(self)
         self.micro_batches, self.step_log = MicroBatches(self), StepLog(self)
         self.accelerated = Accelerated(self)
+        self.teacher = self.teacher_type(name, data.spec.name) if (name := getattr(config, "teacher", None)) else None
         self.save_hyperparameters({"config": stored_module.as_plain_values(config)})
         self.set_up(data, network)
 
@@ -128,7 +131,7 @@ class TaskModule(LightningModule, Generic[Config, Described]):
     @property
     def why_not_sharded(self) -> str | None:
         """Names what FSDP2 cannot serve, if anything."""
-        return None
+        return "model.teacher_target layers" if self.config.teacher_target == "layers" else None
 
     @staticmethod
     def in_context(key: str, facts: Facts) -> tuple[str, Facts]:
@@ -160,7 +163,9 @@ class TaskModule(LightningModule, Generic[Config, Described]):
         return loss
 
     def batch_loss(self, batch: Batch) -> Tensor:
-        """Gives the task's summed loss, or the user's in its place."""
+        """Gives the task's summed loss, or a teacher's or the user's in its place."""
+        if self.teacher:
+            return self.teacher.loss(self, batch)
         if self.loss_function is None:
             return self.summed_loss(batch)
         return self.loss_function(*self.outputs_and_targets(batch)).mean() * self.loss_terms(batch)
@@ -217,6 +222,8 @@ class TaskModule(LightningModule, Generic[Config, Described]):
         return total_steps(self.trainer, self.trainer.num_training_batches)
 
     def setup(self, stage: str) -> None:
+        if self.teacher and stage == "fit":
+            self.teacher.check(self, self.planned_data)
         self.start.setup(stage, self.planned_data)
 
     @property
@@ -238,6 +245,8 @@ class TaskModule(LightningModule, Generic[Config, Described]):
         for optimizer in self.trainer.optimizers:
             self._set_rates(optimizer, self.global_step)
         self.start.on_train_start(self.planned_data)
+        if self.teacher:
+            self.teacher.require_unchanged(self)
 
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
         for part in self.parts:

@@ -128,6 +128,20 @@ class TaskConfig(TrainingConfig, ModelConfig):
     frozen_layers: int | Literal["all"] | None = None
     """Keep the pretrained embeddings and this many lowest blocks as they are. With all, only what is new trains."""
     lora: LoraConfig = field(default_factory=LoraConfig)
+    teacher: str | None = None
+    """Learn from this model's outputs: an earlier run, or a Hugging Face id or folder."""
+    teacher_weight: float = 1.0
+    """The teacher's share of the loss. The labels have the rest."""
+    teacher_temperature: float = 1.0
+    """Both models' logits are divided by this, so that above 1 unlikely answers count for more."""
+    teacher_target: Literal["outputs", "layers"] = "outputs"
+    """With layers, each mixer that trains is fitted to the teacher's, on the teacher's inputs."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_range(self, "model.", "teacher_weight", low=1e-6, high=1)
+        require_range(self, "model.", "teacher_temperature", low=0.01, high=100)
+        require(not (self.teacher and self.loss.source), "model.teacher and model.loss.source both set the loss.")
 
 
 @dataclass(frozen=True, kw_only=True)

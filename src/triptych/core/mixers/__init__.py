@@ -88,7 +88,7 @@ def build_mixer(core: CoreConfig, kind: Kind, layer: int) -> Mixer:
         require(is_taken, f"model.core.mixer_args.{name} is no argument of {listing(map(name_of, pattern))}.")
     own, core = pattern[layer % len(pattern)], core.at_layer(layer)
     honoured = {option for mixer in set(pattern) - {NoMixing} for option in mixer.honours} - {"window"}
-    require_honoured(own, core, kind, elsewhere=honoured)
+    require_honoured(own, core, kind, elsewhere=OPTIONS if core.mixer_declines else honoured)
     if "attention" not in own.honours:
         require(
             not core.attention.applies_to(kind, layer),
@@ -122,7 +122,8 @@ def require_honoured(mixer: type[Mixer], core: CoreConfig, kind: Kind, elsewhere
     if refused := [OPTIONS[option] for option in declined(mixer, core) if option not in elsewhere]:
         asked = " or ".join(f"model.core.{option.setting} {getattr(core, option.setting)}" for option in refused)
         flags = " ".join(f"--model.core.{option.setting} {_as_flag(option.off)}" for option in refused)
-        hint = " A window can be given for each layer, as in [null,64]." * (OPTIONS["window"] in refused)
+        hint = " In a trained model, set --model.core.mixer_declines true instead."
+        hint += " A window can be given for each layer, as in [null,64]." * (OPTIONS["window"] in refused)
         hint += " Or have it act on that, and list it in its `honours`." * (mixer not in MIXERS.values())
         raise InputError(f"The mixer {name} cannot honour {asked}: set {flags}.{hint}")
 

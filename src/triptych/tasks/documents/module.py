@@ -11,6 +11,7 @@ from triptych.data.loader import Batch
 from triptych.tasks.classification.config import PLAIN_SETTINGS
 from triptych.tasks.classification.losses import binary_cross_entropy, cross_entropy, squared_error
 from triptych.tasks.classification.metrics import MacroF1, quietly
+from triptych.tasks.classification.teacher import ClassifierTeacher
 from triptych.tasks.documents.config import DocumentTaskConfig
 from triptych.tasks.documents.model import DocumentClassifier, DocumentDescription
 from triptych.tasks.documents.start import DocumentStart
@@ -22,7 +23,7 @@ class DocumentModule(TaskModule[DocumentTaskConfig, DocumentDescription]):
     """Gives a text, or a pair of texts, one class, several classes or a number, as its data has."""
 
     config_type, start_type, plain_settings = DocumentTaskConfig, DocumentStart, PLAIN_SETTINGS
-    unused_rules = UNUSED_RULES
+    teacher_type, unused_rules = ClassifierTeacher, UNUSED_RULES
     network: DocumentClassifier
 
     def forward(self, tokens: Tensor, *noise: Tensor) -> Tensor:
@@ -69,4 +70,6 @@ class DocumentModule(TaskModule[DocumentTaskConfig, DocumentDescription]):
 
     @property
     def why_not_sharded(self) -> str | None:
-        return "model.adversarial_noise, which takes two backward passes" if self.config.adversarial_noise else None
+        if self.config.adversarial_noise:
+            return "model.adversarial_noise, which takes two backward passes"
+        return super().why_not_sharded

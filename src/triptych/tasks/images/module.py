@@ -13,6 +13,7 @@ from triptych.tasks.classification.config import PLAIN_SETTINGS
 from triptych.tasks.classification.losses import binary_cross_entropy, cross_entropy, squared_error
 from triptych.tasks.classification.metrics import MacroF1, quietly
 from triptych.tasks.classification.scores import TOP_K, TOP_K_ACCURACY, has_top_k
+from triptych.tasks.classification.teacher import ClassifierTeacher
 from triptych.tasks.images.config import ImageTaskConfig
 from triptych.tasks.images.model import ImageDescription, ImageEmbedding, VisionTransformer
 from triptych.tasks.images.start import ImageStart
@@ -24,7 +25,7 @@ class ImageModule(TaskModule[ImageTaskConfig, ImageDescription]):
     """Gives an image one class, several classes or a number, as its data has."""
 
     config_type, start_type, plain_settings = ImageTaskConfig, ImageStart, PLAIN_SETTINGS
-    unused_rules = UNUSED_RULES
+    teacher_type, unused_rules = ClassifierTeacher, UNUSED_RULES
     network: VisionTransformer
 
     def forward(self, images: Tensor) -> Tensor:
@@ -32,7 +33,9 @@ class ImageModule(TaskModule[ImageTaskConfig, ImageDescription]):
         return self.network(images)
 
     def summed_loss(self, batch: Batch) -> Tensor:
-        logits, targets = self.outputs_and_targets(batch)
+        return self.loss_of(*self.outputs_and_targets(batch))
+
+    def loss_of(self, logits: Tensor, targets: Tensor) -> Tensor:
         classes = self.description.classes
         if classes.scale:
             return squared_error(logits, targets)

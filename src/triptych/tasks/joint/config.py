@@ -66,7 +66,7 @@ def _own_settings(spec: TaskSpec) -> type:
     own: list[Any] = [
         (f.name, f.type, field(default=f.default, default_factory=f.default_factory))  # type: ignore[call-overload]
         for f in fields(spec.config_type)
-        if f.name not in SHARED + _FINE_TUNING
+        if f.name not in SHARED + _FINE_TUNING and not f.name.startswith("teacher")
     ]
     documented = {"__doc__": f"The {spec.name} task's own settings, and its loss_weight."}
     return make_dataclass(

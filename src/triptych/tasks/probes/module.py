@@ -14,13 +14,14 @@ from triptych.tasks.probes.problems import NO_ANSWER
 from triptych.tasks.probes.unused import UNUSED_RULES
 from triptych.training.module import TaskModule
 from triptych.training.task_config import NO_SMOOTHING
+from triptych.training.teacher import TokenTeacher
 
 
 class ProbeModule(TaskModule[ProbeConfig, ProbeDescription]):
     """A causal model that learns only from the places that have an answer."""
 
     config_type, plain_settings, causal_key = ProbeConfig, NO_SMOOTHING, "inputs"
-    unused_rules = UNUSED_RULES
+    teacher_type, ignored_target, unused_rules = TokenTeacher, NO_ANSWER, UNUSED_RULES
 
     def forward(self, tokens: Tensor, head: Head = F.linear) -> Tensor:
         """Takes (batch, tokens) ids, and gives (batch, tokens, vocabulary) logits, or what `head` makes of them."""

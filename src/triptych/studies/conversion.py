@@ -1,0 +1,168 @@
+"""`triptych convert` gives a trained model other mixers, in two runs that learn from the original."""
+
+import copy
+import json
+import logging
+import re
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from triptych._support import atomic
+from triptych._support.places import PRESETS
+from triptych._support.plugins import Plugin
+from triptych.core import CoreConfig
+from triptych.data.reader import Example
+from triptych.errors import require
+from triptych.evaluation.scorer import LOSS, Model
+from triptych.models.loading import load_predictor, open_model
+from triptych.runs.config import Config, parse_config
+from triptych.runs.evaluation import build_records, paired_differences
+from triptych.runs.keys import keys_of
+from triptych.runs.run import Run
+from triptych.storage.config_files import read_layer
+from triptych.storage.model_folder import StoredModel, write_model
+from triptych.studies.cost import state_after
+from triptych.training.fine_tuning import new_parts
+from triptych.training.module import module_from_stored_model
+from triptych.training.run_length import limited_batches
+
+logger = logging.getLogger(__name__)
+
+REPORT_FILE = "conversion.json"
+_OWN_KEYS = ("model.pretrained", "model.teacher", "model.teacher_target", "task", "size")
+
+
+def convert(
+    model: str, flags: Sequence[str], folder: Path, *, keep: int | None, layer_steps: int, layer_lr: float, trust: bool
+) -> dict[str, Any]:
+    """Fits the new layers in `folder`/layers, trains the whole in `folder`, and returns the report's content."""
+    require(layer_steps > 0 and layer_lr > 0, "--layer_steps and --layer_lr must be above 0.")
+    for key in keys_of([], flags)[0]:
+        require(key not in _OWN_KEYS, f"--{key} is convert's own to set: leave it out.")
+    origin = open_model(model, trust_code=trust)
+    preset = PRESETS / f"convert-{origin.spec.name.replace('_', '-')}.yaml"
+    require(preset.is_file(), f"convert takes language models and classifiers, and {model} is for {origin.spec.name}.")
+
+    def parsed(start: str | Path, *more: str) -> Config:
+        own = [*flags, f"--model.pretrained={start}", f"--model.teacher={model}", *more]
+        return parse_config([read_layer(preset, trust)], own, trust_code=trust)
+
+    asked, depth = parsed(model), origin.config.core.layers
+    require(new_parts(origin.config.core, asked.core), f"{model} has these mixers already: set --model.core.mixer.")
+    require(
+        keep is None or 0 <= keep < depth, f"--keep must be from 0 to {depth - 1}, since {model} has {depth} layers."
+    )
+    require(keep is None or len(asked.core.mixers) == 1, "--keep chooses the layers: give one --model.core.mixer.")
+    (checked := Run(asked)).check()
+    require(checked.trainer.world_size == 1, "convert runs on one device: set --trainer.devices 1.")
+    require(checked.data.has_validation, "convert needs a validation split: set --data.min_validation 0.")
+    require(checked.trainer.limit_test_batches, "convert compares on the test split: drop trainer.limit_test_batches.")
+    trust = trust or asked.has_code  # The folders below hold the user's own class.
+
+    logger.info("Fitting each new layer to the original's.")
+    fitting = ["--model.teacher_target=layers", "--model.frozen_layers=all", f"--model.optimizer.lr={layer_lr}"]
+    fitting += [f"--trainer.{name}={layer_steps}" for name in ("max_steps", "val_check_interval")]
+    fitting += ["--trainer.max_epochs=-1", "--trainer.max_time=null", "--trainer.limit_test_batches=0"]
+    first = _executed(parsed(model, *fitting), folder / "layers")
+    device = first.trainer.strategy.root_device
+    fitted = load_predictor(folder / "layers", device, trust_code=trust)
+    teacher = _for_data(origin, model, fitted)
+    damage = _damage(teacher, fitted, _spread(first.data))
+    kept = sorted(damage, key=damage.__getitem__, reverse=True)[: keep or 0]
+    mixers = [str(own.source) for own in _mixers(asked.core, origin.config.core, kept)]
+
+    logger.info("Training the whole model on the original's outputs.")
+    start = open_model(folder / "layers", trust_code=trust)
+    write_model(folder / "start", _with_kept_layers(start, teacher, kept) if kept else start)
+    second = _executed(parsed(folder / "start", f"--model.core.mixer={json.dumps(mixers)}"), folder)
+    converted = load_predictor(folder, device, trust_code=trust)
+    layers = [
+        {"layer": layer, "mixer": mixer.rpartition(":")[2], "damage": damage.get(layer)}
+        for layer, mixer in enumerate(mixers)
+    ]
+    report = {"original": model, "layers": layers, **_compared(teacher, converted, second)}
+    atomic.write_text(folder / REPORT_FILE, json.dumps(report, indent=2) + "\n")
+    return report
+
+
+def _executed(config: Config, folder: Path) -> Run:
+    (run := Run(config, folder)).check()
+    run.announce()
+    run.execute()
+    return run
+
+
+def _mixers(new: CoreConfig, old: CoreConfig, kept: list[int]) -> list[Plugin]:
+    return [(own := (old if layer in kept else new).mixers)[layer % len(own)] for layer in range(new.layers)]
+
+
+def _for_data(origin: StoredModel, name: str, like: Model) -> Model:
+    """Gives the original the data's length and order of classes, so that both models are scored alike."""
+    module = module_from_stored_model(origin, name, like.description).to(like.device)
+    teacher = copy.copy(like)
+    teacher.network, teacher.config, teacher.temperature = module.network, module.config, origin.temperature
+    return teacher
+
+
+def _spread(data: Any) -> list[Example]:
+    """Takes one batch's worth of examples, from all over the validation split."""
+    shards = data.evaluation_shards("validation", 0, 1)
+    return data.evaluation_examples(np.sort(np.concatenate([shard.rows for shard in shards]))[:: len(shards)])
+
+
+def _damage(teacher: Model, fitted: Model, examples: list[Example]) -> dict[int, float]:
+    """Measures by how much the loss rises when one fitted layer alone takes its place in the original."""
+
+    def loss() -> float:
+        scorer = teacher.spec.scorer_for(teacher.description)(teacher)
+        return scorer.score(build_records(scorer, examples))[LOSS.name]
+
+    before, damage = loss(), {}
+    for name, block in list(teacher.network.named_modules()):
+        if (found := re.fullmatch(r".*\bblocks\.(\d+)", name)) and _is_new(teacher, fitted, layer := int(found[1])):
+            own, block.self_attention = block.self_attention, fitted.network.get_submodule(name).self_attention
+            damage[layer] = loss() - before
+            block.self_attention = own
+    return damage
+
+
+def _is_new(teacher: Model, fitted: Model, layer: int) -> bool:
+    name = f"blocks.{layer}.self_attention.sublayer."
+    return any(re.search(part, name) for part in new_parts(teacher.config.core, fitted.config.core))
+
+
+def _with_kept_layers(fitted: StoredModel, teacher: Model, kept: list[int]) -> StoredModel:
+    """Puts the original's mixers back into these layers."""
+    assert fitted.read_weights is not None
+    mixers = _mixers(core := fitted.config.core, teacher.config.core, kept)
+    core = replace(core, mixer=[str(own.source) for own in mixers], mixer_sha256=[own.sha256 for own in mixers])
+    is_kept = re.compile(rf"\bblocks\.({'|'.join(map(str, kept))})\.self_attention\.sublayer\.").search
+    weights = {name: weight for name, weight in fitted.read_weights().items() if not is_kept(name)}
+    weights |= {name: weight for name, weight in teacher.network.state_dict().items() if is_kept(name)}
+    return replace(fitted, config=replace(fitted.config, core=core), read_weights=lambda: weights)
+
+
+def _compared(teacher: Model, converted: Model, run: Run) -> dict[str, Any]:
+    """Scores both models on the examples of the run's own test, and times that."""
+    shards = run.data.evaluation_shards("test", 0, 1)
+    shards = shards[: limited_batches(len(shards), run.trainer.limit_test_batches)]
+    examples = [example for shard in shards for example in run.data.examples_of(shard)]
+    names = [example.group for example in examples]
+    groups = np.unique(names, return_inverse=True)[1] if all(names) else None
+    sides, facts = [], {}
+    for side, model in {"converted": converted, "original": teacher}.items():
+        scorer = model.spec.scorer_for(model.description)(model)
+        build_records(scorer, examples[:2])  # This compiles the kernels.
+        started = time.perf_counter()
+        sides.append((scorer, records := build_records(scorer, examples)))
+        facts[side] = {"metrics": scorer.score(records), "seconds": round(time.perf_counter() - started, 3)}
+        facts[side]["parameters"] = sum(weight.numel() for weight in model.network.parameters())
+        if run.module.causal_key:
+            facts[side]["state_bytes"] = state_after(model.config.core, model.description.max_length)
+    differences = paired_differences(sides[0], sides[1], groups)
+    return {"examples": len(examples), "models": facts, "differences": differences}

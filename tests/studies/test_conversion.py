@@ -1,0 +1,88 @@
+"""`triptych convert`, on tiny models."""
+
+import pytest
+import torch
+
+import triptych as api
+from tests.support.commands import ROOT, refusal, results, triptych
+from triptych.storage.config_files import read_config
+
+SHORT = "--layer_steps=2", "--trainer.max_steps=2", "--trainer.val_check_interval=2", "--wandb.mode=disabled"
+
+
+def data_of(config):
+    return read_config(config)["data"]["path"]
+
+
+@pytest.fixture(scope="module")
+def original(configs, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("original")
+    flags = "--model.core.layers=3", "--model.core.positions=rotary", "--model.core.key_value_heads=1"
+    triptych("train", "-c", configs["language_model"], *flags, "--model.core.dropout=0", "--run_dir", folder)
+    return folder
+
+
+def test_converting_mends_the_swap_and_keeps_the_layer_that_is_missed_most(configs, original, tmp_path):
+    command = "convert", original, "--model.core.mixer=mamba2", "--data.path", data_of(configs["language_model"])
+    command += "--keep=1", "--layer_steps=40", "--trainer.max_steps=20", "--trainer.val_check_interval=20"
+    command += "--data.batch_tokens=240", "--data.max_held_out=5000", "--wandb.mode=disabled", "--json"
+    (report,) = triptych(*command, "--run_dir", tmp_path).objects
+    mixers = [own["mixer"] for own in report["layers"]]
+    worst = max(report["layers"], key=lambda own: own["damage"])["layer"]
+    assert mixers == ["softmax" if layer == worst else "mamba2" for layer in range(3)]
+    start, before = (api.load(folder, "cpu").network.decoder.blocks[worst] for folder in (tmp_path / "start", original))
+    torch.testing.assert_close(start.state_dict(), before.state_dict(), rtol=0, atol=0)
+
+    swapped = api.evaluate(original, {"model.core.mixer": mixers})
+    losses = {side: own["metrics"]["loss"] for side, own in report["models"].items()}
+    assert losses["original"] == pytest.approx(swapped["unchanged"]["test/loss"])
+    assert losses["converted"] == pytest.approx(api.evaluate(tmp_path)["metrics"]["test/loss"])
+    assert losses["converted"] - losses["original"] < 0.25 * swapped["differences"]["test/loss"]["difference"]
+    assert report["differences"]["loss"]["difference"] == pytest.approx(losses["converted"] - losses["original"])
+
+    finished = results(tmp_path)
+    (again,) = triptych(*command, "--run_dir", tmp_path).objects
+    assert (results(tmp_path), again["differences"]) == (finished, report["differences"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "task", "mixer"),
+    [
+        ("llama", "language_model", f"{ROOT}/examples/retention.py:Retention"),
+        ("gpt2", "language_model", "[gated_delta,softmax]"),
+        ("bert", "documents", "gated_delta"),
+    ],
+)
+def test_a_published_model_becomes_an_ordinary_run(configs, published, tmp_path, name, task, mixer):
+    flags = "--model.core.mixer", mixer, "--data.path", data_of(configs[task]), "--run_dir", tmp_path
+    shown = triptych("convert", published(name), *flags, *SHORT).out
+    assert "paired difference" in shown
+    assert ("decoding state" in shown) == (task == "language_model")
+    assert api.load(tmp_path, "cpu", trust_code=True)(["one two"])
+
+
+@pytest.mark.slow
+def test_an_image_classifier_is_converted_and_compared_with_itself(configs, tmp_path):
+    triptych("train", "-c", configs["images"], "--run_dir", tmp_path / "old")
+    settings = {"model.core.mixer": "linear", "data.path": data_of(configs["images"]), "wandb.mode": "disabled"}
+    settings |= {"trainer.max_steps": 2, "trainer.val_check_interval": 2}
+    report = api.convert(tmp_path / "old", settings, tmp_path / "new", layer_steps=2)
+    for side, folder in {"original": "old", "converted": "new"}.items():
+        expected = results(tmp_path / folder)["metrics"]
+        assert report["models"][side]["metrics"]["loss"] == pytest.approx(expected["test/loss"], rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ([], "has these mixers already"),
+        (["--model.core.mixer=gla", "--keep=3"], "--keep must be from 0 to 2"),
+        (["--model.core.mixer=[gla,softmax]", "--keep=1"], "give one --model.core.mixer"),
+        (["--model.core.mixer=gla", "--model.teacher=other"], "convert's own to set"),
+    ],
+)
+def test_a_conversion_that_makes_no_sense_is_refused(configs, original, tmp_path, flags, cause):
+    data = "--data.path", data_of(configs["language_model"])
+    assert cause in refusal("convert", original, *data, *flags, "--run_dir", tmp_path / "run")
+    assert not (tmp_path / "run").exists()
