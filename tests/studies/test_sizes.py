@@ -5,6 +5,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
+import yaml
 from scipy import stats
 
 import triptych as api
@@ -50,8 +51,25 @@ def test_the_epochs_that_the_data_decides_follow_the_size_too(configs):
     assert runs[1].trainer.max_epochs == 2 * runs[0].trainer.max_epochs
 
 
+def test_the_printed_config_is_the_run_that_the_size_gives(configs):
+    flags = "--trainer.max_epochs=null", "--size=2"
+    (run := Run(parsed(configs["documents"], *flags))).check()
+    printed = yaml.safe_load(triptych("train", "-c", configs["documents"], *flags, "--print_config").out)
+    assert parse_config([printed]).settings == run.config.settings
+
+
+def test_a_stored_run_is_not_made_larger_again(configs, tmp_path):
+    triptych("train", "-c", configs["documents"], "--size=2", "--trainer.max_steps=1", "--run_dir", tmp_path)
+    assert "drop --size" in refusal("train", "--resume", tmp_path, "--size=2")
+
+
 @pytest.mark.parametrize(
-    ("size", "cause"), [("1.25", "would make model.core.heads 2.5"), ("0", "must be from"), (".nan", "must be from")]
+    ("size", "cause"),
+    [
+        ("1.25", "would make model.core.heads 2.5: choose a multiple of 0.5"),
+        ("0", "must be from"),
+        (".nan", "must be from"),
+    ],
 )
 def test_a_size_that_cannot_be_built_is_refused(configs, size, cause):
     with pytest.raises(InputError, match=cause):

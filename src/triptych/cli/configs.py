@@ -54,6 +54,9 @@ def load_config(
     if options.print_config:
         import yaml
 
+        if config.size != 1 and config.trainer["max_epochs"] is None and config.trainer["max_steps"] == -1:
+            # The data decides the length, and the printed settings must hold it, since they hold no size.
+            config = config.with_trainer(max_epochs=config.default_epochs(config.build_data()))
         yaml.safe_dump(config.settings, sys.stdout, sort_keys=False, allow_unicode=True)
         sys.exit()
     return config

@@ -39,6 +39,7 @@ def main(arguments: list[str]) -> None:
         if options.run_dir not in (None, options.resume):
             raise InputError("--resume continues a run in its own folder: drop --run_dir.")
     config = load_config(parser, options, overrides, read_layers(options, stored))
+    require(not options.resume or config.size == 1, "A stored run has its size already: drop --size to resume it.")
     name = Path(options.config[0]).stem if options.config else None
     run = prepare_run(config, options.resume or options.run_dir, name)
     _tell_study_of_fallback(run)

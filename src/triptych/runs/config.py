@@ -16,7 +16,7 @@ from triptych.runs.ancestors import with_record
 from triptych.runs.callbacks import PanelConfig
 from triptych.runs.checkpoints import CheckpointConfig
 from triptych.runs.parser import RULES_KEY, default_settings, parse_sections
-from triptych.runs.size import at_size
+from triptych.runs.size import at_size, times
 from triptych.runs.wandb_connection import WandbConfig
 from triptych.storage.config_files import flatten, read_config
 from triptych.storage.run_folder import RunFolder
@@ -98,6 +98,9 @@ class Config:
         for key in filter(RULES_KEY.fullmatch, self.flat.keys() - self.flagged - self.written):
             config = _with_value(config, key.split("."), rules[key])
         return config
+
+    def default_epochs(self, data: PlannedData) -> int:
+        return times(data.default_epochs, self.size)
 
     def build_data(self, run: RunFolder | None = None) -> PlannedData:
         """Builds the DataModule. `run` is the folder that the model will train in, if that is known."""

@@ -34,7 +34,6 @@ from triptych.runs.ending import CAP, PLATEAU, Ending
 from triptych.runs.loggers import MetricsCsv, open_wandb
 from triptych.runs.monitor import Monitor, measure_work
 from triptych.runs.shared_start import shared_start
-from triptych.runs.size import times
 from triptych.runs.trainer import budget_seconds, build_trainer
 from triptych.runs.unused import check_used
 from triptych.storage.run_folder import RunFolder
@@ -70,7 +69,7 @@ class Run:
         self.data.prepare_data()
         if self.trainer.max_epochs is None and self.trainer.max_steps == -1:
             # It goes into the settings too, so that the run keeps this length whatever a later version would choose.
-            self.config = self.config.with_trainer(max_epochs=times(self.data.default_epochs, self.config.size))
+            self.config = self.config.with_trainer(max_epochs=self.config.default_epochs(self.data))
             set_max_epochs(self.trainer, self.config.trainer["max_epochs"])
         suit_to_data(self.trainer, self.data)
         with torch.device("meta"):

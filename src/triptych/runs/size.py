@@ -43,8 +43,10 @@ def _core(core: CoreConfig, size: float) -> CoreConfig:
     """Adds heads and keeps their width, so that a recurrent mixer's state grows only as a cache of keys does."""
     names = ["width", "heads", "attention_width", *["key_value_heads"] * (core.key_value_heads != 1)]
     wider = {name: count * size for name in names if (count := getattr(core, name))}
-    for name, count in wider.items():
-        require(math.isclose(count, round(count)), f"size {size:g} would make model.core.{name} {count:g}.")
+    step = 1 / math.gcd(*(getattr(core, name) for name in wider))
+    for name, count in reversed(wider.items()):
+        fault = f"size {size:g} would make model.core.{name} {count:g}"
+        require(math.isclose(count, round(count)), f"{fault}: choose a multiple of {step:g}.")
     return replace(
         core,
         **{name: round(count) for name, count in wider.items()},  # type: ignore[arg-type]

@@ -98,6 +98,7 @@ def run_bench(
     with RunFolder(folder).lock():
         records = [_described(*pair, suite) for pair in zip(study.run(), arms, strict=True)]
         costs = _costs(arms, suite) if cost else {}
+        notes += ["Costs are those of the blocks at the smallest size."] * bool(costs and sizes)
         notes = [suite.note, f"Every run has {' '.join(overrides)}." * bool(overrides), *notes]
         notes = [without_folders(note) for note in notes if note]
         report = Report("Verdicts", records, study.failures, costs, notes, origin=study.origin(command))

@@ -64,7 +64,8 @@ def size_tables(columns: Sequence[Column], trends: Sequence[Trend]) -> list[Tabl
         for trend in (own for own in trends if any(own.rows[0] is row for rung in rungs for row in rung.rows)):
             label = trend.rows[0].record.label
             gaps = [rung.brief(row) if (row := rung.row_of(label)) else "" for rung in rungs]
-            rows.append([label, *gaps, shown(first.scaled(trend.change), first.digits, "+"), trend.verdict])
+            change = shown(first.scaled(trend.change), first.digits, "+").replace("-", "−")
+            rows.append([label, *gaps, change, trend.verdict])
         rows.append(["parameters", *(_number(rung.task.parameters) for rung in rungs), "", ""])
         header = ["", *(f"size {rung.task.size:g}" for rung in rungs), "change", "the gap"]
         note = (

@@ -322,6 +322,8 @@ class LanguageData(TextDataModule[LanguageOptions, LanguageModelDescription]):
         shards.remove_all()
         if shards.reused:
             logger.info(f"Kept {shards.reused:,} shards of tokens from an earlier attempt.")
+        if tokens["train"] + description.max_length <= (self.options.max_tokens or 0):
+            reader.report.warn(f"The text gives only {tokens['train']:,} of the training tokens of data.max_tokens.")
         sizes = {"vocabulary_size": len(tokenizer), "max_length": description.max_length}
         return description, {**sizes, "tokens": tokens, "windows": counts}
 
