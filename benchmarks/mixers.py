@@ -3,8 +3,8 @@
 python -m benchmarks.mixers [NAME ...]     # Linux or macOS, with the package and its dev extra installed
 """
 
+import argparse
 import multiprocessing
-import sys
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
@@ -172,5 +172,15 @@ def main(names: list[str]) -> None:
         row(f"`{name}`", *(f"{lead(name, batch, 4096 // batch):.1f}×" for batch in (32, 4, 1)))
 
 
+def chosen_names() -> list[str]:
+    known = [*MIXERS, *POSITIONS, *STEPS]
+    parser = argparse.ArgumentParser("python -m benchmarks.mixers", description=__doc__.splitlines()[0])
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"among {', '.join(known)}; default: all")
+    names = parser.parse_args().names
+    if unknown := [name for name in names if name not in known]:
+        parser.exit(2, f"error: there is no row {unknown[0]}: choose among {', '.join(known)}.\n")
+    return names or known
+
+
 if __name__ == "__main__":
-    main(sys.argv[1:] or [*MIXERS, *POSITIONS, *STEPS])
+    main(chosen_names())

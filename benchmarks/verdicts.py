@@ -131,8 +131,10 @@ def share_decided(report: Report) -> str:
     rows = [row for column in report.judged for row in column.rows if row.baseline]
     counts = Counter(row.verdict for row in rows if not row.record.is_control and row.record.variant != DISGUISE)
     decided, cells = counts[BETTER] + counts[WORSE] + counts[EQUIVALENT], counts.total()
+    if not cells:
+        return "The control and the disguise check the method, and no mechanism has a row."
     return (
-        f"Control and disguise aside, {decided} of {cells} cells are decided ({decided / max(1, cells):.0%}). "
+        f"Control and disguise aside, {decided} of {cells} cells are decided ({decided / cells:.0%}). "
         f"In {counts[AT_CHANCE]} of the others, both scores are at chance."
     )
 
