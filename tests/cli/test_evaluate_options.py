@@ -18,6 +18,7 @@ OF_TRAINING = {
     **dict.fromkeys(["max_held_out", "num_workers", "batch_size", "batch_tokens", "train_crop", "image_size"], 4),
     **dict.fromkeys(["validation_fraction", "test_fraction", "token_dropout", "center_crop"], 0.2),
     "allow_seen": "true",
+    "max_tokens": 500,
     "shift_windows": "true",
     "tokenizer": "mine.json",
     "min_validation": 9,

@@ -71,7 +71,7 @@ def test_every_built_in_mixer_has_a_display_name():
 @pytest.mark.parametrize("name", SUITES)
 def test_the_suites_have_valid_settings_and_no_other_way_to_mix_tokens(name):
     suite = Suite.read(name)
-    assert len(suite.tasks) == 10
+    assert len(suite.tasks) == {"quick": 10, "medium": 3, "full": 10}[name]
     for task in suite.tasks:
         config = parse_config(suite.layers(task, trust_code=False))
         model = config.settings["model"]
