@@ -4,6 +4,7 @@ seed_everything: 0
 
 model:
   frozen_layers: 0  # The embeddings stay as they are.
+  probe_first: false  # A few lucky labels must not prefer the start to what the original has taught.
   core:
     dropout: 0.0
     mixer_declines: true

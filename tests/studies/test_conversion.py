@@ -1,9 +1,12 @@
 """`triptych convert`, on tiny models."""
 
+import shutil
+
 import pytest
 import torch
 
 import triptych as api
+from tests.support import tiny
 from tests.support.commands import ROOT, refusal, results, triptych
 from triptych.storage.config_files import read_config
 
@@ -45,6 +48,31 @@ def test_converting_mends_the_swap_and_keeps_the_layer_that_is_missed_most(confi
     assert (results(tmp_path), again["differences"]) == (finished, report["differences"])
 
 
+def test_a_classifier_keeps_its_columns_and_its_fit_and_its_folder_takes_no_other_conversion(configs, tmp_path):
+    rows = [(text, "nothing to go by", label) for text, label in tiny.documents(400)]
+    data = "--data.path", tiny.write_table(tmp_path / "rows.csv", rows, ("subject", "text", "label"))
+    old, new = tmp_path / "old", tmp_path / "new"
+    reading = "--data.text_column=subject", "--data.split_seed=3"
+    triptych("train", "-c", configs["documents"], *data, *reading, "--run_dir", old)
+    command = "convert", old, "--model.core.mixer=linear", *data, *SHORT
+    # At this rate, the fit is worse than no fit.
+    (report,) = triptych(*command, "--layer_lr=1", "--run_dir", new, "--json").objects
+    assert report["models"]["original"]["metrics"]["loss"] == pytest.approx(results(old)["metrics"]["test/loss"], 1e-3)
+    assert [results(folder)["training"]["best_step"] for folder in (new / "layers", new)] == [2, 2]
+    assert report["damage_examples"] == results(new)["data"]["splits"]["validation"]
+
+    def files():
+        return {file: file.read_bytes() for file in tmp_path.rglob("*") if file.is_file()}
+
+    before = files()
+    assert "differs in --layer_lr" in refusal(*command, "--run_dir", new)
+    assert "holds another run" in refusal(*command, "--run_dir", old)
+    assert files() == before
+    shutil.rmtree(old)
+    triptych("train", "-c", configs["documents"], *data, *reading, "--seed_everything=9", "--run_dir", old)
+    assert "differs in MODEL's weights" in refusal(*command, "--layer_lr=1", "--run_dir", new)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "task", "mixer"),
@@ -80,6 +108,7 @@ def test_an_image_classifier_is_converted_and_compared_with_itself(configs, tmp_
         (["--model.core.mixer=gla", "--keep=3"], "--keep must be from 0 to 2"),
         (["--model.core.mixer=[gla,softmax]", "--keep=1"], "give one --model.core.mixer"),
         (["--model.core.mixer=gla", "--model.teacher=other"], "convert's own to set"),
+        (["--model.core.mixer=gla", "--model.lora.rank=2"], "takes no --model.lora.rank"),
     ],
 )
 def test_a_conversion_that_makes_no_sense_is_refused(configs, original, tmp_path, flags, cause):

@@ -51,7 +51,10 @@ def _print(report: dict[str, Any]) -> None:
         [str(own["layer"]), own["mixer"], "" if own["damage"] is None else f"{own['damage']:+.4f}"]
         for own in report["layers"]
     ]
-    print_table(["layer", "mixer", "damage"], rows, "Damage: the rise in validation loss with one fitted layer alone")
+    title = (
+        f"Damage: the rise in loss with one fitted layer alone, on {report['damage_examples']:,} validation examples"
+    )
+    print_table(["layer", "mixer", "damage"], rows, title)
     sides, rows = [report["models"][side] for side in ("original", "converted")], []
     for name, found in report["differences"].items():
         interval = " ({:+.4f} to {:+.4f})".format(*found["interval"]) if found["interval"] else ""

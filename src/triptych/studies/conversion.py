@@ -16,6 +16,8 @@ from triptych._support import atomic
 from triptych._support.places import PRESETS
 from triptych._support.plugins import Plugin
 from triptych.core import CoreConfig
+from triptych.data.description import Preprocessing
+from triptych.data.options import having_role
 from triptych.data.reader import Example
 from triptych.errors import require
 from triptych.evaluation.scorer import LOSS, Model
@@ -23,18 +25,22 @@ from triptych.models.loading import load_predictor, open_model
 from triptych.runs.config import Config, parse_config
 from triptych.runs.evaluation import build_records, paired_differences
 from triptych.runs.keys import keys_of
+from triptych.runs.own_data import OwnData
 from triptych.runs.run import Run
 from triptych.storage.config_files import read_layer
 from triptych.storage.model_folder import StoredModel, write_model
+from triptych.storage.run_folder import RunFolder
 from triptych.studies.cost import state_after
 from triptych.training.fine_tuning import new_parts
+from triptych.training.lora import digest_of
 from triptych.training.module import module_from_stored_model
 from triptych.training.run_length import limited_batches
 
 logger = logging.getLogger(__name__)
 
 REPORT_FILE = "conversion.json"
-_OWN_KEYS = ("model.pretrained", "model.teacher", "model.teacher_target", "task", "size")
+_FITTING_FILE = "fitting.json"
+_OWN_KEYS = ("model.pretrained", "model.teacher", "model.teacher_target", "model.probe_first", "task", "size")
 
 
 def convert(
@@ -44,20 +50,25 @@ def convert(
     require(layer_steps > 0 and layer_lr > 0, "--layer_steps and --layer_lr must be above 0.")
     for key in keys_of([], flags)[0]:
         require(key not in _OWN_KEYS, f"--{key} is convert's own to set: leave it out.")
+        require(key != "config" and not key.startswith("model.lora"), f"convert takes no --{key}: leave it out.")
     origin = open_model(model, trust_code=trust)
     preset = PRESETS / f"convert-{origin.spec.name.replace('_', '-')}.yaml"
     require(preset.is_file(), f"convert takes language models and classifiers, and {model} is for {origin.spec.name}.")
+    settings = [read_layer(preset, trust), {"data": _reading_of(origin, model)}]
 
     def parsed(start: str | Path, *more: str) -> Config:
         own = [*flags, f"--model.pretrained={start}", f"--model.teacher={model}", *more]
-        return parse_config([read_layer(preset, trust)], own, trust_code=trust)
+        return parse_config(settings, own, trust_code=trust)
 
-    asked, depth = parsed(model), origin.config.core.layers
-    require(new_parts(origin.config.core, asked.core), f"{model} has these mixers already: set --model.core.mixer.")
-    require(
-        keep is None or 0 <= keep < depth, f"--keep must be from 0 to {depth - 1}, since {model} has {depth} layers."
-    )
+    asked, old = parsed(model), origin.config.core
+    new = sum(_is_new(old, asked.core, layer) for layer in range(old.layers))
+    require(new, f"{model} has these mixers already: set --model.core.mixer.")
+    require(keep is None or 0 <= keep < new, f"--keep must be from 0 to {new - 1}, since {new} of the layers change.")
     require(keep is None or len(asked.core.mixers) == 1, "--keep chooses the layers: give one --model.core.mixer.")
+    assert origin.read_weights is not None
+    request = {"MODEL's weights": digest_of(origin.read_weights()), "--keep": keep or 0}
+    request |= {"--layer_steps": layer_steps, "--layer_lr": layer_lr}
+    _require_same_conversion(folder, request)
     (checked := Run(asked)).check()
     require(checked.trainer.world_size == 1, "convert runs on one device: set --trainer.devices 1.")
     require(checked.data.has_validation, "convert needs a validation split: set --data.min_validation 0.")
@@ -69,25 +80,46 @@ def convert(
     fitting += [f"--trainer.{name}={layer_steps}" for name in ("max_steps", "val_check_interval")]
     fitting += ["--trainer.max_epochs=-1", "--trainer.max_time=null", "--trainer.limit_test_batches=0"]
     first = _executed(parsed(model, *fitting), folder / "layers")
+    atomic.write_text(folder / _FITTING_FILE, json.dumps(request, indent=2) + "\n")
     device = first.trainer.strategy.root_device
     fitted = load_predictor(folder / "layers", device, trust_code=trust)
     teacher = _for_data(origin, model, fitted)
-    damage = _damage(teacher, fitted, _spread(first.data))
+    damage = _damage(teacher, fitted, examples := _validation_examples(first))
     kept = sorted(damage, key=damage.__getitem__, reverse=True)[: keep or 0]
-    mixers = [str(own.source) for own in _mixers(asked.core, origin.config.core, kept)]
+    mixers = [str(own.source) for own in _mixers(asked.core, old, kept)]
 
     logger.info("Training the whole model on the original's outputs.")
-    start = open_model(folder / "layers", trust_code=trust)
-    write_model(folder / "start", _with_kept_layers(start, teacher, kept) if kept else start)
+    if not (RunFolder(folder).config.is_file() and (folder / "start").is_dir()):  # A run keeps the start that it had.
+        start = open_model(folder / "layers", trust_code=trust)
+        write_model(folder / "start", _with_kept_layers(start, teacher, kept) if kept else start)
     second = _executed(parsed(folder / "start", f"--model.core.mixer={json.dumps(mixers)}"), folder)
     converted = load_predictor(folder, device, trust_code=trust)
     layers = [
         {"layer": layer, "mixer": mixer.rpartition(":")[2], "damage": damage.get(layer)}
         for layer, mixer in enumerate(mixers)
     ]
-    report = {"original": model, "layers": layers, **_compared(teacher, converted, second)}
+    report = {"original": model, "layers": layers, "damage_examples": len(examples)}
+    report |= _compared(teacher, converted, second)
     atomic.write_text(folder / REPORT_FILE, json.dumps(report, indent=2) + "\n")
     return report
+
+
+def _reading_of(origin: StoredModel, model: str) -> dict[str, Any]:
+    """Gives the settings by which a run read and drew its examples, so that the original is scored on its own task."""
+    options = origin.spec.options_type
+    stored = OwnData(RunFolder(Path(model)), origin.spec, Preprocessing(origin.description, origin.tokenizer)).settings
+    names = having_role(options, "column", "kept") | {"regression", "split_seed"}
+    return {name: value for name, value in stored.items() if name in names and value != getattr(options, name, None)}
+
+
+def _require_same_conversion(folder: Path, request: dict[str, Any]) -> None:
+    """Each stage guards its own settings. This guards what joins them, before anything is written."""
+    if not (file := folder / _FITTING_FILE).is_file():
+        require(not RunFolder(folder).config.is_file(), f"{folder} holds another run: choose another --run_dir.")
+        return
+    earlier = json.loads(file.read_bytes())
+    changed = ", ".join(name for name, value in request.items() if earlier.get(name) != value)
+    require(not changed, f"{folder} holds a conversion that differs in {changed}: choose another --run_dir.")
 
 
 def _executed(config: Config, folder: Path) -> Run:
@@ -109,10 +141,12 @@ def _for_data(origin: StoredModel, name: str, like: Model) -> Model:
     return teacher
 
 
-def _spread(data: Any) -> list[Example]:
-    """Takes one batch's worth of examples, from all over the validation split."""
-    shards = data.evaluation_shards("validation", 0, 1)
-    return data.evaluation_examples(np.sort(np.concatenate([shard.rows for shard in shards]))[:: len(shards)])
+def _validation_examples(run: Run) -> list[Example]:
+    """Takes as many examples as the run validates on, from all over the split."""
+    shards = run.data.evaluation_shards("validation", 0, 1)
+    used = max(1, limited_batches(len(shards), run.trainer.limit_val_batches))
+    rows = np.sort(np.concatenate([shard.rows for shard in shards]))
+    return run.data.evaluation_examples(rows[:: len(shards) // used])
 
 
 def _damage(teacher: Model, fitted: Model, examples: list[Example]) -> dict[int, float]:
@@ -122,18 +156,18 @@ def _damage(teacher: Model, fitted: Model, examples: list[Example]) -> dict[int,
         scorer = teacher.spec.scorer_for(teacher.description)(teacher)
         return scorer.score(build_records(scorer, examples))[LOSS.name]
 
-    before, damage = loss(), {}
+    before, damage, cores = loss(), {}, (teacher.config.core, fitted.config.core)
     for name, block in list(teacher.network.named_modules()):
-        if (found := re.fullmatch(r".*\bblocks\.(\d+)", name)) and _is_new(teacher, fitted, layer := int(found[1])):
+        if (found := re.fullmatch(r".*\bblocks\.(\d+)", name)) and _is_new(*cores, layer := int(found[1])):
             own, block.self_attention = block.self_attention, fitted.network.get_submodule(name).self_attention
             damage[layer] = loss() - before
             block.self_attention = own
     return damage
 
 
-def _is_new(teacher: Model, fitted: Model, layer: int) -> bool:
+def _is_new(old: CoreConfig, new: CoreConfig, layer: int) -> bool:
     name = f"blocks.{layer}.self_attention.sublayer."
-    return any(re.search(part, name) for part in new_parts(teacher.config.core, fitted.config.core))
+    return any(re.search(part, name) for part in new_parts(old, new))
 
 
 def _with_kept_layers(fitted: StoredModel, teacher: Model, kept: list[int]) -> StoredModel:

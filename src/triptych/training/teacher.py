@@ -46,7 +46,7 @@ class Teacher:
         require(
             _vocabulary(theirs.tokenizer) == _vocabulary(module.tokenizer),
             f"model.teacher: {self.name} has other tokens. Start from it with --model.pretrained, or prepare the data "
-            "as it was prepared. A language model can also take its tokenizer, as --data.tokenizer.",
+            "as it was prepared. A language model can also take its tokenizer.json, as --data.tokenizer.",
         )
         require(
             theirs.tokenizer or theirs.description.identity == module.description.identity,
