@@ -84,7 +84,8 @@ def convert(
     device = first.trainer.strategy.root_device
     fitted = load_predictor(folder / "layers", device, trust_code=trust)
     teacher = _for_data(origin, model, fitted)
-    damage = _damage(teacher, fitted, examples := _validation_examples(first))
+    examples = _validation_examples(first.data, first.trainer.limit_val_batches)
+    damage = _damage(teacher, fitted, examples)
     kept = sorted(damage, key=damage.__getitem__, reverse=True)[: keep or 0]
     mixers = [str(own.source) for own in _mixers(asked.core, old, kept)]
 
@@ -141,12 +142,12 @@ def _for_data(origin: StoredModel, name: str, like: Model) -> Model:
     return teacher
 
 
-def _validation_examples(run: Run) -> list[Example]:
-    """Takes as many examples as the run validates on, from all over the split."""
-    shards = run.data.evaluation_shards("validation", 0, 1)
-    used = max(1, limited_batches(len(shards), run.trainer.limit_val_batches))
+def _validation_examples(data: Any, limit: float) -> list[Example]:
+    """Takes as many examples as a validation of `limit` batches, from all over the split."""
+    shards = data.evaluation_shards("validation", 0, 1)
+    used = max(1, limited_batches(len(shards), limit))
     rows = np.sort(np.concatenate([shard.rows for shard in shards]))
-    return run.data.evaluation_examples(rows[:: len(shards) // used])
+    return data.evaluation_examples(rows[:: len(shards) // used])
 
 
 def _damage(teacher: Model, fitted: Model, examples: list[Example]) -> dict[int, float]:
