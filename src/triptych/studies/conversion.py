@@ -143,7 +143,7 @@ def _for_data(origin: StoredModel, name: str, like: Model) -> Model:
 
 
 def _validation_examples(data: Any, limit: float) -> list[Example]:
-    """Takes as many examples as a validation of `limit` batches, from all over the split."""
+    """Takes at least `limit` batches' worth of examples, from all over the validation split."""
     shards = data.evaluation_shards("validation", 0, 1)
     used = max(1, limited_batches(len(shards), limit))
     rows = np.sort(np.concatenate([shard.rows for shard in shards]))
