@@ -229,12 +229,12 @@ def test_mistakes_get_one_line(trained, tmp_path):
         load(run)(["rain"], topk=2)
 
 
-def test_a_moved_run_loads_without_lightning_or_wandb(trained, tmp_path):
+def test_a_moved_run_loads_without_the_libraries_of_training(trained, tmp_path):
     run = shutil.copytree(trained("translation"), tmp_path / "moved")
     script = "import sys, triptych; print(triptych.load(sys.argv[1])(['one'])[0]['translation'], *sys.modules)"
     words = subprocess.check_output([sys.executable, "-c", script, run], cwd=ROOT / "src", text=True).split()
     assert words[0] == load(run)(["one"])[0]["translation"].split()[0]
-    assert not {"lightning", "pytorch_lightning", "wandb"} & set(words)
+    assert not {"lightning", "pytorch_lightning", "wandb", "scipy", "pyarrow"} & set(words)
 
 
 def test_loading_leaves_the_callers_random_state_alone(trained):

@@ -13,11 +13,12 @@ import pyarrow as pa
 from scipy import sparse
 
 from triptych.data.carving import TEST, TRAIN, UNUSED, Rows, carve_missing
+from triptych.data.digests import digest
 from triptych.data.files.layout import SPLITS
 from triptych.data.former_splits import carve_as_formerly
 from triptych.data.groups import Groups
 from triptych.data.index import Index
-from triptych.data.marks import Marker, digest, input_marks
+from triptych.data.marks import Marker, input_marks
 from triptych.data.reader import Reader, Stored
 from triptych.data.shards import Shards, arrow_writer
 from triptych.data.splits import find_units

@@ -5,8 +5,8 @@ from functools import cached_property
 
 import numpy as np
 
+from triptych.data.digests import digest, folded
 from triptych.data.files.names import entity_of, fewest_groups, is_individual, is_known_entity
-from triptych.data.marks import digest, folded
 from triptych.data.reader import Example, SharedText
 from triptych.data.splits import find_units
 

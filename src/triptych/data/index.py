@@ -6,9 +6,10 @@ from functools import cached_property
 import numpy as np
 from scipy import sparse
 
+from triptych.data.digests import digest
 from triptych.data.files.layout import SPLITS
 from triptych.data.groups import Groups
-from triptych.data.marks import Marker, digest
+from triptych.data.marks import Marker
 from triptych.data.reader import Example
 
 _EXAMPLES_AT_ONCE, _CHARACTERS_AT_ONCE = 256, 1 << 20

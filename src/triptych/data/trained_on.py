@@ -13,7 +13,7 @@ import numpy as np
 
 from triptych._support import atomic
 from triptych._support.places import cache_root
-from triptych.data.marks import digest, folded
+from triptych.data.digests import digest, folded
 from triptych.errors import InputError
 
 TRAINED_ON_FILE, REFERENCE_FILE = "trained_on.npz", "trained_on.json"

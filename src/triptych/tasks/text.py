@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 from triptych._support import atomic
 from triptych.data.corpus import Corpus, encode_texts
 from triptych.data.description import Described
+from triptych.data.digests import digest, folded
 from triptych.data.files.text import Warn
-from triptych.data.marks import digest, folded
 from triptych.data.module import DataModule
 from triptych.data.tokenizer import TOKENIZER_FILE, Tokenizer
 from triptych.errors import require

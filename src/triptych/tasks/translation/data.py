@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from triptych.data.corpus import Corpus, CorpusFacts, TokenStore, percentiles, write_tokens
+from triptych.data.digests import digest, folded
 from triptych.data.files.text import fitting_bleu_tokenizer
 from triptych.data.loader import Batch
-from triptych.data.marks import digest, folded, unordered
+from triptych.data.marks import unordered
 from triptych.data.plan import TokenPlan
 from triptych.data.reader import Example
 from triptych.data.tokenizer import Tokenizer
