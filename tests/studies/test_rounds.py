@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.studies import SCORE, arms
 from triptych.storage.run_folder import RunFolder
-from triptych.studies.plan import Design, seed_budget
+from triptych.studies.design import Design, seed_budget
 from triptych.studies.study import Study
 from triptych.studies.tuning import choose_rate
 from triptych.studies.verdicts import compare

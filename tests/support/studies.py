@@ -1,6 +1,7 @@
 from triptych.evaluation.scorer import Metric
 from triptych.storage.config_files import read_config
-from triptych.studies.plan import Design, plan_study
+from triptych.studies.design import Design
+from triptych.studies.plan import plan_study
 from triptych.studies.records import Record
 from triptych.studies.variants import combine, parse_variation
 

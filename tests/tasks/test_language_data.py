@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from tests.support import tiny
 from tests.support.reading import content, language, warnings
 from triptych import InputError
-from triptych.tasks.language_model.data import passages
 from triptych.tasks.language_model.model import pack
+from triptych.tasks.language_model.reader import passages
 
 NUMBERED = "".join(f"Line {number} is here.  \n" + "\n\t" * (number % 7 == 0) for number in range(2000))
 

@@ -112,9 +112,10 @@ def ablation_report(
     combined = combine(read_variants(variants) if isinstance(variants, Path) else variants, variations)
 
     # These import Lightning, which a mistake in the arguments above need not wait for.
+    from triptych.studies.design import Design, seed_budget
     from triptych.studies.executors import choose_executor
     from triptych.studies.origin import Command
-    from triptych.studies.plan import FEEDFORWARD, RATE, Design, seed_budget
+    from triptych.studies.plan import FEEDFORWARD, RATE
     from triptych.studies.study import run_ablation
     from triptych.studies.tuning import DEFAULT_FACTORS, factors_of
 
@@ -219,9 +220,9 @@ def bench_report(
     """
     from triptych._support.terminal import quieten_libraries
     from triptych.studies.bench import run_bench
+    from triptych.studies.design import Design, seed_budget
     from triptych.studies.executors import choose_executor
     from triptych.studies.origin import Command
-    from triptych.studies.plan import Design, seed_budget
     from triptych.studies.suite import Suite
     from triptych.studies.tuning import factors_of
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from triptych.registry import code_in
-from triptych.studies.plan import Trial
+from triptych.studies.arms import Trial
 from triptych.studies.process import why_on_cpu
 
 

@@ -17,7 +17,9 @@ from triptych.registry import code_in, set_code
 from triptych.runs.continuation import leaves_results_alone
 from triptych.storage.config_files import flatten
 from triptych.storage.run_folder import RunFolder
+from triptych.studies.arms import Arm
 from triptych.studies.cost import Cost, measure_costs, state_after
+from triptych.studies.design import Design, rungs
 from triptych.studies.executors import Executor
 from triptych.studies.mechanisms import (
     BASELINE,
@@ -29,16 +31,7 @@ from triptych.studies.mechanisms import (
     with_baseline,
 )
 from triptych.studies.origin import Command, without_folders
-from triptych.studies.plan import (
-    Arm,
-    Design,
-    Planner,
-    baseline_first,
-    margins_for,
-    require_not_overridden,
-    rungs,
-    share_mixer_args,
-)
+from triptych.studies.plan import Planner, baseline_first, margins_for, require_not_overridden, share_mixer_args
 from triptych.studies.records import Record, titled
 from triptych.studies.report import Report
 from triptych.studies.study import Study, study_folder

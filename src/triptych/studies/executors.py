@@ -13,8 +13,8 @@ import torch
 
 from triptych._support.processes import allowing_workers, worker_pool
 from triptych.errors import Interrupted, require
+from triptych.studies.arms import Trial
 from triptych.studies.launcher import train
-from triptych.studies.plan import Trial
 from triptych.studies.process import SECONDS_BETWEEN_POLLS, explain_exit, permit_training, stop_training, write_plan
 from triptych.training.ranks import handling_stop_signals
 

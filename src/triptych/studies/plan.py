@@ -1,15 +1,12 @@
-"""Plans a study's arms and their runs. An arm is one config with one variant."""
+"""Plans a study's arms, and checks each before anything trains."""
 
 import hashlib
 import itertools
 import json
 import logging
-import math
-import os
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,17 +14,14 @@ from triptych.core.mixers import args_for, find_mixer
 from triptych.errors import InputError, listing, require
 from triptych.evaluation.scorer import Metric
 from triptych.runs.config import Config, parse_config
-from triptych.runs.continuation import check_start
 from triptych.runs.run import Run
 from triptych.runs.shared_start import NO_DIFFERENCES, differences, has_other_layers
-from triptych.runs.size import require_size
 from triptych.runs.unused import unused_settings
-from triptych.storage.config_files import flatten, read_config
-from triptych.storage.run_folder import RunFolder
+from triptych.storage.config_files import flatten
+from triptych.studies.arms import Arm, naming_variant_in_errors
+from triptych.studies.design import Design, rungs
 from triptych.studies.matching import count_parameters, is_matched, matched
-from triptych.studies.statistics import rounds_of
-from triptych.studies.tuning import SEARCH_SEEDS
-from triptych.studies.variants import MAX_RUNS, Variant, applicable, overlaps
+from triptych.studies.variants import Variant, applicable, overlaps
 from triptych.training.run_length import limited_batches
 from triptych.training.unused_rules import Rule
 
@@ -37,140 +31,6 @@ CONTROL = Variant("control", own_label="control: no mixing", is_control=True)
 RATE, FEEDFORWARD = "model.optimizer.lr", "model.core.feedforward"
 _WIDEST_SHARE = 0.1
 _MIXER_ARGS = "model.core.mixer_args"
-
-
-@dataclass(frozen=True, kw_only=True)
-class Design:
-    """Describes how the variants are compared."""
-
-    seeds: int = 3
-    """Every variant gets this many at first."""
-    max_seeds: int | None = None
-    """A comparison that is still open gets more, in rounds, up to this many."""
-    split: str = "validation"
-    metric: str | None = None
-    margin: float | None = None
-    baseline: str | None = None
-    """Names the variant that the others are compared with, if that is not the first."""
-    tune: Sequence[float] = ()
-    """The search starts from these multiples of each config's own learning rate."""
-    match: bool = False
-    control: bool = False
-    sizes: Sequence[float] = ()
-    """Each config is trained at these sizes, and its variants are matched and compared within each."""
-
-    def __post_init__(self) -> None:
-        require(self.seeds >= 1, "--seeds must be at least 1.")
-        is_budget = self.max_seeds is None or self.seeds <= self.max_seeds <= MAX_RUNS
-        require(is_budget, f"--max_seeds must be from the first round's {self.seeds} to {MAX_RUNS:,}: see --seeds.")
-        require(self.split in ("validation", "test"), f"split must be validation or test, not {self.split!r}.")
-        require(self.margin is None or 0 < self.margin < math.inf, "--margin must be above 0.")
-        is_grid = len(set(self.tune)) == len(self.tune) != 1 and all(0 < factor < math.inf for factor in self.tune)
-        require(
-            is_grid, "--tune takes two or more different multiples of the learning rate, as in 0.3,1,3, or 1 for none."
-        )
-        require_sizes(self.sizes, "--sizes")
-
-    @property
-    def rounds(self) -> list[int]:
-        return rounds_of(self.seeds, self.max_seeds or self.seeds)
-
-    def require_few_runs(self, arms: int) -> None:
-        count = arms * (self.seeds + len(self.tune) * len(SEARCH_SEEDS))
-        require(count <= MAX_RUNS, f"This study has {count:,} runs, past the limit of {MAX_RUNS:,}.")
-
-
-def require_sizes(sizes: Sequence[float], name: str) -> None:
-    require(len({f"{size:g}" for size in sizes}) == len(sizes), f"{name} repeats a size.")
-    for size in sizes:
-        require_size(size, name)
-
-
-def rungs(sizes: Sequence[float]) -> Sequence[float | None]:
-    """Lists the sizes to plan, from the smallest. None leaves a config as it is."""
-    return sorted(sizes) or [None]
-
-
-def seed_budget(seeds: int | None, max_seeds: int | None, usual: tuple[int, int]) -> dict[str, Any]:
-    """Fills in a design's `seeds` and `max_seeds` from the `usual` ones. `seeds` alone asks for exactly so many."""
-    if seeds is not None:
-        return {"seeds": seeds, "max_seeds": max_seeds}
-    most = usual[1] if max_seeds is None else max_seeds
-    require(most >= 1, "--max_seeds must be at least 1.")
-    return {"seeds": min(usual[0], most), "max_seeds": most}
-
-
-@dataclass(frozen=True)
-class Trial:
-    name: str
-    seed: int
-    folder: RunFolder
-    settings: dict[str, Any]
-    is_finished: bool
-    fingerprint: dict[str, str]
-    """Identifies the data as it was when the study was planned."""
-
-
-@dataclass(frozen=True, kw_only=True, eq=False)
-class Arm:
-    config_name: str
-    """Names the task at this size."""
-    task: str
-    size: float | None
-    variant: Variant
-    config: Config
-    folder: Path
-    group: str
-    """The runs get this group in wandb, unless the config names one."""
-    compared: list[Metric]
-    metrics: list[Metric]
-    """Lists every metric that the arm's runs report."""
-    tuned_by: Metric
-    fingerprint: dict[str, str]
-    scored_part: str
-    """Identifies the examples that are scored under a limit on batches. It is empty if the whole split is scored."""
-    parameters: int
-    start_like: list[str] | None
-    layers: frozenset[type]
-    """Holds the classes that the arm's network is made of."""
-    margins: dict[str, float] = field(default_factory=dict)
-    is_judged: bool = True
-
-    @property
-    def name(self) -> str:
-        return f"{self.config_name}, {self.variant.name}"
-
-    def trial(self, number: int, rate: float | None = None, *, is_tested: bool = True) -> Trial:
-        """Plans the run with the config's seed plus `number`, and refuses a folder that holds another run."""
-        settings = self.config.settings
-        seed, wandb, model = settings["seed_everything"] + number, settings["wandb"], settings["model"]
-        at = "" if rate is None else f"lr={rate:g}"
-        folder = RunFolder(self.folder / at / f"seed-{seed}")
-        prefix = wandb["name"] or os.environ.get("WANDB_NAME") or self.config_name
-        group = wandb["group"] or os.environ.get("WANDB_RUN_GROUP") or self.group
-        # A run that has begun keeps its start, whichever variants are now listed before it.
-        has_begun = folder.config.is_file() and (folder.last_checkpoint.exists() or folder.model.exists())
-        start_like = flatten(read_config(folder.config)).get("model.start_like") if has_begun else self.start_like
-        settings = settings | {
-            "seed_everything": seed,
-            "model": model | {"start_like": start_like, "optimizer": model["optimizer"] | self._rates(rate)},
-            "trainer": settings["trainer"] | ({} if is_tested else {"limit_test_batches": 0}),
-            "wandb": wandb | {"name": " ".join(filter(None, [prefix, self.variant.name, at, f"seed {seed}"]))},
-        }
-        settings["wandb"]["group"] = group
-        with _naming_variant_in_errors(self.config_name, self.variant):
-            is_finished = check_start(folder, settings, self.fingerprint, processes=None).is_finished
-        name = ", ".join(filter(None, [self.name, at, f"seed {seed}"]))
-        return Trial(name, seed, folder, settings, is_finished, self.fingerprint)
-
-    def _rates(self, rate: float | None) -> dict[str, float]:
-        """Sets the learning rate. The rates of Muon and of pretrained weights keep their ratio to it."""
-        optimizer = self.config.model.optimizer
-        if rate is None:
-            return {}
-        pretrained = optimizer.pretrained_rate if self.config.settings["model"].get("pretrained") else None
-        others = {"muon_lr": optimizer.muon_lr, "pretrained_lr": pretrained}
-        return {"lr": rate} | {name: own * rate / optimizer.lr for name, own in others.items() if own}
 
 
 def plan_study(
@@ -289,14 +149,14 @@ class Planner:
 
     def parse(self, variant: Variant) -> Config:
         flags = [*self.overrides, *variant.flags, *([f"--size={self.size}"] if self.size else [])]
-        with _naming_variant_in_errors(self.name, variant):
+        with naming_variant_in_errors(self.name, variant):
             config = parse_config(self.layers, flags, trust_code=self.trust_code)
         on_cpu = {} if self.trains_here else {"accelerator": "cpu", "devices": 1}
         return replace(config, trainer=config.trainer | on_cpu)
 
     def add(self, variant: Variant, config: Config) -> Arm:
         design = self.design
-        with _naming_variant_in_errors(self.name, variant):
+        with naming_variant_in_errors(self.name, variant):
             (run := Run(config)).check()
             require(run.data.has_validation, "a study needs a validation split: set --data.min_validation 0.")
             can_match = design.match and self.arms and not config.settings["model"].get("pretrained")
@@ -396,14 +256,6 @@ def _scored_part(run: Run, split: str) -> str:
             is_scored |= {(shard.task, row): number < count for row in shard.rows.tolist() if shard.scale}
     mask = bytes(is_scored[place] for place in sorted(is_scored))
     return "" if all(mask) else hashlib.sha256(mask).hexdigest()[:16]
-
-
-@contextmanager
-def _naming_variant_in_errors(config_name: str, variant: Variant) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{config_name} with {variant.name}: {error}") from error
 
 
 def identity(settings: dict[str, Any]) -> str:

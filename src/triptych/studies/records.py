@@ -10,8 +10,8 @@ from typing import Any
 
 from triptych.evaluation.scorer import Metric
 from triptych.storage.config_files import flatten
+from triptych.studies.arms import Arm, Trial
 from triptych.studies.origin import without_folders
-from triptych.studies.plan import Arm, Trial
 from triptych.studies.tuning import SOLVED, STILL_RISING, Search
 
 Scores = dict[str, dict[int, float]]

@@ -39,7 +39,7 @@ from triptych.studies.process import (
 from triptych.studies.sbatch import job_options
 
 if TYPE_CHECKING:
-    from triptych.studies.plan import Trial
+    from triptych.studies.arms import Trial
 
 try:
     import submitit

@@ -10,10 +10,12 @@ from typing import Any
 from triptych.errors import InputError
 from triptych.runs.loggers import log_report
 from triptych.storage.run_folder import RunFolder
+from triptych.studies.arms import Arm, Trial
 from triptych.studies.audit import departures, device_notes
+from triptych.studies.design import Design
 from triptych.studies.executors import Executor
 from triptych.studies.origin import Command, Origin, find_origin, without_folders
-from triptych.studies.plan import Arm, Design, Trial, plan_study
+from triptych.studies.plan import plan_study
 from triptych.studies.process import has_diverged
 from triptych.studies.records import Record, read_scores, record_arm
 from triptych.studies.report import Report, write_report

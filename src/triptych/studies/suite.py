@@ -11,7 +11,7 @@ from triptych._support.places import PRESETS
 from triptych.errors import InputError, listing, require
 from triptych.storage.config_files import Preset, find_config, flatten, read_layer
 from triptych.storage.yaml_files import read_yaml
-from triptych.studies.plan import require_sizes
+from triptych.studies.design import require_sizes
 from triptych.studies.tuning import DEFAULT_FACTORS
 
 SUITES = ("quick", "medium", "full")

@@ -12,7 +12,7 @@ from triptych.data.files.layout import entries, folder_split, split_named, split
 from triptych.data.files.table import Table
 from triptych.data.files.text import cell_text
 from triptych.errors import InputError
-from triptych.tasks.images.pixels import ImageSource, is_image_file
+from triptych.tasks.images.files import ImageSource, is_image_file
 
 _DEEPEST_SEARCH = 4
 _NO_SPLIT = "none"

@@ -1,39 +1,24 @@
 """From any picture to the pixels that a model takes."""
 
 import hashlib
-import importlib
 import io
-import os
-import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
-from triptych.data.files.kinds import IMAGE_SUFFIXES
-from triptych.errors import InputError
+from triptych.tasks.images.files import ImageSource, opened
 
 if TYPE_CHECKING:  # The processes that decode images start faster without torch.
     from torch import Tensor
-
-MAX_PIXELS = 250_000_000
-# The formats are listed so that Pillow never tries one that starts another program, as EPS does.
-_FORMATS = ["PNG", "JPEG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF", "HEIF"]
 _GREY_MODES = frozenset({"1", "L", "LA", "I", "I;16", "I;16B", "I;16L", "F"})
 _PIXELS_AT_ONCE, _LONGEST_ASPECT = 1 << 22, 100
 _START_OF_SCAN = b"\xff\xda"
 _ORIGINAL_SIDES = 4
 """A kept original's shorter side is at most this many times the model's, so small crops are rarely enlarged."""
-
-# Pillow warns above this value and refuses above twice it, before decoding anything.
-Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2
-
-ImageSource = str | os.PathLike[str] | bytes | Image.Image
 Resize = Literal["quick", "bilinear", "bicubic", "bilinear_then_crop", "bicubic_then_crop"]
 """quick is bicubic, from a large JPEG decoded at a fraction of its size. The others are a pretrained model's, and the
 last two take a centre crop in the two steps, and with the rounding, of transformers."""
@@ -41,13 +26,6 @@ ValueRange = tuple[float, float]
 """These two values of a 16-bit, 32-bit or floating-point image become black and white."""
 Box = tuple[float, float, float, float]
 """A box gives its left, top, right and bottom edge, in pixels."""
-
-
-class NamedImage(NamedTuple):
-    """An image, and what to call it if it cannot be read."""
-
-    name: str
-    source: ImageSource
 
 
 @dataclass(frozen=True)
@@ -83,7 +61,7 @@ class Measures(NamedTuple):
 
 def measure(source: ImageSource) -> Measures:
     """Measures an image's size, channels and extreme values. For an 8-bit image it reads only the header."""
-    with _opened(source) as image:
+    with opened(source) as image:
         return Measures(*image.size, 1 if image.mode in _GREY_MODES else 3, _extremes(image))
 
 
@@ -111,7 +89,7 @@ def load_pixels(
     `value_range` is a model's, as in ImageFormat. Without a model, an image gets the range that fits it alone.
     """
     shorter = int(size / (center_crop or 1))
-    with _opened(source) as image:
+    with opened(source) as image:
         image = _upright(image, source, 4 * shorter if resize == "quick" else None)
         # A very long image would become huge before it is cropped.
         if center_crop and resize.endswith("_then_crop") and max(image.size) <= _LONGEST_ASPECT * min(image.size):
@@ -126,7 +104,7 @@ def load_pixels(
 def keep_original(source: ImageSource, size: int, channels: int, value_range: ValueRange | None) -> bytes:
     """Gives a JPEG or PNG file to crop from at random. It is upright, keeps its shape, and is reduced if very large."""
     side = _ORIGINAL_SIDES * size
-    with _opened(source) as image:
+    with opened(source) as image:
         kind = None if image is source else image.format
         is_plain = image.mode in ("RGB", "L") and not image.has_transparency_data and min(image.size) <= side
         if kind in ("JPEG", "PNG") and is_plain and image.getexif().get(ExifTags.Base.Orientation, 1) == 1:
@@ -145,7 +123,7 @@ def keep_original(source: ImageSource, size: int, channels: int, value_range: Va
 
 def content_digest(source: ImageSource) -> int:
     """Hashes a picture, so that neither its tags, its file's compression nor any setting changes the result."""
-    with _opened(source) as image:
+    with opened(source) as image:
         digest = hashlib.sha256(repr(image.size).encode())
         if image.format == "JPEG" and image is not source:  # Hashing the last scan spares decoding it.
             content = source if isinstance(source, bytes) else Path(source).read_bytes()  # type: ignore[arg-type]
@@ -157,7 +135,7 @@ def content_digest(source: ImageSource) -> int:
 
 
 def open_original(content: bytes, channels: int) -> Image.Image:
-    with _opened(content) as image:
+    with opened(content) as image:
         return image.convert("L" if channels == 1 else "RGB")
 
 
@@ -263,40 +241,3 @@ def _opaque(image: Image.Image) -> Image.Image:
     if not image.has_transparency_data:
         return image
     return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-
-
-@cache
-def _load_decoders() -> None:
-    Image.init()
-    with suppress(ImportError):
-        importlib.import_module("pillow_heif").register_heif_opener()
-
-
-def _is_heic(source: Any) -> bool:
-    with io.BytesIO(source) if isinstance(source, bytes) else Path(source).open("rb") as file:
-        return file.read(12)[4:] in (b"ftypheic", b"ftypheix", b"ftypmif1", b"ftypmsf1")
-
-
-@contextmanager
-def _opened(source: ImageSource) -> Iterator[Image.Image]:
-    _load_decoders()
-    formats = [name for name in _FORMATS if name in Image.OPEN]  # Pillow has AVIF from version 11.2.
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            if isinstance(source, Image.Image):
-                yield source
-            else:
-                with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source, formats=formats) as image:
-                    yield image
-    except Image.DecompressionBombError as error:
-        raise InputError(f"the image is past the limit of {MAX_PIXELS:,} pixels") from error
-    except Image.UnidentifiedImageError as error:
-        if "HEIF" not in formats and _is_heic(source):
-            raise InputError("HEIC needs the heic extra: in Triptych's folder, run pip install -e '.[heic]'") from error
-        raise InputError(f"it is not an image in a format that can be read ({', '.join(formats)})") from error
-    except (OSError, SyntaxError, ValueError, EOFError) as error:
-        raise InputError(f"the image cannot be read ({getattr(error, 'strerror', None) or error})") from error
-
-
-def is_image_file(file: Path) -> bool:
-    return file.suffix.lower() in IMAGE_SUFFIXES

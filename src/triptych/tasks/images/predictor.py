@@ -19,9 +19,10 @@ from triptych.models.subjects import Label, Labels, Subject, one_hot
 from triptych.tasks.classification.predictor import Classifier
 from triptych.tasks.images.cells import ImageCells
 from triptych.tasks.images.config import VisionTransformerConfig
+from triptych.tasks.images.files import NamedImage, is_image_file
 from triptych.tasks.images.model import ImageDescription, VisionTransformer
 from triptych.tasks.images.numbers import with_pictures
-from triptych.tasks.images.pixels import NamedImage, is_image_file, load_pixels
+from triptych.tasks.images.pixels import load_pixels
 
 logger = logging.getLogger(__name__)
 

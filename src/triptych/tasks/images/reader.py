@@ -28,8 +28,9 @@ from triptych.tasks.classification.reader import ClassificationReader
 from triptych.tasks.images import pixels
 from triptych.tasks.images.cells import ImageCells
 from triptych.tasks.images.config import ImageOptions
+from triptych.tasks.images.files import ImageSource, is_image_file
 from triptych.tasks.images.numbers import with_pictures
-from triptych.tasks.images.pixels import ImageFormat, ImageSource, Resize, ValueRange
+from triptych.tasks.images.pixels import ImageFormat, Resize, ValueRange
 from triptych.tasks.images.store import Decoder, Decoding, Measuring, address, in_groups
 
 logger = logging.getLogger(__name__)
@@ -244,7 +245,7 @@ class ImageReader(ClassificationReader[ImageOptions]):
         return self._use(image) if isinstance(image, Path) else image
 
     def _is_example(self, file: Path) -> bool:
-        return pixels.is_image_file(file)
+        return is_image_file(file)
 
     def _load(self, raw: ImageSource | Stored | InputError | None) -> np.ndarray | Stored:
         if isinstance(raw, InputError):

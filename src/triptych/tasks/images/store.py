@@ -17,7 +17,8 @@ from triptych._support.folders import file_version
 from triptych.data.shards import SHARDS, arrow_writer
 from triptych.errors import InputError, require
 from triptych.tasks.images import pixels
-from triptych.tasks.images.pixels import ImageSource, Resize, ValueRange
+from triptych.tasks.images.files import ImageSource
+from triptych.tasks.images.pixels import Resize, ValueRange
 
 _IMAGES_IN_SHARD, _SOURCE_BYTES_IN_SHARD = 256, 1 << 24
 _SCHEMA = pa.schema({"pixels": pa.binary(), "original": pa.binary(), "original_digest": pa.binary()})

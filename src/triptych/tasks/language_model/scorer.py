@@ -18,9 +18,9 @@ from triptych.models.subjects import Subject
 from triptych.nn.sampling import SamplingConfig
 from triptych.nn.tokens import Tokens
 from triptych.runs.evaluation_data import EvaluationData, with_description
-from triptych.tasks.language_model.data import STARTS
 from triptych.tasks.language_model.model import inputs_and_targets, pack
 from triptych.tasks.language_model.predictor import LanguagePredictor, WindowRecord
+from triptych.tasks.language_model.reader import STARTS
 
 logger = logging.getLogger(__name__)
 
