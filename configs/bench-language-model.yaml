@@ -9,7 +9,6 @@ model:
     layers: 2
     feedforward: 160
     positions: rotary
-    short_convolution: 4
     dropout: 0.0
   test_longer: [2, 4]
   optimizer:

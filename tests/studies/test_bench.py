@@ -77,7 +77,9 @@ def test_the_suites_have_valid_settings_and_no_other_way_to_mix_tokens(name):
         model = config.settings["model"]
         assert config.core.layers >= 2  # As a hybrid needs.
         assert (model.get("stem", "patch"), model.get("bigram_buckets", 0)) == ("patch", 0)
-        assert bool(config.core.short_convolution) == (config.spec.name not in ("translation", "images"))
+        is_quick_text = name == "quick" and task == "language_model"
+        has_none = is_quick_text or config.spec.name in ("translation", "images")
+        assert bool(config.core.short_convolution) != has_none
 
 
 def test_a_mechanism_is_fitted_to_each_task_or_left_out_with_the_reason(planned, tmp_path):
