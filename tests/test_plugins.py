@@ -172,6 +172,7 @@ def test_a_batch_is_split_unless_a_loss_may_need_it_whole(configs, tmp_path, mon
 
 
 @pytest.mark.parametrize("name", OPTIMISERS)
+@pytest.mark.slow
 def test_any_optimiser_of_torch_trains_by_its_path(configs, tmp_path, name):
     command = "train", "-c", configs["documents"], "--run_dir", tmp_path, f"--model.optimizer.source=torch.optim.{name}"
     if name == "SparseAdam":

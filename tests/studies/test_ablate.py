@@ -213,7 +213,9 @@ def test_variants_start_equal_in_the_weights_that_they_share(configs, tmp_path, 
         assert all(torch.equal(first[name], second[name]) for name in first.keys() & second.keys())
 
 
-@pytest.mark.parametrize("mixers", ["softmax,delta,differential", "delta,[none,softmax],softmax"])
+@pytest.mark.parametrize(
+    "mixers", ["softmax,delta,differential", pytest.param("delta,[none,softmax],softmax", marks=pytest.mark.slow)]
+)
 def test_mixers_start_equal_in_the_weights_that_they_share(configs, tmp_path, mixers):
     varied = f"model.core.mixer={mixers}", "model.core.positions=learned,rotary"
     trials = plan(configs["language_model"], tmp_path, *varied, overrides=["--model.core.layers=2"])

@@ -97,6 +97,7 @@ def test_a_run_of_code_that_was_edited_after_planning_fails(configs, tmp_path):
     assert "planned, the source of model.core.attention" in departures([trial])[trial.name]
 
 
+@pytest.mark.slow
 def test_a_run_from_before_an_edit_to_an_imported_file_is_left_out(configs, tmp_path, monkeypatch):
     base = shutil.copy(ROOT / "examples" / "sink_attention.py", tmp_path / "audited_base.py")
     (tmp_path / "mine.py").write_text("from audited_base import SinkAttention")

@@ -134,6 +134,7 @@ def test_an_edit_to_a_file_that_a_mechanism_imports_renews_its_runs(planned, tmp
     ("file", "renewed"),
     [("visibility.py", ["softmax", "gla", "none"]), ("gla.py", ["gla"]), ("mamba2.py", []), ("verdicts.py", [])],
 )
+@pytest.mark.slow
 def test_an_edit_to_triptych_renews_the_runs_that_it_may_change(planned, monkeypatch, file, renewed):
     def folders():
         return {name: arm.folder for (_, name), arm in planned("gla", "--tasks=documents")[0].items()}

@@ -24,7 +24,9 @@ def sinks(run):
     return {name: weight for name, weight in checkpoint(run)["state_dict"].items() if name.endswith("sink")}
 
 
-@pytest.mark.parametrize(("positions", "precision"), [("rotary", "bf16-mixed"), ("relative", "32-true")])
+@pytest.mark.parametrize(
+    ("positions", "precision"), [pytest.param("rotary", "bf16-mixed", marks=pytest.mark.slow), ("relative", "32-true")]
+)
 @pytest.mark.parametrize("task", tiny.TASKS)
 def test_all_variants_at_once_train_in_every_task(configs, tmp_path, task, positions, precision):
     triptych("train", "-c", configs[task], "--run_dir", tmp_path, *VARIANTS.format(positions, precision).split())

@@ -39,6 +39,7 @@ def test_running_out_of_memory_names_the_settings(configs, tmp_path, monkeypatch
 
 
 @posix
+@pytest.mark.slow
 def test_a_full_disk_leaves_the_last_checkpoint_whole(configs, tmp_path):
     command = ("-c", configs["documents"], *mishaps.FLAGS, "--run_dir", tmp_path)
     error = train(*command, env=mishaps.at(9, "fill_disk"), check=False).error

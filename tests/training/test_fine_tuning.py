@@ -25,7 +25,11 @@ def fine_tune(config, origin, run, *flags):
 
 
 @pytest.mark.parametrize(
-    "task", ["documents", "images", "language_model", pytest.param("translation", marks=pytest.mark.slow)]
+    "task",
+    [
+        "documents",
+        *(pytest.param(task, marks=pytest.mark.slow) for task in ("images", "language_model", "translation")),
+    ],
 )
 def test_a_fine_tuned_run_learns_resumes_and_predicts_without_its_origin(
     configs, published, tmp_path, monkeypatch, task
@@ -175,6 +179,7 @@ def test_what_does_not_fit_is_refused_before_a_folder_is_made(
 
 
 @pytest.mark.parametrize("preset", sorted(PRESETS.glob("finetune-*.yaml")), ids=lambda path: path.stem)
+@pytest.mark.slow
 def test_a_preset_takes_a_step_from_another_model(configs, published, tmp_path, preset):
     task = read_config(preset)["task"]
     flags = ["--data.path", yaml.safe_load(configs[task].read_text())["data"]["path"], "--trainer.max_steps", 1]

@@ -21,12 +21,16 @@ posix = pytest.mark.skipif(sys.platform == "win32", reason="signals a process gr
     ("task", "flags"),
     [
         ("translation", ()),
-        ("language_model", ()),
+        pytest.param("language_model", (), marks=pytest.mark.slow),
         ("documents", ("--model.optimizer.name", "muon", "--model.core.stochastic_depth", 0.2)),
-        ("joint", ("--data.sampling.translation", 0.6, "--data.sampling.images", 1.5)),
+        pytest.param(
+            "joint", ("--data.sampling.translation", 0.6, "--data.sampling.images", 1.5), marks=pytest.mark.slow
+        ),
         pytest.param("images", ("--data.num_workers", 2), marks=pytest.mark.slow),
         ("images", ("--trainer.accumulate_grad_batches", 2, "--trainer.val_check_interval", 3)),
-        ("documents", ("--trainer.max_steps", 17, "--trainer.check_val_every_n_epoch", 2)),
+        pytest.param(
+            "documents", ("--trainer.max_steps", 17, "--trainer.check_val_every_n_epoch", 2), marks=pytest.mark.slow
+        ),
     ],
     ids=str,
 )
