@@ -55,7 +55,8 @@ def read_stored(folder: Path = RECORDS) -> dict[str, Stored]:
 def add(report: dict[str, Any], folder: Path = RECORDS) -> None:
     """Stores a report's records. A row that was measured with other code is replaced whole."""
     stored, origin = read_stored(folder), {key: report[key] for key in ("machine", "versions", "commit")}
-    for record in TypeAdapter(list[Record]).validate_python(report["records"]):
+    # Records are rounded as the stored ones are, so that the same search is equal in both.
+    for record in TypeAdapter(list[Record]).validate_json(_rounded(report["records"])):
         if record.variant not in stored or stored[record.variant].origin["commit"] != origin["commit"]:
             stored[record.variant] = Stored(origin=origin)
         own = stored[record.variant].records
@@ -95,11 +96,15 @@ def measure(stored: dict[str, Stored]) -> None:
 def write_stored(stored: dict[str, Stored], folder: Path = RECORDS) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for name, own in stored.items():
-        content = json.dumps(TypeAdapter(Stored).dump_python(own, mode="json", exclude_defaults=True), indent=1)
-        content = re.sub(r"(?<=: )-?\d+\.\d{8,}(?=,?\n)", lambda match: f"{float(match[0]):.7g}", content)
+        content = _rounded(TypeAdapter(Stored).dump_python(own, mode="json", exclude_defaults=True))
         # A line for each innermost list or object keeps the file short.
         content = re.sub(r"[\[{][^\[\]{}]*[\]}]", lambda match: " ".join(match[0].split()), content)
         (folder / f"{name}.json").write_text(content + "\n", encoding="utf-8")
+
+
+def _rounded(content: Any) -> str:
+    """Gives JSON whose long decimals have seven digits."""
+    return re.sub(r"(?<=: )-?\d+\.\d{8,}(?=,?\n)", lambda own: f"{float(own[0]):.7g}", json.dumps(content, indent=1))
 
 
 def as_report(stored: dict[str, Stored]) -> Report:
@@ -123,8 +128,15 @@ def verdict_table(report: Report, stored: dict[str, Stored]) -> list[str]:
     key = (
         f"The first row is softmax's test score, and the others are differences from it. {verdict_key(columns)}{marks}"
     )
-    missing = ", ".join(f"`{name}`" for name in known_mechanisms() if name not in stored)
-    return [markdown_table(Table("", header, rows)), escaped(key) + f" Not measured: {missing}." * bool(missing)]
+    missing = ["the empty cells"] * any("" in row for row in rows)
+    missing += [f"`{name}`" for name in known_mechanisms() if name not in stored]
+    missing += [f"`{task}`" for task in judged_tasks() if task not in stored[BASELINE].records]
+    lacks = f" Not measured: {', '.join(missing)}." * bool(missing)
+    return [markdown_table(Table("", header, rows)), escaped(key) + lacks]
+
+
+def judged_tasks() -> list[str]:
+    return [name for name, task in Suite.read("quick").tasks.items() if task.verdicts]
 
 
 def share_decided(report: Report) -> str:
@@ -133,10 +145,9 @@ def share_decided(report: Report) -> str:
     decided, cells = counts[BETTER] + counts[WORSE] + counts[EQUIVALENT], counts.total()
     if not cells:
         return "The control and the disguise check the method, and no mechanism has a row."
-    return (
-        f"Control and disguise aside, {decided} of {cells} cells are decided ({decided / cells:.0%}). "
-        f"In {counts[AT_CHANCE]} of the others, both scores are at chance."
-    )
+    at_chance = f" In {counts[AT_CHANCE]} of the others, both scores are at chance." * bool(counts[AT_CHANCE])
+    share = f"{decided} of {cells} measured cells are decided ({decided / cells:.0%})"
+    return f"Control and disguise aside, {share}.{at_chance}"
 
 
 def generated_part(stored: dict[str, Stored], report: Report) -> list[str]:

@@ -56,6 +56,9 @@ def test_adding_a_report_keeps_the_seeds_and_rematches_of_the_same_code(tmp_path
     assert (list(found["a"].rematches), len(found["a"].scores["score"]), list(found)) == ([0.1, 0.2], 3, ["a", "b"])
     assert add(record([1, 2], "softmax", search=Search("score", {1: 1}, 1)))["a"].rematches == {}
     assert list(add(record([1, 2], "softmax"), commit="b")) == ["a"]
+    search = Search("score", {1: 1 / 3}, 1)  # Its score is rounded when it is stored.
+    add(record([1, 2, 3], "softmax", search=search))
+    assert len(add(record([1, 2], "softmax", search=search))["a"].scores["score"]) == 3
 
 
 @pytest.mark.parametrize(
