@@ -114,6 +114,7 @@ def test_a_changed_reader_does_not_reuse_the_cache(tagging, tmp_path):
 
 
 @pytest.mark.parametrize("task", [*tiny.TASKS, pytest.param("joint", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_the_mixture_of_experts_trains_in_every_task(configs, tmp_path, task):
     epochs = 6 if task == "joint" else 3  # Three tasks share the joint run's steps.
     triptych("train", "-c", configs[task], "--run_dir", tmp_path, *EXPERTS, "--trainer.max_epochs", epochs)
@@ -205,6 +206,7 @@ def test_a_loss_of_ones_own_takes_the_place_of_the_tasks(configs, tmp_path, own,
         ("model.optimizer", "Signs", "share"),
     ],
 )
+@pytest.mark.slow
 def test_each_part_is_used_hashed_kept_and_trusted(configs, tmp_path, own, monkeypatch, key, name, argument):
     command = "-c", configs["documents"], *mishaps.FLAGS, "--trainer.max_epochs=2", f"--{key}.source={own}:{name}"
     triptych("train", *command, "--run_dir", tmp_path / "default")

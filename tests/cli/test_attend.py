@@ -10,6 +10,7 @@ from triptych.views.canvas import as_bytes
 
 
 @pytest.mark.parametrize("task", tiny.TASKS)
+@pytest.mark.slow
 def test_every_task_gives_a_page_and_pictures(trained, tmp_path, task):
     given = tmp_path / ("photo.png" if task == "images" else "text.txt")
     tiny.picture("red").save(given) if task == "images" else given.write_text("one two $\\frac{ three$\r\n", "utf-16")

@@ -102,6 +102,7 @@ def test_another_baseline_comes_first_reuses_every_run_and_drops_the_tasks_that_
     assert {task for task, _ in planned("gla", "--baseline", f"{tmp_path}/mine.py:Mean")[0]} == {"recall"}
 
 
+@pytest.mark.slow
 def test_runs_are_found_again_by_all_that_decides_them_and_by_nothing_else(planned, tmp_path):
     def folders(*arguments):
         arms, _ = planned(*arguments, "--tasks=recall")

@@ -25,6 +25,7 @@ def original(configs, tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_converting_mends_the_swap_and_keeps_the_layer_that_is_missed_most(configs, original, tmp_path):
     command = "convert", original, "--model.core.mixer=mamba2", "--data.path", data_of(configs["language_model"])
     command += "--keep=1", "--layer_steps=40", "--trainer.max_steps=20", "--trainer.val_check_interval=20"
@@ -48,6 +49,7 @@ def test_converting_mends_the_swap_and_keeps_the_layer_that_is_missed_most(confi
     assert (results(tmp_path), again["differences"]) == (finished, report["differences"])
 
 
+@pytest.mark.slow
 def test_a_classifier_keeps_its_columns_and_its_fit_and_its_folder_takes_no_other_conversion(configs, tmp_path):
     rows = [(text, "nothing to go by", label) for text, label in tiny.documents(400)]
     data = "--data.path", tiny.write_table(tmp_path / "rows.csv", rows, ("subject", "text", "label"))

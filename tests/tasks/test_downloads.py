@@ -8,7 +8,7 @@ import requests
 from tests.support import tiny
 from tests.support.reading import content, language, translation
 from triptych import InputError
-from triptych.tasks.language_model import data as shakespeare
+from triptych.tasks.language_model import reader as shakespeare
 from triptych.tasks.translation import reader as multi30k
 
 PAIRS = tiny.pairs(40)

@@ -36,6 +36,7 @@ def test_all_variants_at_once_train_in_every_task(configs, tmp_path, task, posit
 
 
 @pytest.mark.parametrize("task", tiny.TASKS)
+@pytest.mark.slow
 def test_one_class_replaces_the_attention_of_every_task(configs, tmp_path, source, task):
     flags = (f"{KEY}.source", f"{source}:SinkAttention", f"{KEY}.args.start", -2)
     outcome = triptych("train", "-c", configs[task], "--run_dir", tmp_path / "run", *flags)
