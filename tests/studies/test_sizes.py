@@ -37,6 +37,11 @@ def test_a_size_is_the_same_run_as_its_settings_written_out(configs):
     assert parsed(config, "--size=4", *steps, *small).settings == parsed(config, *steps, *large).settings
 
 
+def test_a_decoder_within_a_joint_model_grows_too(configs):
+    config = parsed(configs["joint"], "--size=4", "--model.translation.decoder_layers=3")
+    assert config.model.translation.decoder_layers == 6
+
+
 @pytest.mark.parametrize("task", ["documents", "images", "language_model", "probes", "joint"])
 def test_stored_settings_do_not_grow_again(configs, task):
     config = parsed(configs[task], "--size=2")

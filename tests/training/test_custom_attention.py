@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from tests.support import tiny
-from tests.support.commands import ROOT, checkpoint, refusal, results, triptych
+from tests.support.commands import ROOT, checkpoint, refusal, results, train, triptych
 from triptych import InputError, load
 
 KEY = "--model.core.attention"
@@ -63,18 +63,19 @@ def test_it_can_be_limited_to_kinds_and_layers(configs, tmp_path, source):
     assert "match no layer" in refusal("train", "-c", configs["images"], *flags)
 
 
-def test_loading_needs_permission_and_uses_the_code_of_training(configs, tmp_path, source, monkeypatch):
+def test_loading_needs_permission_and_uses_the_code_of_training(configs, tmp_path, source):
     run, marker = tmp_path / "run", tmp_path / "imported"
     source.write_text(source.read_text() + f"\nopen({str(marker)!r}, 'w').close()\n")
-    triptych("train", "-c", configs["documents"], "--run_dir", run, f"{KEY}.source", f"{source}:SinkAttention")
-    expected = load(run, trust_code=True).embed(["rain"])
-    monkeypatch.setattr("triptych._support.plugins._BY_HASH", {})  # As in a new process.
+    # Another process trains, so that this one has never run the code.
+    train("-c", configs["documents"], "--run_dir", run, f"{KEY}.source", f"{source}:SinkAttention")
     marker.unlink()
     with pytest.raises(InputError, match="trust_code"):
         load(run)
     for command in (["predict", run], ["evaluate", run], ["export", run, tmp_path / "out"], ["train", "--resume", run]):
         assert "--trust_code" in refusal(*command)
     assert not marker.exists()
+    expected = load(run, trust_code=True).embed(["rain"])
+    assert marker.exists()
 
     source.write_text(source.read_text().replace("** -0.5", "** -1"))
     assert "has been edited" in refusal("train", "--resume", run, "--trust_code", "--trainer.max_epochs", 9)

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from lightning import Callback, Trainer
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
+from lightning.pytorch.trainer.connectors.logger_connector import _LoggerConnector
 from torch import Tensor
 
 _UNTYPED_ALLOCATORS = ("DefaultCPUAllocator", "MPS backend out of memory")
@@ -40,6 +41,7 @@ def place_loop(checkpoint: dict[str, Any], epoch: int, batch: int, batches_per_e
     loop["epoch_progress"] = {"total": epochs, "current": dict(epochs)}
     loop["epoch_loop.batch_progress"] = batch_progress(epoch * batches_per_epoch + batch, batch)
     loop["epoch_loop.val_loop.batch_progress"] = batch_progress(0, 0)
+    loop["epoch_loop.state_dict"]["_batches_that_stepped"] = checkpoint["global_step"]
     checkpoint["epoch"] = epoch
 
 
@@ -54,6 +56,18 @@ def set_max_epochs(trainer: Trainer, epochs: int) -> None:
 
 def logging_interval(trainer: Trainer) -> int:
     return trainer.log_every_n_steps or 1  # type: ignore[attr-defined]
+
+
+class _ByFinishedSteps(_LoggerConnector):
+    def log_metrics(self, metrics: dict[str, Any], step: int | None = None) -> None:
+        if metrics and step is None and "step" not in metrics:
+            metrics, step = {"epoch": self.trainer.current_epoch, **metrics}, self.trainer.global_step
+        super().log_metrics(metrics, step)
+
+
+def number_logs_by_finished_steps(trainer: Trainer) -> None:
+    """Puts what `self.log` sends under `global_step`, as checkpoints are. Lightning numbers it one lower."""
+    trainer._logger_connector = _ByFinishedSteps(trainer)
 
 
 def add_callbacks(trainer: Trainer, callbacks: list[Callback]) -> None:

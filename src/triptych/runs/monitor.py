@@ -46,7 +46,7 @@ def measure_work(trainer: Trainer, module: TaskModule[Any, Any], data: PlannedDa
 
 
 def log_values(trainer: Trainer, values: Mapping[str, float]) -> None:
-    """Sends numbers to every logger under the count of finished steps. `self.log` would number them one lower."""
+    """Sends numbers to every logger at once. `self.log` would round them to fp32, and skip an epoch's last step."""
     for run_logger in trainer.loggers:
         run_logger.log_metrics(dict(values), step=trainer.global_step)
 

@@ -16,7 +16,7 @@ from PIL import Image
 from triptych._support.ownership import write_own
 from triptych._support.places import provenance
 from triptych._support.plugins import Plugin
-from triptych._support.private_api import set_max_epochs
+from triptych._support.private_api import number_logs_by_finished_steps, set_max_epochs
 from triptych._support.seeds import LIGHTNING_SEED
 from triptych._support.terminal import printable
 from triptych.data.summary import log_short_summary
@@ -164,6 +164,7 @@ class Run:
         wandb = open_wandb(self.config.wandb, folder, self.config.settings, start.step) if tracks else None
         table = MetricsCsv(folder, start.step, writes=trainer.is_global_zero)
         trainer.loggers = [table, *([wandb] if wandb else []), *trainer.loggers]
+        number_logs_by_finished_steps(trainer)
         exit_code, is_preempted = 1, False
         try:
             resumed = folder.last_checkpoint if start.step else None

@@ -1,7 +1,7 @@
 """`size`, the one dial of a model's size. The length of training and the learning rates follow it."""
 
 import math
-from dataclasses import replace
+from dataclasses import is_dataclass, replace
 from typing import Any
 
 from triptych.core import CoreConfig
@@ -56,11 +56,11 @@ def _core(core: CoreConfig, size: float) -> CoreConfig:
 
 
 def _with_deeper_decoder(section: Any, size: float) -> Any:
-    """A translator's decoder may have a depth of its own, also within a joint model."""
-    if translation := getattr(section, "translation", None):
-        return replace(section, translation=_with_deeper_decoder(translation, size))
-    layers = getattr(section, "decoder_layers", None)
-    return replace(section, decoder_layers=times(layers, size**0.5)) if layers else section
+    """A decoder may have a depth of its own, in this section or in one within it."""
+    changes = {name: _with_deeper_decoder(own, size) for name, own in vars(section).items() if is_dataclass(own)}
+    if layers := getattr(section, "decoder_layers", None):
+        changes["decoder_layers"] = times(layers, size**0.5)
+    return replace(section, **changes)
 
 
 def _rates(optimizer: OptimizerConfig, size: float) -> OptimizerConfig:

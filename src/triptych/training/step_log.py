@@ -23,7 +23,7 @@ class StepLog:
         """The means of a recent step: its loss, and whatever layers have logged."""
         self.gradient_norm = torch.zeros(())
         self.reaches_loggers = True
-        """False in `triptych train`, whose Monitor sends the same numbers to the loggers under exact step numbers."""
+        """False in `triptych train`, whose Monitor sends the same numbers to the loggers, with the throughput."""
         self.has_listeners = True
         """Whether a user's code may read each step's numbers from Lightning. Handing them over takes a millisecond."""
         self._sums: dict[str, Tensor] = {}
