@@ -12,6 +12,10 @@ class DamagedModelError(InputError):
     """A stored model's files are missing, corrupt or do not fit each other."""
 
 
+class UntrustedCodeError(InputError):
+    """A stored model or config names code, and the user has not allowed it to run."""
+
+
 class Interrupted(BaseException):
     """A signal has stopped the run, and its state is saved."""
 

@@ -9,7 +9,7 @@ from operator import getitem
 from typing import Any
 
 from triptych._support.plugins import Plugin, entries, is_foreign
-from triptych.errors import listing, require
+from triptych.errors import UntrustedCodeError, listing, require
 
 TASKS = {
     "translation": "triptych.tasks.translation.SPEC",
@@ -170,11 +170,10 @@ def set_code(settings: dict[str, Any], key: str, source: str | None, sha256: str
 
 
 def require_trust(settings: Mapping[str, Any], trust_code: bool) -> None:
-    for plugin in code_in(settings).values():
-        require(
-            trust_code,
+    if not trust_code and (plugin := next(iter(code_in(settings).values()), None)):
+        raise UntrustedCodeError(
             f"This model uses {plugin.source}, and loading it runs that code. "
-            "If you trust it, add --trust_code, or trust_code=True in Python.",
+            "If you trust it, add --trust_code, or trust_code=True in Python."
         )
 
 

@@ -103,6 +103,37 @@ def test_an_image_classifier_is_converted_and_compared_with_itself(configs, tmp_
         assert report["models"][side]["metrics"]["loss"] == pytest.approx(expected["test/loss"], rel=1e-4)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "task"), [("bert-mlm", "documents"), ("vit-base", "images")])
+def test_an_encoder_learns_its_own_features_and_one_probe_scores_both(configs, published, tmp_path, name, task):
+    command = "convert", published(name), "--model.core.mixer=linear", "--data.path", data_of(configs[task]), *SHORT
+    command += "--trainer.max_steps=30", "--trainer.val_check_interval=30", "--run_dir", tmp_path, "--json"
+    (report,) = triptych(*command).objects
+    original, probe, start, converted = (
+        api.load(place, "cpu") for place in (published(name), tmp_path / "probe", tmp_path / "start", tmp_path)
+    )
+    inputs = [text for text, _ in tiny.documents()] if task == "documents" else list(map(tiny.picture, tiny.COLOURS))
+    wanted = original.embed(inputs)
+    torch.testing.assert_close(probe.embed(inputs), wanted)
+    torch.testing.assert_close(converted.network.head.state_dict(), probe.network.head.state_dict(), rtol=0, atol=0)
+    assert (converted.embed(inputs) - wanted).norm() < (start.embed(inputs) - wanted).norm()
+    assert results(tmp_path / "probe")["data"]["fingerprint"] == results(tmp_path)["data"]["fingerprint"]
+    expected = api.evaluate(tmp_path / "probe")["metrics"]["test/loss"]
+    assert report["models"]["original"]["metrics"]["loss"] == pytest.approx(expected, rel=1e-4)
+    assert triptych(*command).objects[0]["differences"] == report["differences"]
+
+
+@pytest.mark.slow
+def test_a_classifier_is_converted_on_texts_without_labels(configs, tmp_path):
+    old, texts = tmp_path / "old", tmp_path / "texts.txt"
+    triptych("train", "-c", configs["documents"], "--data.label_column=label", "--run_dir", old)
+    texts.write_text("".join(f"{text}\n" for text, _ in tiny.documents(400)))
+    flags = "--model.core.mixer=linear", "--data.path", texts, "--data.labelled_by", old, "--run_dir", tmp_path / "new"
+    done = triptych("convert", old, *flags, *SHORT, "--json")
+    assert done.objects[0]["models"]["original"]["metrics"]["accuracy"] == 1
+    assert "scores measure agreement" in done.err
+
+
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [

@@ -56,6 +56,18 @@ def test_the_loss_weighs_the_teachers_outputs_and_the_labels(configs, teacher, t
     assert_close(module.batch_loss(batch), 0.75 * divergence + 0.25 * module.summed_loss(batch), rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("task", ["documents", "images"])
+def test_the_loss_weighs_the_teachers_features_and_the_labels(configs, teacher, task):
+    flags = "--model.teacher_target=features", "--model.teacher_weight=0.75", "--model.core.width=16"
+    module = task_from(configs[task], "--model.teacher", teacher(task), *flags)
+    batch, original, read = first_batch(module), api.load(teacher(task), "cpu").network, []
+    for network in module.network, original:
+        with network.head.register_forward_pre_hook(lambda _, inputs: read.append(inputs[0])):
+            network(batch["inputs"])
+    error = ((read[0] - read[1]).norm(dim=-1) / read[1].norm(dim=-1)).square().sum()
+    assert_close(module.batch_loss(batch), 0.75 * error + 0.25 * module.summed_loss(batch), rtol=1e-4, atol=1e-4)
+
+
 def test_a_teacher_is_neither_saved_nor_counted_and_a_run_needs_the_same_one_to_resume(configs, teacher, tmp_path):
     copy = shutil.copytree(teacher("documents"), tmp_path / "teacher")
     command = "train", "-c", configs["documents"], "--model.teacher", copy, "--model.optimizer.schedule=constant"
@@ -82,6 +94,9 @@ def test_a_teacher_is_neither_saved_nor_counted_and_a_run_needs_the_same_one_to_
         ("images", ["--data.image_size=4"], "another size"),
         ("probes", ["--data.symbols=20"], "another kind of input"),
         ("documents", ["--model.teacher_target=layers"], "needs the width and depth"),
+        ("documents", ["--model.teacher_target=features"], "needs the width and the pooling"),
+        ("documents", ["--model.teacher_target=features", "--model.core.width=16"], "leave a new head untrained"),
+        ("language_model", ["--model.teacher_target=features"], "is for document and image classifiers"),
     ],
 )
 def test_a_teacher_that_does_not_fit_is_refused(configs, teacher, tmp_path, task, flags, cause):

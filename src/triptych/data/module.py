@@ -130,7 +130,7 @@ class DataModule(PlannedData, Generic[Options, Described]):
         code = version_of(kind for part in (self, reader) for kind in type(part).__mro__)
         settings = [code, self.preparation_settings, self.inherited and self.inherited.identity]
         with naming_the_cache():  # Some sources are downloaded into it.
-            key = cache_key([settings, reader.source.versions], reader.files())
+            key = cache_key([settings, reader.versions], reader.files())
         return cached_folder(key, lambda folder: self._prepare(folder, reader), cache_key([code, path]))
 
     @cached_property

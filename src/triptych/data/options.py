@@ -10,7 +10,7 @@ MAX_LENGTH = 1_000_000
 USUAL_FRACTION = 0.1
 
 
-Role = Literal["batches", "preparation", "model", "source", "table", "column", "draw", "kept"]
+Role = Literal["batches", "preparation", "model", "source", "table", "column", "draw", "kept", "label"]
 
 
 def option(default: Any, *roles: Role) -> Any:
@@ -22,6 +22,7 @@ def option(default: Any, *roles: Role) -> Any:
     - `source`, `table`, `draw`: it says where new data is, how its table is laid out, or which of it to take.
     - `column`: new data has the column of training, or an obvious one of its own.
     - `kept`: new data is read with the run's value.
+    - `label`: it says how the data's own labels are read.
     """
     return field(default=default, metadata={"roles": roles})
 

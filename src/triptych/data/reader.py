@@ -108,6 +108,11 @@ class Reader(ABC, Generic[Options]):
     def source(self) -> Source:
         return locate(self.options, self.reading)
 
+    @property
+    def versions(self) -> Sequence[str]:
+        """Names what the examples depend on besides the files."""
+        return self.source.versions
+
     def files(self) -> Iterable[Path]:
         """Returns every file whose change would change the examples."""
         return self.source.files()

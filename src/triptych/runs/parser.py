@@ -30,6 +30,7 @@ from triptych.training.fine_tuning import inherited_settings, open_origin
 jsonargparse.set_parsing_settings(docstring_parse_attribute_docstrings=True)
 
 RULES_KEY = re.compile(r"data\.(\w+\.)?rules")
+_NAMES_A_MODEL = re.compile(r"model\.(pretrained|teacher)|data\.(\w+\.)?labelled_by")
 _COUNTS_OR_SHARES = {
     **{f"limit_{stage}_batches": int | float | None for stage in ("train", "val", "test", "predict")},
     "val_check_interval": int | float | str | timedelta | dict[str, int] | None,
@@ -132,7 +133,7 @@ def _merged(
 def _make_paths_absolute(parsed: Any) -> None:
     for key in [key for key in parsed.keys() if re.fullmatch(r"data\.(\w+\.)?path", key)]:  # noqa: SIM118
         parsed[key] = _absolute_if_local(parsed[key])
-    for key in ("model.pretrained", "model.teacher"):
+    for key in list(filter(_NAMES_A_MODEL.fullmatch, parsed.keys())):
         if (name := parsed.get(key)) and Path(name).expanduser().is_dir():
             parsed[key] = _absolute_if_local(name)
     if (name := parsed.get("data.tokenizer")) and Path(name).expanduser().exists():

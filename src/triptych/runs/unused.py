@@ -64,6 +64,7 @@ RULES = [
     ),
     needs(r"model\.teacher_\w+", "model.teacher"),
     turned_off(r"model\.teacher_(weight|temperature)", "model.teacher_target", "layers"),
+    turned_off(r"model\.teacher_temperature", "model.teacher_target", "features"),
     Rule(r"model\.(label_smoothing|class_weights)", _learns_from_teacher_alone, "model.teacher_weight is 1"),
     turned_off(r"model\.core\.mixer_declines", "model.core.mixer", "softmax"),
     needs(r"checkpoint\.plateau_gain", "checkpoint.plateau_steps"),

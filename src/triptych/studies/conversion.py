@@ -48,19 +48,21 @@ def convert(
 ) -> dict[str, Any]:
     """Fits the new layers in `folder`/layers, trains the whole in `folder`, and returns the report's content."""
     require(layer_steps > 0 and layer_lr > 0, "--layer_steps and --layer_lr must be above 0.")
-    for key in keys_of([], flags)[0]:
+    for key in (given := keys_of([], flags)[0]):
         require(key not in _OWN_KEYS, f"--{key} is convert's own to set: leave it out.")
         require(key != "config" and not key.startswith("model.lora"), f"convert takes no --{key}: leave it out.")
     origin = open_model(model, trust_code=trust)
     preset = PRESETS / f"convert-{origin.spec.name.replace('_', '-')}.yaml"
     require(preset.is_file(), f"convert takes language models and classifiers, and {model} is for {origin.spec.name}.")
-    settings = [read_layer(preset, trust), {"data": _reading_of(origin, model)}]
+    reading = _reading_of(origin, model, has_own_labels="data.labelled_by" not in given)
+    settings = [read_layer(preset, trust), {"data": reading}]
 
-    def parsed(start: str | Path, *more: str) -> Config:
-        own = [*flags, f"--model.pretrained={start}", f"--model.teacher={model}", *more]
+    def parsed(start: str | Path, *more: str, teacher: str = model) -> Config:
+        own = [*flags, f"--model.pretrained={start}", f"--model.teacher={teacher}", *more]
         return parse_config(settings, own, trust_code=trust)
 
-    asked, old = parsed(model), origin.config.core
+    is_encoder = hasattr(origin.description, "classes") and not origin.description.classes
+    asked, old = parsed(model, *["--model.teacher_target=layers"] * is_encoder), origin.config.core
     new = sum(_is_new(old, asked.core, layer) for layer in range(old.layers))
     require(new, f"{model} has these mixers already: set --model.core.mixer.")
     require(keep is None or 0 <= keep < new, f"--keep must be from 0 to {new - 1}, since {new} of the layers change.")
@@ -75,15 +77,19 @@ def convert(
     require(checked.trainer.limit_test_batches, "convert compares on the test split: drop trainer.limit_test_batches.")
     trust = trust or asked.has_code  # The folders below hold the user's own class.
 
+    original = str((folder / "probe").absolute()) if is_encoder else model
+    if is_encoder:
+        logger.info(f"{model} has no head, so a linear probe on its features will score both models.")
+        _executed(_probing(parsed(model, *_for_steps(1)), old), Path(original), announces=False)
+        origin = open_model(original, trust_code=trust)
+
     logger.info("Fitting each new layer to the original's.")
     fitting = ["--model.teacher_target=layers", "--model.frozen_layers=all", f"--model.optimizer.lr={layer_lr}"]
-    fitting += [f"--trainer.{name}={layer_steps}" for name in ("max_steps", "val_check_interval")]
-    fitting += ["--trainer.max_epochs=-1", "--trainer.max_time=null", "--trainer.limit_test_batches=0"]
-    first = _executed(parsed(model, *fitting), folder / "layers")
+    first = _executed(parsed(original, *fitting, *_for_steps(layer_steps), teacher=original), folder / "layers")
     atomic.write_text(folder / _FITTING_FILE, json.dumps(request, indent=2) + "\n")
     device = first.trainer.strategy.root_device
     fitted = load_predictor(folder / "layers", device, trust_code=trust)
-    teacher = _for_data(origin, model, fitted)
+    teacher = _for_data(origin, original, fitted)
     examples = _validation_examples(first.data, first.trainer.limit_val_batches)
     damage = _damage(teacher, fitted, examples)
     kept = sorted(damage, key=damage.__getitem__, reverse=True)[: keep or 0]
@@ -93,7 +99,8 @@ def convert(
     if not (RunFolder(folder).config.is_file() and (folder / "start").is_dir()):  # A run keeps the start that it had.
         start = open_model(folder / "layers", trust_code=trust)
         write_model(folder / "start", _with_kept_layers(start, teacher, kept) if kept else start)
-    second = _executed(parsed(folder / "start", f"--model.core.mixer={json.dumps(mixers)}"), folder)
+    whole = [f"--model.core.mixer={json.dumps(mixers)}", *["--model.teacher_target=features"] * is_encoder]
+    second = _executed(parsed(folder / "start", *whole, teacher=original), folder)
     converted = load_predictor(folder, device, trust_code=trust)
     layers = [
         {"layer": layer, "mixer": mixer.rpartition(":")[2], "damage": damage.get(layer)}
@@ -105,11 +112,25 @@ def convert(
     return report
 
 
-def _reading_of(origin: StoredModel, model: str) -> dict[str, Any]:
+def _for_steps(steps: int) -> list[str]:
+    """Gives the flags of a stage that takes so many steps, is validated at its end, and is not tested."""
+    lengths = [f"--trainer.{name}={steps}" for name in ("max_steps", "val_check_interval")]
+    return [*lengths, "--trainer.max_epochs=-1", "--trainer.max_time=null", "--trainer.limit_test_batches=0"]
+
+
+def _probing(config: Config, core: CoreConfig) -> Config:
+    """Turns a conversion's config into one that only fits a head, on the unchanged `core`."""
+    changes: dict[str, Any] = {"core": core, "teacher": None, "frozen_layers": "all", "probe_first": True}
+    return replace(config, model=replace(config.model, **changes))
+
+
+def _reading_of(origin: StoredModel, model: str, *, has_own_labels: bool) -> dict[str, Any]:
     """Gives the settings by which a run read and drew its examples, so that the original is scored on its own task."""
     options = origin.spec.options_type
     stored = OwnData(RunFolder(Path(model)), origin.spec, Preprocessing(origin.description, origin.tokenizer)).settings
     names = having_role(options, "column", "kept") | {"regression", "split_seed"}
+    if not has_own_labels:
+        names -= having_role(options, "label")
     return {name: value for name, value in stored.items() if name in names and value != getattr(options, name, None)}
 
 
@@ -123,9 +144,10 @@ def _require_same_conversion(folder: Path, request: dict[str, Any]) -> None:
     require(not changed, f"{folder} holds a conversion that differs in {changed}: choose another --run_dir.")
 
 
-def _executed(config: Config, folder: Path) -> Run:
+def _executed(config: Config, folder: Path, *, announces: bool = True) -> Run:
     (run := Run(config, folder)).check()
-    run.announce()
+    if announces:
+        run.announce()
     run.execute()
     return run
 

@@ -131,7 +131,7 @@ class TaskModule(LightningModule, Generic[Config, Described]):
     @property
     def why_not_sharded(self) -> str | None:
         """Names what FSDP2 cannot serve, if anything."""
-        return "model.teacher_target layers" if self.config.teacher_target == "layers" else None
+        return None if (target := self.config.teacher_target) == "outputs" else f"model.teacher_target {target}"
 
     @staticmethod
     def in_context(key: str, facts: Facts) -> tuple[str, Facts]:

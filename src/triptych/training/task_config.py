@@ -134,8 +134,8 @@ class TaskConfig(TrainingConfig, ModelConfig):
     """The teacher's share of the loss. The labels have the rest."""
     teacher_temperature: float = 1.0
     """Both models' logits are divided by this, so that above 1 unlikely answers count for more."""
-    teacher_target: Literal["outputs", "layers"] = "outputs"
-    """With layers, each mixer that trains is fitted to the teacher's, on the teacher's inputs."""
+    teacher_target: Literal["outputs", "features", "layers"] = "outputs"
+    """features: the vector that a classifier's head reads. layers: each trained mixer, on the teacher's inputs."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -2,7 +2,7 @@
 
 import json
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -24,6 +24,9 @@ from triptych.training.lora import digest_of
 class Teacher:
     """It is no part of the module, so it is not trained, saved, sharded or counted. A task adds `output_loss`."""
 
+    has_features: ClassVar[bool] = False
+    """Whether its `output_loss` also serves `teacher_target: features`."""
+
     def __init__(self, name: str, task: str) -> None:
         self.name, self.task = name, task
         self.trusts_code = False
@@ -43,6 +46,8 @@ class Teacher:
     def check(self, module: Any, data: Any) -> None:
         """Refuses a teacher that reads or answers otherwise than the module, or that knows its held-out examples."""
         theirs = self.stored
+        is_served = self.has_features or module.config.teacher_target != "features"
+        require(is_served, "model.teacher_target features is for document and image classifiers.")
         require(
             _vocabulary(theirs.tokenizer) == _vocabulary(module.tokenizer),
             f"model.teacher: {self.name} has other tokens. Start from it with --model.pretrained, or prepare the data "

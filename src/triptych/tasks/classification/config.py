@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from triptych.data.files import columns
-from triptych.data.options import USUAL_FRACTION, DataOptions, option
+from triptych.data.options import USUAL_FRACTION, DataOptions, having_role, option
 from triptych.errors import require, require_range
 from triptych.training.task_config import AddedMetrics, SmoothedConfig
 
@@ -25,21 +25,23 @@ class ClassificationConfig(SmoothedConfig):
 class TableOptions(DataOptions):
     header: bool | None = option(None, "table")
     """Whether a table's first row names its columns. Default: as it looks."""
-    label_column: columns.Choice = option(None, "table", "column")
+    label_column: columns.Choice = option(None, "table", "column", "label")
     """By name or number, or several of 0 and 1. Default: the column named label, class, category or the like."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ClassificationOptions(TableOptions):
-    regression: bool | None = option(None, "preparation")
+    labelled_by: str | None = option(None, "source")
+    """For data without labels: a run or a published classifier. Scores then measure agreement with its answers."""
+    regression: bool | None = option(None, "preparation", "label")
     """Whether the label is a number to predict. Default: if its values are plainly not classes."""
-    decimal: Literal["point", "comma"] | None = option(None, "table")
+    decimal: Literal["point", "comma"] | None = option(None, "table", "label")
     """The decimal mark of a number to predict. Default: as the training data shows."""
-    label_separator: str | None = None
+    label_separator: str | None = option(None, "kept", "label")
     """Splits a cell into several labels, such as ';'. Cells that hold lists need none."""
-    literal_labels: bool = option(False, "kept")
+    literal_labels: bool = option(False, "kept", "label")
     """Take labels for names of classes even if they look like numbers, vectors, lists, slips or split folders."""
-    exclude_classes: str | list[str] | None = None
+    exclude_classes: str | list[str] | None = option(None, "kept", "label")
     """Classes to leave out of every split, such as unsup or spam,other."""
     min_validation: int = option(0, "preparation")
     """Train on everything if the usual validation split would have fewer examples than this."""
@@ -53,6 +55,9 @@ class ClassificationOptions(TableOptions):
         require_range(self, "data.", "min_validation", low=0)
         for name in ("label_separator", "literal_labels"):
             require(not (self.regression and getattr(self, name)), f"data.{name} is for classes, not data.regression.")
+        for name in sorted(having_role(self, "label")) if self.labelled_by else ():
+            is_unset = getattr(self, name) == getattr(ClassificationOptions, name)
+            require(is_unset, f"data.{name} is for the data's own labels, which data.labelled_by replaces.")
 
     def carves_validation(self, examples: int) -> bool:
         return self.validation_fraction != USUAL_FRACTION or examples * USUAL_FRACTION >= self.min_validation

@@ -55,7 +55,7 @@ def _newsgroups_table(split: str) -> Table:
 
 
 class DocumentReader(ClassificationReader[DocumentOptions]):
-    input_role = "text"
+    task, input_role = "documents", "text"
     reads_pairs: bool | None = None
     """It is None until the model or the first table has settled it."""
 

@@ -84,7 +84,7 @@ def _table(name: str, split: str, arguments: dict[str, Any]) -> Table:
 class ImageReader(ClassificationReader[ImageOptions]):
     """Gives uint8 (channels, size, size) arrays or, if it has `shards` to write them into, their addresses."""
 
-    input_role = "image"
+    task, input_role = "images", "image"
     resize: Resize = "quick"
     shards: Shards | None = None
     _last_cells: ImageCells | None = None
@@ -246,6 +246,10 @@ class ImageReader(ClassificationReader[ImageOptions]):
 
     def _is_example(self, file: Path) -> bool:
         return is_image_file(file)
+
+    def _for_labeller(self, raw: ImageSource | None) -> ImageSource | None:
+        """It reads the original at its own size."""
+        return raw
 
     def _load(self, raw: ImageSource | Stored | InputError | None) -> np.ndarray | Stored:
         if isinstance(raw, InputError):
