@@ -131,7 +131,7 @@ def test_a_classifier_is_converted_on_texts_without_labels(configs, tmp_path):
     flags = "--model.core.mixer=linear", "--data.path", texts, "--data.labelled_by", old, "--run_dir", tmp_path / "new"
     done = triptych("convert", old, *flags, *SHORT, "--json")
     assert done.objects[0]["models"]["original"]["metrics"]["accuracy"] == 1
-    assert "scores measure agreement" in done.err
+    assert done.objects[0]["labelled_by"] == str(old)
 
 
 @pytest.mark.parametrize(

@@ -44,6 +44,24 @@ def test_texts_get_the_models_answers(trained, tmp_path, layout):
     assert "scores measure agreement" in warnings(data)
 
 
+def test_a_line_is_one_text_whatever_marks_it_holds(trained, tmp_path):
+    texts = ["hi, rain", '"soup', *(text.replace(" ", ", ", 1) for text in TEXTS)]
+    data = documents(as_lines(tmp_path, [*texts, "", "goal\tmatch"]), labelled_by=str(run := trained("documents")))
+    assert [(" ".join(text.split()), label) for text, label in content(data)] == answers(run, [*texts, "goal match"])
+
+
+@pytest.mark.parametrize("layout", ["lines", "files", "column", "ids"])
+def test_data_without_labels_is_told_of_the_setting(tmp_path, layout):
+    with pytest.raises(InputError, match=r"set --data\.labelled_by"):
+        documents(LAYOUTS[layout](tmp_path)).prepare_data()
+
+
+def test_pairs_for_a_model_of_single_texts_are_refused(trained, tmp_path):
+    path = tiny.write_table(tmp_path / "a.csv", zip(TEXTS, TEXTS[::-1], strict=True), ["premise", "hypothesis"])
+    with pytest.raises(InputError, match="reads single texts"):
+        documents(path, labelled_by=str(trained("documents"))).prepare_data()
+
+
 def test_images_are_answered_at_the_models_size_and_a_class_that_it_never_picks_is_kept(trained, tmp_path):
     files = [tmp_path / f"{number}.png" for number in range(40)]
     for number, file in enumerate(files):
@@ -90,6 +108,9 @@ def test_a_student_is_scored_on_the_answers_or_on_real_labels_and_follows_no_cha
     assert api.evaluate(run)["metrics"] == pytest.approx(
         {k: v for k, v in results(run)["metrics"].items() if "test/" in k}
     )
+    done = triptych("evaluate", run, "--json")
+    assert "scores measure agreement" in done.err
+    assert done.objects[0]["data"]["labelled_by"] == results(run)["data"]["labelled_by"] == str(model)
     wrong = tiny.write_table(tmp_path / "a.csv", [(text, "food") for text in TEXTS])
     assert api.evaluate(run, {"data.path": str(wrong)})["metrics"]["test/accuracy"] < 0.5
     shutil.rmtree(model)

@@ -15,10 +15,10 @@ class Counting(Callback):
         module.log("validated", float(trainer.global_step))
 
 
-@pytest.mark.parametrize("stop", [None, 5])
+@pytest.mark.parametrize("stop", [None, 5, 7])
 def test_a_users_numbers_are_in_the_row_of_their_step(configs, tmp_path, monkeypatch, stop):
     command = "-c", configs["documents"], "--run_dir", tmp_path, *mishaps.FLAGS, "--trainer.log_every_n_steps=4"
-    command += (f"--trainer.callbacks+={__name__}.Counting",)
+    command += f"--trainer.callbacks+={__name__}.Counting", "--trainer.max_steps=21"
     if stop:
         assert mishaps.stop_here(monkeypatch, stop, *command).code == 143
     triptych("train", *command)

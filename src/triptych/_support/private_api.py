@@ -41,7 +41,6 @@ def place_loop(checkpoint: dict[str, Any], epoch: int, batch: int, batches_per_e
     loop["epoch_progress"] = {"total": epochs, "current": dict(epochs)}
     loop["epoch_loop.batch_progress"] = batch_progress(epoch * batches_per_epoch + batch, batch)
     loop["epoch_loop.val_loop.batch_progress"] = batch_progress(0, 0)
-    loop["epoch_loop.state_dict"]["_batches_that_stepped"] = checkpoint["global_step"]
     checkpoint["epoch"] = epoch
 
 
@@ -59,6 +58,12 @@ def logging_interval(trainer: Trainer) -> int:
 
 
 class _ByFinishedSteps(_LoggerConnector):
+    def on_batch_start(self, batch: Any, dataloader_idx: int | None = None) -> None:
+        # This count decides which steps are logged, and resuming can leave it off by one.
+        if self.trainer.training and self.trainer.lightning_module.automatic_optimization:
+            self.trainer.fit_loop.epoch_loop._batches_that_stepped = self.trainer.global_step
+        super().on_batch_start(batch, dataloader_idx)
+
     def log_metrics(self, metrics: dict[str, Any], step: int | None = None) -> None:
         if metrics and step is None and "step" not in metrics:
             metrics, step = {"epoch": self.trainer.current_epoch, **metrics}, self.trainer.global_step

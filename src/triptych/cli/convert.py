@@ -66,4 +66,5 @@ def _print(report: dict[str, Any]) -> None:
         if all(own.get(key) for own in sides)
     ]
     header = ["", "original", "converted", "paired difference (95%)"]
-    print_table(header, rows, f"On {report['examples']:,} test examples")
+    against = f", against the answers of {name}" if (name := report.get("labelled_by")) else ""
+    print_table(header, rows, f"On {report['examples']:,} test examples{against}")

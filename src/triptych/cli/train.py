@@ -137,6 +137,8 @@ def _print_summary(run: "Run", results: dict[str, Any]) -> None:
     tested = {name: value for name, value in results["metrics"].items() if name.startswith("test/")}
     scores = [(name, format_score(metrics, name, value)) for name, value in tested.items()]
     title = f"The best checkpoint (step {results['training']['best_step']}) on the test split"
+    if labeller := results["data"].get("labelled_by"):
+        title += f", against the answers of {labeller}"
     if scores:
         print_table(["metric", "value"], scores, title)
     if leaks := results["attention"].get("leaks"):

@@ -21,7 +21,7 @@ from triptych.data.corpus import Corpus, CorpusFacts, write_corpus
 from triptych.data.description import Described
 from triptych.data.loader import Batch, PlannedData
 from triptych.data.marks import input_marks
-from triptych.data.options import having_role
+from triptych.data.options import having_role, labeller_of
 from triptych.data.plan import BatchPlan, ExamplePlan, Shard, evaluation_shards
 from triptych.data.reader import Example, Options, Reader
 from triptych.data.stored_tokenizer import load_tokenizer
@@ -143,7 +143,8 @@ class DataModule(PlannedData, Generic[Options, Described]):
 
     @property
     def record(self) -> dict[str, Any]:
-        return {name: self.summary[name] for name in ("path", "splits", "carved", "skipped", "fingerprint")}
+        record = {name: self.summary[name] for name in ("path", "splits", "carved", "skipped", "fingerprint")}
+        return record | labeller_of(self.options)
 
     @cached_property
     def description(self) -> Described:

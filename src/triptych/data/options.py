@@ -31,6 +31,11 @@ def having_role(options: Any, *roles: Role) -> set[str]:
     return {f.name for f in fields(options) if set(roles) & set(f.metadata.get("roles", ["kept"]))}
 
 
+def labeller_of(options: Any) -> dict[str, str]:
+    """Gives what a record of scores adds if a model has supplied the labels."""
+    return {"labelled_by": name} if (name := getattr(options, "labelled_by", None)) else {}
+
+
 @dataclass(frozen=True, kw_only=True)
 class DataOptions(Section):
     path: str = option("", "source")

@@ -25,6 +25,10 @@ def warn_about(summary: dict[str, Any]) -> None:
             logger.warning(f"{task}: {warning}" if task else warning)
 
 
+def agreement_warning(labeller: str) -> str:
+    return f"The labels are the answers of {labeller}, so scores measure agreement with it."
+
+
 def print_full_summary(summary: dict[str, Any]) -> None:
     for part in _by_task(summary).values():
         _print_one(part)

@@ -15,8 +15,9 @@ from triptych._support.seeds import seeded_rng
 from triptych.data.description import Preprocessing
 from triptych.data.groups import Groups
 from triptych.data.module import DataModule
-from triptych.data.options import having_role
+from triptych.data.options import having_role, labeller_of
 from triptych.data.reader import Example
+from triptych.data.summary import agreement_warning
 from triptych.data.trained_on import TRAINED_ON_FILE, TrainedOn
 from triptych.errors import InputError, require
 from triptych.evaluation.scorer import Model
@@ -80,6 +81,9 @@ class EvaluationData:
         except InputError as error:
             raise InputError(f"{error} To score on other data, give --data.path.") from error
         self.facts |= {"path": data.options.path, "split": self.own_split, "skipped": data.summary["skipped"]}
+        self.facts |= labeller_of(data.options)
+        if "labelled_by" in self.facts and not quietly:
+            logger.warning(agreement_warning(self.facts["labelled_by"]))
         yield from data.examples(data.corpus.splits[self.own_split])
 
     def counting_overlap(self, examples: Iterable[Example]) -> Iterator[Example]:
@@ -150,7 +154,7 @@ class EvaluationData:
             for warning in reader.report.warnings:
                 logger.warning(warning)
         name = "all" if splits == ["train"] else split
-        self.facts |= {"path": path, "split": name, "skipped": reader.report.skipped}
+        self.facts |= {"path": path, "split": name, "skipped": reader.report.skipped} | labeller_of(reader.options)
 
     def _with_limit(self, options: Any, split: str) -> Any:
         """Data without splits is read as train and scored as test, so either limit applies to it."""

@@ -17,7 +17,7 @@ from triptych._support.places import PRESETS
 from triptych._support.plugins import Plugin
 from triptych.core import CoreConfig
 from triptych.data.description import Preprocessing
-from triptych.data.options import having_role
+from triptych.data.options import having_role, labeller_of
 from triptych.data.reader import Example
 from triptych.errors import require
 from triptych.evaluation.scorer import LOSS, Model
@@ -107,7 +107,7 @@ def convert(
         for layer, mixer in enumerate(mixers)
     ]
     report = {"original": model, "layers": layers, "damage_examples": len(examples)}
-    report |= _compared(teacher, converted, second)
+    report |= _compared(teacher, converted, second) | labeller_of(second.config.data)
     atomic.write_text(folder / REPORT_FILE, json.dumps(report, indent=2) + "\n")
     return report
 

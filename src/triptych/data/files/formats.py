@@ -66,6 +66,16 @@ def has_fasttext_lines(path: Path, reading: Reading) -> bool:
     return any(line.startswith("__label__") or _LABEL.fullmatch(line.split()[-1]) for line in lines)
 
 
+def open_lines(path: Path, column: str, reading: Reading) -> Table:
+    """Opens a text file as one column, in which commas, tabs and quotation marks are text."""
+
+    def rows() -> Iterator[Row]:
+        for number, line in enumerate(read_lines(path, reading), 1):
+            yield Row(f"{path}, line {number}", {column: line.strip()})
+
+    return Table(str(path), [column], rows, folder=path.parent, kind="an example on each line")
+
+
 def _open_fasttext(path: Path, reading: Reading) -> Table:
     def rows() -> Iterator[Row]:
         for number, line in enumerate(read_lines(path, reading), 1):

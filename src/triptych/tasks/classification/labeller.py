@@ -43,6 +43,15 @@ class Labeller:
         assert self._stored.read_weights is not None
         return repr((digest_of(self._stored.read_weights()), self._stored.config, self._stored.description))
 
+    def require_inputs(self, place: str, *, are_pairs: bool) -> None:
+        description = self._stored.description
+        if getattr(description, "pair_column", None):
+            columns = "a table, with --data.text_column and --data.pair_column"
+            require(are_pairs, f"{place} holds single texts, and {self.name} reads pairs: give {columns}.")
+        else:
+            may_pair = getattr(description, "may_read_pairs", False)
+            require(may_pair or not are_pairs, f"{place} holds pairs, and {self.name} reads single texts.")
+
     def encode(self, item: Any) -> Any:
         return self._predictor.encode([item])[0]
 

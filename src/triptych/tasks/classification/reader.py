@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from triptych.data.files import columns
 from triptych.data.files.formats import has_fasttext_lines, open_table
@@ -25,13 +25,11 @@ from triptych.data.sources import Part, Source, locate
 from triptych.errors import InputError, listing, require
 from triptych.tasks.classification.classes import Classes, Label, label_key
 from triptych.tasks.classification.config import ClassificationOptions
-from triptych.tasks.classification.labeller import Labeller
 from triptych.tasks.classification.labels import LabelSet
 from triptych.tasks.classification.numbers import decimal_mark, is_number, is_quantity, was_quantity
 from triptych.tasks.classification.tables import LabelledTables
 
 _ROWS_THAT_SHOW_LABELS, _FEW_CLASSES = 1000, 10
-_LABELLED_AT_ONCE = 256
 _ANNOTATION_FOLDERS = {"annotations", "labels", "masks", "segmentations"}
 _CLASS_IN_NAME = re.compile(r"(.*?[^\W\d_])[\s._(-]*\d+\)?|(\d{1,3})[_.-]\d+")
 _NO_CLASS = re.compile(r"im(a?ge?)?|dsc\w?|pxl|photo|pic(ture)?|screenshot|frame|file|doc|train|test", re.IGNORECASE)
@@ -42,7 +40,6 @@ Options = TypeVar("Options", bound=ClassificationOptions)
 
 class ClassificationReader(LabelledTables[Options]):
     files_read = "A folder's table is read with the files that it names or, without one, the examples in class folders."
-    task: ClassVar[str]
 
     def __init__(self, options: Options, known: Classes | None = None) -> None:
         super().__init__(options, known)
@@ -64,14 +61,6 @@ class ClassificationReader(LabelledTables[Options]):
     def source(self) -> Source:
         return locate(self.options, self.reading, self.known.keys if self.known else ())
 
-    @cached_property
-    def labeller(self) -> Labeller | None:
-        return Labeller(name, self.task) if (name := self.options.labelled_by) else None
-
-    @property
-    def versions(self) -> list[str]:
-        return [*super().versions, *([self.labeller.version] if self.labeller else [])]
-
     @abstractmethod
     def _row_input(self, table: Table, values: list[Any]) -> Any:
         """Builds an example's input from the cells of its input columns."""
@@ -82,9 +71,6 @@ class ClassificationReader(LabelledTables[Options]):
     @abstractmethod
     def _load(self, raw: Any) -> Any:
         """Loads what `_row_input` gave, or a class folder's file. If it is unusable, an InputError says why."""
-
-    def _for_labeller(self, raw: Any) -> Any:
-        return self._load(raw)
 
     def read(self, split: str) -> Iterator[Example]:
         is_training = not self.is_closed and split == "train"
@@ -108,47 +94,13 @@ class ClassificationReader(LabelledTables[Options]):
     def examples(self, split: str) -> Iterator[Example]:
         """Yields examples whose input is not loaded yet, and whose target is a list of labels or None."""
         for part in self._parts(split):
-            if self.labeller:
-                yield from self._inputs_alone(part, split)
-            elif isinstance(part, Path) and part.is_dir():
+            if isinstance(part, Path) and part.is_dir():
                 yield from self._from_class_folders(part, split)
             else:
                 yield from self._from_table(*self._labelled(part, split), split)
 
     def _to_load(self, split: str) -> Iterator[Example]:
-        examples = self._drawn(split, type(self).examples)
-        return self._answered(self.labeller, examples) if self.labeller else examples
-
-    def _inputs_alone(self, part: Part, split: str) -> Iterator[Example]:
-        if isinstance(part, Path) and part.is_dir():
-            self._require_no_groups()
-            for file in filter(self._is_example, walk(part)):
-                groups = {} if self.options.group_column is False else groups_in_path(file.relative_to(part))
-                yield Example(str(file), self._use(file), None, groups)
-            return
-        inputs = self._input_columns(table := self._table(part, split))
-        for row, group in self._rows(table, split, **self._roles(inputs)):
-            if not self._repeats_header(row, inputs):
-                yield Example(row.place, self._row_input(table, [row.cells.get(name) for name in inputs]), None, group)
-
-    def _answered(self, labeller: Labeller, examples: Iterator[Example]) -> Iterator[Example]:
-        """Gives each example the labeller's answer. Its classes all count, whether or not it picks them."""
-        self.report.warn(f"The labels are the answers of {labeller.name}, so scores measure agreement with it.")
-        if not self.is_closed:
-            classes = labeller.classes
-            self.labels.quantity = classes.keys[0] if classes.scale else None
-            self.labels.multilabel = classes.multilabel
-            self.labels.add(classes.labels, labeller.name)
-
-        def encode(raw: Any) -> Any:
-            require(len(encoded := labeller.encode(self._for_labeller(raw))), f"it has no {self.input_role}")
-            return encoded
-
-        pairs = ((example, self._load_or_report(example.place, example.input, encode)) for example in examples)
-        usable = (pair for pair in pairs if pair[1] is not None)
-        while chunk := list(itertools.islice(usable, _LABELLED_AT_ONCE)):
-            for (example, _), labels in zip(chunk, labeller.labels([encoded for _, encoded in chunk]), strict=True):
-                yield example._replace(target=labels)
+        return self._drawn(split, type(self).examples)
 
     def _lookahead(self) -> Self:
         reader = super()._lookahead()
@@ -171,7 +123,7 @@ class ClassificationReader(LabelledTables[Options]):
             not unknown,
             f"data.exclude_classes names {listing(unknown)}, and the classes are {listing(self.labels.written)}.",
         )
-        if not (self.options.literal_labels or self.labeller):
+        if not self.options.literal_labels:
             self.labels.require_classes(self.options.path, self.reading.unsettled)
 
     def _parts(self, split: str) -> list[Part]:
@@ -321,6 +273,7 @@ class ClassificationReader(LabelledTables[Options]):
         why = ""
         if is_unlabelled:
             why = " Nor do its files' names show a class, as cat.1.jpg would. If one is a table, give its own path."
+            why += self.without_labels
         require(
             classes,
             f"{folder} holds neither a table (CSV, TSV, JSON Lines, Parquet, xlsx) nor a folder per class.{why}",

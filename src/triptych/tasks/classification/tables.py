@@ -34,6 +34,8 @@ class LabelledTables(Reader[Options]):
 
     input_role: str
     least_columns = 2
+    without_labels = ""
+    """An error adds this sentence when no column looks like a label."""
 
     def __init__(self, options: Options, known: Classes | None = None) -> None:
         """With `known`, as when scoring a trained model, no split may add a class."""
@@ -108,7 +110,8 @@ class LabelledTables(Reader[Options]):
         table.require_values(table.columns, self.reading)
         taken = {*map(plain, inputs), plain(self.options.group_column)}
         found = profiles(table, [name for name in table.columns if plain(name) not in taken])
-        require(found, f"{table.name} has no column for a label: save it with a comma or a tab before or after each.")
+        how = "save it with a comma or a tab before or after each"
+        require(found, f"{table.name} has no column for a label: {how}.{self.without_labels}")
         numbers = [own for own in found if own.is_number and not _ID.search(own.name.lower())]
         quantities = [own.name for own in numbers if own.is_quantity or (len(found) == 1 and not is_unnamed(own.name))]
         likely = [own.name for own in found if self._may_be_label(own)]
@@ -119,7 +122,8 @@ class LabelledTables(Reader[Options]):
         if len(likely) > 1 and set(likely) <= set(flags) and not self.is_closed:
             likely = flags
         elif len(likely := likely or quantities or targets) != 1:
-            raise columns.unclear(table, "label", _OPTION, list(dict.fromkeys([*likely, *quantities])))
+            unclear = columns.unclear(table, "label", _OPTION, list(dict.fromkeys([*likely, *quantities])))
+            raise InputError(f"{unclear}{'' if likely else self.without_labels}")
         rivals = [name for name in targets if name not in likely]
         # Two columns of 0 and 1 may be two labels, or a label and a feature.
         if not self.is_closed and (rivals or len(likely) == 2):

@@ -36,7 +36,8 @@ class ClassifierTeacher(Teacher):
         config, theirs = module.config, cast(Any, self.stored.config)
         require(
             (config.core.width, config.pooling) == (theirs.core.width, theirs.pooling),
-            f"model.teacher_target features needs the width and the pooling of {self.name}.",
+            f"model.teacher_target features needs the width and the pooling of {self.name}: "
+            f"{theirs.core.width} and {theirs.pooling}.",
         )
         require(
             not (config.network.source or theirs.network.source),

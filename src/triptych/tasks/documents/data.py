@@ -24,7 +24,7 @@ from triptych.data.reader import Example
 from triptych.data.sources import Source
 from triptych.errors import InputError, listing, require
 from triptych.nn.tokens import Tokens, both_ends
-from triptych.tasks.classification.reader import ClassificationReader
+from triptych.tasks.classification.labelling_reader import LabellingReader
 from triptych.tasks.classification.summary import describe_classes
 from triptych.tasks.documents.config import DocumentOptions
 from triptych.tasks.documents.model import DocumentDescription
@@ -54,7 +54,7 @@ def _newsgroups_table(split: str) -> Table:
     return Table(f"20 Newsgroups ({split})", ["text", "label"], rows)
 
 
-class DocumentReader(ClassificationReader[DocumentOptions]):
+class DocumentReader(LabellingReader[DocumentOptions]):
     task, input_role = "documents", "text"
     reads_pairs: bool | None = None
     """It is None until the model or the first table has settled it."""

@@ -24,7 +24,7 @@ from triptych.data.reader import Example, Stored
 from triptych.data.shards import Shards
 from triptych.data.sources import Source
 from triptych.errors import InputError, listing, require
-from triptych.tasks.classification.reader import ClassificationReader
+from triptych.tasks.classification.labelling_reader import LabellingReader
 from triptych.tasks.images import pixels
 from triptych.tasks.images.cells import ImageCells
 from triptych.tasks.images.config import ImageOptions
@@ -81,7 +81,7 @@ def _table(name: str, split: str, arguments: dict[str, Any]) -> Table:
     return Table(f"{name} ({split})", ["image", "label"], rows, class_names=names)
 
 
-class ImageReader(ClassificationReader[ImageOptions]):
+class ImageReader(LabellingReader[ImageOptions]):
     """Gives uint8 (channels, size, size) arrays or, if it has `shards` to write them into, their addresses."""
 
     task, input_role = "images", "image"
