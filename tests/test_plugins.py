@@ -52,6 +52,7 @@ def column(run, name):
     return [row[name] for row in logged(run) if name in row]
 
 
+@pytest.mark.slow
 def test_the_example_task_trains_evaluates_predicts_and_exports(tagging, tmp_path):
     assert len((EXAMPLES / "token_tagging.py").read_text(encoding="utf-8").splitlines()) < 200
     run = tmp_path / "run"

@@ -54,6 +54,7 @@ def test_an_export_reports_its_agreement_and_scores_as_its_run_does(trained, exp
     assert found == pytest.approx(expected, rel=0.02, abs=0.01)
 
 
+@pytest.mark.slow
 def test_beam_search_gives_the_runs_translations_and_scores(trained, exported):
     text = "one two three\n\nsix five. two\n"
     expected, found = (

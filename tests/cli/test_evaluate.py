@@ -172,6 +172,7 @@ def test_scores_with_an_option_say_so_and_keep_the_runs_own_picture(trained, tmp
     assert (run / "confusion-average_flips.png").is_file()
 
 
+@pytest.mark.slow
 def test_a_project_that_has_moved_finds_its_data(configs, tmp_path):
     path, run = tiny.write_table(tmp_path / "old/data/a.csv", tiny.documents()), tmp_path / "old/runs/a"
     triptych("train", "-c", configs["documents"], "--data.path", path, "--run_dir", run, "--trainer.max_steps", 1)

@@ -61,6 +61,7 @@ USED = [
     ("documents", "NEW --data.pair_column=other"),
     ("documents", "WRAPPED --data.detect_layout=false"),
     ("documents", "NEW --data.label_column=other"),
+    ("documents", "NEW --data.labelled_by=./missing"),
     ("documents", "NEW --data.label_column=other --data.skip_bad=true"),
     ("documents", "NEW --data.label_separator=o"),
     ("documents", "NEW --data.exclude_classes=food"),

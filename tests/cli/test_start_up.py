@@ -83,6 +83,7 @@ def test_predicting_does_not_import_torchs_compiler(trained):
     assert not modules & {"torch._dynamo", "sympy", "lightning"}
 
 
+@pytest.mark.slow
 def test_the_summary_follows_every_change(configs, tmp_path):
     rows, folder, extra = tiny.documents(), tmp_path / "data", tmp_path / "extra.yaml"
     tiny.write_table(folder / "train.csv", rows[:60])

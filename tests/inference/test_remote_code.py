@@ -63,6 +63,7 @@ def check_without_triptych(*folders):
         assert found["beams"] == found["beams without state"]
 
 
+@pytest.mark.slow
 def test_a_users_mixer_runs_where_triptych_is_not_installed(tmp_path):
     (tmp_path / "mine.py").write_text(OWN)
     command = saved(tmp_path, mixer=[f"{tmp_path / 'mine.py'}:Mine", "softmax"], short_convolution=2)

@@ -216,6 +216,7 @@ def test_variants_start_equal_in_the_weights_that_they_share(configs, tmp_path, 
 @pytest.mark.parametrize(
     "mixers", ["softmax,delta,differential", pytest.param("delta,[none,softmax],softmax", marks=pytest.mark.slow)]
 )
+@pytest.mark.slow
 def test_mixers_start_equal_in_the_weights_that_they_share(configs, tmp_path, mixers):
     varied = f"model.core.mixer={mixers}", "model.core.positions=learned,rotary"
     trials = plan(configs["language_model"], tmp_path, *varied, overrides=["--model.core.layers=2"])

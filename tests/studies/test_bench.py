@@ -82,6 +82,7 @@ def test_the_suites_have_valid_settings_and_no_other_way_to_mix_tokens(name):
         assert bool(config.core.short_convolution) != has_none
 
 
+@pytest.mark.slow
 def test_a_mechanism_is_fitted_to_each_task_or_left_out_with_the_reason(planned, tmp_path):
     arms, warnings = planned("--trainer.max_steps", 3, "delta", f"{tmp_path}/mine.py:Mean")
     assert [arms[task, "delta"].config.core.mixer_args for task in ("recall", "documents")] == [{"convolution": 0}] * 2
@@ -94,6 +95,7 @@ def test_a_mechanism_is_fitted_to_each_task_or_left_out_with_the_reason(planned,
     assert "Mean does not take rotary positions" in warnings
 
 
+@pytest.mark.slow
 def test_another_baseline_comes_first_reuses_every_run_and_drops_the_tasks_that_it_lacks(planned, tmp_path):
     usual, _ = planned("delta", "gla")
     other, _ = planned("gla", "--baseline", "delta")
@@ -116,6 +118,7 @@ def test_runs_are_found_again_by_all_that_decides_them_and_by_nothing_else(plann
     assert not any(place in first for place in folders(f"{tmp_path}/mine.py:Mean", "--trainer.max_epochs=1"))
 
 
+@pytest.mark.slow
 def test_an_edit_to_a_file_that_a_mechanism_imports_renews_its_runs(planned, tmp_path, monkeypatch):
     (tmp_path / "bench_scale.py").write_text("SCALE = 0.1")
     (tmp_path / "bench_layers.py").write_text("from bench_scale import SCALE" + MINE.replace("0.1", "SCALE"))
@@ -147,6 +150,7 @@ def test_an_edit_to_triptych_renews_the_runs_that_it_may_change(planned, monkeyp
     assert [name for name, folder in folders().items() if folder != before[name]] == renewed
 
 
+@pytest.mark.slow
 def test_a_subclass_is_treated_as_its_parent(planned, tmp_path):
     (tmp_path / "sub.py").write_text("from triptych.core.mixers import DeltaNet\nclass Same(DeltaNet): pass")
     arms, _ = planned("delta", f"{tmp_path}/sub.py:Same", "--tasks=recall")

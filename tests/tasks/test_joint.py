@@ -13,6 +13,7 @@ from triptych.tasks.joint.config import MEMBERS, Sampling
 from triptych.tasks.joint.data import JointPlan
 
 
+@pytest.mark.slow
 def test_each_task_learns_and_predicts_from_one_encoder(trained, tmp_path):
     run = trained("joint")
     metrics = results(run)["metrics"]

@@ -35,6 +35,7 @@ def test_a_published_model_has_the_tokens_and_logits_of_transformers(published, 
     torch.testing.assert_close(ours.logits(encoded), theirs(**batch).logits.detach(), atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 def test_a_model_from_scratch_tells_the_two_texts_apart(configs, table, tmp_path):
     flags = "-c", configs["documents"], "--data.path", table, "--model.core.positions=none", "--model.bigram_buckets=0"
     triptych("train", *flags, "--trainer.max_epochs=15", "--run_dir", run := tmp_path / "run")

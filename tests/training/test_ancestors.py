@@ -38,6 +38,7 @@ def test_another_seed_holds_out_nothing_that_was_trained_on(task, trained, confi
     assert not inputs(data, "validation", "test") & inputs(data_of(trained(task)), "train")
 
 
+@pytest.mark.slow
 def test_a_grandparent_counts_after_it_and_its_data_are_gone(configs, tmp_path):
     rows, origin, seen = tiny.documents(240), [], set()
     for name, part in {"first": rows[:90], "second": rows[90:180]}.items():

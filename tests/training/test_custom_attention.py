@@ -45,6 +45,7 @@ def test_one_class_replaces_the_attention_of_every_task(configs, tmp_path, sourc
     assert all(((sink + 2).abs() < 0.5).all() and (sink != -2).all() for sink in sinks(tmp_path / "run").values())
 
 
+@pytest.mark.slow
 def test_it_can_be_limited_to_kinds_and_layers(configs, tmp_path, source):
     flags = (f"{KEY}.source", f"{source}:SinkAttention", f"{KEY}.kinds", "[cross]", f"{KEY}.layers", "[1]")
     triptych(

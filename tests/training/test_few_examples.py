@@ -75,6 +75,7 @@ def test_the_probe_is_kept_if_training_spoils_it(tune, tmp_path):
     assert kept["metrics"]["validation/accuracy"] > spoilt["metrics"]["validation/accuracy"]
 
 
+@pytest.mark.slow
 def test_few_examples_all_train_and_their_features_are_computed_once(tune, tmp_path, monkeypatch):
     command, seen, forward = (
         (*tune, "--model.frozen_layers=all", "--data.min_validation=50", *mishaps.FLAGS),
@@ -111,6 +112,7 @@ def test_kept_features_train_and_validate_as_fresh_ones_do(tune, tmp_path):
         assert kept == pytest.approx(fresh, abs=2e-3)
 
 
+@pytest.mark.slow
 def test_evaluate_shows_a_probe_on_the_original_features(tune, published, tmp_path):
     rows = tiny.documents(240)
     tiny.write_table(tmp_path / "data/train.csv", rows[:90]), tiny.write_table(tmp_path / "data/test.csv", rows[90:])
