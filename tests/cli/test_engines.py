@@ -37,6 +37,7 @@ def exported(trained, tmp_path_factory):
 
 
 @pytest.mark.parametrize("task", TASKS)
+@pytest.mark.slow
 def test_an_export_reports_its_agreement_and_scores_as_its_run_does(trained, exported, configs, task):
     folder, message = exported(task)
     (agreement,) = re.findall(r"^On validation data, .*% of \d\d?\d? .* equal the original's.", message)

@@ -168,6 +168,7 @@ def test_lightnings_own_flags_work(configs, tmp_path, monkeypatch, flags):
         if "path: sample:" in path.read_text()
     ],
 )
+@pytest.mark.slow
 def test_every_preset_reads_its_sample(preset):
     """The other presets need the user's data or the hub, and have tests of their own."""
     offline = ["--model.pretrained=null"] * preset.startswith("finetune")

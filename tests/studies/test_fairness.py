@@ -128,6 +128,7 @@ def test_a_longer_run_than_the_config_allows_is_warned_of(configs, tmp_path, cap
     assert f"trainer.{other} ends the run sooner" in caplog.text
 
 
+@pytest.mark.slow
 def test_every_mixer_and_the_control_is_matched_to_within_two_percent(configs, tmp_path):
     named = [named_variant(name, {"model.core.mixer": name}) for name in MIXERS if name != "none"]
     flags = ["--model.core.feedforward=128"]

@@ -66,6 +66,7 @@ def test_a_compiled_run_trains_as_an_eager_one_does(configs, tmp_path):
 
 
 @pytest.mark.parametrize(("name", "accumulate"), [("joint", 1), ("language_model", 2)])
+@pytest.mark.slow
 def test_a_split_batch_trains_as_a_whole_one_does(configs, tmp_path, monkeypatch, name, accumulate):
     flags = "--config", configs[name], *STEADY, "--trainer.accumulate_grad_batches", accumulate
     triptych("train", *flags, "--run_dir", tmp_path / "whole")

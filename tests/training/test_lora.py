@@ -62,6 +62,7 @@ def test_training_and_merging_match_peft(configs, published):
         pytest.param("translation", "marian", marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_a_run_keeps_only_what_trains_and_resumes_exactly_without_its_origin(
     configs, published, tmp_path, monkeypatch, task, name
 ):

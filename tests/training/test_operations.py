@@ -54,6 +54,7 @@ def test_a_runs_totals_do_not_depend_on_accumulation_or_resuming(trained, config
 
 
 @pytest.mark.parametrize(("name", "unit"), [("documents", "examples"), ("joint", "batches")])
+@pytest.mark.slow
 def test_the_share_is_the_runs_rate_over_the_devices(trained, name, unit):
     training = results(trained(name))["training"]
     with (trained(name) / "metrics.csv").open(newline="") as file:
