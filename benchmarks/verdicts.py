@@ -118,16 +118,15 @@ def as_report(stored: dict[str, Stored]) -> Report:
 def verdict_table(report: Report, stored: dict[str, Stored]) -> list[str]:
     """Gives the table of every verdict with its size, its key, and what it lacks."""
     columns = report.judged
-    header = ["", *(f"{column.place}: {column.label}" for column in columns)]
-    rows = [
+    header = ["", *(column.place for column in columns)]
+    rows = [["score", *(column.label for column in columns)]]
+    rows += [
         [label, *(column.brief(row) if (row := column.row_of(label)) else "" for column in columns)]
         for label in report.labels
     ]
     rows.append(["margin", *(f"±{column.margin}" for column in columns)])
     marks = "".join(f" {mark} marks {meaning}." for mark, meaning in legend(columns).items() if mark in "≥≤")
-    key = (
-        f"The first row is softmax's test score, and the others are differences from it. {verdict_key(columns)}{marks}"
-    )
+    key = f"Softmax's row has its test scores, and the others have differences from them. {verdict_key(columns)}{marks}"
     missing = ["the empty cells"] * any("" in row for row in rows)
     missing += [f"`{name}`" for name in known_mechanisms() if name not in stored]
     missing += [f"`{task}`" for task in judged_tasks() if task not in stored[BASELINE].records]
