@@ -5,7 +5,7 @@ import json
 import logging
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,7 @@ from triptych.errors import require
 from triptych.evaluation.scorer import LOSS, Model
 from triptych.models.loading import load_predictor, open_model
 from triptych.runs.config import Config, parse_config
+from triptych.runs.continuation import check_start
 from triptych.runs.evaluation import build_records, paired_differences
 from triptych.runs.keys import keys_of
 from triptych.runs.own_data import OwnData
@@ -48,9 +49,7 @@ def convert(
 ) -> dict[str, Any]:
     """Fits the new layers in `folder`/layers, trains the whole in `folder`, and returns the report's content."""
     require(layer_steps > 0 and layer_lr > 0, "--layer_steps and --layer_lr must be above 0.")
-    for key in (given := keys_of([], flags)[0]):
-        require(key not in _OWN_KEYS, f"--{key} is convert's own to set: leave it out.")
-        require(key != "config" and not key.startswith("model.lora"), f"convert takes no --{key}: leave it out.")
+    _require_free_keys(given := keys_of([], flags)[0])
     origin = open_model(model, trust_code=trust)
     preset = PRESETS / f"convert-{origin.spec.name.replace('_', '-')}.yaml"
     require(preset.is_file(), f"convert takes language models and classifiers, and {model} is for {origin.spec.name}.")
@@ -63,29 +62,23 @@ def convert(
 
     is_encoder = hasattr(origin.description, "classes") and not origin.description.classes
     asked, old = parsed(model, *["--model.teacher_target=layers"] * is_encoder), origin.config.core
-    new = sum(_is_new(old, asked.core, layer) for layer in range(old.layers))
-    require(new, f"{model} has these mixers already: set --model.core.mixer.")
-    require(keep is None or 0 <= keep < new, f"--keep must be from 0 to {new - 1}, since {new} of the layers change.")
-    require(keep is None or len(asked.core.mixers) == 1, "--keep chooses the layers: give one --model.core.mixer.")
+    _require_new_layers(model, old, asked.core, keep)
     assert origin.read_weights is not None
     request = {"MODEL's weights": digest_of(origin.read_weights()), "--keep": keep or 0}
     request |= {"--layer_steps": layer_steps, "--layer_lr": layer_lr}
     _require_same_conversion(folder, request)
-    (checked := Run(asked)).check()
-    require(checked.trainer.world_size == 1, "convert runs on one device: set --trainer.devices 1.")
-    require(checked.data.has_validation, "convert needs a validation split: set --data.min_validation 0.")
-    require(checked.trainer.limit_test_batches, "convert compares on the test split: drop trainer.limit_test_batches.")
+    _require_runnable(asked)
     trust = trust or asked.has_code  # The folders below hold the user's own class.
 
     original = str((folder / "probe").absolute()) if is_encoder else model
     if is_encoder:
         logger.info(f"{model} has no head, so a linear probe on its features will score both models.")
-        _executed(_probing(parsed(model, *_for_steps(1)), old), Path(original), announces=False)
+        _early_stage(_probing(parsed(model, *_for_steps(1)), old), Path(original), announces=False)
         origin = open_model(original, trust_code=trust)
 
     logger.info("Fitting each new layer to the original's.")
     fitting = ["--model.teacher_target=layers", "--model.frozen_layers=all", f"--model.optimizer.lr={layer_lr}"]
-    first = _executed(parsed(original, *fitting, *_for_steps(layer_steps), teacher=original), folder / "layers")
+    first = _early_stage(parsed(original, *fitting, *_for_steps(layer_steps), teacher=original), folder / "layers")
     atomic.write_text(folder / _FITTING_FILE, json.dumps(request, indent=2) + "\n")
     device = first.trainer.strategy.root_device
     fitted = load_predictor(folder / "layers", device, trust_code=trust)
@@ -100,7 +93,9 @@ def convert(
         start = open_model(folder / "layers", trust_code=trust)
         write_model(folder / "start", _with_kept_layers(start, teacher, kept) if kept else start)
     whole = [f"--model.core.mixer={json.dumps(mixers)}", *["--model.teacher_target=features"] * is_encoder]
-    second = _executed(parsed(folder / "start", *whole, teacher=original), folder)
+    (second := Run(parsed(folder / "start", *whole, teacher=original), folder)).check()
+    second.announce()
+    second.execute()
     converted = load_predictor(folder, device, trust_code=trust)
     layers = [
         {"layer": layer, "mixer": mixer.rpartition(":")[2], "damage": damage.get(layer)}
@@ -110,6 +105,27 @@ def convert(
     report |= _compared(teacher, converted, second) | labeller_of(second.config.data)
     atomic.write_text(folder / REPORT_FILE, json.dumps(report, indent=2) + "\n")
     return report
+
+
+def _require_free_keys(keys: Iterable[str]) -> None:
+    for key in keys:
+        require(key not in _OWN_KEYS, f"--{key} is convert's own to set: leave it out.")
+        require(key != "config" and not key.startswith("model.lora"), f"convert takes no --{key}: leave it out.")
+
+
+def _require_new_layers(model: str, old: CoreConfig, core: CoreConfig, keep: int | None) -> None:
+    new = sum(_is_new(old, core, layer) for layer in range(old.layers))
+    require(new, f"{model} has these mixers already: set --model.core.mixer.")
+    require(keep is None or 0 <= keep < new, f"--keep must be from 0 to {new - 1}, since {new} of the layers change.")
+    require(keep is None or len(core.mixers) == 1, "--keep chooses the layers: give one --model.core.mixer.")
+
+
+def _require_runnable(config: Config) -> None:
+    """Finds what would stop a later stage, before the first one spends its minutes."""
+    (run := Run(config)).check()
+    require(run.trainer.world_size == 1, "convert runs on one device: set --trainer.devices 1.")
+    require(run.data.has_validation, "convert needs a validation split: set --data.min_validation 0.")
+    require(run.trainer.limit_test_batches, "convert compares on the test split: drop trainer.limit_test_batches.")
 
 
 def _for_steps(steps: int) -> list[str]:
@@ -144,8 +160,13 @@ def _require_same_conversion(folder: Path, request: dict[str, Any]) -> None:
     require(not changed, f"{folder} holds a conversion that differs in {changed}: choose another --run_dir.")
 
 
-def _executed(config: Config, folder: Path, *, announces: bool = True) -> Run:
+def _early_stage(config: Config, folder: Path, *, announces: bool = True) -> Run:
+    """Trains a stage before the last. One that has finished is passed over, since no flag could lengthen it."""
     (run := Run(config, folder)).check()
+    start = check_start(RunFolder(folder), run.config.settings, run.data.summary["fingerprint"], processes=None)
+    if start.is_finished and start.folder.model.is_dir():
+        logger.info(f"{folder} holds that already.")
+        return run
     if announces:
         run.announce()
     run.execute()
