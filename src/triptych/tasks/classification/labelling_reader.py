@@ -9,9 +9,7 @@ from typing import Any, ClassVar
 from triptych.data.files.formats import open_lines
 from triptych.data.files.kinds import is_table, is_text_file
 from triptych.data.files.layout import walk
-from triptych.data.files.names import groups_in_path
 from triptych.data.files.table import Table
-from triptych.data.options import having_role
 from triptych.data.reader import Example
 from triptych.data.sources import Part
 from triptych.data.summary import agreement_warning
@@ -49,8 +47,7 @@ class LabellingReader(ClassificationReader[Options]):
     def _files_in(self, folder: Path) -> Iterator[Example]:
         self._require_no_groups()
         for file in filter(self._is_example, walk(folder)):
-            groups = {} if self.options.group_column is False else groups_in_path(file.relative_to(folder))
-            yield Example(str(file), self._use(file), None, groups)
+            yield self._file_example(file, folder, None)
 
     def _inputs_in(self, table: Table, split: str, labeller: Labeller) -> Iterator[Example]:
         roles = self._roles(inputs := self._input_columns(table))
@@ -61,8 +58,8 @@ class LabellingReader(ClassificationReader[Options]):
 
     def _table(self, part: Part, split: str) -> Table:
         """Without labels, a text file has one input on each line, unless the user names a column of it."""
-        has_columns = any(getattr(self.options, name) is not None for name in having_role(self.options, "column"))
-        if self.labeller and isinstance(part, Path) and is_text_file(part) and not (is_table(part) or has_columns):
+        may_be_lines = self.labeller and not self._has_named_column
+        if may_be_lines and isinstance(part, Path) and is_text_file(part) and not is_table(part):
             return open_lines(self._use(part), self.input_role, self.reading)
         return super()._table(part, split)
 

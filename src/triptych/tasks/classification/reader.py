@@ -148,9 +148,13 @@ class ClassificationReader(LabelledTables[Options]):
         stems = {re.sub(r"\d+", "", folder.name.lower()) for folder in own}
         return len(own) > 1 and (len(stems) > 1 or not re.search("part|batch|ima?g", stems.pop()))
 
+    @property
+    def _has_named_column(self) -> bool:
+        return any(getattr(self.options, name) is not None for name in having_role(self.options, "column"))
+
     def _names_its_columns(self, file: Path, split: str) -> bool:
         """Tells whether a table's labels need no guess. Only then is it read in place of class folders beside it."""
-        if any(getattr(self.options, name) is not None for name in having_role(self.options, "column")):
+        if self._has_named_column:
             return True
         reader = self._lookahead()
         try:
@@ -297,8 +301,12 @@ class ClassificationReader(LabelledTables[Options]):
                     f"class, set --data.exclude_classes {shlex.quote(class_folder.name)}."
                 )
             for file in filter(self._is_example, files):
-                groups = {} if self.options.group_column is False else groups_in_path(file.relative_to(class_folder))
-                yield Example(str(file), self._use(file), self.labels.parse(class_folder.name), groups)
+                yield self._file_example(file, class_folder, self.labels.parse(class_folder.name))
+
+    def _file_example(self, file: Path, folder: Path, labels: list[Label] | None) -> Example:
+        """Its path below `folder` may name its groups."""
+        groups = {} if self.options.group_column is False else groups_in_path(file.relative_to(folder))
+        return Example(str(file), self._use(file), labels, groups)
 
     def _dot_classes(self, folder: Path) -> list[Path]:
         """Finds hidden class folders, such as `.NET`. One in lower case may be a program's, so the user must decide."""
