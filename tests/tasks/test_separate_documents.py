@@ -7,6 +7,7 @@ from torch.testing import assert_close
 
 from tests.support import tiny
 from tests.support.commands import ROOT, logged, on_devices, refusal, results, train, triptych
+from tests.support.tasks import task_from
 from triptych import load
 from triptych.core import CoreConfig
 from triptych.core.mixers import MIXERS
@@ -59,6 +60,25 @@ def flags(configs, tmp_path):
     rows = [(f"{line} {number}",) for number, line in enumerate(tiny.counting(200).splitlines())]
     table = tiny.write_table(tmp_path / "lines.csv", rows, ["text"])
     return "-c", configs["language_model"], "--data.path", table, "--model.separate_documents=true"
+
+
+def test_a_teacher_reads_the_documents_apart_as_its_student_does(flags, tmp_path):
+    triptych("train", *flags[:-1], "--trainer.max_steps=9", "--run_dir", run := tmp_path / "run")
+    module = task_from(*flags[1:], "--model.pretrained", run, "--model.teacher", run).eval()
+    batch = module.data.batch_of(next(module.data.plan.shards(0, 0)))
+    assert not torch.allclose(module(batch["inputs"]), load(run).network(batch["inputs"]), atol=1e-2)
+    # The two have the same weights, so they agree if they read alike.
+    assert module.batch_loss(batch).item() == pytest.approx(0, abs=1e-3)
+
+
+@pytest.mark.slow
+def test_a_conversion_scores_both_models_with_the_documents_apart(flags, tmp_path):
+    triptych("train", *flags[:-1], "--trainer.max_steps=30", "--run_dir", run := tmp_path / "run")
+    same = "--model.core.mixer", f"{ROOT}/benchmarks/own_layers.py:OwnLayers", "--wandb.mode=disabled"
+    same += "--layer_steps=1", "--layer_lr=1e-9", "--trainer.max_steps=1", "--trainer.val_check_interval=1"
+    command = "convert", run, *flags[2:], *same, "--model.optimizer.lr=1e-9", "--run_dir", tmp_path / "new", "--json"
+    (report,) = triptych(*command).objects
+    assert report["differences"]["loss"]["difference"] == pytest.approx(0, abs=1e-5)
 
 
 @torch.no_grad()

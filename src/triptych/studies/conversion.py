@@ -178,8 +178,9 @@ def _mixers(new: CoreConfig, old: CoreConfig, kept: list[int]) -> list[Plugin]:
 
 
 def _for_data(origin: StoredModel, name: str, like: Model) -> Model:
-    """Gives the original the data's length and order of classes, so that both models are scored alike."""
-    module = module_from_stored_model(origin, name, like.description).to(like.device)
+    """Gives the original the data's length, documents and order of classes, so that both models are scored alike."""
+    reading = {key: value for key, value in vars(like.config).items() if key == "separate_documents"}
+    module = module_from_stored_model(origin, name, like.description, **reading).to(like.device)
     teacher = copy.copy(like)
     teacher.network, teacher.config, teacher.temperature = module.network, module.config, origin.temperature
     return teacher

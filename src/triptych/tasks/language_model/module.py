@@ -17,17 +17,17 @@ from triptych.nn.token_loss import features_alone, summed_token_loss, without_pa
 from triptych.nn.tokens import Head
 from triptych.tasks.language_model.config import LanguageTaskConfig
 from triptych.tasks.language_model.model import UNSCORED, LanguageModelDescription
+from triptych.tasks.language_model.teacher import LanguageTeacher
 from triptych.tasks.language_model.unused import UNUSED_RULES
 from triptych.training.module import TaskModule
 from triptych.training.task_config import NO_SMOOTHING
-from triptych.training.teacher import TokenTeacher
 
 
 class LanguageModule(TaskModule[LanguageTaskConfig, LanguageModelDescription]):
     """Learns to predict each token from those before it."""
 
     config_type, plain_settings, causal_key = LanguageTaskConfig, NO_SMOOTHING, "inputs"
-    teacher_type, ignored_target, unused_rules = TokenTeacher, UNSCORED, UNUSED_RULES
+    teacher_type, ignored_target, unused_rules = LanguageTeacher, UNSCORED, UNUSED_RULES
 
     def forward(self, tokens: Tensor, head: Head = F.linear) -> Tensor:
         """Takes (batch, tokens) ids, and gives (batch, tokens, vocabulary) logits, or what `head` makes of them."""
