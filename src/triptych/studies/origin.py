@@ -100,7 +100,7 @@ def find_origin(command: Command, settings: Sequence[Mapping[str, Any]], *, used
         for own in settings
         for plugin in code_in(own).values()
     ]
-    machine = f"{_processor()}, {os.cpu_count()} logical cores, {platform.system()}"
+    machine = f"{processor()}, {os.cpu_count()} logical cores, {platform.system()}"
     if command.options.get("executor") == "slurm":
         machine = f"{'GPU' if used_gpu else 'CPU'} nodes of a SLURM cluster, submitted from {machine}"
     elif used_gpu and torch.cuda.is_available():
@@ -122,7 +122,7 @@ def _portable(word: str) -> str:
     return word
 
 
-def _processor() -> str:
+def processor() -> str:
     with suppress(OSError):
         if found := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text(encoding="utf-8")):
             return " ".join(found[1].split())
