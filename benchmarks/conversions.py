@@ -7,7 +7,6 @@ DATA holds the folders that docs/results.md lists. `python -m benchmarks.convers
 
 import argparse
 import json
-import math
 import time
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,7 +23,6 @@ RECORDS = ROOT / "docs" / "results" / "conversions.json"
 OWN, EVERY = "own", "every"
 """These rows fit the original's own layers again, and put `gated_delta` in every layer. Others name their mixer."""
 _MIXERS = {OWN: [f"{ROOT}/benchmarks/own_layers.py:OwnLayers", "softmax"], EVERY: ["gated_delta"]}
-_PASSAGES = 300
 
 
 class Study(NamedTuple):
@@ -86,20 +84,13 @@ def measure(study: Study, row: str, seed: int, data: Path, folder: Path) -> dict
     report = triptych.convert(original, settings, folder, layer_steps=study.layer_steps)
     minutes = None if is_resumed else round((time.perf_counter() - started) / 60, 1)
     if "perplexity" in report["differences"]:
+        passages = {"data.path": str(data / "lambada" / "test.jsonl"), "data.max_test": 300, "data.max_length": 256}
         for side, place in {"original": original, "converted": folder}.items():
-            report["models"][side]["metrics"]["lambada"] = passage_perplexity(place, data / "lambada" / "test.jsonl")
+            scores = triptych.evaluate(place, passages, trust_code=True, separate_documents=True)["metrics"]
+            report["models"][side]["metrics"]["lambada"] = scores["test/perplexity"]
     results = json.loads((folder / "results.json").read_bytes())
     facts = {"minutes": minutes, "threads": torch.get_num_threads(), "processor": processor()}
     return report | facts | {"original": study.model, "commit": results["commit"]}
-
-
-def passage_perplexity(place: str | Path, file: Path, count: int = _PASSAGES) -> float:
-    """Scores each passage alone. In a shared window, a model that forgets would gain from the unrelated ones."""
-    model: Any = triptych.load(place, "cpu", trust_code=True)
-    texts = [json.loads(line)["text"] for line in file.read_text(encoding="utf-8").splitlines()[:count]]
-    passages = model.tokenizer.encode(texts)
-    found = model.score_continuations([([model.description.first_token], tokens) for tokens in passages])
-    return math.exp(-sum(own.log_probability for own in found) / sum(map(len, passages)))
 
 
 def main() -> None:

@@ -83,6 +83,7 @@ REFUSED = [
     *((task, "--stride=4") for task in ("translation", "documents", "images")),
     *((task, "--no_baseline") for task in ("translation", "images", "language_model")),
     *((task, "--picture=a.png") for task in ("translation", "language_model")),
+    ("documents", "--separate_documents"),
     ("documents", "--picture=a.csv"),
     ("documents", "--beam_size=2"),
     ("documents", "--average_flips"),
@@ -96,7 +97,7 @@ REFUSED = [
     ("images", "NEW --data.label_column=label"),
     ("language_model", "--max_length=8"),
 ]
-TESTED_ELSEWHERE = {"--help", "--json", "--trust_code", "--examples"}
+TESTED_ELSEWHERE = {"--help", "--json", "--trust_code", "--examples", "--separate_documents"}
 TESTED_ELSEWHERE |= {"--harness", "--include_path", "--limit", "--num_fewshot"}
 
 

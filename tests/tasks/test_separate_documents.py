@@ -8,7 +8,7 @@ from torch.testing import assert_close
 from tests.support import tiny
 from tests.support.commands import ROOT, logged, on_devices, refusal, results, train, triptych
 from tests.support.tasks import task_from
-from triptych import load
+from triptych import evaluate, load
 from triptych.core import CoreConfig
 from triptych.core.mixers import MIXERS
 from triptych.nn.tokens import ControlTokens
@@ -72,27 +72,45 @@ def test_a_teacher_reads_the_documents_apart_as_its_student_does(flags, tmp_path
 
 
 @pytest.mark.slow
-def test_a_conversion_scores_both_models_with_the_documents_apart(flags, tmp_path):
+def test_a_conversion_compares_the_models_with_the_documents_apart(flags, tmp_path):
     triptych("train", *flags[:-1], "--trainer.max_steps=30", "--run_dir", run := tmp_path / "run")
     same = "--model.core.mixer", f"{ROOT}/benchmarks/own_layers.py:OwnLayers", "--wandb.mode=disabled"
     same += "--layer_steps=1", "--layer_lr=1e-9", "--trainer.max_steps=1", "--trainer.val_check_interval=1"
-    command = "convert", run, *flags[2:], *same, "--model.optimizer.lr=1e-9", "--run_dir", tmp_path / "new", "--json"
+    command = "convert", run, *flags[2:-1], *same, "--model.optimizer.lr=1e-9", "--run_dir", tmp_path / "new", "--json"
     (report,) = triptych(*command).objects
-    assert report["differences"]["loss"]["difference"] == pytest.approx(0, abs=1e-5)
+    packed, apart = (
+        evaluate(tmp_path / "new", trust_code=True, separate_documents=on)["metrics"]["test/loss"]
+        for on in (False, True)
+    )
+    assert packed != pytest.approx(apart, abs=1e-4)
+    assert [own["metrics"]["loss"] for own in report["models"].values()] == pytest.approx([apart, apart], abs=1e-5)
 
 
 @torch.no_grad()
-def test_a_run_scores_each_document_as_if_alone(flags, tmp_path):
-    triptych("train", *flags, "--trainer.max_steps=9", "--run_dir", run := tmp_path / "run")
+@pytest.mark.parametrize("trained_apart", [True, False])
+def test_a_run_scores_each_document_as_if_alone(flags, tmp_path, trained_apart):
+    training, scoring = (flags, []) if trained_apart else (flags[:-1], ["--separate_documents"])
+    triptych("train", *training, "--trainer.max_steps=9", "--run_dir", run := tmp_path / "run")
     texts = ["one two three", "four five", "six"]
     table = tiny.write_table(tmp_path / "new.csv", [(text,) for text in texts], ["text"])
-    (report,), model = triptych("evaluate", run, "--data.path", table, "--json").objects, load(run)
+    (report,), model = triptych("evaluate", run, "--data.path", table, *scoring, "--json").objects, load(run)
     end = model.description.control.end
     alone = [torch.tensor([end, *ids, end]) for ids in model.tokenizer.encode(texts)]
     losses = torch.cat([F.cross_entropy(model.network(ids[None, :-1])[0], ids[1:], reduction="none") for ids in alone])
     assert report["metrics"]["test/loss"] == pytest.approx(losses[:-1].mean().item(), rel=1e-5)
     assert triptych("heads", run, "--examples=2", "--json").objects[0]["heads"]
     assert "drop one" in refusal("data", *flags, "--model.compile=true")
+
+
+@pytest.mark.slow
+def test_overlapping_windows_and_an_engine_keep_the_documents_apart_too(flags, tmp_path):
+    triptych("train", *flags, "--trainer.max_steps=30", "--run_dir", run := tmp_path / "run")
+    triptych("export", run, engine := tmp_path / "engine", "--format=ctranslate2")
+    expected, *found = (
+        evaluate(place, {"data.path": str(flags[3])}, stride=5, **options)["metrics"]["test/loss"]
+        for place, options in [(run, {}), (run, {"separate_documents": True}), (engine, {})]
+    )
+    assert found == pytest.approx([expected, expected], rel=1e-5)
 
 
 @pytest.mark.slow

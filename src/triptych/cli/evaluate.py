@@ -22,6 +22,7 @@ logger = logging.getLogger(__name__)
 _BASELINES = {"majority": "majority class", "tfidf_linear": "TF-IDF + linear", "linear_probe": "linear probe"}
 _BASELINES |= {"mean": "training mean"}
 _MOST_CLASSES_SHOWN = 50
+_SCORER_OPTIONS = ("stride", "separate_documents", "no_baseline")
 
 
 def evaluate_parser() -> Parser:
@@ -41,6 +42,7 @@ def evaluate_parser() -> Parser:
     parser.add_argument(
         "--stride", type=int, metavar="N", help="for running text: start a window every N tokens; default: its length"
     )
+    parser.add_switch("--separate_documents", "for running text: read each document alone")
     harness.add_harness_options(parser)
     return parser
 
@@ -48,7 +50,7 @@ def evaluate_parser() -> Parser:
 def main(arguments: list[str]) -> None:
     options, overrides = evaluate_parser().parse_with_data_options(arguments, "--model.core.")
     if options.harness is not None:
-        harness.run(options, overrides, list(chosen_options(options, "stride", "no_baseline", "picture", "task")))
+        harness.run(options, overrides, list(chosen_options(options, *_SCORER_OPTIONS, "picture", "task")))
         return
     for name in harness.OPTIONS:
         require(getattr(options, name) is None, f"--{name} is for the harness: give --harness TASKS too.")
@@ -58,7 +60,7 @@ def main(arguments: list[str]) -> None:
     scorer, data = prepare_evaluation(
         options.run,
         overrides,
-        chosen_options(options, "stride", "no_baseline"),
+        chosen_options(options, *_SCORER_OPTIONS),
         task=options.task,
         device=options.device,
         batch_size=options.batch_size,

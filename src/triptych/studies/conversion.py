@@ -20,7 +20,7 @@ from triptych.data.description import Preprocessing
 from triptych.data.options import having_role, labeller_of
 from triptych.data.reader import Example
 from triptych.errors import require
-from triptych.evaluation.scorer import LOSS, Model
+from triptych.evaluation.scorer import LOSS, Model, Scorer
 from triptych.models.loading import load_predictor, open_model
 from triptych.runs.config import Config, parse_config
 from triptych.runs.continuation import check_start
@@ -178,12 +178,18 @@ def _mixers(new: CoreConfig, old: CoreConfig, kept: list[int]) -> list[Plugin]:
 
 
 def _for_data(origin: StoredModel, name: str, like: Model) -> Model:
-    """Gives the original the data's length, documents and order of classes, so that both models are scored alike."""
-    reading = {key: value for key, value in vars(like.config).items() if key == "separate_documents"}
-    module = module_from_stored_model(origin, name, like.description, **reading).to(like.device)
+    """Gives the original the data's length and order of classes, so that both models are scored alike."""
+    module = module_from_stored_model(origin, name, like.description).to(like.device)
     teacher = copy.copy(like)
     teacher.network, teacher.config, teacher.temperature = module.network, module.config, origin.temperature
     return teacher
+
+
+def _scorer_of(model: Model) -> Scorer[Any, Any]:
+    """Documents are read apart, since a mixer that forgets the unrelated ones before them would beat the original."""
+    kind = model.spec.scorer_for(model.description)
+    options: dict[str, Any] = {name: True for name in kind.options if name == "separate_documents"}
+    return kind(model, **options)
 
 
 def _validation_examples(data: Any, limit: float) -> list[Example]:
@@ -198,7 +204,7 @@ def _damage(teacher: Model, fitted: Model, examples: list[Example]) -> dict[int,
     """Measures by how much the loss rises when one fitted layer alone takes its place in the original."""
 
     def loss() -> float:
-        scorer = teacher.spec.scorer_for(teacher.description)(teacher)
+        scorer = _scorer_of(teacher)
         return scorer.score(build_records(scorer, examples))[LOSS.name]
 
     before, damage, cores = loss(), {}, (teacher.config.core, fitted.config.core)
@@ -235,7 +241,7 @@ def _compared(teacher: Model, converted: Model, run: Run) -> dict[str, Any]:
     groups = np.unique(names, return_inverse=True)[1] if all(names) else None
     sides, facts = [], {}
     for side, model in {"converted": converted, "original": teacher}.items():
-        scorer = model.spec.scorer_for(model.description)(model)
+        scorer = _scorer_of(model)
         build_records(scorer, examples[:2])  # This compiles the kernels.
         started = time.perf_counter()
         sides.append((scorer, records := build_records(scorer, examples)))

@@ -16,7 +16,7 @@ from triptych.nn.generation import NO_RULES
 from triptych.nn.sampling import IsDone, SamplingConfig
 from triptych.nn.tokens import Tokens
 from triptych.storage.model_folder import StoredModel
-from triptych.tasks.language_model.predictor import LanguagePredictor
+from triptych.tasks.language_model.predictor import LanguagePredictor, WindowRecord
 
 _COMPARED_PROMPT_TOKENS = 64
 _COMPARED_CHARACTERS = 20_000
@@ -118,6 +118,10 @@ class EngineLanguageModel(OnCTranslate2, LanguagePredictor):
     @property
     def _ends(self) -> set[int]:
         return {self.description.control.end, *self.description.generation.stops}
+
+    def record_windows(self, *arguments: Any, apart: bool = False, **more: Any) -> list[WindowRecord]:
+        """The engine knows nothing of documents, so they are parted before it reads them."""
+        return super().record_windows(*arguments, apart=apart or self.config.separate_documents, **more)
 
     def batch_losses(self, windows: Sequence[Tokens], context: int) -> list[np.ndarray]:
         results = self._generator.score_batch(list(map(named, windows)), max_input_length=0)

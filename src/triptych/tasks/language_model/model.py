@@ -1,5 +1,6 @@
 """A causal language model, and the windows of tokens that it reads."""
 
+import itertools
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -139,6 +140,12 @@ def pack(
             repeated = size - stride
     if len(held) > 1 + repeated:
         yield np.array(held, dtype=np.int32)
+
+
+def documents_in(window: Tokens, first_token: int) -> list[Tokens]:
+    """Cuts a window into one for each document, which together predict the same tokens."""
+    starts = [place for place in range(len(window) - 1) if not place or window[place] == first_token]
+    return [window[start : end + 1] for start, end in itertools.pairwise([*starts, len(window) - 1])]
 
 
 def inputs_and_targets(windows: Sequence[Tokens]) -> tuple[Tensor, Tensor]:

@@ -26,6 +26,7 @@ from triptych.tasks.language_model.model import (
     LanguageModelConfig,
     LanguageModelDescription,
     LanguageModelStepper,
+    documents_in,
     extrapolates,
     inputs_and_targets,
 )
@@ -140,12 +141,19 @@ class LanguagePredictor(Predictor[LanguageModelConfig, LanguageModelDescription,
         return [by_key[key][number] for key, number in places]
 
     def record_windows(
-        self, windows: Sequence[Tokens], batch_size: int = BATCH_SIZE, context: int = 0
+        self, windows: Sequence[Tokens], batch_size: int = BATCH_SIZE, context: int = 0, *, apart: bool = False
     ) -> list[WindowRecord]:
-        """Computes the loss of each window's tokens, except for its first `context` predictions."""
+        """Computes the loss of each window's tokens, except for its first `context` predictions.
+
+        With `apart`, each document in a window is read alone.
+        """
         size = max(1, min(batch_size, _TOKENS_AT_ONCE // self.description.max_length))
-        found = self.in_batches(windows, size, lambda batch: self.batch_losses(batch, context))
-        return [WindowRecord(context, losses) for losses in found]
+        if not apart:
+            found = self.in_batches(windows, size, lambda batch: self.batch_losses(batch, context))
+            return [WindowRecord(context, losses) for losses in found]
+        parts = [documents_in(window, self.description.first_token) for window in windows]
+        alone = iter(self.in_batches([*itertools.chain(*parts)], size, lambda batch: self.batch_losses(batch, 0)))
+        return [WindowRecord(context, np.concatenate([next(alone) for _ in own])[context:]) for own in parts]
 
     def batch_losses(self, windows: Sequence[Tokens], context: int) -> list[np.ndarray]:
         inputs, targets = (tensor.to(self.device) for tensor in inputs_and_targets(windows))

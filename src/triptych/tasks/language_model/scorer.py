@@ -4,6 +4,7 @@ import itertools
 import logging
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -32,7 +33,7 @@ class LanguageScorer(Scorer[LanguagePredictor, WindowRecord]):
     """Its examples are windows. A window's target is how many of its first predictions are context only."""
 
     metrics = (Metric("perplexity", higher_is_better=False, decimals=2, per_token=True), TOKEN_LOSS)
-    options = ("stride",)
+    options = ("stride", "separate_documents")
     _bytes = 0
     """This counts the bytes of the text that `prepare` has seen."""
 
@@ -60,10 +61,12 @@ class LanguageScorer(Scorer[LanguagePredictor, WindowRecord]):
             yield Example("", window, size - self.stride if number else 0, group)
 
     def records(self, examples: list[Example]) -> list[WindowRecord]:
+        record = partial(self.predictor.record_windows, apart=self.chosen.get("separate_documents", False))
+        groups = itertools.groupby(examples, lambda example: example.target)
         return [
-            record
-            for context, group in itertools.groupby(examples, lambda example: example.target)
-            for record in self.predictor.record_windows([example.input for example in group], self.batch_size, context)
+            found
+            for context, group in groups
+            for found in record([own.input for own in group], self.batch_size, context)
         ]
 
     def score(self, records: Sequence[WindowRecord]) -> dict[str, float]:
