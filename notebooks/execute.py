@@ -64,5 +64,7 @@ def _small(png: str) -> str:
 if __name__ == "__main__":
     for path in map(Path, sys.argv[1:] or sorted(FOLDER.glob("*.ipynb"))):
         with tempfile.TemporaryDirectory() as folder:
-            nbformat.write(shrink(execute(path, Path(folder), os.environ)), path)
+            content = nbformat.writes(shrink(execute(path, Path(folder), os.environ)))
+        # The outputs name files as a reader who runs it would see them.
+        path.write_text(content.replace(f"{folder}/", "") + "\n", encoding="utf-8")
         print(f"{path}: {path.stat().st_size // 1000} kB", flush=True)

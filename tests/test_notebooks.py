@@ -15,7 +15,7 @@ def sources(path):
 
 
 def downloads(path):
-    return any(owner in sources(path) for owner in ("google/", "google-t5/", "openai-community/"))
+    return any(owner in sources(path) for owner in ("distilbert/", "google/", "google-t5/", "openai-community/"))
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
