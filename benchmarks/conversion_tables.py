@@ -1,0 +1,99 @@
+"""Writes the tables of docs/converting.md from the records of `benchmarks.conversions`.
+
+python -m benchmarks.conversion_tables
+"""
+
+import itertools
+import re
+from typing import Any
+
+from benchmarks import verdicts
+from benchmarks.conversions import EVERY, OWN, ROOT, STUDIES, read_records
+from triptych.evaluation.scorer import TOKEN_LOSS
+from triptych.studies.records import Record
+from triptych.studies.report import Report, Table, escaped, markdown_table
+from triptych.studies.report.tables import verdict_key
+from triptych.studies.verdicts import BETTER, WORSE, compare
+
+Records = dict[str, dict[str, Any]]
+PAGE = ROOT / "docs" / "converting.md"
+_GENERATED = re.compile(r"(?s)(?<=<!-- written by benchmarks/conversion_tables.py -->\n).*?(?=<!-- end -->)")
+_SCORES = {"perplexity": "perplexity on novels", "lambada": "perplexity on LAMBADA's text", "accuracy": "accuracy, %"}
+_ROWS = {"gated_delta": "gated_delta", EVERY: "gated_delta in every layer", OWN: "its own layers", "none": "none"}
+_MIXERS = "mixers"
+
+
+def targets_table(records: Records) -> Table:
+    """Has a row for each score of each model that has been converted."""
+    rows = []
+    for name, study in STUDIES.items():
+        found = {row: records.get(f"{name}/{row}/0") for row in _ROWS}
+        if name == _MIXERS or not (first := found["gated_delta"]):
+            continue
+        for score in (score for score in _SCORES if score in first["models"]["original"]["metrics"]):
+            original = _shown(first["models"]["original"]["metrics"][score], score)
+            cells = [_change(record, score) if record else "" for record in found.values()]
+            minutes = f"{first['minutes']:.0f}" if first["minutes"] else ""
+            rows.append([study.title, _SCORES[score], original, *cells, minutes])
+    return Table("", ["model", "score", "original", *_ROWS.values(), "minutes"], rows)
+
+
+def _shown(value: float, score: str) -> str:
+    return f"{value * (100 if score == 'accuracy' else 1):.1f}"
+
+
+def _change(record: dict[str, Any], score: str) -> str:
+    before, after = (record["models"][side]["metrics"][score] for side in ("original", "converted"))
+    change = f"{100 * (after - before):+.1f}" if score == "accuracy" else f"{after / before - 1:+.1%}"
+    return f"{_shown(after, score)} ({change.replace('-', '−')})"
+
+
+def mixer_records(records: Records) -> list[Record]:
+    """Gives the five mixers' losses in the form of a study's records, with the original's own layers first."""
+    study, found = STUDIES[_MIXERS], []
+    for row in study.rows:
+        seeds = {seed: own for seed in range(study.seeds) if (own := records.get(f"{_MIXERS}/{row}/{seed}"))}
+        if losses := {seed: own["models"]["converted"]["metrics"]["loss"] for seed, own in seeds.items()}:
+            names = {"config": _MIXERS, "variant": row, "label": _ROWS.get(row, row), "split": "test"}
+            found.append(Record(compared=[TOKEN_LOSS], scores={TOKEN_LOSS.name: losses}, parameters=1, **names))
+    return found
+
+
+def agreement(converted: list[Record], small: list[Record]) -> tuple[int, list[str]]:
+    """Counts the pairs of mixers that both studies put in an order, and lists those that they order differently."""
+    names = [record.variant for record in converted if record.variant not in (OWN, "none")]
+    orders = {pair: [_verdict(own, *pair) for own in (converted, small)] for pair in itertools.combinations(names, 2)}
+    decided = {pair: own for pair, own in orders.items() if set(own) <= {BETTER, WORSE}}
+    return len(decided), [" and ".join(pair) for pair, own in decided.items() if len(set(own)) > 1]
+
+
+def _verdict(records: list[Record], name: str, baseline: str) -> str | None:
+    rows = compare(records, baseline)
+    return next((row.verdict for row in rows if (row.record.variant, row.measure.name) == (name, "loss")), None)
+
+
+def generated_part(records: Records) -> list[str]:
+    parts = [markdown_table(targets_table(records))]
+    if f"{_MIXERS}/{OWN}/0" in records:
+        (column,) = Report("", converted := mixer_records(records)).columns
+        rows = [[row.record.label, column.score(row), column.brief(row) * bool(row.baseline)] for row in column.rows]
+        parts += [markdown_table(Table("", ["in half of DistilGPT-2", "loss", "verdict"], rows))]
+        small = [own.records["language_model"] for own in verdicts.read_stored().values()]
+        decided, others = agreement(converted, small)
+        order = f"{decided - len(others)} of the {decided} pairs that are decided at both sizes keep their order."
+        parts.append(
+            escaped(f"{verdict_key([column])} {order}" + f" These do not: {', '.join(others)}." * bool(others))
+        )
+    machines = (
+        f"{own['processor']} with {own['threads']} thread{'s' * (own['threads'] > 1)}" for own in records.values()
+    )
+    commits = dict.fromkeys(own["commit"][:7] for own in records.values())
+    return [*parts, f"Measured on {'; '.join(dict.fromkeys(machines))}, at commit {', '.join(commits)}."]
+
+
+def page(records: Records) -> str:
+    return _GENERATED.sub(lambda _: "\n\n".join(generated_part(records)) + "\n", PAGE.read_text(encoding="utf-8"))
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(read_records()), encoding="utf-8")
