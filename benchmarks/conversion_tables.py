@@ -4,11 +4,11 @@ python -m benchmarks.conversion_tables
 """
 
 import itertools
-import re
 from typing import Any
 
 from benchmarks import verdicts
 from benchmarks.conversions import EVERY, OWN, ROOT, STUDIES, read_records
+from benchmarks.pages import rewritten
 from triptych.evaluation.scorer import TOKEN_LOSS
 from triptych.studies.records import Record
 from triptych.studies.report import Report, Table, escaped, markdown_table
@@ -17,7 +17,6 @@ from triptych.studies.verdicts import BETTER, WORSE, compare
 
 Records = dict[str, dict[str, Any]]
 PAGE = ROOT / "docs" / "converting.md"
-_GENERATED = re.compile(r"(?s)(?<=<!-- written by benchmarks/conversion_tables.py -->\n).*?(?=<!-- end -->)")
 _SCORES = {"perplexity": "perplexity on novels", "lambada": "perplexity on LAMBADA's text", "accuracy": "accuracy, %"}
 _ROWS = {"gated_delta": "gated_delta", EVERY: "gated_delta in every layer", OWN: "its own layers", "none": "none"}
 _MIXERS = "mixers"
@@ -92,7 +91,7 @@ def generated_part(records: Records) -> list[str]:
 
 
 def page(records: Records) -> str:
-    return _GENERATED.sub(lambda _: "\n\n".join(generated_part(records)) + "\n", PAGE.read_text(encoding="utf-8"))
+    return rewritten(PAGE, __file__, "\n\n".join(generated_part(records)) + "\n")
 
 
 if __name__ == "__main__":

@@ -7,7 +7,6 @@ import argparse
 import csv
 import json
 import math
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -16,12 +15,12 @@ from typing import Any, NamedTuple
 from matplotlib.axes import Axes
 from scipy.stats import binomtest
 
+from benchmarks.pages import rewritten
 from triptych.storage.run_folder import RunFolder
 from triptych.views.canvas import Picture, as_bytes
 
 ROOT = Path(__file__).parents[1]
 RECORDS = ROOT / "docs" / "results"
-_GENERATED = re.compile(r"(?s)(?<=<!-- written by benchmarks/recipes.py -->\n).*?(?=<!-- end -->)")
 _COLOUR, _MUTED = "#1b7f5c", "0.4"
 
 
@@ -162,7 +161,7 @@ def _markdown(header: tuple[str, ...], rows: list[Any]) -> str:
 def pages(records: list[Record]) -> dict[Path, str]:
     """Each page as it should be."""
     tables = {ROOT / "docs" / "results.md": full_table(records), ROOT / "README.md": headline_table(records)}
-    return {page: _GENERATED.sub(table, page.read_text(encoding="utf-8")) for page, table in tables.items()}
+    return {page: rewritten(page, __file__, table) for page, table in tables.items()}
 
 
 def plot(records: list[Record]) -> bytes:

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from pydantic import TypeAdapter
 
+from benchmarks.pages import rewritten
 from benchmarks.published_findings import findings_table
 from triptych.runs.config import parse_config
 from triptych.studies.cost import Cost, measure_costs
@@ -30,7 +31,6 @@ PAGE, README = ROOT / "docs" / "verdicts.md", ROOT / "README.md"
 RECORDS = ROOT / "docs" / "results" / "verdicts"
 DISGUISE = "SoftmaxInDisguise"
 """This row, from examples/, differs from softmax in its rounding alone."""
-_GENERATED = re.compile(r"(?s)(?<=<!-- written by benchmarks/verdicts.py -->\n)(?:(?!<!-- end -->).)*")
 
 
 @dataclass
@@ -165,8 +165,7 @@ def pages(stored: dict[str, Stored]) -> dict[Path, str]:
     """Gives each page's text, with the part between its markers written anew."""
     report = as_report(stored)
     parts = {PAGE: generated_part(stored, report), README: verdict_table(report, stored)}
-    texts = {path: "\n\n".join(own) + "\n" for path, own in parts.items()}
-    return {path: _GENERATED.sub(lambda _, text=text: text, path.read_text("utf-8")) for path, text in texts.items()}
+    return {path: rewritten(path, __file__, "\n\n".join(own) + "\n") for path, own in parts.items()}
 
 
 def main() -> None:
