@@ -45,6 +45,7 @@ def test_converting_mends_the_swap_and_keeps_the_layer_that_is_missed_most(confi
     assert report["differences"]["loss"]["difference"] == pytest.approx(losses["converted"] - losses["original"])
 
     finished = results(tmp_path)
+    (tmp_path / "layers" / "model" / "model.safetensors").write_bytes(b"cut short")
     again = triptych(*command, "--run_dir", tmp_path)
     assert (results(tmp_path), again.objects[0]["differences"]) == (finished, report["differences"])
     assert again.err.count("To train it further") == 1  # That flag reaches the last stage alone.

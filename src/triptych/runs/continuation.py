@@ -46,6 +46,8 @@ class Start:
     step: int = 0
     """That of the checkpoint to resume from; 0 for a new run."""
     is_finished: bool = False
+    advice: str = ""
+    """How a run that has finished could go on."""
 
 
 def leaves_results_alone(key: str) -> bool:
@@ -85,7 +87,6 @@ def check_start(
 
     Without a number of `processes`, it only checks.
     """
-    say = logger.info if processes else logger.debug
     elsewhere = "choose another --run_dir for a new run"
     if not is_stored_run(folder.config) and os.path.lexists(folder.config):
         raise InputError(f"{folder.config} is not a run's, and would be replaced: {elsewhere}.")
@@ -142,11 +143,11 @@ def check_start(
         further = (
             "It stopped early." if results["training"]["stopped_early"] else f"To train it further, raise {limit}."
         )
-        say(f"{folder.path} has already finished. {further}{unused}")
-        return Start(folder, is_finished=True)
+        return Start(folder, is_finished=True, advice=further + unused)
     if not checkpoint:
         require(not results, f"{folder.path} has no checkpoint to continue from: {elsewhere}.")
-        say(f"{folder.path} stopped before its first checkpoint, so it starts again.")
+        if processes:
+            logger.info(f"{folder.path} stopped before its first checkpoint, so it starts again.")
         return Start(folder)
     _announce(folder, checkpoint, settings, changes, processes)
     return Start(folder, checkpoint["global_step"])

@@ -99,8 +99,11 @@ class Run:
         checks.warn_of_blind_class_token(self.module)
         log_short_summary(self.data.summary)
 
-    def execute(self) -> dict[str, Any]:
-        """After `check`: trains or resumes, tests the best model, and returns the content of results.json."""
+    def execute(self, *, advises: bool = True) -> dict[str, Any]:
+        """After `check`: trains or resumes, tests the best model, and returns the content of results.json.
+
+        If it has finished already, it `advises` on how to go on.
+        """
         with _seeded(self.config.seed_everything), handling_stop_signals(self._stop), self._held:
             self.module = self.config.build_module(self.data)
             self._code = {key: _code_record(own) for key, own in code_in(self.config.settings).items()}
@@ -109,6 +112,8 @@ class Run:
             self.folder = start.folder
             if not start.is_finished:
                 self._train_and_test(start)
+            elif self.trainer.is_global_zero:
+                logger.info(f"{start.folder.path} has already finished." + f" {start.advice}" * advises)
             return on_rank_zero(self.trainer, start.folder.read_results)
 
     def _monitored_metric(self) -> Metric:

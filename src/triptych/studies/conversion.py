@@ -23,7 +23,6 @@ from triptych.errors import require
 from triptych.evaluation.scorer import LOSS, Model, Scorer
 from triptych.models.loading import load_predictor, open_model
 from triptych.runs.config import Config, parse_config
-from triptych.runs.continuation import check_start
 from triptych.runs.evaluation import build_records, paired_differences
 from triptych.runs.keys import keys_of
 from triptych.runs.own_data import OwnData
@@ -161,15 +160,11 @@ def _require_same_conversion(folder: Path, request: dict[str, Any]) -> None:
 
 
 def _early_stage(config: Config, folder: Path, *, announces: bool = True) -> Run:
-    """Trains a stage before the last. One that has finished is passed over, since no flag could lengthen it."""
+    """Trains a stage before the last. No flag could lengthen it, so it gives no advice on that."""
     (run := Run(config, folder)).check()
-    start = check_start(RunFolder(folder), run.config.settings, run.data.summary["fingerprint"], processes=None)
-    if start.is_finished and start.folder.model.is_dir():
-        logger.info(f"{folder} holds that already.")
-        return run
     if announces:
         run.announce()
-    run.execute()
+    run.execute(advises=False)
     return run
 
 
