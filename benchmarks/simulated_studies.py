@@ -149,13 +149,14 @@ def _print_table(header: list[str], rows: Callable[[Shape], list[float | None]])
 def main(studies: int) -> None:
     print("Equal variants, called better or worse:")
     _print_table(list(NOISES), lambda shape: [false_differences(draw, shape, studies) for draw in NOISES.values()])
-    untuned = {name: draw for name, draw in NOISES.items() if "tuned" not in name}
     print("\nVariants that differ by the margin, called equivalent:")
-    _print_table(list(untuned), lambda shape: [false_equivalences(draw, shape, studies) for draw in untuned.values()])
+    _print_table(list(NOISES), lambda shape: [false_equivalences(draw, shape, studies) for draw in NOISES.values()])
     print("\nUndecided comparisons that the stated seeds settle, by the true difference and the margin:")
     cases = [(0, 1), (0.5, 1), (1, 1), (0, 0.3), (0.5, 0.3)]
     header = [f"{shift}; {margin}" for shift, margin in cases]
-    _print_table(header, lambda shape: [settled(normal, shape, *case, studies // 10) for case in cases])
+    for draw in (normal, tuned):
+        print(f"\n{draw.__name__}:")
+        _print_table(header, lambda shape, draw=draw: [settled(draw, shape, *case, studies // 10) for case in cases])
 
 
 if __name__ == "__main__":

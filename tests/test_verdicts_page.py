@@ -25,7 +25,7 @@ def rows(stored):
 
 
 def test_the_pages_say_what_the_records_do(stored, rows):
-    assert not any(row.rematch_due for row in rows)
+    assert not any(row.rematches_due for row in rows)
     for path, text in verdicts.pages(stored).items():
         assert "written by benchmarks/verdicts.py" in text
         assert path.read_text(encoding="utf-8") == text

@@ -167,7 +167,7 @@ SIMULATED = [(simulated.Shape(2, 4, 10), 200), pytest.param(simulated.Shape(12, 
 def test_false_verdicts_come_in_at_most_one_study_of_twenty(noise, shape, studies):
     draw = simulated.NOISES[noise]
     assert at_most(simulated.false_differences(draw, shape, studies), studies)
-    assert "tuned" in noise or at_most(simulated.false_equivalences(draw, shape, studies), studies)
+    assert at_most(simulated.false_equivalences(draw, shape, studies), studies)
 
 
 @pytest.mark.parametrize(("verdict", "shift"), [("better", 3), ("equivalent", 0)])
@@ -186,16 +186,46 @@ def searched(best, diverges_at=None, **more):
 
 
 @pytest.mark.parametrize("sign", [1, -1])
-@pytest.mark.parametrize(("again", "holds"), [(0, True), (1, False), (2, False), (None, False)])
-def test_a_difference_between_rates_must_hold_at_the_winners(sign, again, holds):
-    winner, loser = record(1 + NOISE, "winner", search=searched(2)), record([0] * 6, "loser", search=searched(3))
+@pytest.mark.parametrize(
+    ("again", "verdict", "lead"),
+    [
+        ({2: 0.5, 3: 0}, None, 1),
+        ({2: 1, 3: 0}, "equivalent", 0),
+        ({2: 1 + 20 * NOISE, 3: 0}, "undecided", 0),
+        ({2: 0, 3: 1}, "undecided", 0),
+        ({2: 1, 3: 2}, "undecided", -1),
+        ({2: 0}, "undecided", 1),
+    ],
+)
+def test_a_difference_must_hold_at_the_winners_rate_and_at_those_between(sign, again, verdict, lead):
+    winner, loser = record(1 + NOISE, "winner", search=searched(2)), record([0] * 6, "loser", search=searched(4))
     records = [loser, winner][::sign]
-    assert compare(records)[1].rematch_due == (loser, 2, 6)
-    if again is not None:
-        loser.rematches[2] = record([again] * 6).scores
+    assert compare(records)[1].rematches_due == [(loser, 2, 6), (loser, 3, 6)]
+    loser.rematches.update({rate: record(score + np.zeros(6)).scores for rate, score in again.items()})
     row = compare(records)[1]
-    assert (row.rematch_due is None, bool(row.findings)) == (again is not None, not holds)
-    assert row.verdict == (("better" if sign > 0 else "worse") if holds else "undecided")
+    assert [own.rate for own in row.rematches_due] == [rate for rate in (2, 3) if rate not in again]
+    assert (row.verdict, bool(row.findings)) == (verdict or ("better" if sign > 0 else "worse"), bool(verdict))
+    assert row.difference.mean == pytest.approx(sign * lead)
+    assert row.depends_on_rate == (verdict == "undecided" and not row.seeds_needed) == bool(again.get(3))
+
+
+@pytest.mark.parametrize(("again", "verdict"), [(0.5, "equivalent"), (0.1, "equivalent"), (0.6, "better")])
+def test_a_tie_must_hold_with_each_side_at_the_others_rate(again, verdict):
+    first, second = record(0.5 + NOISE, "first", search=searched(2)), record(0.5 + OTHER_NOISE, search=searched(3))
+    row = compare([first, second])[1]
+    assert (row.verdict, {own.rate: own.side for own in row.rematches_due}) == ("undecided", {2: second, 3: first})
+    first.rematches[3], second.rematches[2] = record(0.4 + NOISE).scores, record(again + OTHER_NOISE).scores
+    assert compare([first, second])[1].verdict == verdict
+
+
+def test_a_tie_of_nearly_perfect_accuracies_needs_no_rematch():
+    accuracy = replace(SCORE, chance=0.5)
+    row = against(0.995 + NOISE, 0.995 + OTHER_NOISE, accuracy, {"search": searched(2)}, search=searched(3))
+    assert row.verdict == "equivalent"
+
+
+def test_the_seeds_that_are_asked_for_settle_comparisons_whose_searches_disagreed():
+    assert simulated.settled(simulated.tuned, simulated.Shape(2, 4, 10), 0, 1, 40) >= 0.8
 
 
 @pytest.mark.parametrize(
@@ -211,7 +241,7 @@ def test_a_difference_between_rates_must_hold_at_the_winners(sign, again, holds)
 def test_no_rematch_is_due_where_the_search_cannot_have_caused_the_difference(search, gain, is_due):
     more = {"search": searched(2, low=0.9), "margins": {"score": 0.001}}
     row = against(gain + NOISE, OTHER_NOISE, theirs={"search": search}, **more)
-    assert (bool(row.rematch_due), row.verdict) == (is_due, "undecided" if is_due else "better")
+    assert (bool(row.rematches_due), row.verdict) == (is_due, "undecided" if is_due else "better")
 
 
 @pytest.mark.parametrize(("loss", "is_blind"), [(0.07, False), (0, True), (-0.5, True)])

@@ -100,12 +100,12 @@ class Study:
             # Seeds vary slowest, so that a study which is cut short has a little of everything.
             self._train(filter(None, itertools.chain.from_iterable(itertools.zip_longest(*self._trials.values()))))
             rows = compare(self._records())
-            for loser, rate, seeds in filter(None, (row.rematch_due for row in rows)):
-                arm = arms[loser.config, loser.variant]
+            for side, rate, seeds in (own for row in rows for own in row.rematches_due):
+                arm = arms[side.config, side.variant]
                 trials = self._rematches[arm].setdefault(rate, [])
                 trials += self._seeds(arm, rate, len(trials), seeds)
             rematches = [trial for own in self._rematches.values() for trials in own.values() for trial in trials]
-            self._train(rematches, "Training the losers again, at the winners' rates", may_diverge=True)
+            self._train(rematches, "Checking that the verdicts hold at the other side's rate", may_diverge=True)
             records = self._records()
             open_rows = [row for row in compare(records) if row.wants_seeds and row.baseline]
             pairs = {

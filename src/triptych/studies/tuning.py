@@ -35,6 +35,11 @@ class Search:
     def is_always_ahead_of(self, other: "Search") -> bool:
         return self.low is not None and other.peak is not None and self.low > other.peak
 
+    def others_within(self, ends: set[float]) -> list[float]:
+        """Lists these two rates and the grid's between them, except its best and those that diverged."""
+        rates = {*ends, *(rate for rate in self.scores if min(ends) < rate < max(ends))} - {self.best}
+        return sorted(rate for rate in rates if self.scores.get(rate, 0) is not None)
+
     @property
     def next_rate(self) -> float | None:
         """Continues the grid past its best edge, or downwards if every rate has diverged."""

@@ -25,12 +25,12 @@ _BEYOND_TUNING = 5
 
 
 class Rematch(NamedTuple):
-    """Names the loser of a comparison, whose first `seeds` must run again at the winner's learning rate.
+    """Names one side of a comparison, whose first `seeds` must run again at another learning rate.
 
-    A noisy search may give equal variants different rates, and their scores then truly differ.
+    A noisy search may miss a side's best rate. Equal variants then truly differ, and unequal ones may tie.
     """
 
-    loser: Record
+    side: Record
     rate: float
     seeds: int
 
@@ -83,8 +83,8 @@ class Comparison:
 
     @cached_property
     def gap(self) -> Difference:
-        """Gives the difference from the baseline with its noise. It needs two seeds."""
-        return statistics.difference(*self._sides, self.level)
+        """Gives the difference that the verdict is read from, with its noise. It needs two seeds."""
+        return self._gap_in(self.upset) if self.upset else self._at_chosen_rates
 
     @property
     def difference(self) -> Estimate | None:
@@ -100,26 +100,41 @@ class Comparison:
         """Gives one of the four verdicts, or the reason that there is none."""
         if why := self._why_untested:
             return why
-        return UNDECIDED if self._contest and not self._holds_in_rematch else self._at_chosen_rates
+        return UNDECIDED if self.rematches_due or self.depends_on_rate else self._read(self.gap)
 
     @property
     def is_lower_bound(self) -> bool:
         return self.record.is_still_improving(list(self.values))
 
     @property
-    def rematch_due(self) -> Rematch | None:
-        """Gives the rematch that the verdict waits for."""
-        contest = self._contest
-        return contest if contest and not set(self.seeds) <= self._in_rematch(contest).keys() else None
+    def rematches_due(self) -> list[Rematch]:
+        """Lists the rematches that the verdict waits for."""
+        return [own for own in self._rematches if not set(self.seeds) <= self._scores_in(own).keys()]
+
+    @cached_property
+    def upset(self) -> Rematch | None:
+        """Gives the rematch in which the verdict does not hold. Of several, it is the one that its side leads most."""
+        if self.rematches_due:
+            return None
+        return max((own for own in self._rematches if not self._holds_in(own)), key=self._lead_in, default=None)
+
+    @property
+    def depends_on_rate(self) -> bool:
+        """Tells whether a rematch contradicts the verdict at a rate which the other side has not run."""
+        if not self.upset or self.upset.rate in self._rates:
+            return False
+        return self._read(self.gap) in (BETTER, WORSE, EQUIVALENT)
 
     @property
     def wants_seeds(self) -> bool:
         """Tells whether the comparison is open, and the study's budget has a fair chance to settle it."""
-        if self.verdict != UNDECIDED or (budget := max(self.record.rounds, default=0)) <= len(self.seeds):
+        budget = max(self.record.rounds, default=0)
+        if self.verdict != UNDECIDED or self.depends_on_rate or budget <= len(self.seeds):
             return False
         if len(self.seeds) < 4:  # So few say little of the noise.
             return True
-        return self.gap.with_seeds(budget).half_width(self.level) < max(self.margin, self._size + 1.25 * self.gap.doubt)
+        gap = self.gap
+        return gap.with_seeds(budget).half_width(self.level) < max(self.margin, abs(gap.mean) + 1.25 * gap.doubt)
 
     @cached_property
     def seeds_needed(self) -> int | None:
@@ -127,10 +142,11 @@ class Comparison:
 
         An interval of half the margin settles any, and a slightly wider one most. A likely difference needs less.
         """
-        if self.verdict != UNDECIDED:
+        if self.verdict != UNDECIDED or self.depends_on_rate:
             return None
-        gap = (self._contest and self._rematch_gap(self._contest)) or self.gap
-        is_likely_real = abs(gap.mean) > 2.25 * gap.doubt
+        gap = self.gap
+        may_be_tuning = len(self._rates) > 1 and not (self.upset or self._searches_agree)
+        is_likely_real = abs(gap.mean) > 2.25 * gap.doubt and not may_be_tuning
         wanted, noisier = max(0.58 * self.margin, (abs(gap.mean) - gap.doubt) * is_likely_real), gap.with_more_noise()
         seeds = max([len(self.seeds), *self.record.rounds]) + 1
         while seeds <= MOST_SEEDS:
@@ -158,9 +174,9 @@ class Comparison:
                 f"its parameters differ from the baseline's by {record.parameters / target - 1:+.1%}, and no "
                 f"feed-forward size brings that within {TOLERANCE:.0%}"
             )
-        if (contest := self._contest) and self.verdict == UNDECIDED:
-            outcome = "has not been tried" if self.rematch_due else "is not clear"
-            found.append(f"the difference {outcome} with both at the learning rate {contest.rate:g}")
+        found += [f"{own.side.label} has not been tried at the rate {own.rate:g}" for own in self.rematches_due]
+        if upset := self.upset:
+            found.append(f"the difference is that with {upset.side.label} at the rate {upset.rate:g}")
         if self.is_blind:
             found.append("it is not clearly worse, so this task may not see attention")
         return found
@@ -197,51 +213,79 @@ class Comparison:
         return None
 
     @cached_property
-    def _at_chosen_rates(self) -> str:
-        """Reads the interval. A clear difference of under half the margin waits, since it will prove equivalent."""
-        assert self.baseline
-        half_width, seeds = self.gap.half_width(self.level), len(self.seeds)
-        loser, winner = (self.record, self.baseline) if self._is_behind(self.gap) else (self.baseline, self.record)
+    def _at_chosen_rates(self) -> Difference:
+        return statistics.difference(*self._sides, self.level)
+
+    def _read(self, gap: Difference) -> str:
+        """Reads an interval. A clear difference of under half the margin waits, since it will prove equivalent."""
+        size, half_width, (winner, loser) = abs(gap.mean), gap.half_width(self.level), self._in_order(gap)
         if loser.is_still_improving(self.seeds):  # More seeds would prove nothing.
             return STILL_IMPROVING
-        if self._size + half_width < self.margin and seeds >= fewest_to_agree(self.level):
+        if size + half_width < self.margin and gap.seeds >= fewest_to_agree(self.level):
             return STILL_IMPROVING if winner.is_still_improving(self.seeds) else EQUIVALENT
-        if self._size > max(half_width, self.margin / 2) and seeds >= fewest_to_differ(self.level):
+        if size > max(half_width, self.margin / 2) and gap.seeds >= fewest_to_differ(self.level):
             return WORSE if loser is self.record else BETTER
         return UNDECIDED
 
+    @property
+    def _rates(self) -> set[float]:
+        """Holds the rates that the two searches chose."""
+        return {own.search.best for own in (self.record, self.baseline) if own and own.search and own.search.best}
+
     @cached_property
-    def _contest(self) -> Rematch | None:
-        """Gives the rematch that a difference needs, unless the search for a rate cannot have caused it."""
-        if self._why_untested or not self.baseline or self._at_chosen_rates not in (BETTER, WORSE):
-            return None
-        winner, loser = (self.baseline, self.record) if self._is_behind(self.gap) else (self.record, self.baseline)
-        if not (winner.search and loser.search and (rate := winner.search.best)):
-            return None
-        if rate == loser.search.best or loser.search.scores.get(rate, 0) is None:
-            return None
-        is_wide = self._size > _BEYOND_TUNING * math.sqrt(max(map(statistics.variance, self._sides)))
-        if is_wide and winner.search.is_always_ahead_of(loser.search):
-            return None
-        return Rematch(loser, rate, len(self.seeds) + self.record.failed_seeds)
+    def _rematches(self) -> list[Rematch]:
+        """Lists the rematches that a verdict needs. A side's best rate may be the other's, or one between the two."""
+        if self._why_untested or len(self._rates) < 2:
+            return []
+        verdict, (winner, loser) = self._read(self._at_chosen_rates), self._in_order(self._at_chosen_rates)
+        sides = []
+        if verdict == EQUIVALENT:
+            sides = [side for side in (loser, winner) if self._could_lead(side)]
+        elif verdict in (BETTER, WORSE) and not self._is_beyond_tuning:
+            sides = [loser]
+        seeds = len(self.seeds) + self.record.failed_seeds
+        return [
+            Rematch(side, rate, seeds)
+            for side in sides
+            if side.search
+            for rate in side.search.others_within(self._rates)
+        ]
 
     @property
-    def _holds_in_rematch(self) -> bool:
-        gap = self._contest and self._rematch_gap(self._contest)
-        if not gap or gap.seeds < fewest_to_differ(self.level):
-            return False
-        return self._is_behind(gap) == self._is_behind(self.gap) and abs(gap.mean) > gap.half_width(self.level)
+    def _searches_agree(self) -> bool:
+        """Tells whether the winner's search runs also beat all of the loser's."""
+        winner, loser = self._in_order(self._at_chosen_rates)
+        return bool(winner.search and loser.search and winner.search.is_always_ahead_of(loser.search))
 
-    def _rematch_gap(self, contest: Rematch) -> Difference | None:
-        again = self._in_rematch(contest)
-        sides = (again, self._others) if contest.loser is self.record else (self.values, again)
-        if len(seeds := [seed for seed in self.seeds if seed in again]) < 2:
-            return None
-        own, theirs = ([side[seed] for seed in seeds] for side in sides)
+    @property
+    def _is_beyond_tuning(self) -> bool:
+        deviation = math.sqrt(max(map(statistics.variance, self._sides)))
+        return self._searches_agree and abs(self._at_chosen_rates.mean) > _BEYOND_TUNING * deviation
+
+    def _could_lead(self, side: Record) -> bool:
+        """No rate puts a side a margin ahead of an accuracy that is within the margin of perfect."""
+        others = self._sides[side is self.record]
+        return self.measure.chance is None or statistics.mean(others) + self.margin < self.measure.scale
+
+    def _holds_in(self, rematch: Rematch) -> bool:
+        """A side that does worse at another rate is equivalent still."""
+        verdict, gap = self._read(self._at_chosen_rates), self._gap_in(rematch)
+        if verdict == EQUIVALENT:
+            return self._lead_in(rematch) + gap.half_width(self.level) < self.margin
+        return self._read(gap) == verdict
+
+    def _lead_in(self, rematch: Rematch) -> float:
+        gap = self._gap_in(rematch)
+        return abs(gap.mean) * (1 if self._in_order(gap)[0] is rematch.side else -1)
+
+    def _gap_in(self, rematch: Rematch) -> Difference:
+        again = self._scores_in(rematch)
+        sides = (again, self._others) if rematch.side is self.record else (self.values, again)
+        own, theirs = ([side[seed] for seed in self.seeds] for side in sides)
         return statistics.difference(own, theirs, self.level)
 
-    def _in_rematch(self, contest: Rematch) -> dict[int, float]:
-        return self._values(contest.loser.rematches.get(contest.rate, {}))
+    def _scores_in(self, rematch: Rematch) -> dict[int, float]:
+        return self._values(rematch.side.rematches.get(rematch.rate, {}))
 
     @cached_property
     def _others(self) -> dict[int, float]:
@@ -251,12 +295,11 @@ class Comparison:
     def _sides(self) -> tuple[list[float], list[float]]:
         return [self.values[seed] for seed in self.seeds], [self._others[seed] for seed in self.seeds]
 
-    @property
-    def _size(self) -> float:
-        return abs(self.gap.mean)
-
-    def _is_behind(self, gap: Difference) -> bool:
-        return (gap.mean < 0) == self.measure.higher_is_better
+    def _in_order(self, gap: Difference) -> tuple[Record, Record]:
+        """Gives the side that is ahead, and then the other."""
+        assert self.baseline
+        is_behind = (gap.mean < 0) == self.measure.higher_is_better
+        return (self.baseline, self.record) if is_behind else (self.record, self.baseline)
 
     def _values(self, scores: Scores) -> dict[int, float]:
         return {seed: value for seed, value in scores.get(self.measure.name, {}).items() if abs(value) < _LARGEST}

@@ -33,8 +33,10 @@ def next_step(row: Comparison, command: Command | None) -> Advice | None:
         return Advice("", "To get a verdict", _with_enough_seeds(command))
     if row.verdict != UNDECIDED:
         return None
-    if row.rematch_due:
-        return Advice("", "To run the loser again at the winner's learning rate", command)
+    if row.rematches_due:
+        return Advice("", "To try the other learning rates", command)
+    if row.depends_on_rate:
+        return Advice("The verdict depends on the learning rate, so more seeds would not settle it.")
     if seeds := row.seeds_needed:
         return Advice(f"Up to {seeds} seeds settle it four times in five.", "To add them", _seeds(row, seeds, command))
     text = f"At this noise it may take over {MOST_SEEDS:,} seeds, though more seeds may show less noise."
@@ -129,10 +131,10 @@ def _open(rows: Sequence[Comparison], command: Command | None) -> Iterator[Advic
     if any(map(has_one_seed, rows)):
         yield Advice("One seed says nothing of the noise.", "To get verdicts", _with_enough_seeds(command))
     undecided = [row for row in rows if row.verdict == UNDECIDED]
-    if waiting := [row for row in undecided if row.rematch_due]:
-        text = f"In {counted(len(waiting), 'comparison')}, the loser has not been tried at the winner's learning rate."
-        yield Advice(text, "To try that rate", command)
-    if not (others := [row for row in undecided if not row.rematch_due]):
+    if waiting := [row for row in undecided if row.rematches_due]:
+        text = f"In {counted(len(waiting), 'comparison')}, a side has yet to be tried at other learning rates."
+        yield Advice(text, "To try them", command)
+    if not (others := [row for row in undecided if not row.rematches_due]):
         return
     text = f"{counted(len(others), 'comparison')} {'are' if len(others) > 1 else 'is'} undecided."
     if needed := [row.seeds_needed for row in others if row.seeds_needed]:

@@ -176,7 +176,7 @@ def _overview_cell(column: Column, row: Comparison) -> str:
 def _cells(column: Column, row: Comparison) -> list[str]:
     record, verdict = row.record, row.verdict
     digits = max(0, row.measure.decimals - 2 * (column.factor == 100))
-    if verdict == UNDECIDED and not row.rematch_due:
+    if verdict == UNDECIDED and not (row.rematches_due or row.depends_on_rate):
         verdict += f" (needs {row.seeds_needed or f'over {MOST_SEEDS:,}'} seeds)"
     solved = "" if record.solved is None else str(record.solved)
     speed = f"{record.throughput:,.0f} {record.unit}/s" if record.throughput else ""

@@ -128,6 +128,8 @@ def reason(column: Column, row: Comparison) -> str:
     if gap.half_width is not None:
         low, high = (column.number(gap.mean + side * gap.half_width, "+") for side in (-1, 1))
         text += f", with an interval from {low} to {high}"
+    if upset := row.upset:
+        text += f". That is with {upset.side.label} at the learning rate {upset.rate:g}, which its search passed over"
     return f"{text}. {_why_undecided(row) if row.verdict == UNDECIDED else _REASONS.get(row.verdict, '')}".strip()
 
 
