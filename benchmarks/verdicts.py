@@ -23,7 +23,7 @@ from triptych.studies.records import Record
 from triptych.studies.report import Report, Table, escaped, markdown_table
 from triptych.studies.report.tables import legend, verdict_key
 from triptych.studies.suite import Suite
-from triptych.studies.verdicts import AT_CHANCE, BETTER, EQUIVALENT, WORSE
+from triptych.studies.verdicts import AT_CHANCE, BETTER, EQUIVALENT, STILL_IMPROVING, UNDECIDED, WORSE
 from triptych.views.canvas import as_bytes
 
 ROOT = Path(__file__).parents[1]
@@ -144,9 +144,9 @@ def share_decided(report: Report) -> str:
     decided, cells = counts[BETTER] + counts[WORSE] + counts[EQUIVALENT], counts.total()
     if not cells:
         return "The control and the disguise check the method, and no mechanism has a row."
-    at_chance = f" In {counts[AT_CHANCE]} of the others, both scores are at chance." * bool(counts[AT_CHANCE])
     share = f"{decided} of {cells} measured cells are decided ({decided / cells:.0%})"
-    return f"Control and disguise aside, {share}.{at_chance}"
+    others = f"{counts[UNDECIDED]} are undecided, {counts[STILL_IMPROVING]} have a score that was still improving"
+    return f"Control and disguise aside, {share}. Of the others, {others}, and {counts[AT_CHANCE]} have both at chance."
 
 
 def generated_part(stored: dict[str, Stored], report: Report) -> list[str]:
