@@ -10,10 +10,11 @@ from benchmarks import verdicts
 from benchmarks.conversions import EVERY, OWN, ROOT, STUDIES, read_records
 from benchmarks.pages import rewritten
 from triptych.evaluation.scorer import TOKEN_LOSS
+from triptych.studies.comparisons import compare
 from triptych.studies.records import Record
 from triptych.studies.report import Report, Table, escaped, markdown_table
 from triptych.studies.report.tables import verdict_key
-from triptych.studies.verdicts import BETTER, WORSE, compare
+from triptych.studies.verdicts import BETTER, WORSE
 
 Records = dict[str, dict[str, Any]]
 PAGE = ROOT / "docs" / "converting.md"

@@ -10,10 +10,11 @@ from typing import NamedTuple
 import numpy as np
 
 from triptych.evaluation.scorer import Metric
+from triptych.studies.comparisons import MOST_SEEDS, Comparison
 from triptych.studies.records import Record, Scores
 from triptych.studies.statistics import rounds_of
 from triptych.studies.tuning import SEARCH_SEEDS, Search, choose_rate
-from triptych.studies.verdicts import BETTER, EQUIVALENT, MOST_SEEDS, UNDECIDED, WORSE, Comparison
+from triptych.studies.verdicts import BETTER, EQUIVALENT, UNDECIDED, WORSE
 
 Draw = Callable[[np.random.Generator, int], np.ndarray]
 """Gives so many runs' scores, as (variant, learning rate, seed). A seed's standard deviation is about 1."""

@@ -12,9 +12,10 @@ from selenium.webdriver.support.select import Select
 from tests.support import reports
 from tests.support.browser import DRIVER, open_browser, requests
 from tests.support.commands import wait_until
+from triptych.studies.comparisons import compare
 from triptych.studies.report import write_report
 from triptych.studies.report.page import page
-from triptych.studies.verdicts import VERDICTS, compare
+from triptych.studies.verdicts import VERDICTS
 
 pytestmark = pytest.mark.skipif(not DRIVER, reason="needs chromedriver: see CONTRIBUTING.md")
 

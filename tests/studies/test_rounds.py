@@ -8,10 +8,10 @@ import pytest
 
 from tests.support.studies import SCORE, arms
 from triptych.storage.run_folder import RunFolder
+from triptych.studies.comparisons import compare
 from triptych.studies.design import Design, seed_budget
 from triptych.studies.study import Study
 from triptych.studies.tuning import choose_rate
-from triptych.studies.verdicts import compare
 
 
 class MadeUp:

@@ -16,9 +16,9 @@ from triptych.runs.config import parse_config
 from triptych.runs.run import Run
 from triptych.storage.config_files import read_config
 from triptych.studies import statistics
+from triptych.studies.comparisons import compare
 from triptych.studies.report import Report, write_report
 from triptych.studies.trends import trends_of
-from triptych.studies.verdicts import compare
 
 
 def parsed(config, *flags):

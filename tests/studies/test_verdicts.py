@@ -9,9 +9,11 @@ from scipy import stats
 from benchmarks import simulated_studies as simulated
 from tests.support.studies import SCORE, record
 from triptych.evaluation.scorer import LOSS, TOKEN_LOSS, Metric
+from triptych.studies.comparisons import compare
+from triptych.studies.report.columns import Column
+from triptych.studies.report.wording import reason
 from triptych.studies.statistics import rounds_of
 from triptych.studies.tuning import Search
-from triptych.studies.verdicts import compare
 
 NOISE = np.array([0.01, -0.01, 0.02, 0.0, -0.02, 0.0]) / 10
 OTHER_NOISE = np.roll(NOISE, 1)
@@ -207,6 +209,7 @@ def test_a_difference_must_hold_at_the_winners_rate_and_at_those_between(sign, a
     assert (row.verdict, bool(row.findings)) == (verdict or ("better" if sign > 0 else "worse"), bool(verdict))
     assert row.difference.mean == pytest.approx(sign * lead)
     assert row.depends_on_rate == (verdict == "undecided" and not row.seeds_needed) == bool(again.get(3))
+    assert ("could explain" in reason(Column([row]), row)) == bool(again.get(3, "due"))
 
 
 @pytest.mark.parametrize(("again", "verdict"), [(0.5, "equivalent"), (0.1, "equivalent"), (0.6, "better")])
@@ -214,6 +217,7 @@ def test_a_tie_must_hold_with_each_side_at_the_others_rate(again, verdict):
     first, second = record(0.5 + NOISE, "first", search=searched(2)), record(0.5 + OTHER_NOISE, search=searched(3))
     row = compare([first, second])[1]
     assert (row.verdict, {own.rate: own.side for own in row.rematches_due}) == ("undecided", {2: second, 3: first})
+    assert "different learning rates" in reason(Column([row]), row)
     first.rematches[3], second.rematches[2] = record(0.4 + NOISE).scores, record(again + OTHER_NOISE).scores
     assert compare([first, second])[1].verdict == verdict
 

@@ -48,7 +48,7 @@ class Record:
     """These metrics measure one score at several lengths."""
     scores: Scores
     rematches: dict[float, Scores] = field(default_factory=dict)
-    """Holds the variant's scores at the learning rates of the variants that it lost to."""
+    """Holds the variant's scores at the other learning rates that its verdicts were checked at."""
     examples: str = ""
     """Identifies the examples that the variant was scored on."""
     vocabulary: str = ""

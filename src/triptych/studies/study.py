@@ -12,6 +12,7 @@ from triptych.runs.loggers import log_report
 from triptych.storage.run_folder import RunFolder
 from triptych.studies.arms import Arm, Trial
 from triptych.studies.audit import departures, device_notes
+from triptych.studies.comparisons import compare
 from triptych.studies.design import Design
 from triptych.studies.executors import Executor
 from triptych.studies.origin import Command, Origin, find_origin, without_folders
@@ -21,7 +22,6 @@ from triptych.studies.records import Record, read_scores, record_arm
 from triptych.studies.report import Report, write_report
 from triptych.studies.tuning import MOST_EXTENSIONS, SEARCH_SEEDS, Search, choose_rate, first_rates
 from triptych.studies.variants import Variant
-from triptych.studies.verdicts import compare
 
 logger = logging.getLogger(__name__)
 

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from triptych.studies import statistics
+from triptych.studies.comparisons import Comparison
 from triptych.studies.statistics import LEVEL, Estimate, fewest_to_agree, fewest_to_differ
-from triptych.studies.verdicts import BETTER, UNDECIDED, VERDICTS, WORSE, Comparison
+from triptych.studies.verdicts import BETTER, UNDECIDED, VERDICTS, WORSE
 
 GROWS, HOLDS, CLOSES, REVERSES, NO_VERDICT = "grows", "holds", "closes", "reverses", "no verdict"
 

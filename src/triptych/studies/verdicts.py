@@ -1,320 +1,63 @@
-"""Gives each variant its verdict against a baseline. docs/ablations.md has the method."""
+"""Reads a verdict from the scores of two variants on the same seeds. docs/ablations.md has the method."""
 
-import math
-from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
 
 from triptych.evaluation.scorer import Metric
 from triptych.studies import statistics
-from triptych.studies.matching import TOLERANCE, is_matched
 from triptych.studies.records import Record, Scores
-from triptych.studies.statistics import LEVEL, Difference, Estimate, fewest_to_agree, fewest_to_differ, rounds_of
+from triptych.studies.statistics import Difference, fewest_to_agree, fewest_to_differ
 
 BETTER, WORSE, EQUIVALENT, UNDECIDED = VERDICTS = "better", "worse", "equivalent", "undecided"
 BASELINE, NOT_JUDGED, OTHER_TOKENS = "baseline", "not judged", "scored on other tokens"
 AT_CHANCE, STILL_IMPROVING = "no verdict: both are at chance", "no verdict: still improving"
-MOST_SEEDS = 1000
-"""No larger number of seeds is proposed."""
 _LARGEST = 1e150
 """A larger score, such as the perplexity of a run that has blown up, counts as not finite: its square is not."""
-_BEYOND_TUNING = 5
-"""A gap of this many standard deviations of a seed's score needs no rematch, if the searches showed it too."""
-
-
-class Rematch(NamedTuple):
-    """Names one side of a comparison, whose first `seeds` must run again at another learning rate.
-
-    A noisy search may miss a side's best rate. Equal variants then truly differ, and unequal ones may tie.
-    """
-
-    side: Record
-    rate: float
-    seeds: int
 
 
 @dataclass(frozen=True)
-class Comparison:
+class Match:
+    """Holds a variant's scores and its baseline's, each at one learning rate, in the order of `seeds`."""
+
     record: Record
+    baseline: Record
     measure: Metric
-    baseline: Record | None = None
-    family: int = 1
-    """The variant gets this many verdicts in the study, which share its chance of a false one."""
-
-    @property
-    def metric(self) -> str:
-        return f"{self.record.split}/{self.measure.name}"
-
-    @cached_property
-    def values(self) -> dict[int, float]:
-        """Maps each seed to its score, if that is finite."""
-        return self._values(self.record.scores)
-
-    @property
-    def score(self) -> Estimate | None:
-        return statistics.estimate(list(self.values.values()))
-
-    @cached_property
-    def seeds(self) -> list[int]:
-        """Lists the seeds that are compared. Those that the baseline ran for other variants' sake are not."""
-        if self.baseline is None or self.record.leaks or self.baseline.leaks:
-            return []
-        return sorted(self.values.keys() & self._others.keys())
-
-    @cached_property
-    def margin(self) -> float:
-        """Gives the difference within which two scores are equivalent.
-
-        Unless one is declared, it is a point of a score, or 1% of an error or of a perplexity.
-        """
-        if (declared := self.record.margins.get(self.measure.name)) is not None:
-            return declared
-        if self.measure.higher_is_better or (self.measure.per_token and "loss" in self.measure.name):
-            return self.measure.scale / 100
-        scores = [self._others[seed] for seed in self.seeds] or list(self.values.values()) or [0]
-        return abs(statistics.mean(scores)) / 100
-
-    @property
-    def level(self) -> float:
-        """Gives the chance that this one interval misses the true difference."""
-        return LEVEL / self.family / max(1, len(self.record.rounds))
+    seeds: list[int]
+    own: list[float]
+    theirs: list[float]
+    margin: float
+    level: float
 
     @cached_property
     def gap(self) -> Difference:
-        """Gives the difference that the verdict is read from, with its noise. It needs two seeds."""
-        return self._gap_in(self.upset) if self.upset else self._at_chosen_rates
+        return statistics.difference(self.own, self.theirs, self.level)
+
+    @cached_property
+    def half_width(self) -> float:
+        return self.gap.half_width(self.level)
 
     @property
-    def difference(self) -> Estimate | None:
-        """Gives the difference from the baseline, with the interval that the verdict is read from."""
-        if not self.seeds:
-            return None
-        if self._why_untested or len(self.seeds) < fewest_to_differ(self.level):
-            return Estimate(statistics.mean([self.values[seed] - self._others[seed] for seed in self.seeds]), None)
-        return Estimate(self.gap.mean, self.gap.half_width(self.level))
+    def order(self) -> tuple[Record, Record]:
+        """Gives the side that is ahead, and then the other."""
+        is_behind = (self.gap.mean < 0) == self.measure.higher_is_better
+        return (self.baseline, self.record) if is_behind else (self.record, self.baseline)
+
+    def lead_of(self, side: Record) -> float:
+        return abs(self.gap.mean) * (1 if self.order[0] is side else -1)
 
     @cached_property
     def verdict(self) -> str:
-        """Gives one of the four verdicts, or the reason that there is none."""
-        if why := self._why_untested:
-            return why
-        return UNDECIDED if self.rematches_due or self.depends_on_rate else self._read(self.gap)
-
-    @property
-    def is_lower_bound(self) -> bool:
-        return self.record.is_still_improving(list(self.values))
-
-    @property
-    def rematches_due(self) -> list[Rematch]:
-        """Lists the rematches that the verdict waits for."""
-        return [own for own in self._rematches if not set(self.seeds) <= self._scores_in(own).keys()]
-
-    @cached_property
-    def upset(self) -> Rematch | None:
-        """Gives the rematch in which the verdict does not hold. Of several, it is the one that its side leads most."""
-        if self.rematches_due:
-            return None
-        return max((own for own in self._rematches if not self._holds_in(own)), key=self._lead_in, default=None)
-
-    @property
-    def depends_on_rate(self) -> bool:
-        """Tells whether a rematch contradicts the verdict at a rate which the other side has not run."""
-        if not self.upset or self.upset.rate in self._rates:
-            return False
-        return self._read(self.gap) in (BETTER, WORSE, EQUIVALENT)
-
-    @property
-    def wants_seeds(self) -> bool:
-        """Tells whether the comparison is open, and the study's budget has a fair chance to settle it."""
-        budget = max(self.record.rounds, default=0)
-        if self.verdict != UNDECIDED or self.depends_on_rate or budget <= len(self.seeds):
-            return False
-        if len(self.seeds) < 4:  # So few say little of the noise.
-            return True
-        gap = self.gap
-        return gap.with_seeds(budget).half_width(self.level) < max(self.margin, abs(gap.mean) + 1.25 * gap.doubt)
-
-    @cached_property
-    def seeds_needed(self) -> int | None:
-        """Gives the `--max_seeds` that settles an undecided comparison at least four times in five.
-
-        An interval of half the margin settles any, and a slightly wider one most. A likely difference needs less.
-        """
-        if self.verdict != UNDECIDED or self.depends_on_rate:
-            return None
-        gap = self.gap
-        may_be_tuning = len(self._rates) > 1 and not (self.upset or self._searches_agree)
-        is_likely_real = abs(gap.mean) > 2.25 * gap.doubt and not may_be_tuning
-        wanted, noisier = max(0.58 * self.margin, (abs(gap.mean) - gap.doubt) * is_likely_real), gap.with_more_noise()
-        seeds = max([len(self.seeds), *self.record.rounds]) + 1
-        while seeds <= MOST_SEEDS:
-            level = LEVEL / self.family / len(rounds_of(min(self.record.rounds, default=len(self.seeds)), seeds))
-            fewest = fewest_to_differ(level) if wanted > self.margin else fewest_to_agree(level)
-            if seeds >= fewest and noisier.with_seeds(seeds).half_width(level) <= wanted:
-                return seeds
-            seeds = math.ceil(1.05 * seeds)
-        return None
-
-    @property
-    def findings(self) -> list[str]:
-        """Lists what is wrong with the variant's attention or devices, or unfair in the comparison."""
-        record, search = self.record, self.record.search
-        found = [*(f"leaks the future: {leak}" for leak in record.leaks), *record.broken_invariants, *record.devices]
-        if record.failed_seeds and self.values:
-            found.append(f"{record.failed_seeds} of its seeds failed, and the mean is that of the others")
-        if lost := len(record.scores.get(self.measure.name, ())) - len(self.values):
-            found.append(f"its {self.measure.name} is not a finite number in {lost} of its seeds, which are left out")
-        if search and search.edge:
-            found.append(f"its best learning rate, {search.best:g}, is the {search.edge} that was tried")
-        target = self.baseline.parameters if self.baseline and record.should_match else None
-        if target and record.parameters and not is_matched(record.parameters, target):
-            found.append(
-                f"its parameters differ from the baseline's by {record.parameters / target - 1:+.1%}, and no "
-                f"feed-forward size brings that within {TOLERANCE:.0%}"
-            )
-        found += [f"{own.side.label} has not been tried at the rate {own.rate:g}" for own in self.rematches_due]
-        if upset := self.upset:
-            found.append(f"the difference is that with {upset.side.label} at the rate {upset.rate:g}")
-        if self.is_blind:
-            found.append("it is not clearly worse, so this task may not see attention")
-        return found
-
-    @property
-    def is_blind(self) -> bool:
-        record = self.record
-        if not (record.is_control and record.must_see_attention and self.measure == record.compared[0]):
-            return False
-        is_tested = len(self.seeds) >= fewest_to_differ(self.level)
-        return is_tested and self.verdict in (BETTER, EQUIVALENT, UNDECIDED, AT_CHANCE)
-
-    @cached_property
-    def _why_untested(self) -> str | None:
-        if self.record.leaks:
-            return "no verdict: it leaks"
-        if not self.values:
-            return "no finished run" if self.record.parameters is None else "no score"
-        if self.baseline is None:
-            return BASELINE
-        if self.baseline.leaks:
-            return "no verdict: the baseline leaks"
-        if not self.record.is_judged:
-            return NOT_JUDGED
-        if len(self.seeds) < 2:
-            return "too few seeds to tell"
-        if self.record.examples != self.baseline.examples:
-            return "scored on other examples"
-        if self.measure.per_token and self.record.vocabulary != self.baseline.vocabulary:
-            return OTHER_TOKENS
-        chance = self.measure.chance
-        if chance is not None and max(map(statistics.mean, self._sides)) <= chance + self.margin:
-            return AT_CHANCE
-        return None
-
-    @cached_property
-    def _at_chosen_rates(self) -> Difference:
-        return statistics.difference(*self._sides, self.level)
-
-    def _read(self, gap: Difference) -> str:
-        """Reads an interval. A clear difference of under half the margin waits, since it will prove equivalent."""
-        size, half_width, (winner, loser) = abs(gap.mean), gap.half_width(self.level), self._in_order(gap)
+        """A clear difference of under half the margin waits, since it will prove equivalent."""
+        size, (winner, loser) = abs(self.gap.mean), self.order
         if loser.is_still_improving(self.seeds):  # More seeds would prove nothing.
             return STILL_IMPROVING
-        if size + half_width < self.margin and gap.seeds >= fewest_to_agree(self.level):
+        if size + self.half_width < self.margin and len(self.seeds) >= fewest_to_agree(self.level):
             return STILL_IMPROVING if winner.is_still_improving(self.seeds) else EQUIVALENT
-        if size > max(half_width, self.margin / 2) and gap.seeds >= fewest_to_differ(self.level):
+        if size > max(self.half_width, self.margin / 2) and len(self.seeds) >= fewest_to_differ(self.level):
             return WORSE if loser is self.record else BETTER
         return UNDECIDED
 
-    @property
-    def _rates(self) -> set[float]:
-        """Holds the rates that the two searches chose."""
-        return {own.search.best for own in (self.record, self.baseline) if own and own.search and own.search.best}
 
-    @cached_property
-    def _rematches(self) -> list[Rematch]:
-        """Lists the rematches that a verdict needs. A side's best rate may be the other's, or one between the two."""
-        if self._why_untested or len(self._rates) < 2:
-            return []
-        verdict, (winner, loser) = self._read(self._at_chosen_rates), self._in_order(self._at_chosen_rates)
-        sides = []
-        if verdict == EQUIVALENT:
-            sides = [side for side in (loser, winner) if self._could_lead(side)]
-        elif verdict in (BETTER, WORSE) and not self._is_beyond_tuning:
-            sides = [loser]
-        seeds = len(self.seeds) + self.record.failed_seeds
-        return [
-            Rematch(side, rate, seeds)
-            for side in sides
-            if side.search
-            for rate in side.search.others_within(self._rates)
-        ]
-
-    @property
-    def _searches_agree(self) -> bool:
-        """Tells whether the winner's search runs also beat all of the loser's."""
-        winner, loser = self._in_order(self._at_chosen_rates)
-        return bool(winner.search and loser.search and winner.search.is_always_ahead_of(loser.search))
-
-    @property
-    def _is_beyond_tuning(self) -> bool:
-        deviation = math.sqrt(max(map(statistics.variance, self._sides)))
-        return self._searches_agree and abs(self._at_chosen_rates.mean) > _BEYOND_TUNING * deviation
-
-    def _could_lead(self, side: Record) -> bool:
-        """No rate puts a side a margin ahead of an accuracy that is within the margin of perfect."""
-        others = self._sides[side is self.record]
-        return self.measure.chance is None or statistics.mean(others) + self.margin < self.measure.scale
-
-    def _holds_in(self, rematch: Rematch) -> bool:
-        """A side that does worse at another rate is equivalent still."""
-        verdict, gap = self._read(self._at_chosen_rates), self._gap_in(rematch)
-        if verdict == EQUIVALENT:
-            return self._lead_in(rematch) + gap.half_width(self.level) < self.margin
-        return self._read(gap) == verdict
-
-    def _lead_in(self, rematch: Rematch) -> float:
-        gap = self._gap_in(rematch)
-        return abs(gap.mean) * (1 if self._in_order(gap)[0] is rematch.side else -1)
-
-    def _gap_in(self, rematch: Rematch) -> Difference:
-        again = self._scores_in(rematch)
-        sides = (again, self._others) if rematch.side is self.record else (self.values, again)
-        own, theirs = ([side[seed] for seed in self.seeds] for side in sides)
-        return statistics.difference(own, theirs, self.level)
-
-    def _scores_in(self, rematch: Rematch) -> dict[int, float]:
-        return self._values(rematch.side.rematches.get(rematch.rate, {}))
-
-    @cached_property
-    def _others(self) -> dict[int, float]:
-        return self._values(self.baseline.scores) if self.baseline else {}
-
-    @property
-    def _sides(self) -> tuple[list[float], list[float]]:
-        return [self.values[seed] for seed in self.seeds], [self._others[seed] for seed in self.seeds]
-
-    def _in_order(self, gap: Difference) -> tuple[Record, Record]:
-        """Gives the side that is ahead, and then the other."""
-        assert self.baseline
-        is_behind = (gap.mean < 0) == self.measure.higher_is_better
-        return (self.baseline, self.record) if is_behind else (self.record, self.baseline)
-
-    def _values(self, scores: Scores) -> dict[int, float]:
-        return {seed: value for seed, value in scores.get(self.measure.name, {}).items() if abs(value) < _LARGEST}
-
-
-def compare(records: Sequence[Record], baseline: str | None = None) -> list[Comparison]:
-    """Makes one comparison for each config, metric and variant, with each config's baseline first.
-
-    That is the variant of this name, or else the config's first. A config that lacks the named one is left out.
-    """
-    pairs: list[tuple[Record, Metric, Record | None]] = []
-    for config in dict.fromkeys(record.config for record in records):
-        own = [record for record in records if record.config == config]
-        if first := next((record for record in own if baseline in (None, record.variant)), None):
-            for measure in first.compared:
-                pairs += [(first, measure, None), *((other, measure, first) for other in own if other is not first)]
-    families = Counter(record.variant for record, _, first in pairs if first and record.is_judged)
-    return [Comparison(record, measure, first, max(1, families[record.variant])) for record, measure, first in pairs]
+def finite_scores(scores: Scores, measure: Metric) -> dict[int, float]:
+    """Maps each seed to its score, if that is finite."""
+    return {seed: value for seed, value in scores.get(measure.name, {}).items() if abs(value) < _LARGEST}

@@ -5,13 +5,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from triptych.studies.comparisons import MOST_SEEDS, Comparison
 from triptych.studies.matching import TOLERANCE, is_matched
 from triptych.studies.origin import Command, without_folders
 from triptych.studies.records import Record
 from triptych.studies.report.columns import has_one_seed
 from triptych.studies.report.wording import counted, joined
 from triptych.studies.tuning import STILL_RISING
-from triptych.studies.verdicts import BETTER, MOST_SEEDS, OTHER_TOKENS, STILL_IMPROVING, UNDECIDED, Comparison
+from triptych.studies.verdicts import BETTER, OTHER_TOKENS, STILL_IMPROVING, UNDECIDED
 
 _ENOUGH_TO_START = 5
 

@@ -8,9 +8,10 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from triptych.evaluation.scorer import Metric
+from triptych.studies.comparisons import Comparison
 from triptych.studies.records import Record
 from triptych.studies.statistics import Estimate
-from triptych.studies.verdicts import AT_CHANCE, BETTER, EQUIVALENT, STILL_IMPROVING, UNDECIDED, WORSE, Comparison
+from triptych.studies.verdicts import AT_CHANCE, BETTER, EQUIVALENT, STILL_IMPROVING, UNDECIDED, WORSE
 from triptych.views.scales import Scale, linear_scale
 
 MARKS = {BETTER: "▲", WORSE: "▼", EQUIVALENT: "≈", UNDECIDED: "?", AT_CHANCE: "○", STILL_IMPROVING: "↗"}

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from triptych.studies.comparisons import Comparison, compare
 from triptych.studies.cost import Cost
 from triptych.studies.matching import TOLERANCE
 from triptych.studies.origin import Command, Origin
@@ -17,7 +18,6 @@ from triptych.studies.report.figures import Figure, study_figures
 from triptych.studies.report.tables import Table
 from triptych.studies.report.wording import Standing, counted
 from triptych.studies.trends import Trend, trends_of
-from triptych.studies.verdicts import Comparison, compare
 
 _MOST_IN_FULL = 3
 """With more variants than this, a conclusion counts each one's verdicts, and a table says where they are."""

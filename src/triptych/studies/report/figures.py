@@ -4,11 +4,11 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
+from triptych.studies.comparisons import Comparison
 from triptych.studies.report.columns import MARKS, Column, by_task, in_groups
 from triptych.studies.report.curves import Curves
 from triptych.studies.report.tables import legend, verdict_key
 from triptych.studies.report.wording import NO_VERDICT, intervals_key, seeds_of
-from triptych.studies.verdicts import Comparison
 from triptych.views.canvas import Picture
 from triptych.views.curves import curves_figure
 from triptych.views.differences import Band, Grid, Heading, Row, grid_figure, intervals_figure, intervals_height

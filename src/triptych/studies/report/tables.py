@@ -5,13 +5,14 @@ import statistics
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from triptych.studies.comparisons import MOST_SEEDS, Comparison
 from triptych.studies.cost import Cost
 from triptych.studies.origin import without_folders
 from triptych.studies.records import Record
 from triptych.studies.report.columns import MARKS, Column, by_task, has_one_seed, shown
 from triptych.studies.report.wording import MEANINGS, seed_numbers
 from triptych.studies.trends import Trend
-from triptych.studies.verdicts import BASELINE, MOST_SEEDS, UNDECIDED, Comparison
+from triptych.studies.verdicts import BASELINE, UNDECIDED
 
 EDGE_MARK, FAULT_MARK = "†", "‡"
 _DETAILS = ["variant", "seeds", "mean ± 95%", "difference", "verdict", "solved", "steps", "parameters", "throughput"]
@@ -176,7 +177,7 @@ def _overview_cell(column: Column, row: Comparison) -> str:
 def _cells(column: Column, row: Comparison) -> list[str]:
     record, verdict = row.record, row.verdict
     digits = max(0, row.measure.decimals - 2 * (column.factor == 100))
-    if verdict == UNDECIDED and not (row.rematches_due or row.depends_on_rate):
+    if verdict == UNDECIDED and not row.hinges_on_rates:
         verdict += f" (needs {row.seeds_needed or f'over {MOST_SEEDS:,}'} seeds)"
     solved = "" if record.solved is None else str(record.solved)
     speed = f"{record.throughput:,.0f} {record.unit}/s" if record.throughput else ""

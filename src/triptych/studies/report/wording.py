@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from triptych.studies.comparisons import Comparison
 from triptych.studies.report.columns import MARKS, Column, has_one_seed
 from triptych.studies.verdicts import (
     AT_CHANCE,
@@ -14,7 +15,6 @@ from triptych.studies.verdicts import (
     UNDECIDED,
     VERDICTS,
     WORSE,
-    Comparison,
 )
 
 NO_VERDICT = "no verdict"
@@ -135,11 +135,11 @@ def reason(column: Column, row: Comparison) -> str:
 
 def _why_undecided(row: Comparison) -> str:
     assert row.difference
+    if row.hinges_on_rates:
+        return "The two were tuned to different learning rates, which could explain that."
     size, half_width = abs(row.difference.mean), row.difference.half_width
     if half_width is None:
         return "So few seeds give no interval that can be trusted."
-    if size > max(half_width, row.margin / 2):
-        return "The two were tuned to different learning rates, which could explain that."
     if size + half_width < row.margin:
         return "That is within the margin, but so few seeds could miss a run that fails."
     if size > half_width:
