@@ -21,7 +21,7 @@ from triptych.studies.cost import Cost, measure_costs
 from triptych.studies.mechanisms import BASELINE, CONTROL, known_mechanisms
 from triptych.studies.records import Record
 from triptych.studies.report import Report, Table, escaped, markdown_table
-from triptych.studies.report.tables import legend, verdict_key
+from triptych.studies.report.tables import marks_key, verdict_key
 from triptych.studies.suite import Suite
 from triptych.studies.verdicts import AT_CHANCE, BETTER, EQUIVALENT, STILL_IMPROVING, UNDECIDED, WORSE
 from triptych.views.canvas import as_bytes
@@ -74,11 +74,19 @@ def _joined(earlier: Record, later: Record) -> Record:
 
     if earlier.search != later.search:
         return later
-    rematches = {
-        rate: max((own.rematches.get(rate, {}) for own in (earlier, later)), key=count)
+    both = earlier, later
+    fullest = {
+        rate: max(both[::-1], key=lambda own: count(own.rematches.get(rate, {})))
         for rate in sorted({*earlier.rematches, *later.rematches})
     }
-    return replace(max(earlier, later, key=lambda own: count(own.scores)), rematches=rematches, changes=earlier.changes)
+    return replace(
+        max(both, key=lambda own: count(own.scores)),
+        rematches={rate: own.rematches[rate] for rate, own in fullest.items() if rate in own.rematches},
+        rematch_endings={
+            rate: own.rematch_endings[rate] for rate, own in fullest.items() if rate in own.rematch_endings
+        },
+        changes=earlier.changes,
+    )
 
 
 def measure(stored: dict[str, Stored]) -> None:
@@ -125,8 +133,8 @@ def verdict_table(report: Report, stored: dict[str, Stored]) -> list[str]:
         for label in report.labels
     ]
     rows.append(["margin", *(f"±{column.margin}" for column in columns)])
-    marks = "".join(f" {mark} marks {meaning}." for mark, meaning in legend(columns).items() if mark in "≥≤")
-    key = f"Softmax's row has its test scores, and the others have differences from them. {verdict_key(columns)}{marks}"
+    key = "Softmax's row has its test scores, and the others have differences from them. "
+    key += verdict_key(columns) + marks_key(columns)
     missing = ["the empty cells"] * any("" in row for row in rows)
     missing += [f"`{name}`" for name in known_mechanisms() if name not in stored]
     missing += [f"`{task}`" for task in judged_tasks() if task not in stored[BASELINE].records]

@@ -274,6 +274,15 @@ def test_a_gate_that_gets_no_gradient_is_named(log_decay):
     ]
 
 
+def test_an_unused_part_of_a_fused_projection_is_named():
+    class Fused(Gated):
+        def __init__(self, core, kind, layer):
+            super().__init__(core, kind, layer, lambda both: F.logsigmoid(both[:, : core.heads]))
+            self.forget = torch.nn.Linear(core.width, 2 * core.heads)
+
+    assert "('forget.weight in 4 of its 8 rows, from row 4')" in findings(Fused, kinds="decoder", length=20)[1]
+
+
 def test_a_weight_that_is_frozen_or_seldom_used_is_not_called_unused():
     class Seldom(SoftmaxAttention):
         def __init__(self, core):
@@ -326,6 +335,12 @@ def test_a_mixer_and_a_step_with_dropout_agree_with_their_slow_forms():
 def test_a_fault_that_keeps_every_invariant_differs_from_the_reference(log_decay, differing):
     _, finding = findings(Gated, {"log_decay": log_decay}, reference=Gated.slow, kinds="decoder")
     assert finding.startswith(f"- reference: it must agree with your slow form ({differing} differs")
+
+
+@pytest.mark.parametrize("reference", [lambda mixer, x, visibility: None, lambda x, visibility: x])
+def test_a_faulty_reference_is_not_blamed_on_the_mixer(reference):
+    (refusal,) = findings(Gated, reference=reference, length=12)
+    assert refusal.startswith("reference must")
 
 
 @pytest.mark.parametrize(

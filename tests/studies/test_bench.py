@@ -16,6 +16,11 @@ from triptych.studies.suite import SUITES, Suite
 MINE = """
 import torch
 from triptych.core import Mixer
+from triptych.core.mixers import DeltaNet
+
+class Hiding(DeltaNet):
+    def __init__(self, core, kind, layer):
+        super().__init__(core, kind, layer)
 
 class Mean(Mixer):
     kinds = ("decoder",)
@@ -162,6 +167,7 @@ def test_a_subclass_is_treated_as_its_parent(planned, tmp_path):
     [
         ("deltanet", "deltanet is no mechanism. Give one of 'softmax'"),
         ("{}/mine.py:Peek", "Peek leaks the future"),
+        ("{}/mine.py:Hiding", "Hiding inherits the short convolution of DeltaNet"),
         ("{}/mine.py:Nope", "has no Nope"),
         ("{}/mine.py:Mean --tasks documents", "for 'decoder' only"),
         ("gla --tasks recal", "--tasks takes some of 'recall'"),
@@ -177,6 +183,12 @@ def test_a_subclass_is_treated_as_its_parent(planned, tmp_path):
 def test_what_cannot_be_benched_is_refused_before_anything_trains(suite, tmp_path, arguments, message):
     assert message in refusal("bench", *arguments.format(tmp_path).split(), *suite)
     assert not (tmp_path / "study").exists()
+
+
+@pytest.mark.parametrize("entry", ["seeds: 0", "max_seeds: 4", "tune: [2]"])
+def test_a_suites_impossible_budget_is_refused_by_its_file_and_key(tmp_path, entry):
+    (path := tmp_path / "suite.yaml").write_text(f"{entry}\ntasks: {{a: {{config: probe-recall.yaml}}}}")
+    assert f"{path}: {entry.partition(':')[0]} " in refusal("bench", "gla", "--suite", path)
 
 
 @pytest.mark.slow

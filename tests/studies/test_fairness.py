@@ -10,9 +10,10 @@ import yaml
 import triptych as api
 from tests.support import tiny
 from tests.support.commands import ROOT, refusal, results, triptych
-from tests.support.studies import arms
+from tests.support.studies import arms, record
 from triptych.core.mixers import MIXERS
 from triptych.studies.records import record_arm
+from triptych.studies.report import Report
 from triptych.studies.variants import named_variant, read_variants
 
 
@@ -138,6 +139,14 @@ def test_every_mixer_and_the_control_is_matched_to_within_two_percent(configs, t
     assert others == pytest.approx([first] * len(named), rel=0.02)
     assert len({arm.config.core.feedforward for arm in found}) > 3
     assert (found[-1].config.core.mixer, found[0].config.core.feedforward) == ("none", 128)
+
+
+@pytest.mark.parametrize("size", [0, 4])
+def test_a_convolution_that_only_one_mixer_has_is_warned_of(configs, tmp_path, size):
+    flags = [f"--model.core.mixer_args.convolution={size}", "--model.core.short_convolution=2"]
+    found = arms(configs["probes"], tmp_path, "model.core.mixer=softmax,delta", overrides=flags)
+    records = [record([1, 2], arm.name, has_own_convolution=arm.has_own_convolution) for arm in found]
+    assert any("has a short convolution" in warning for warning in Report("", records).warnings) == bool(size)
 
 
 def test_a_rate_of_the_search_moves_muons_with_it(configs, tmp_path):

@@ -97,8 +97,20 @@ def test_runs_that_all_agree_are_equivalent_once_coin_flips_would_rarely_give_it
     assert against([1.0] * seeds, [1.0] * seeds).verdict == verdict
 
 
-def test_a_clear_but_slight_difference_is_not_called_worse_while_equivalence_waits():
-    assert against(0.996 + NOISE[:4] / 100, [1.0] * 4).verdict == "undecided"
+@pytest.mark.parametrize("score", [0.996, 0.992])
+def test_a_clear_difference_within_the_margin_is_not_called_worse_while_equivalence_waits(score):
+    row = against(score + NOISE[:4] / 100, [1.0] * 4, rounds=[4, 6])
+    assert (row.verdict, row.wants_seeds) == ("undecided", True)
+    assert against(score + NOISE / 100, [1.0] * 6).verdict == "equivalent"
+
+
+@pytest.mark.parametrize(
+    ("gain", "lost", "failed", "verdict"),
+    [(0, 0, 1, "equivalent"), (0, 0, 2, None), (0.1, 0, 2, None), (0.1, 2, 0, None), (-0.1, 0, 2, "worse")],
+)
+def test_a_variant_that_lost_a_fifth_of_its_seeds_is_not_called_ahead_or_equivalent(gain, lost, failed, verdict):
+    row = against([*(0.5 + gain + NOISE), *[np.nan] * lost], 0.5 + OTHER_NOISE, failed_seeds=failed)
+    assert row.verdict == (verdict or "no verdict: too many seeds failed")
 
 
 @pytest.mark.parametrize(
@@ -195,6 +207,7 @@ def searched(best, diverges_at=None, **more):
         ({2: 1, 3: 0}, "equivalent", 0),
         ({2: 1 + 20 * NOISE, 3: 0}, "undecided", 0),
         ({2: 0, 3: 1}, "undecided", 0),
+        ({2: 0, 3: 1 + 20 * NOISE}, "undecided", 0),
         ({2: 1, 3: 2}, "undecided", -1),
         ({2: 0}, "undecided", 1),
     ],
@@ -208,8 +221,9 @@ def test_a_difference_must_hold_at_the_winners_rate_and_at_those_between(sign, a
     assert [own.rate for own in row.rematches_due] == [rate for rate in (2, 3) if rate not in again]
     assert (row.verdict, bool(row.findings)) == (verdict or ("better" if sign > 0 else "worse"), bool(verdict))
     assert row.difference.mean == pytest.approx(sign * lead)
-    assert row.depends_on_rate == (verdict == "undecided" and not row.seeds_needed) == bool(again.get(3))
-    assert ("could explain" in reason(Column([row]), row)) == bool(again.get(3, "due"))
+    assert row.depends_on_rate == (verdict == "undecided" and not row.seeds_needed) == np.any(again.get(3, 0))
+    assert ("could explain" in reason(Column([row]), row)) == np.any(again.get(3, 1))
+    assert Column([row, row]).brief(row).endswith("*") == bool(verdict and 3 in again)
 
 
 @pytest.mark.parametrize(("again", "verdict"), [(0.5, "equivalent"), (0.1, "equivalent"), (0.6, "better")])
@@ -220,6 +234,15 @@ def test_a_tie_must_hold_with_each_side_at_the_others_rate(again, verdict):
     assert "different learning rates" in reason(Column([row]), row)
     first.rematches[3], second.rematches[2] = record(0.4 + NOISE).scores, record(again + OTHER_NOISE).scores
     assert compare([first, second])[1].verdict == verdict
+
+
+@pytest.mark.parametrize("gain", [0, -0.1])
+def test_a_rematch_that_is_still_rising_confirms_nothing(gain):
+    first = record(0.5 + NOISE, "first", search=searched(2), rematches={3: record(0.4 + NOISE).scores})
+    second = record(0.5 + gain + OTHER_NOISE, search=searched(3), rematches={2: record(0.3 + NOISE).scores})
+    assert compare([first, second])[1].verdict == ("worse" if gain else "equivalent")
+    second.rematch_endings[2] = dict.fromkeys(range(6), "cap")
+    assert compare([first, second])[1].verdict == "no verdict: still improving"
 
 
 def test_a_tie_of_nearly_perfect_accuracies_needs_no_rematch():

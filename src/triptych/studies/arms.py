@@ -49,6 +49,7 @@ class Arm:
     start_like: list[str] | None
     layers: frozenset[type]
     """Holds the classes that the arm's network is made of."""
+    has_own_convolution: bool
     margins: dict[str, float] = field(default_factory=dict)
     is_judged: bool = True
 

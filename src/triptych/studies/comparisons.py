@@ -21,6 +21,7 @@ from triptych.studies.verdicts import (
     OTHER_TOKENS,
     UNDECIDED,
     Match,
+    Side,
     finite_scores,
 )
 
@@ -120,7 +121,9 @@ class Comparison:
     def wants_seeds(self) -> bool:
         """Tells whether the comparison is open, and the study's budget has a fair chance to settle it."""
         budget = max(self.record.rounds, default=0)
-        if self.verdict != UNDECIDED or self.depends_on_rate or budget <= len(self.seeds):
+        if self.verdict != UNDECIDED or budget <= len(self.seeds):
+            return False
+        if self.depends_on_rate and self._rematches.deciding.verdict != UNDECIDED:
             return False
         if len(self.seeds) < 4:  # So few say little of the noise.
             return True
@@ -164,12 +167,20 @@ class Comparison:
                 f"its parameters differ from the baseline's by {record.parameters / target - 1:+.1%}, and no "
                 f"feed-forward size brings that within {TOLERANCE:.0%}"
             )
+        if self.has_unequal_convolution:
+            found.append("only one of the two has a short convolution in its mixer")
         found += [f"{own.side.label} has not been tried at the rate {own.rate:g}" for own in self.rematches_due]
         if upset := self.upset:
             found.append(f"the difference is that with {upset.side.label} at the rate {upset.rate:g}")
         if self.is_blind:
             found.append("it is not clearly worse, so this task may not see attention")
         return found
+
+    @property
+    def has_unequal_convolution(self) -> bool:
+        if not self.baseline or self.record.is_control:
+            return False
+        return self.record.has_own_convolution != self.baseline.has_own_convolution
 
     @property
     def is_blind(self) -> bool:
@@ -198,25 +209,29 @@ class Comparison:
         if self.measure.per_token and self.record.vocabulary != self.baseline.vocabulary:
             return OTHER_TOKENS
         chance = self.measure.chance
-        if chance is not None and max(map(statistics.mean, self._sides)) <= chance + self.margin:
+        if (
+            chance is not None
+            and max(statistics.mean(side.scores) for side in self._rematches.first.order) <= chance + self.margin
+        ):
             return AT_CHANCE
         return None
 
     @cached_property
     def _rematches(self) -> Rematches:
         assert self.baseline
-        own, theirs = self._sides
-        return Rematches(
-            Match(self.record, self.baseline, self.measure, self.seeds, own, theirs, self.margin, self.level)
+        own, theirs = self._side(self.record, self.values), self._side(self.baseline, self._others)
+        return Rematches(Match(own, theirs, self.measure, self.margin, self.level), self.seeds)
+
+    def _side(self, record: Record, values: dict[int, float]) -> Side:
+        planned = len(record.scores.get(self.measure.name, ())) + record.failed_seeds
+        has_lost_seeds = 5 * (planned - len(values)) >= planned
+        return Side(
+            record, [values[seed] for seed in self.seeds], record.is_still_improving(self.seeds), has_lost_seeds
         )
 
     @cached_property
     def _others(self) -> dict[int, float]:
         return finite_scores(self.baseline.scores, self.measure) if self.baseline else {}
-
-    @property
-    def _sides(self) -> tuple[list[float], list[float]]:
-        return [self.values[seed] for seed in self.seeds], [self._others[seed] for seed in self.seeds]
 
 
 def compare(records: Sequence[Record], baseline: str | None = None) -> list[Comparison]:

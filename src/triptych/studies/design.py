@@ -38,10 +38,7 @@ class Design:
         require(is_budget, f"--max_seeds must be from the first round's {self.seeds} to {MAX_RUNS:,}: see --seeds.")
         require(self.split in ("validation", "test"), f"split must be validation or test, not {self.split!r}.")
         require(self.margin is None or 0 < self.margin < math.inf, "--margin must be above 0.")
-        is_grid = len(set(self.tune)) == len(self.tune) != 1 and all(0 < factor < math.inf for factor in self.tune)
-        require(
-            is_grid, "--tune takes two or more different multiples of the learning rate, as in 0.3,1,3, or 1 for none."
-        )
+        require_grid(self.tune, "--tune")
         require_sizes(self.sizes, "--sizes")
 
     @property
@@ -51,6 +48,13 @@ class Design:
     def require_few_runs(self, arms: int) -> None:
         count = arms * (self.seeds + len(self.tune) * len(SEARCH_SEEDS))
         require(count <= MAX_RUNS, f"This study has {count:,} runs, past the limit of {MAX_RUNS:,}.")
+
+
+def require_grid(factors: Sequence[float], name: str) -> None:
+    is_grid = len(set(factors)) == len(factors) != 1 and all(0 < factor < math.inf for factor in factors)
+    require(
+        is_grid, f"{name} takes two or more different multiples of the learning rate, as in 0.3,1,3, or 1 for none."
+    )
 
 
 def require_sizes(sizes: Sequence[float], name: str) -> None:

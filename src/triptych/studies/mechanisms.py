@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from triptych._support.places import PRESETS
-from triptych._support.plugins import Plugin
-from triptych.core import Mixer
-from triptych.core.mixers import MIXERS, NoMixing, args_for, find_mixer
+from triptych._support.plugins import Plugin, instantiate
+from triptych.core import CoreConfig, Mixer
+from triptych.core.mixers import MIXERS, NoMixing, args_for, find_mixer, without_declined
 from triptych.errors import InputError, listing, require
 from triptych.runs.config import Config
 from triptych.studies.variants import Variant, read_variants
@@ -82,6 +82,8 @@ def check_mechanism(variant: Variant, config: Config) -> None:
     """Checks a user's classes at greater lengths than a run does, and refuses one that leaks the future."""
     core = config.core
     mixers = dict.fromkeys(find_mixer(entry) for entry in core.mixers if entry.source not in MIXERS)
+    for mixer in mixers:
+        _require_convolution_argument(mixer, core)
     checked: list[tuple[Any, dict[str, Any], Collection[str]]] = [(m, args_for(m, core), m.kinds) for m in mixers]
     if (step := core.attention).source:
         checked.append((step.find(), step.args, step.kinds or EVERYWHERE))
@@ -92,6 +94,22 @@ def check_mechanism(variant: Variant, config: Config) -> None:
             logger.warning(f"{variant.name} {failure.verb} {failure}. Its scores may not mean what they seem to.")
 
 
+def _require_convolution_argument(mixer: type[Mixer], core: CoreConfig) -> None:
+    """A subclass that hides the argument would keep the convolution which its built-in parent goes without."""
+    parent = next((base for base in mixer.__mro__ if base in MIXERS.values() and _takes_convolution(base)), None)
+    if parent and not _takes_convolution(mixer):
+        built = instantiate(mixer, (without_declined(mixer, core), next(iter(mixer.kinds)), 0), args_for(mixer, core))
+        require(
+            getattr(built, "convolution", None) is None,
+            f"{mixer.__name__} inherits the short convolution of {parent.__name__}, which no other mechanism gets. "
+            "Add `convolution=4` to the arguments of its __init__ and pass that on, so that it can be turned off.",
+        )
+
+
+def _takes_convolution(mixer: type[Mixer]) -> bool:
+    return "convolution" in inspect.signature(mixer).parameters
+
+
 def fitted(variant: Variant, config: Config, without_rotary: str) -> Config:
     """Adapts a task's config to a mixer that cannot take its rotary positions, or that has its own convolution."""
     core, mixers = config.core, {find_mixer(entry) for entry in config.core.mixers} - {NoMixing}
@@ -99,7 +117,7 @@ def fitted(variant: Variant, config: Config, without_rotary: str) -> Config:
     if cannot_rotate and core.positions == "rotary" and "model.core.positions" not in variant.own:
         config = config.with_core(positions=without_rotary)
     # A task gives every mixer the same convolution, or none. One of its own would be measured in place of the mixer.
-    convolving = [mixer for mixer in mixers if "convolution" in inspect.signature(mixer).parameters]
+    convolving = list(filter(_takes_convolution, mixers))
     if convolving and all(issubclass(mixer, tuple(MIXERS.values())) for mixer in convolving):
         config = config.with_core(mixer_args={"convolution": 0} | core.mixer_args)
     return config

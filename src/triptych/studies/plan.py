@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from triptych.core import Mixer, ShortConvolution
 from triptych.core.mixers import args_for, find_mixer
 from triptych.errors import InputError, listing, require
 from triptych.evaluation.scorer import Metric
@@ -189,6 +190,7 @@ class Planner:
             parameters=count_parameters(run.module),
             start_like=self._start_like(run),
             layers=frozenset(map(type, run.module.network.modules())),
+            has_own_convolution=_has_own_convolution(run),
             margins=margins_for(compared, design.margin),
         )
         self.arms.append(arm)
@@ -243,6 +245,11 @@ class Planner:
         # With the baseline's layout and the built-in layers, a variant draws the baseline's weights by itself.
         given = run.config.settings["model"]["start_like"]
         return given or ([NO_DIFFERENCES] if has_other_layers(run.config.core) else None)
+
+
+def _has_own_convolution(run: Run) -> bool:
+    mixers = (part for part in run.module.network.modules() if isinstance(part, Mixer))
+    return any(isinstance(part, ShortConvolution) for mixer in mixers for part in mixer.modules())
 
 
 def _scored_part(run: Run, split: str) -> str:

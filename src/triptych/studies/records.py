@@ -49,6 +49,8 @@ class Record:
     scores: Scores
     rematches: dict[float, Scores] = field(default_factory=dict)
     """Holds the variant's scores at the other learning rates that its verdicts were checked at."""
+    rematch_endings: dict[float, dict[int, str]] = field(default_factory=dict)
+    """Holds the `endings` of those runs."""
     examples: str = ""
     """Identifies the examples that the variant was scored on."""
     vocabulary: str = ""
@@ -70,6 +72,8 @@ class Record:
     operations: int | None = None
     """Counts the floating-point operations of a typical run's training."""
     should_match: bool = False
+    has_own_convolution: bool = False
+    """Its mixer has a short convolution, besides any that the config gives to all."""
     throughput: float | None = None
     unit: str = ""
     leaks: list[str] = field(default_factory=list)
@@ -87,9 +91,13 @@ class Record:
         """Counts the seeds that solved the task, if it can be solved."""
         return list(self.endings.values()).count(SOLVED) if self.endings else None
 
-    def is_still_improving(self, seeds: Sequence[int]) -> bool:
-        """Tells whether a fifth or more of these seeds were still rising at the cap, so their mean is a lower bound."""
-        return 0 < len(seeds) <= 5 * sum(self.endings.get(seed) == STILL_RISING for seed in seeds)
+    def is_still_improving(self, seeds: Sequence[int], rate: float | None = None) -> bool:
+        """Tells whether a fifth or more of these seeds were still rising at the cap, so their mean is a lower bound.
+
+        A `rate` names a rematch.
+        """
+        endings = self.endings if rate is None else self.rematch_endings.get(rate, {})
+        return 0 < len(seeds) <= 5 * sum(endings.get(seed) == STILL_RISING for seed in seeds)
 
 
 def record_arm(arm: Arm, baseline: Arm, trials: Sequence[Trial], finished: Sequence[Trial], split: str) -> Record:
@@ -97,7 +105,7 @@ def record_arm(arm: Arm, baseline: Arm, trials: Sequence[Trial], finished: Seque
     results = {trial.seed: trial.folder.read_results() for trial in finished}
     findings, curve_metric = [trial.folder.read_findings() for trial in trials], f"validation/{arm.tuned_by.name}"
     own, first = flatten(arm.config.settings), flatten(baseline.config.settings)
-    ended = {seed: found["training"] for seed, found in results.items() if found["training"].get("ending")}
+    endings = read_endings(finished)
     return Record(
         config=arm.config_name,
         task=arm.task,
@@ -111,8 +119,9 @@ def record_arm(arm: Arm, baseline: Arm, trials: Sequence[Trial], finished: Seque
         compared=arm.compared,
         is_judged=arm.is_judged,
         margins=arm.margins,
-        endings={seed: training["ending"] for seed, training in ended.items()},
-        steps={seed: training["steps"] for seed, training in ended.items()},
+        has_own_convolution=arm.has_own_convolution,
+        endings=endings,
+        steps={seed: results[seed]["training"]["steps"] for seed in endings},
         series=_series(arm),
         scores=read_scores(arm, finished, split),
         curve_metric=curve_metric,
@@ -132,6 +141,11 @@ def read_scores(arm: Arm, finished: Sequence[Trial], split: str) -> Scores:
     found = {trial.seed: trial.folder.read_results()["metrics"] for trial in finished}
     keys = {metric.name: f"{split}/{metric.name}" for metric in [*arm.compared, *_series(arm)]}
     return {name: {seed: own[key] for seed, own in found.items() if key in own} for name, key in keys.items()}
+
+
+def read_endings(finished: Sequence[Trial]) -> dict[int, str]:
+    found = {trial.seed: trial.folder.read_results()["training"].get("ending") for trial in finished}
+    return {seed: ending for seed, ending in found.items() if ending}
 
 
 def _description(arm: Arm) -> str:

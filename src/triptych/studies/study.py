@@ -18,7 +18,7 @@ from triptych.studies.executors import Executor
 from triptych.studies.origin import Command, Origin, find_origin, without_folders
 from triptych.studies.plan import plan_study
 from triptych.studies.process import has_diverged
-from triptych.studies.records import Record, read_scores, record_arm
+from triptych.studies.records import Record, read_endings, read_scores, record_arm
 from triptych.studies.report import Report, write_report
 from triptych.studies.tuning import MOST_EXTENSIONS, SEARCH_SEEDS, Search, choose_rate, first_rates
 from triptych.studies.variants import Variant
@@ -202,14 +202,13 @@ class Study:
         finished, split = {arm: self._finished(self._trials[arm]) for arm in arms}, self.design.split
         notes = device_notes({arm.variant.name: trials for arm, trials in finished.items()})
         for arm in arms:
+            again = {rate: self._finished(trials) for rate, trials in self._rematches[arm].items()}
             yield replace(
                 record_arm(arm, arms[0], [*self._search_trials(arm), *self._trials[arm]], finished[arm], split),
                 rounds=self.design.rounds,
                 search=self._searches.get(arm),
-                rematches={
-                    rate: read_scores(arm, self._finished(trials), split)
-                    for rate, trials in self._rematches[arm].items()
-                },
+                rematches={rate: read_scores(arm, trials, split) for rate, trials in again.items()},
+                rematch_endings={rate: found for rate, trials in again.items() if (found := read_endings(trials))},
                 devices=notes.get(arm.variant.name, []),
                 should_match=self.design.match,
                 failed_seeds=len(self._trials[arm]) - len(finished[arm]),

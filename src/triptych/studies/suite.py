@@ -11,8 +11,8 @@ from triptych._support.places import PRESETS
 from triptych.errors import InputError, listing, require
 from triptych.storage.config_files import Preset, find_config, flatten, read_layer
 from triptych.storage.yaml_files import read_yaml
-from triptych.studies.design import require_sizes
-from triptych.studies.tuning import DEFAULT_FACTORS
+from triptych.studies.design import require_grid, require_sizes
+from triptych.studies.tuning import DEFAULT_FACTORS, factors_of
 
 SUITES = ("quick", "medium", "full")
 _CAUSES = {
@@ -74,6 +74,9 @@ class Suite:
             cause = _CAUSES.get(first["type"], first["msg"].lower())
             raise InputError(f"{path}: {'.'.join(map(str, first['loc'])) or 'suite'}: {cause}.") from error
         require(suite.tasks, f"{path} lists no tasks.")
+        require(suite.seeds >= 1, f"{path}: seeds must be at least 1.")
+        require(suite.max_seeds is None or suite.max_seeds >= suite.seeds, f"{path}: max_seeds is less than seeds.")
+        require_grid(factors_of(True, suite.tune), f"{path}: tune")
         require(suite.cost_task in ("", *suite.tasks), f"{path}: cost_task must be one of its tasks.")
         require(min(suite.cost_lengths, default=0) > 0, f"{path}: cost_lengths takes lengths of at least 1.")
         for name, task in suite.tasks.items():

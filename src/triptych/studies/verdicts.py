@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from triptych.evaluation.scorer import Metric
 from triptych.studies import statistics
@@ -11,50 +12,64 @@ from triptych.studies.statistics import Difference, fewest_to_agree, fewest_to_d
 BETTER, WORSE, EQUIVALENT, UNDECIDED = VERDICTS = "better", "worse", "equivalent", "undecided"
 BASELINE, NOT_JUDGED, OTHER_TOKENS = "baseline", "not judged", "scored on other tokens"
 AT_CHANCE, STILL_IMPROVING = "no verdict: both are at chance", "no verdict: still improving"
+SEEDS_FAILED = "no verdict: too many seeds failed"
 _LARGEST = 1e150
 """A larger score, such as the perplexity of a run that has blown up, counts as not finite: its square is not."""
 
 
-@dataclass(frozen=True)
-class Match:
-    """Holds a variant's scores and its baseline's, each at one learning rate, in the order of `seeds`."""
+class Side(NamedTuple):
+    """Holds one variant's runs at one learning rate."""
 
     record: Record
-    baseline: Record
+    scores: list[float]
+    is_still_improving: bool
+    """Longer training would improve its mean."""
+    has_lost_seeds: bool
+    """Its mean is that of the runs which survived, and so flatters it."""
+
+
+@dataclass(frozen=True)
+class Match:
+    own: Side
+    theirs: Side
+    """The baseline has the same seeds, in the same order."""
     measure: Metric
-    seeds: list[int]
-    own: list[float]
-    theirs: list[float]
     margin: float
     level: float
 
     @cached_property
     def gap(self) -> Difference:
-        return statistics.difference(self.own, self.theirs, self.level)
+        return statistics.difference(self.own.scores, self.theirs.scores, self.level)
 
     @cached_property
     def half_width(self) -> float:
         return self.gap.half_width(self.level)
 
     @property
-    def order(self) -> tuple[Record, Record]:
+    def order(self) -> tuple[Side, Side]:
         """Gives the side that is ahead, and then the other."""
         is_behind = (self.gap.mean < 0) == self.measure.higher_is_better
-        return (self.baseline, self.record) if is_behind else (self.record, self.baseline)
+        return (self.theirs, self.own) if is_behind else (self.own, self.theirs)
 
-    def lead_of(self, side: Record) -> float:
-        return abs(self.gap.mean) * (1 if self.order[0] is side else -1)
+    def lead_of(self, record: Record) -> float:
+        return abs(self.gap.mean) * (1 if self.order[0].record is record else -1)
 
     @cached_property
     def verdict(self) -> str:
-        """A clear difference of under half the margin waits, since it will prove equivalent."""
+        """A clear difference waits if its interval is within the margin, or if it is under half of that."""
         size, (winner, loser) = abs(self.gap.mean), self.order
-        if loser.is_still_improving(self.seeds):  # More seeds would prove nothing.
+        if loser.is_still_improving:  # More seeds would prove nothing.
             return STILL_IMPROVING
-        if size + self.half_width < self.margin and len(self.seeds) >= fewest_to_agree(self.level):
-            return STILL_IMPROVING if winner.is_still_improving(self.seeds) else EQUIVALENT
-        if size > max(self.half_width, self.margin / 2) and len(self.seeds) >= fewest_to_differ(self.level):
-            return WORSE if loser is self.record else BETTER
+        if winner.has_lost_seeds:
+            return SEEDS_FAILED
+        if size + self.half_width < self.margin:
+            if self.gap.seeds < fewest_to_agree(self.level):
+                return UNDECIDED
+            return (
+                STILL_IMPROVING if winner.is_still_improving else SEEDS_FAILED if loser.has_lost_seeds else EQUIVALENT
+            )
+        if size > max(self.half_width, self.margin / 2) and self.gap.seeds >= fewest_to_differ(self.level):
+            return WORSE if loser is self.own else BETTER
         return UNDECIDED
 
 

@@ -1,6 +1,7 @@
 """Checks what a step or a mixer would learn: whether every weight gets a gradient, and whether a slow form agrees."""
 
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -20,29 +21,46 @@ _PATCHES = Visibility(grid=(2, (SHORT - 2) // 2), global_tokens=2)
 
 
 def weights_without_gradient(layers: Sequence[Layer], lengths: Sequence[int]) -> list[str]:
-    """Names the weights that get no gradient, or only zeros, in any of these layers at any of these lengths."""
-    unused = list(dict.fromkeys(name for layer in layers for name in _weights(layer)))
+    """Names the weights that get no gradient, or only zeros, in any of these layers at any of these lengths.
+
+    Each row of a linear layer counts by itself, since one projection often makes several things, such as a gate.
+    """
+    rows = {name: set(range(len(own))) for layer in layers for name, own in _in_rows(layer, _weights(layer)).items()}
+    unused = {name: set(own) for name, own in rows.items()}
+
+    def try_pass(layer: Layer, tokens: int, visibility: Visibility, seed: int) -> None:
+        if any(unused.values()):
+            for name, gradient in _in_rows(layer, _gradients(layer, tokens, visibility, seed)).items():
+                unused[name] -= set(gradient.ne(0).any(1).nonzero()[:, 0].tolist())
+
     for layer in layers:
         layer.module.train()
-        passes = [(tokens, visibility) for tokens in lengths for visibility in _visibilities(layer)]
-        for seed, (tokens, visibility) in enumerate(passes):
-            if unused:
-                reached = set(_reached_weights(layer, tokens, visibility, seed))
-                unused = [name for name in unused if name not in reached]
-        if unused and "encoder" in layer.kinds:
+        for seed, (tokens, visibility) in enumerate(itertools.product(lengths, _visibilities(layer))):
+            try_pass(layer, tokens, visibility, seed)
+        if "encoder" in layer.kinds:
             with suppress(Exception):  # A weight may serve only images, but a class need not take them.
-                reached = set(_reached_weights(layer, SHORT, _PATCHES, 0))
-                unused = [name for name in unused if name not in reached]
-    return unused
+                try_pass(layer, SHORT, _PATCHES, 0)
+    return [
+        name if own == rows[name] else f"{name} in {len(own)} of its {len(rows[name])} rows, from row {min(own)}"
+        for name, own in unused.items()
+        if own
+    ]
 
 
-def _reached_weights(layer: Layer, tokens: int, visibility: Visibility, seed: int) -> Iterator[str]:
+def _in_rows(layer: Layer, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Makes one row of each tensor, unless it belongs to a linear layer's matrix."""
+    linear = {id(part.weight) for part in layer.module.modules() if isinstance(part, nn.Linear)}
+    weights = _weights(layer)
+    return {name: own if id(weights[name]) in linear else own.reshape(1, -1) for name, own in tensors.items()}
+
+
+def _gradients(layer: Layer, tokens: int, visibility: Visibility, seed: int) -> dict[str, Tensor]:
     with collect_auxiliary() as added:
         output = layer(*layer.inputs(3 if tokens < 100 else 1, tokens), visibility, seed=seed)
     loss = sum((loss for _, loss in added.losses), (output * layer.draw(*output.shape)).sum())
-    if loss.requires_grad and (weights := _weights(layer)):
-        gradients = torch.autograd.grad(loss, list(weights.values()), materialize_grads=True)
-        yield from (name for name, gradient in zip(weights, gradients, strict=True) if gradient.ne(0).any())
+    if not (loss.requires_grad and (weights := _weights(layer))):
+        return {}
+    return dict(zip(weights, torch.autograd.grad(loss, list(weights.values()), materialize_grads=True), strict=True))
 
 
 def reference_checks(reference: Callable[..., Any] | None) -> Checks:
@@ -82,7 +100,7 @@ def _output_and_gradients(layer: Layer, form: Callable[..., Tensor], inputs: Seq
     return {"the output": output.detach()} | named
 
 
-def _weights(layer: Layer) -> dict[str, nn.Parameter]:
+def _weights(layer: Layer) -> dict[str, Tensor]:
     return {name: weight for name, weight in layer.module.named_parameters() if weight.requires_grad and weight.numel()}
 
 

@@ -1,5 +1,6 @@
 """Puts a step and a mixer behind one interface, so that the same checks serve both."""
 
+import inspect
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 from triptych.core import CoreConfig, KeyValueCache, Recurrence, State, Visibility
 from triptych.core.mixer import checked_mixer_output
 from triptych.core.steps import run_step, step_output
-from triptych.errors import InputError
+from triptych.errors import InputError, require
 from triptych.testing.leaks import CAUSAL, SHORT, Subject, own_randomness
 
 _GPU_ROUNDING = 2e-2
@@ -72,7 +73,13 @@ class Layer(Subject):
 
     def slowly(self, reference: Callable[..., Any], *inputs: Tensor, visibility: Visibility) -> Tensor:
         """Gives what `forward` should, by a user's function of the module and of the module's own arguments."""
-        return step_output(reference(self.module, *inputs, visibility))
+        try:
+            inspect.signature(reference).bind(self.module, *inputs, visibility)
+        except TypeError as error:
+            raise InputError(f"reference must take the module, its inputs and the visibility: {error}.") from error
+        output = step_output(reference(self.module, *inputs, visibility))
+        require(isinstance(output, Tensor), f"reference must return a tensor, not {type(output).__name__}.")
+        return output
 
     def in_pieces(self, *inputs: Tensor, ends: Sequence[int]) -> Tensor:
         """Decodes the tokens up to each of `ends` in turn."""

@@ -37,7 +37,7 @@ def next_step(row: Comparison, command: Command | None) -> Advice | None:
     if row.rematches_due:
         return Advice("", "To try the other learning rates", command)
     if row.depends_on_rate:
-        return Advice("The verdict depends on the learning rate, so more seeds would not settle it.")
+        return Advice("The verdict depends on the learning rate, so more seeds may not settle it.")
     if seeds := row.seeds_needed:
         return Advice(f"Up to {seeds} seeds settle it four times in five.", "To add them", _seeds(row, seeds, command))
     text = f"At this noise it may take over {MOST_SEEDS:,} seeds, though more seeds may show less noise."
@@ -125,6 +125,13 @@ def _unfair(rows: Sequence[Comparison]) -> Iterator[Advice]:
         yield Advice(
             f"The parameters of {_places(unmatched)} differ from the baseline's by more than {TOLERANCE:.0%}, although "
             "the feed-forward size was fitted."
+        )
+    pairs = [(row.record, row.baseline) for row in rows if row.has_unequal_convolution]
+    if convolving := [own for pair in pairs for own in pair if own and own.has_own_convolution]:
+        yield Advice(
+            f"The mixer of {_places(convolving)} has a short convolution that the other side lacks, which alone can "
+            "decide a verdict. In a built-in mixer, --model.core.mixer_args.convolution 0 turns it off.",
+            is_warning=True,
         )
 
 

@@ -15,6 +15,7 @@ from triptych.studies.verdicts import AT_CHANCE, BETTER, EQUIVALENT, STILL_IMPRO
 from triptych.views.scales import Scale, linear_scale
 
 MARKS = {BETTER: "▲", WORSE: "▼", EQUIVALENT: "≈", UNDECIDED: "?", AT_CHANCE: "○", STILL_IMPROVING: "↗"}
+REMATCH_MARK = "*"
 _SPELLINGS = {"bleu": "BLEU", "chrf": "chrF", "f1": "F1", "rmse": "RMSE", "mae": "MAE", "auroc": "AUROC"}
 _MULTIPLE = re.compile(r"_\d+x$")
 
@@ -142,7 +143,9 @@ class Column:
             return self.bound(row) + self.number(row.score.mean)
         if row.difference and (row.verdict in MARKS or has_one_seed(row)):
             mark = MARKS.get(row.verdict, "")
-            return f"{mark} {self.difference_bound(row)}{self.number(row.difference.mean, '+')}".strip()
+            return (
+                f"{mark} {self.difference_bound(row)}{self.number(row.difference.mean, '+')}{rematch_mark(row)}".strip()
+            )
         return "leaks" if row.record.leaks else "n/a"
 
     # Axes.
@@ -183,6 +186,11 @@ def in_groups(columns: Sequence[Column], most: int) -> list[list[Column]]:
                 groups.append([])
             groups[-1] += own[start : start + most]
     return groups
+
+
+def rematch_mark(row: Comparison) -> str:
+    """Marks a difference that is not that of the two means which are shown."""
+    return REMATCH_MARK * bool(row.upset)
 
 
 def has_one_seed(row: Comparison) -> bool:

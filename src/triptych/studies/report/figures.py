@@ -7,7 +7,7 @@ from typing import NamedTuple
 from triptych.studies.comparisons import Comparison
 from triptych.studies.report.columns import MARKS, Column, by_task, in_groups
 from triptych.studies.report.curves import Curves
-from triptych.studies.report.tables import legend, verdict_key
+from triptych.studies.report.tables import marks_key, verdict_key
 from triptych.studies.report.wording import NO_VERDICT, intervals_key, seeds_of
 from triptych.views.canvas import Picture
 from triptych.views.curves import curves_figure
@@ -30,7 +30,7 @@ def study_figures(columns: Sequence[Column], curves: Mapping[str, Curves], label
     else:
         caption = f"The verdicts. The first row is the mean {_basis(columns)}, and the others are differences from it."
         grids = [_grid(group, labels) for group in in_groups(columns, _GRID_COLUMNS)]
-        first = Figure(caption, grid_figure(grids, verdict_key(columns) + _bounds(columns)))
+        first = Figure(caption, grid_figure(grids, verdict_key(columns) + marks_key(columns)))
     drawn = {
         name: Figure(f"{own.title}. {own.caption}", curves_figure(own.panels, labels)) for name, own in curves.items()
     }
@@ -57,11 +57,7 @@ def _intervals(title: str, columns: Sequence[Column]) -> Figure:
         f"{columns[0].task.label}. The margin of equivalence is shaded, and an arrowhead is a value off the scale. "
         f"{intervals_key(columns)}"
     )
-    return Figure(caption.strip() + _bounds(columns), intervals_figure(list(map(_band, columns))))
-
-
-def _bounds(columns: Sequence[Column]) -> str:
-    return "".join(f" {mark} marks {meaning}." for mark, meaning in legend(columns).items() if mark in "≥≤")
+    return Figure(caption.strip() + marks_key(columns), intervals_figure(list(map(_band, columns))))
 
 
 def _basis(columns: Sequence[Column]) -> str:

@@ -9,7 +9,7 @@ from triptych.studies.comparisons import MOST_SEEDS, Comparison
 from triptych.studies.cost import Cost
 from triptych.studies.origin import without_folders
 from triptych.studies.records import Record
-from triptych.studies.report.columns import MARKS, Column, by_task, has_one_seed, shown
+from triptych.studies.report.columns import MARKS, REMATCH_MARK, Column, by_task, has_one_seed, rematch_mark, shown
 from triptych.studies.report.wording import MEANINGS, seed_numbers
 from triptych.studies.trends import Trend
 from triptych.studies.verdicts import BASELINE, UNDECIDED
@@ -71,8 +71,8 @@ def size_tables(columns: Sequence[Column], trends: Sequence[Trend]) -> list[Tabl
         header = ["", *(f"size {rung.task.size:g}" for rung in rungs), "change", "the gap"]
         note = (
             f"The first row is the baseline's score ({first.direction}), and the others are gaps to it. "
-            f"{verdict_key(rungs)} The change is from the smallest size to the largest, and a gap holds if that lies "
-            f"within ±{first.margin}."
+            f"{verdict_key(rungs)}{marks_key(rungs)} The change is from the smallest size to the largest, and a "
+            f"gap holds if that lies within ±{first.margin}."
         )
         tables.append(Table(f"By size: {first.task.task_title}, {first.heading}", header, rows, [note]))
     return tables
@@ -84,7 +84,7 @@ def details(column: Column) -> Table:
     always = _DETAILS.index("verdict")
     used = [number for number in range(len(_DETAILS)) if number <= always or any(row[number] for row in body)]
     header, *body = ([row[number] for number in used] for row in [_DETAILS, *body])
-    return Table(column.key, header, body, [f"{column.meaning} {seed_numbers([column])}"])
+    return Table(column.key, header, body, [f"{column.meaning} {seed_numbers([column])}{marks_key([column])}"])
 
 
 def cost_tables(costs: Mapping[str, Cost]) -> list[Table]:
@@ -137,14 +137,23 @@ def flags(record: Record) -> str:
 
 def legend(columns: Sequence[Column], cell: Callable[[Column, Comparison], str] = Column.brief) -> dict[str, str]:
     """Explains the marks that these columns' cells use, other than the verdicts'."""
-    used = "".join(cell(column, row) + flags(row.record) for column in columns for row in column.rows)
+    used = "".join(
+        cell(column, row) + rematch_mark(row) + flags(row.record) for column in columns for row in column.rows
+    )
     meanings = {
         "≥": "a lower bound, since runs were still improving at their cap",
         "≤": "an upper bound, since runs were still improving at their cap",
+        REMATCH_MARK: "a verdict and a difference from a rematch, with one side at another learning rate",
         EDGE_MARK: "the best learning rate was at the edge of the grid",
         FAULT_MARK: "some seeds failed, or the mechanism breaks an invariant",
     }
     return {mark: meaning for mark, meaning in meanings.items() if mark in used}
+
+
+def marks_key(columns: Sequence[Column]) -> str:
+    """Explains the marks that `Column.brief` writes beside a number."""
+    own = {mark: meaning for mark, meaning in legend(columns).items() if mark not in (EDGE_MARK, FAULT_MARK)}
+    return "".join(f" {mark} marks {meaning}." for mark, meaning in own.items())
 
 
 def verdict_key(columns: Sequence[Column]) -> str:
@@ -170,7 +179,7 @@ def _overview_cell(column: Column, row: Comparison) -> str:
     if row.record.leaks or not row.values:
         return row.verdict
     doubt = f"({row.verdict})" * (row.verdict not in (*MARKS, BASELINE) and not has_one_seed(row))
-    marks = MARKS.get(row.verdict, "") + flags(row.record)
+    marks = MARKS.get(row.verdict, "") + rematch_mark(row) + flags(row.record)
     return " ".join(filter(None, [column.score(row), f"({len(row.values)})", marks, doubt]))
 
 
@@ -183,7 +192,7 @@ def _cells(column: Column, row: Comparison) -> list[str]:
     speed = f"{record.throughput:,.0f} {record.unit}/s" if record.throughput else ""
     rate = f"{record.search.best:g}" if record.search and record.search.best else ""
     score = column.bound(row) + shown(column.scaled(row.score), digits)
-    difference = column.difference_bound(row) + shown(column.scaled(row.difference), digits, "+")
+    difference = column.difference_bound(row) + shown(column.scaled(row.difference), digits, "+") + rematch_mark(row)
     facts = [solved, _number(median_steps(record)), _number(record.parameters), speed, rate]
     return [record.label, str(len(row.values)), score, difference, verdict, *facts]
 

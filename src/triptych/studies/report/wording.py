@@ -11,6 +11,7 @@ from triptych.studies.verdicts import (
     EQUIVALENT,
     NOT_JUDGED,
     OTHER_TOKENS,
+    SEEDS_FAILED,
     STILL_IMPROVING,
     UNDECIDED,
     VERDICTS,
@@ -22,7 +23,7 @@ MEANINGS = {
     BETTER: "better",
     WORSE: "worse",
     EQUIVALENT: "equivalent: within the margin",
-    UNDECIDED: "undecided: it needs more seeds",
+    UNDECIDED: "undecided: these runs do not settle it",
     AT_CHANCE: "no verdict: both are at chance",
     STILL_IMPROVING: "no verdict: one was still improving",
 }
@@ -35,6 +36,7 @@ _REASONS = {
     EQUIVALENT: "The interval lies within the margin.",
     AT_CHANCE: "Neither does better than guessing, so the difference says nothing.",
     STILL_IMPROVING: "Runs were still improving when they reached their cap, so longer training may change the order.",
+    SEEDS_FAILED: "A fifth or more of one side's runs failed, so the mean of the others flatters it.",
     NOT_JUDGED: "This task's scores are only shown.",
     OTHER_TOKENS: "The two have different tokenizers, so their scores for each token cannot be compared.",
 }
