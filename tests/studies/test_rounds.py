@@ -17,8 +17,8 @@ from triptych.studies.tuning import choose_rate
 class MadeUp:
     """`score` takes a run's number of heads, its rate over the config's, and a normal draw of its own."""
 
-    def __init__(self, score):
-        self.score, self.runs, self.results = score, [], {}
+    def __init__(self, score, ending):
+        self.ending, self.score, self.runs, self.results = ending, score, [], {}
 
     def run(self, runs, folder):
         for run in runs:
@@ -28,7 +28,7 @@ class MadeUp:
             metrics = {
                 "validation/macro_f1": self.score(heads, factor, np.random.default_rng([heads, run.seed]).normal())
             }
-            training = {"parameters": 1, "texts_per_second": 1}
+            training = {"parameters": 1, "texts_per_second": 1, "steps": 9, "ending": self.ending(heads, factor)}
             content = {"metrics": metrics, "training": training, "data": {"fingerprint": run.fingerprint}}
             self.results[run.folder.path] = content
         return {}
@@ -36,8 +36,9 @@ class MadeUp:
 
 @pytest.fixture
 def study(configs, tmp_path, monkeypatch):
-    def run(heads, score, **design):
-        planned, executor = arms(configs["documents"], tmp_path, f"model.core.heads={heads}", **design), MadeUp(score)
+    def run(heads, score, ending=lambda heads, factor: None, **design):
+        planned = arms(configs["documents"], tmp_path, f"model.core.heads={heads}", **design)
+        executor = MadeUp(score, ending)
         monkeypatch.setattr(RunFolder, "read_results", lambda folder: executor.results.get(folder.path, {}))
         rows = compare(Study(planned, Design(**design), executor, tmp_path).run())
         assert len(set(executor.runs)) == len(executor.runs)
@@ -87,6 +88,8 @@ def test_a_variant_that_lost_only_through_its_search_is_not_called_worse(study):
     rows, runs = study("1,2", score, seeds=4, tune=[0.5, 1, 2, 4])
     assert (rows[1].verdict, rows[1].record.search.best) == ("undecided", 0.02)
     assert [seed for heads, factor, seed in runs if (heads, factor) == (2, 1)] == [0, 10_001, 1, 2, 3, 4]
+    rows, _ = study("1,2", score, lambda *run: "cap" * (run == (2, 1)), seeds=4, tune=[0.5, 1, 2, 4])
+    assert rows[1].record.rematch_endings == {0.01: dict.fromkeys([1, 2, 3, 4], "cap")}
 
 
 @pytest.mark.parametrize(
