@@ -16,7 +16,9 @@ from pydantic import TypeAdapter
 
 from benchmarks.pages import rewritten
 from benchmarks.published_findings import findings_table
+from triptych.core import CoreConfig
 from triptych.runs.config import parse_config
+from triptych.runs.python_settings import as_flags
 from triptych.studies.cost import Cost, measure_costs
 from triptych.studies.mechanisms import BASELINE, CONTROL, known_mechanisms
 from triptych.studies.records import Record
@@ -89,14 +91,17 @@ def _joined(earlier: Record, later: Record) -> Record:
     )
 
 
+def cores_of(stored: dict[str, Stored], suite: Suite) -> dict[str, CoreConfig]:
+    """Gives the blocks that each row was trained with, on the task whose cost is measured."""
+    layers = suite.layers(suite.cost_task, trust_code=False)
+    records = {name: own.records.get(suite.cost_task) for name, own in stored.items() if name != DISGUISE}
+    return {name: parse_config(layers, as_flags(record.changes)).core for name, record in records.items() if record}
+
+
 def measure(stored: dict[str, Stored]) -> None:
     """All costs in one go, so that their times can be compared."""
-    suite, cores = Suite.read("quick"), {}
-    for name, own in stored.items():
-        if name != DISGUISE and (record := own.records.get(suite.cost_task)):
-            changes = {key: value for key, value in record.changes.items() if value != {}}
-            cores[name] = parse_config([*suite.layers(suite.cost_task, trust_code=False), changes]).core
-    for name, cost in measure_costs(cores, suite.cost_lengths, torch.device("cpu")).items():
+    suite = Suite.read("quick")
+    for name, cost in measure_costs(cores_of(stored, suite), suite.cost_lengths, torch.device("cpu")).items():
         stored[name].cost = cost
     write_stored(stored)
 

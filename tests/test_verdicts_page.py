@@ -9,6 +9,7 @@ from benchmarks.published_findings import findings_table
 from tests.support.studies import record
 from triptych.evaluation.scorer import TOKEN_LOSS
 from triptych.studies.report import Report, as_json
+from triptych.studies.suite import Suite
 from triptych.studies.tuning import Search
 
 REAL_TASKS = ["language_model", "translation", "documents", "images"]
@@ -43,6 +44,14 @@ def test_softmax_in_disguise_is_never_called_different(rows):
     found = [row.verdict for row in rows if row.record.variant == verdicts.DISGUISE]
     assert not {"better", "worse"} & set(found)
     assert found.count("equivalent") > len(found) / 2
+
+
+def test_costs_are_of_the_blocks_that_were_trained(stored):
+    (core,) = verdicts.cores_of({"hybrid": stored["hybrid"]}, Suite.read("quick")).values()
+    assert ([entry.source for entry in core.mixers], core.mixer_args) == (
+        ["gated_delta", "softmax"],
+        {"convolution": 0},
+    )
 
 
 def test_adding_a_report_keeps_the_seeds_and_rematches_of_the_same_code(tmp_path):
