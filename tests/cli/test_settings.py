@@ -205,3 +205,16 @@ def test_a_diagnostic_takes_its_data_examples_and_picture(trained, tmp_path, com
     (report,) = triptych(command, trained("documents"), *flags).objects
     assert (report["data"]["path"], report["data"]["examples"]) == (str(path), 4)
     assert "<svg" in (tmp_path / "a.svg").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        {"model.core.mixer_args.max_beta": 1e-05, "model.core.mixer_args.name": "2"},
+        {"model": {"core": {"mixer_args.max_beta": 1e-05, "mixer_args.name": "2"}}},
+    ],
+)
+def test_a_config_may_set_one_entry_of_a_dict_by_its_dotted_key(layer):
+    first = {"task": "language_model", "data.path": "a.txt", "model": {"core": {"mixer_args": {"convolution": 0}}}}
+    nested = {"model": {"core": {"mixer_args": {"convolution": 0, "max_beta": 1e-05, "name": "2"}}}}
+    assert parse_config([first, layer]).core.mixer_args == parse_config([first, nested]).core.mixer_args

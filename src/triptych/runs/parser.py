@@ -150,12 +150,39 @@ def _overridden(parser: jsonargparse.ArgumentParser, parsed: Any, layer: Collect
 
 def _parsed_over(parser: jsonargparse.ArgumentParser, parsed: Any, layer: Collection[str]) -> Any:
     if isinstance(layer, dict):
-        return parser.parse_object(dict(layer), namespace=parsed.clone())
+        settings, inside = _without_entries(layer, [key for key, value in parsed.items() if isinstance(value, dict)])
+        parsed = parser.parse_object(settings, namespace=parsed.clone())
+        for setting, key, value in inside:
+            parsed = parser.parse_object({setting: _with_entry(parsed[setting], key, value)}, namespace=parsed)
+        return parsed
     for before, word in itertools.pairwise(["", *layer]):
         is_value = before.startswith("-") and "=" not in before
         require(is_value or word.startswith("-"), f"{word} follows no option. A data set goes after --data.path.")
     # A wandb agent spells null as Python does.
     return parser.parse_args([re.sub("=None$", "=null", flag) for flag in layer], namespace=parsed.clone())
+
+
+def _without_entries(
+    section: dict[str, Any], dicts: list[str], prefix: str = ""
+) -> tuple[dict[str, Any], list[tuple[str, str, Any]]]:
+    """Takes out the dotted keys that reach into a dict, such as mixer_args.max_beta, which the parser cannot follow."""
+    settings, inside = {}, []
+    for key, value in section.items():
+        name = f"{prefix}{key}"
+        if setting := next((own for own in dicts if name.startswith(f"{own}.")), None):
+            inside.append((setting, name.removeprefix(f"{setting}."), value))
+        elif isinstance(value, dict) and any(own.startswith(f"{name}.") for own in dicts):
+            settings[key], deeper = _without_entries(value, dicts, f"{name}.")
+            inside += deeper
+        else:
+            settings[key] = value
+    return settings, inside
+
+
+def _with_entry(content: Any, key: str, value: Any) -> dict[str, Any]:
+    first, _, rest = key.partition(".")
+    content = content if isinstance(content, dict) else {}
+    return content | {first: _with_entry(content.get(first), rest, value) if rest else value}
 
 
 def _absolute_if_local(path: str) -> str:
