@@ -209,10 +209,8 @@ class Comparison:
         if self.measure.per_token and self.record.vocabulary != self.baseline.vocabulary:
             return OTHER_TOKENS
         chance = self.measure.chance
-        if (
-            chance is not None
-            and max(statistics.mean(side.scores) for side in self._rematches.first.order) <= chance + self.margin
-        ):
+        means = (statistics.mean([side[seed] for seed in self.seeds]) for side in (self.values, self._others))
+        if chance is not None and max(means) <= chance + self.margin:
             return AT_CHANCE
         return None
 

@@ -65,9 +65,9 @@ class Match:
         if size + self.half_width < self.margin:
             if self.gap.seeds < fewest_to_agree(self.level):
                 return UNDECIDED
-            return (
-                STILL_IMPROVING if winner.is_still_improving else SEEDS_FAILED if loser.has_lost_seeds else EQUIVALENT
-            )
+            if winner.is_still_improving:
+                return STILL_IMPROVING
+            return SEEDS_FAILED if loser.has_lost_seeds else EQUIVALENT
         if size > max(self.half_width, self.margin / 2) and self.gap.seeds >= fewest_to_differ(self.level):
             return WORSE if loser is self.own else BETTER
         return UNDECIDED

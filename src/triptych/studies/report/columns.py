@@ -142,10 +142,8 @@ class Column:
         if row.baseline is None and row.score and not row.record.leaks:
             return self.bound(row) + self.number(row.score.mean)
         if row.difference and (row.verdict in MARKS or has_one_seed(row)):
-            mark = MARKS.get(row.verdict, "")
-            return (
-                f"{mark} {self.difference_bound(row)}{self.number(row.difference.mean, '+')}{rematch_mark(row)}".strip()
-            )
+            gap = self.difference_bound(row) + self.number(row.difference.mean, "+") + rematch_mark(row)
+            return f"{MARKS.get(row.verdict, '')} {gap}".strip()
         return "leaks" if row.record.leaks else "n/a"
 
     # Axes.
