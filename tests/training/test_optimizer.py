@@ -101,7 +101,7 @@ def test_muon_takes_a_stems_inner_convolutions_as_matrices():
 def test_muons_kernel_takes_the_steps_of_its_plain_form(size):
     starts = [torch.randn(shape) for shape in [(32, 32), (77, 32), (33, 100), (2, 32), (5, 1), (16, 4, 3, 3)]]
     ours, plain = ([torch.nn.Parameter(start.clone()) for start in starts] for _ in range(2))
-    optimizers = [Muon([{"params": weights, "lr": 0.5, "weight_decay": 0.1}], {}) for weights in (ours, plain)]
+    optimizers = [Muon([{"params": weights, "lr": 0.5, "weight_decay": 0.1}]) for weights in (ours, plain)]
     for _ in range(3):
         for mine, other in zip(ours, plain, strict=True):
             mine.grad = other.grad = size * torch.randn_like(mine)
@@ -109,6 +109,19 @@ def test_muons_kernel_takes_the_steps_of_its_plain_form(size):
         with plain_forms():
             optimizers[1].step()
     torch.testing.assert_close(ours, plain, atol=1e-4, rtol=0, equal_nan=True)
+
+
+def test_muon_orthogonalises_in_bf16_only_when_told_and_then_stays_near_fp32():
+    gradient = torch.randn(300, 130)  # This is too large for the kernel.
+    left, _, right = torch.linalg.svd(gradient, full_matrices=False)
+    updates = []
+    for bf16 in (False, True):
+        weight = torch.nn.Parameter(torch.zeros_like(gradient))
+        weight.grad = gradient
+        Muon([{"params": [weight], "lr": 5 / 300**0.5, "weight_decay": 0}], bf16=bf16).step()
+        updates.append(-weight.detach())
+        assert torch.cosine_similarity(updates[-1].flatten(), (left @ right).flatten(), 0) > 0.97
+    assert 1e-3 < (updates[1] - updates[0]).norm() / updates[0].norm() < 0.05
 
 
 def test_the_average_forgets_its_start_and_then_decays():

@@ -190,6 +190,7 @@ class TaskModule(LightningModule, Generic[Config, Described]):
             self.config.optimizer,
             others,
             fused=fused,
+            bf16=self.trainer.precision.startswith("bf16"),
             is_pretrained=self.start.is_pretrained,
             new_parts=self.start.new_parts,
         )

@@ -32,6 +32,11 @@ class Muon(Optimizer):
     A convolution counts as a matrix with a row for each filter.
     """
 
+    def __init__(self, groups: list[dict[str, Any]], *, bf16: bool = False) -> None:
+        """`bf16` is exact enough for the update, and a GPU always takes it. Most CPUs are slow at it."""
+        super().__init__(groups, {})
+        self.bf16 = bf16
+
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
@@ -47,7 +52,7 @@ class Muon(Optimizer):
                         _step_matrix(1, 0, weight, gradient, momentum, rows, columns, float(kept), float(rate))
                         torch.autograd.graph.increment_version(weight)
                 else:
-                    _step_alike(alike, kept, rate)
+                    _step_alike(alike, kept, rate, self.bf16)
 
     def _momentum(self, weight: Tensor) -> Tensor:
         state = self.state[weight]
@@ -56,19 +61,18 @@ class Muon(Optimizer):
         return state["momentum"]
 
 
-def _step_alike(alike: list[tuple[Any, Tensor, Tensor]], kept: float, rate: float) -> None:
+def _step_alike(alike: list[tuple[Any, Tensor, Tensor]], kept: float, rate: float, bf16: bool) -> None:
     """Updates weights of one shape, given their gradients and momenta. Under FSDP2, every rank does this in full."""
     nesterov = [gradient.lerp(momentum.lerp_(gradient, 1 - _MOMENTUM), _MOMENTUM) for _, gradient, momentum in alike]
-    updates = orthogonalise(torch.stack([gather(matrix).flatten(1) for matrix in nesterov]))
+    updates = orthogonalise(torch.stack([gather(matrix).flatten(1) for matrix in nesterov]), bf16)
     for (weight, _, _), update in zip(alike, updates, strict=True):
         weight.mul_(kept).add_(shard_of(update.reshape(weight.shape), weight), alpha=-rate)
 
 
-def orthogonalise(matrices: Tensor) -> Tensor:
+def orthogonalise(matrices: Tensor, bf16: bool) -> Tensor:
     """Brings the singular values of (count, rows, columns) near 1, by Newton-Schulz steps."""
     is_tall = matrices.shape[1] > matrices.shape[2]
-    # bf16 is enough, but slow on most CPUs.
-    x = (matrices.mT if is_tall else matrices).to(torch.bfloat16 if matrices.is_cuda else torch.float32)
+    x = (matrices.mT if is_tall else matrices).to(torch.bfloat16 if bf16 or matrices.is_cuda else torch.float32)
     x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=_LEAST_NORM)
     for _ in range(_STEPS):
         gram = x @ x.mT

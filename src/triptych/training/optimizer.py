@@ -26,6 +26,7 @@ def build_optimizer(
     others: Mapping[str, nn.Parameter] | None = None,
     *,
     fused: bool = False,
+    bf16: bool = False,
     is_pretrained: bool = False,
     new_parts: Sequence[str] = (),
 ) -> Optimizer:
@@ -56,7 +57,7 @@ def build_optimizer(
     adamw = torch.optim.AdamW(groups, lr=config.lr, betas=config.betas, eps=config.epsilon, fused=fused or None)
     if not muon_groups:
         return adamw
-    return Combined(adamw, _from_source(kind, config, muon_groups) if kind else Muon(muon_groups, {}))
+    return Combined(adamw, _from_source(kind, config, muon_groups) if kind else Muon(muon_groups, bf16=bf16))
 
 
 def takes(kind: type, argument: str) -> bool:
