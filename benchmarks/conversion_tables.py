@@ -3,18 +3,17 @@
 python -m benchmarks.conversion_tables
 """
 
-import itertools
 from typing import Any
 
 from benchmarks import verdicts
 from benchmarks.conversions import EVERY, OWN, ROOT, STUDIES, read_records
+from benchmarks.orders import ordered_pairs
 from benchmarks.pages import rewritten
 from triptych.evaluation.scorer import TOKEN_LOSS
-from triptych.studies.comparisons import compare
+from triptych.studies.mechanisms import CONTROL
 from triptych.studies.records import Record
 from triptych.studies.report import Report, Table, escaped, markdown_table
 from triptych.studies.report.tables import verdict_key
-from triptych.studies.verdicts import BETTER, WORSE
 
 Records = dict[str, dict[str, Any]]
 PAGE = ROOT / "docs" / "converting.md"
@@ -54,22 +53,16 @@ def mixer_records(records: Records) -> list[Record]:
     for row in study.rows:
         seeds = {seed: own for seed in range(study.seeds) if (own := records.get(f"{_MIXERS}/{row}/{seed}"))}
         if losses := {seed: own["models"]["converted"]["metrics"]["loss"] for seed, own in seeds.items()}:
-            names = {"config": _MIXERS, "variant": row, "label": _ROWS.get(row, row), "split": "test"}
+            names: dict[str, Any] = {"config": _MIXERS, "variant": row, "label": _ROWS.get(row, row), "split": "test"}
+            names["is_control"] = row == CONTROL
             found.append(Record(compared=[TOKEN_LOSS], scores={TOKEN_LOSS.name: losses}, parameters=1, **names))
     return found
 
 
 def agreement(converted: list[Record], small: list[Record]) -> tuple[int, list[str]]:
     """Counts the pairs of mixers that both studies put in an order, and lists those that they order differently."""
-    names = [record.variant for record in converted if record.variant not in (OWN, "none")]
-    orders = {pair: [_verdict(own, *pair) for own in (converted, small)] for pair in itertools.combinations(names, 2)}
-    decided = {pair: own for pair, own in orders.items() if set(own) <= {BETTER, WORSE}}
-    return len(decided), [" and ".join(pair) for pair, own in decided.items() if len(set(own)) > 1]
-
-
-def _verdict(records: list[Record], name: str, baseline: str) -> str | None:
-    rows = compare(records, baseline)
-    return next((row.verdict for row in rows if (row.record.variant, row.measure.name) == (name, "loss")), None)
+    pairs = [pair for pair in ordered_pairs(small, converted, "language_model", _MIXERS) if pair.is_decided_twice]
+    return len(pairs), [pair.name for pair in pairs if not pair.keeps_sign]
 
 
 def generated_part(records: Records) -> list[str]:
@@ -78,7 +71,7 @@ def generated_part(records: Records) -> list[str]:
         (column,) = Report("", converted := mixer_records(records)).columns
         rows = [[row.record.label, column.score(row), column.brief(row) * bool(row.baseline)] for row in column.rows]
         parts += [markdown_table(Table("", ["in half of DistilGPT-2", "loss", "verdict"], rows))]
-        small = [own.records["language_model"] for own in verdicts.read_stored().values()]
+        small = verdicts.as_report(verdicts.read_stored()).records
         decided, others = agreement(converted, small)
         order = f"{decided - len(others)} of the {decided} pairs that are decided at both sizes keep their order."
         parts.append(

@@ -23,6 +23,7 @@ from triptych.studies.cost import Cost, measure_costs
 from triptych.studies.mechanisms import BASELINE, CONTROL, known_mechanisms
 from triptych.studies.records import Record
 from triptych.studies.report import Report, Table, escaped, markdown_table
+from triptych.studies.report.columns import Column
 from triptych.studies.report.tables import marks_key, verdict_key
 from triptych.studies.suite import Suite
 from triptych.studies.verdicts import AT_CHANCE, BETTER, EQUIVALENT, STILL_IMPROVING, UNDECIDED, WORSE
@@ -52,6 +53,14 @@ def row_names() -> list[str]:
 def read_stored(folder: Path = RECORDS) -> dict[str, Stored]:
     files = (folder / f"{name}.json" for name in row_names())
     return {file.stem: TypeAdapter(Stored).validate_json(file.read_bytes()) for file in files if file.is_file()}
+
+
+def why_unfit(report: dict[str, Any]) -> str:
+    """Says why a report may not be stored, if so."""
+    if report["failures"] or not report["commit"] or report["commit"].endswith("-dirty"):
+        return "--add needs a report without failed runs, from a checkout without uncommitted changes."
+    unknown = {record["variant"] for record in report["records"]} - set(row_names())
+    return f"Name {min(unknown)} in configs/bench/mechanisms.yaml first." if unknown else ""
 
 
 def add(report: dict[str, Any], folder: Path = RECORDS) -> None:
@@ -133,10 +142,7 @@ def verdict_table(report: Report, stored: dict[str, Stored]) -> list[str]:
     columns = report.judged
     header = ["", *(column.place for column in columns)]
     rows = [["score", *(column.label for column in columns)]]
-    rows += [
-        [label, *(column.brief(row) if (row := column.row_of(label)) else "" for column in columns)]
-        for label in report.labels
-    ]
+    rows += [[label, *briefs(columns, label)] for label in report.labels]
     rows.append(["margin", *(f"±{column.margin}" for column in columns)])
     key = "Softmax's row has its test scores, and the others have differences from them. "
     key += verdict_key(columns) + marks_key(columns)
@@ -145,6 +151,10 @@ def verdict_table(report: Report, stored: dict[str, Stored]) -> list[str]:
     missing += [f"`{task}`" for task in judged_tasks() if task not in stored[BASELINE].records]
     lacks = f" Not measured: {', '.join(missing)}." * bool(missing)
     return [markdown_table(Table("", header, rows)), escaped(key) + lacks]
+
+
+def briefs(columns: list[Column], label: str) -> list[str]:
+    return [column.brief(row) if (row := column.row_of(label)) else "" for column in columns]
 
 
 def judged_tasks() -> list[str]:
@@ -169,9 +179,12 @@ def generated_part(stored: dict[str, Stored], report: Report) -> list[str]:
         parts += [f"## {table.title}", markdown_table(table), *new_notes]
     parts.append("## Curves")
     parts += [f"{caption}\n\n![](images/verdicts{name}.png)" for name, (caption, _) in report.figures.items() if name]
-    origins = [own.origin for own in stored.values()]
+    return [*parts, measured_on([own.origin for own in stored.values()])]
+
+
+def measured_on(origins: list[dict[str, Any]]) -> str:
     versions = (f"{own['machine']}, torch {own['versions']['torch']}, commit {own['commit'][:7]}" for own in origins)
-    return [*parts, f"Measured on {'; '.join(dict.fromkeys(versions))}."]
+    return f"Measured on {'; '.join(dict.fromkeys(versions))}."
 
 
 def pages(stored: dict[str, Stored]) -> dict[Path, str]:
@@ -188,10 +201,8 @@ def main() -> None:
     options = parser.parse_args()
     for path in options.add:
         content = json.loads(path.read_bytes())
-        if content["failures"] or not content["commit"] or content["commit"].endswith("-dirty"):
-            parser.error("--add needs a report without failed runs, from a checkout without uncommitted changes.")
-        if unknown := {record["variant"] for record in content["records"]} - set(row_names()):
-            parser.error(f"Name {min(unknown)} in configs/bench/mechanisms.yaml first.")
+        if why := why_unfit(content):
+            parser.error(why)
         add(content)
     if options.costs:
         measure(read_stored())

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from benchmarks import conversion_tables as tables
@@ -36,7 +38,8 @@ def test_a_perplexity_changes_by_a_share_and_an_accuracy_by_points(study, found,
 def test_only_pairs_that_both_studies_decide_count_towards_agreement():
     converted = tables.mixer_records(mixers(own=3, gated_delta=3.1, delta=3.2, mamba2=3.2, linear=3.3))
     small = tables.mixer_records(mixers(gated_delta=3.1, delta=3.4, mamba2=3.2, linear=3.3))
-    assert tables.agreement(converted, small) == (5, ["delta and linear"])
+    small = [replace(own, config="language_model") for own in small]
+    assert tables.agreement(converted, small) == (5, ["linear against delta"])
 
 
 def test_the_mixers_get_verdicts_against_the_originals_own_layers():

@@ -19,8 +19,8 @@ from triptych.errors import InputError, listing, require
 from triptych.registry import TASKS, TaskSpec, find_task
 from triptych.runs.callbacks import PanelConfig
 from triptych.runs.checkpoints import CheckpointConfig
+from triptych.runs.entries import split_config, split_flags
 from triptych.runs.keys import keys_of, require_known, require_sections, task_of, without_empty_sections
-from triptych.runs.metric_entries import add_entries, split_entries
 from triptych.runs.trainer import DEFAULTS
 from triptych.runs.wandb_connection import WandbConfig
 from triptych.storage.config_files import Preset, StoredSettings, flatten
@@ -142,47 +142,23 @@ def _make_paths_absolute(parsed: Any) -> None:
 
 def _overridden(parser: jsonargparse.ArgumentParser, parsed: Any, layer: Collection[str]) -> Any:
     """Returns the parsed settings with `layer` applied, which is a config's content or a list of flags."""
-    layer, metric_entries = split_entries(layer, _load_value)
-    parsed = _parsed_over(parser, parsed, layer)
-    add_entries(parsed, metric_entries)
+    if isinstance(layer, dict):
+        settings, inside = split_config(layer, parsed)
+        parsed = parser.parse_object(settings, namespace=parsed.clone())
+    else:
+        flags, inside = split_flags(layer, _load_value)
+        parsed = parser.parse_args(_checked(flags), namespace=parsed.clone())
+    for entry in inside:
+        parsed = parser.parse_object({entry.setting: entry.added_to(parsed[entry.setting])}, namespace=parsed)
     return parsed
 
 
-def _parsed_over(parser: jsonargparse.ArgumentParser, parsed: Any, layer: Collection[str]) -> Any:
-    if isinstance(layer, dict):
-        settings, inside = _without_entries(layer, [key for key, value in parsed.items() if isinstance(value, dict)])
-        parsed = parser.parse_object(settings, namespace=parsed.clone())
-        for setting, key, value in inside:
-            parsed = parser.parse_object({setting: _with_entry(parsed[setting], key, value)}, namespace=parsed)
-        return parsed
-    for before, word in itertools.pairwise(["", *layer]):
+def _checked(flags: list[str]) -> list[str]:
+    for before, word in itertools.pairwise(["", *flags]):
         is_value = before.startswith("-") and "=" not in before
         require(is_value or word.startswith("-"), f"{word} follows no option. A data set goes after --data.path.")
     # A wandb agent spells null as Python does.
-    return parser.parse_args([re.sub("=None$", "=null", flag) for flag in layer], namespace=parsed.clone())
-
-
-def _without_entries(
-    section: dict[str, Any], dicts: list[str], prefix: str = ""
-) -> tuple[dict[str, Any], list[tuple[str, str, Any]]]:
-    """Takes out the dotted keys that reach into a dict, such as mixer_args.max_beta, which the parser cannot follow."""
-    settings, inside = {}, []
-    for key, value in section.items():
-        name = f"{prefix}{key}"
-        if setting := next((own for own in dicts if name.startswith(f"{own}.")), None):
-            inside.append((setting, name.removeprefix(f"{setting}."), value))
-        elif isinstance(value, dict) and any(own.startswith(f"{name}.") for own in dicts):
-            settings[key], deeper = _without_entries(value, dicts, f"{name}.")
-            inside += deeper
-        else:
-            settings[key] = value
-    return settings, inside
-
-
-def _with_entry(content: Any, key: str, value: Any) -> dict[str, Any]:
-    first, _, rest = key.partition(".")
-    content = content if isinstance(content, dict) else {}
-    return content | {first: _with_entry(content.get(first), rest, value) if rest else value}
+    return [re.sub("=None$", "=null", flag) for flag in flags]
 
 
 def _absolute_if_local(path: str) -> str:
