@@ -12,6 +12,7 @@ from triptych.core import CoreConfig, Kind, Mixer, State, Visibility, relative_p
 
 class Retention(Mixer):
     honours = ("rotary",)  # A config that asks it for a window, say, is refused.
+    is_recurrent = True
     rate: Tensor
 
     def __init__(self, core: CoreConfig, kind: Kind, layer: int, *, shortest_memory: float = 8.0) -> None:

@@ -53,6 +53,8 @@ def test_each_kind_of_request_gets_the_answer_of_transformers(models):
 
 def test_a_request_that_cannot_be_served_is_refused(trained):
     model = HarnessModel(load(trained("language_model")))
+    greedy = ({"max_gen_toks": 3}, {"max_gen_toks": 3, "num_beams": 1})
+    assert len(set(model.generate_until(requests("generate_until", [("one", own) for own in greedy])))) == 1
     with pytest.raises(InputError, match="generates with num_beams"):
         model.generate_until(requests("generate_until", [("one", {"num_beams": 4})]))
     with pytest.raises(InputError, match="the model's 24 tokens"):

@@ -29,10 +29,11 @@ def test_a_size_is_the_same_run_as_its_settings_written_out(configs):
     steps = "--trainer.check_val_every_n_epoch=null", "--model.optimizer.name=muon"
     small = ["--trainer.max_steps=10", "--trainer.val_check_interval=5", "--model.optimizer.muon_lr=0.02"]
     small += ["--model.decoder_layers=3", "--model.core.key_value_heads=2", "--checkpoint.plateau_steps=7"]
+    small += ["--model.optimizer.warmup=3"]
     large = ["--trainer.max_steps=40", "--trainer.val_check_interval=20", "--model.optimizer.muon_lr=0.005"]
     large += ["--model.decoder_layers=6", "--model.core.key_value_heads=8", "--checkpoint.plateau_steps=28"]
     large += ["--model.core={width: 128, heads: 8, layers: 2, feedforward: 192}"]
-    large += ["--trainer.max_epochs=12", "--model.optimizer.lr=0.0025"]
+    large += ["--trainer.max_epochs=12", "--model.optimizer.lr=0.0025", "--model.optimizer.warmup=12"]
     config = configs["translation"]
     assert parsed(config, "--size=4", *steps, *small).settings == parsed(config, *steps, *large).settings
 
@@ -79,6 +80,11 @@ def test_a_stored_run_is_not_made_larger_again(configs, tmp_path):
 def test_a_size_that_cannot_be_built_is_refused(configs, size, cause):
     with pytest.raises(InputError, match=cause):
         parsed(configs["documents"], f"--size={size}")
+
+
+def test_a_size_with_too_few_layers_for_a_pattern_is_named_as_the_cause(configs):
+    with pytest.raises(InputError, match=r"size 0\.5 has too few layers for 2 mixers"):
+        parsed(configs["language_model"], "--size=0.5", "--model.core.layers=2", "--model.core.mixer=[gla,softmax]")
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from PIL import Image
 
 from tests.support import published as publishing
 from tests.support import tiny
-from tests.support.commands import refusal, triptych
+from tests.support.commands import ROOT, refusal, triptych
 from triptych import load
 from triptych.core import CoreConfig
 from triptych.data.tokenizer import Tokenizer
@@ -32,6 +32,7 @@ def model_with(max_length=TRAINED, **core):
     [
         ({"mixer": "linear", "positions": "sinusoidal"}, {}, None),
         ({"mixer": "gated_delta", "positions": "rotary"}, {}, None),
+        ({"mixer": f"{ROOT}/examples/retention.py:Retention", "positions": "rotary"}, {}, None),
         ({"positions": "alibi"}, {}, None),
         ({"positions": "rotary", "window": 12}, {}, None),
         ({"positions": "alibi"}, {"max_context": 30}, 30),

@@ -63,3 +63,17 @@ def test_what_cannot_be_used_is_refused(configs, published, tmp_path):
     assert "pair of tokenizers" in refusal(*command, published("marian"))
     assert "data.tokenizer replaces it" in refusal(*command, published("gpt2"), "--data.vocabulary_size=300")
     assert "has its tokenizer" in refusal(*command, published("gpt2"), "--model.pretrained", published("gpt2"))
+
+
+def test_an_export_with_its_own_code_keeps_the_start_token_and_generates_for_a_batch(configs, published, tmp_path):
+    train(configs, published("llama") / "tokenizer.json", tmp_path / "run", "--model.core.mixer=gla")
+    triptych("export", tmp_path / "run", out := tmp_path / "out", "--format", "transformers")
+    theirs, ours = hf.AutoTokenizer.from_pretrained(out, trust_remote_code=True), load(tmp_path / "run")
+    assert [theirs.bos_token_id] == ours.description.opening
+    assert theirs(TEXT)["input_ids"] == ours.encode([TEXT])[0]
+    model, prompts = hf.AutoModelForCausalLM.from_pretrained(out, trust_remote_code=True), ["one", "one two three"]
+    batch = model.generate(**theirs(prompts, padding=True, return_tensors="pt"), max_new_tokens=1)
+    assert batch[:, -1].tolist() == [
+        int(ours.network(torch.tensor([ids]))[0, -1].argmax()) for ids in ours.encode(prompts)
+    ]
+    assert model.generate(max_new_tokens=1)[0, 0] == theirs.bos_token_id

@@ -22,6 +22,8 @@ class Mixer(nn.Module):
     """Names the kinds of stack that can use this mixer."""
     exports: ClassVar[bool] = False
     """This is True if one ONNX graph of the mixer serves every input length."""
+    is_recurrent: ClassVar[bool] = False
+    """This is True if it keeps a state of one size without a `Recurrence`. It then reads prompts of any length."""
     adds_score_bias: ClassVar[bool] = False
     """This is True if the mixer passes a `Visibility.score_bias` to its step. A user's step must then apply it."""
 

@@ -20,6 +20,7 @@ from triptych.data.groups import Groups
 from triptych.data.index import Index
 from triptych.data.marks import Marker, input_marks
 from triptych.data.reader import Reader, Stored
+from triptych.data.running_text import chunks
 from triptych.data.shards import Shards, arrow_writer
 from triptych.data.splits import find_units
 from triptych.data.text_shards import hashed
@@ -228,14 +229,8 @@ def write_tokens(folder: Path, name: str, sequences: Iterable[Tokens]) -> TokenS
 
 def encode_texts(tokenizer: Tokenizer, texts: Iterable[str]) -> Iterator[list[int]]:
     """Tokenizes texts in chunks, so that only about a megabyte of them is in memory at once."""
-    chunk, size = [], 0
-    for text in texts:
-        chunk.append(text)
-        size += len(text)
-        if size >= _CHARACTERS_AT_ONCE:
-            yield from tokenizer.encode(chunk)
-            chunk, size = [], 0
-    yield from tokenizer.encode(chunk)
+    for chunk in chunks(texts, _CHARACTERS_AT_ONCE, len):
+        yield from tokenizer.encode(chunk)
 
 
 def percentiles(lengths: np.ndarray) -> dict[str, int]:

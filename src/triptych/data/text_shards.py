@@ -11,7 +11,8 @@ import numpy as np
 import pyarrow as pa
 import tokenizers
 
-from triptych.data.shards import SHARDS, Shards
+from triptych.data.running_text import Stretch, chunks, encode_stretches
+from triptych.data.shards import SHARDS, Job, Shards
 from triptych.data.trained_on import TrainedOn, hashes_of
 
 _CHARACTERS_IN_SHARD = 1 << 22
@@ -21,8 +22,6 @@ _CHARACTERS_IN_SHARD = 1 << 22
 class _TextJob:
     """A shard has a row for each text."""
 
-    texts: list[str]
-
     def columns(self) -> dict[str, pa.Array]:
         raise NotImplementedError
 
@@ -31,8 +30,8 @@ class _TextJob:
         with pa.ipc.new_stream(file, batch.schema) as writer:
             writer.write_batch(batch)
 
-    def identity(self) -> Iterable[bytes]:
-        return (text.encode(errors="replace") for text in [type(self).__name__, *self.texts])
+    def identity_of(self, texts: Iterable[str]) -> Iterable[bytes]:
+        return (text.encode(errors="replace") for text in [type(self).__name__, *texts])
 
     def still_holds(self, result: Any) -> bool:
         return True
@@ -40,15 +39,19 @@ class _TextJob:
 
 @dataclass(frozen=True)
 class _Tokenizing(_TextJob):
+    stretches: list[Stretch]
     file: Path
     sha256: bytes
 
     def identity(self) -> Iterable[bytes]:
-        return [self.sha256, *super().identity()]
+        return [self.sha256, *self.identity_of(text for own in self.stretches for text in (own.before, own.text))]
 
     def columns(self) -> dict[str, pa.Array]:
-        encodings = _backend(self.file, self.sha256).encode_batch_fast(self.texts, add_special_tokens=False)
-        return {"ids": pa.array((encoding.ids for encoding in encodings), pa.list_(pa.int32()))}
+        return {"ids": pa.array(encode_stretches(self._encode, self.stretches), pa.list_(pa.int32()))}
+
+    def _encode(self, texts: list[str]) -> list[list[int]]:
+        encodings = _backend(self.file, self.sha256).encode_batch_fast(texts, add_special_tokens=False)
+        return [encoding.ids for encoding in encodings]
 
 
 @functools.lru_cache(maxsize=1)
@@ -61,10 +64,11 @@ def _backend(file: Path, sha256: bytes) -> tokenizers.Tokenizer:
 
 @dataclass(frozen=True)
 class _Hashing(_TextJob):
+    texts: list[str]
     held_out: TrainedOn
 
     def identity(self) -> Iterable[bytes]:
-        return [self.held_out.marks.tobytes(), *super().identity()]
+        return [self.held_out.marks.tobytes(), *self.identity_of(self.texts)]
 
     def columns(self) -> dict[str, pa.Array]:
         hashes, marks = list(map(hashes_of, self.texts)), pa.list_(pa.uint64())
@@ -75,28 +79,18 @@ class _Hashing(_TextJob):
         }
 
 
-def tokenized(shards: Shards, tokenizer_file: Path, texts: Iterable[str]) -> Generator[np.ndarray, None, None]:
+def tokenized(shards: Shards, tokenizer_file: Path, texts: Iterable[Stretch]) -> Generator[np.ndarray, None, None]:
     sha256 = hashlib.sha256(tokenizer_file.read_bytes()).digest()
-    for shard in _made(shards, (_Tokenizing(chunk, tokenizer_file, sha256) for chunk in _chunks(texts))):
+    parts = chunks(texts, _CHARACTERS_IN_SHARD, lambda own: len(own.text))
+    for shard in _made(shards, (_Tokenizing(part, tokenizer_file, sha256) for part in parts)):
         yield from (cell.values.to_numpy() for cell in shard["ids"])
 
 
 def hashed(shards: Shards, passages: Iterable[str], held_out: TrainedOn) -> Iterator[pa.RecordBatch]:
     """Yields tables that say of each passage whether it `repeats` held-out text, with its `covering` and `lines`."""
-    return _made(shards, (_Hashing(chunk, held_out) for chunk in _chunks(passages)))
+    return _made(shards, (_Hashing(chunk, held_out) for chunk in chunks(passages, _CHARACTERS_IN_SHARD, len)))
 
 
-def _made(shards: Shards, jobs: Iterable[_TextJob]) -> Iterator[pa.RecordBatch]:
+def _made(shards: Shards, jobs: Iterable[Job]) -> Iterator[pa.RecordBatch]:
     for name, _, _ in shards.make((job, None) for job in jobs):
         yield pa.ipc.open_stream((shards.folder / SHARDS / name).read_bytes()).read_next_batch()
-
-
-def _chunks(texts: Iterable[str]) -> Iterator[list[str]]:
-    chunk, size = [], 0
-    for text in texts:
-        chunk.append(text)
-        if (size := size + len(text)) >= _CHARACTERS_IN_SHARD:
-            yield chunk
-            chunk, size = [], 0
-    if chunk:
-        yield chunk

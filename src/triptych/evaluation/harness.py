@@ -67,6 +67,7 @@ class HarnessModel(TemplateLM):
         until, count = list(filter(None, settings.pop("until"))), settings.pop("max_gen_toks")
         drawing = {name: settings.pop(name, None) for name in ("temperature", "top_k", "top_p")}
         drawing = drawing | {"seed": 0} if settings.pop("do_sample") and drawing["temperature"] != 0 else {}
+        settings = {name: value for name, value in settings.items() if (name, value) != ("num_beams", 1)}
         require(not settings, f"The task generates with {min(settings, default='')}, which Triptych does not take.")
         config = SamplingConfig(max_new_tokens=count, max_context=self.max_length, **drawing)
         # The prompt makes room for the answer. If the model is too short for that, its context moves on as it writes.

@@ -16,7 +16,7 @@ import torch
 
 from triptych.errors import InputError, require
 from triptych.export.flat_source import flat_modules
-from triptych.export.tokenizer_export import write_tokenizer
+from triptych.export.tokenizer_export import pad_on_the_left, write_tokenizer
 from triptych.models.predictor import Predictor
 from triptych.pretrained.generation import GENERATION_FILE, generation_file
 from triptych.pretrained.published import OWN_MODEL_TYPE, Draft
@@ -40,8 +40,9 @@ def draft_with_code(predictor: Predictor) -> Draft:
     draft.files[WEIGHT_FILES[0]] = pack_tensors(
         {f"network.{name}": weight.detach().clone().contiguous() for name, weight in weights.items()}, format="pt"
     )
-    write_tokenizer(draft, start=bool(data.opening), end=False, padding_side="left")
-    draft.files[GENERATION_FILE] = generation_file(data)
+    write_tokenizer(draft, start=bool(data.opening), end=False)
+    pad_on_the_left(draft)
+    draft.files[GENERATION_FILE] = generation_file(data) | {"bos_token_id": data.first_token}
     draft.files["config.json"] = {
         "model_type": OWN_MODEL_TYPE,
         "architectures": [_MODEL_CLASS],

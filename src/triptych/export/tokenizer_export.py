@@ -37,6 +37,14 @@ def write_tokenizer(
         _write_own(draft, start, end, strip, {"model_max_length": length or draft.description.max_length} | settings)
 
 
+def pad_on_the_left(draft: Draft) -> None:
+    """Makes the written tokenizer pad a batch as `generate` needs it. Many published ones have no token for that."""
+    written = draft.files[SETTINGS_FILE]
+    settings = json.loads(written) if isinstance(written, bytes) else written
+    pad = settings.get("pad_token") or draft.tokenizer.name(draft.description.control.pad)
+    draft.files[SETTINGS_FILE] = settings | {"padding_side": "left", "pad_token": pad}
+
+
 def _write_original(draft: Draft, files: dict[str, bytes], length: int | None, strip: bool) -> None:
     """Copies the original tokenizer's files, and changes only their maximum length to the model's present one."""
     draft.files |= files

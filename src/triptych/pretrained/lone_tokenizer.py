@@ -28,15 +28,19 @@ def tokenizer_files(place: Path) -> list[Path]:
 
 
 def read_tokenizer(name: str, place: Path, control: str) -> Vocabulary:
-    """`control` is as in `read_vocabulary`. A lone file says nothing of roles, so its end token is known by name."""
+    """`control` is as in `read_vocabulary`. A lone file names no roles, so its end token is known by name."""
     if place.is_dir():
         return read_vocabulary(Published(name, place), control, has_weights=False)
     try:
-        added = tokenizers.Tokenizer.from_file(str(place)).get_added_tokens_decoder().values()
+        backend = tokenizers.Tokenizer.from_file(str(place))
     except Exception as error:  # tokenizers raises plain Exceptions.
         raise InputError(f"{name} is no {TOKENIZER_FILE}. For another kind, give the folder that holds it.") from error
-    end = next((own for own in _END_TOKENS if own in {token.content for token in added}), _END_TOKENS[0])
+    added = {token.content for token in backend.get_added_tokens_decoder().values()}
+    roles = {"eos_token": next((own for own in _END_TOKENS if own in added), _END_TOKENS[0])}
+    backend.no_padding()
+    if (sample := backend.encode("a")).special_tokens_mask[:1] == [1]:
+        roles["bos_token"] = sample.tokens[0]
     with tempfile.TemporaryDirectory() as folder:
         shutil.copyfile(place, Path(folder, TOKENIZER_FILE))
-        Path(folder, SETTINGS_FILE).write_text(json.dumps({"tokenizer_class": GENERIC_CLASS, "eos_token": end}))
+        Path(folder, SETTINGS_FILE).write_text(json.dumps({"tokenizer_class": GENERIC_CLASS, **roles}))
         return read_vocabulary(Published(name, Path(folder)), control, has_weights=False)

@@ -4,6 +4,7 @@ import math
 from dataclasses import is_dataclass, replace
 from typing import Any
 
+from triptych._support.plugins import entries
 from triptych.core import CoreConfig
 from triptych.errors import require
 from triptych.runs.checkpoints import CheckpointConfig
@@ -47,11 +48,13 @@ def _core(core: CoreConfig, size: float) -> CoreConfig:
     for name, count in reversed(wider.items()):
         fault = f"size {size:g} would make model.core.{name} {count:g}"
         require(math.isclose(count, round(count)), f"{fault}: choose a multiple of {step:g}.")
+    layers, needed = times(core.layers, size**0.5), len(entries(core.mixer))
+    require(layers >= needed, f"size {size:g} has too few layers for {needed} mixers: raise it or model.core.layers.")
     return replace(
         core,
         **{name: round(count) for name, count in wider.items()},  # type: ignore[arg-type]
         feedforward=core.feedforward and times(core.feedforward, size),
-        layers=times(core.layers, size**0.5),
+        layers=layers,
     )
 
 
@@ -65,7 +68,9 @@ def _with_deeper_decoder(section: Any, size: float) -> Any:
 
 def _rates(optimizer: OptimizerConfig, size: float) -> OptimizerConfig:
     """A wider layer adds up more steps of the same size, so the rate falls as the width grows (Yang et al., 2022)."""
-    return replace(optimizer, lr=optimizer.lr / size, muon_lr=optimizer.muon_lr and optimizer.muon_lr / size)
+    muon_lr = optimizer.muon_lr and optimizer.muon_lr / size
+    warmup = optimizer.warmup if optimizer.warmup < 1 else max(1.0, optimizer.warmup * size)  # From 1, it counts steps.
+    return replace(optimizer, lr=optimizer.lr / size, muon_lr=muon_lr, warmup=warmup)
 
 
 def _lengths(trainer: dict[str, Any], size: float) -> dict[str, int]:

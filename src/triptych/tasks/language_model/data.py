@@ -18,6 +18,7 @@ from triptych.data.corpus import Corpus, CorpusFacts, TokenStore, write_tokens
 from triptych.data.loader import Batch
 from triptych.data.plan import ExamplePlan, Shard, evaluation_shards
 from triptych.data.reader import Example
+from triptych.data.running_text import Stretch, stretches
 from triptych.data.shards import Shards
 from triptych.data.text_shards import tokenized
 from triptych.data.tokenizer import ORIGINAL_FILE, TOKENIZER_FILE, Tokenizer
@@ -108,13 +109,12 @@ class LanguageData(TextDataModule[LanguageOptions, LanguageModelDescription]):
         )
         counts, tokens = dict.fromkeys(corpus.splits, 0), dict.fromkeys(corpus.splits, 0)
 
-        shards, rows = Shards(folder), np.concatenate(list(corpus.splits.values()))
-        encoded = tokenized(shards, folder / TOKENIZER_FILE, corpus.stream("input", rows))
+        shards, (for_tokens, placed) = Shards(folder), itertools.tee(self._stretches(corpus))
+        encoded = tokenized(shards, folder / TOKENIZER_FILE, (stretch for _, stretch in for_tokens))
 
         def windows() -> Iterator[np.ndarray]:
-            for split, own in corpus.splits.items():
-                starts = (place == STARTS for place in corpus.stream("target", own))
-                passages = zip(itertools.islice(encoded, len(own)), starts, strict=True)
+            for split, own in itertools.groupby(zip(encoded, placed, strict=True), lambda pair: pair[1][0]):
+                passages = ((ids, stretch.starts_document) for ids, (_, stretch) in own)
                 most = (split == "train" and self.options.max_tokens) or math.inf
                 for window in pack(passages, description.max_length, control.end, None, description.opening):
                     if tokens[split] + description.max_length <= most:
@@ -131,6 +131,14 @@ class LanguageData(TextDataModule[LanguageOptions, LanguageModelDescription]):
             reader.report.warn(f"The text gives only {tokens['train']:,} of the training tokens of data.max_tokens.")
         sizes = {"vocabulary_size": len(tokenizer), "max_length": description.max_length}
         return description, {**sizes, "tokens": tokens, "windows": counts}
+
+    def _stretches(self, corpus: Corpus) -> Iterator[tuple[str, Stretch]]:
+        """Yields each with its split. A run of an older format has encoded each passage alone."""
+        for split, rows in corpus.splits.items():
+            starts = (place == STARTS for place in corpus.stream("target", rows))
+            passages = zip(corpus.stream("input", rows), starts, strict=True)
+            found = itertools.starmap(Stretch, passages) if self.options.rules == 2 else stretches(passages)
+            yield from ((split, stretch) for stretch in found)
 
     def _write_vocabulary(self, folder: Path, corpus: Corpus) -> tuple[Tokenizer, ControlTokens]:
         if not (name := self.options.tokenizer):

@@ -93,9 +93,9 @@ def extrapolates(network: nn.Module, core: CoreConfig, trained: int) -> bool:
     not look back by position, and a window hides the new distances.
     """
 
-    def suits(mixer: nn.Module) -> bool:
+    def suits(mixer: Mixer) -> bool:
         has_window = core.positions == "rotary" and (getattr(mixer, "window", None) or trained) < trained
-        return has_window or any(isinstance(part, Recurrence) for part in mixer.modules())
+        return has_window or mixer.is_recurrent or any(isinstance(part, Recurrence) for part in mixer.modules())
 
     if core.positions in ("rotary", "sinusoidal"):
         return all(suits(part) for part in network.modules() if isinstance(part, Mixer))

@@ -94,7 +94,7 @@ def _starts(tokens: Tensor, mask: Tensor | None) -> Tensor:
     """Returns each row's first real place. Padding on the right needs no care, since the model is causal."""
     real = torch.ones_like(tokens) if mask is None else mask.long()
     if (F.pad(real, (1, 0)).diff().clamp(min=0).sum(1) > 1).any():
-        raise ValueError("attention_mask may hide only the start and the end of a row.")
+        raise ValueError("attention_mask may hide only the start and the end of a row: to generate, pad on the left.")
     return real.argmax(1)
 
 

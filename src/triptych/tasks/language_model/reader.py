@@ -24,7 +24,6 @@ _CHARACTERS_IN_SUBWORD = 5
 """English has under five in a token of GPT-2's or Llama's, and fewer with a smaller vocabulary."""
 _LEAST_READ = 1 << 18
 """Fewer characters may be too few documents to split."""
-# Passages are cut before white space, where tokenizers cut anyway, so they have the tokens of the whole text.
 _CUTS = [re.compile(r"(?<=\S)[^\S\n]*\n"), re.compile(r"(?<=\S)\s")]
 
 _CODE = set(

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from triptych.data.corpus import encode_texts
 from triptych.data.reader import Example, Group
+from triptych.data.running_text import Stretch, chunks, encode_stretches, stretches
 from triptych.data.tokenizer import Tokenizer
 from triptych.errors import InputError
 from triptych.evaluation.scorer import TOKEN_LOSS, Metric, Sample, Scorer, resampled_intervals, unsynchronised
@@ -25,7 +25,7 @@ from triptych.tasks.language_model.reader import STARTS
 
 logger = logging.getLogger(__name__)
 
-_LARGEST_EXPONENT, _WINDOWS_AT_ONCE = 700, 256
+_LARGEST_EXPONENT, _WINDOWS_AT_ONCE, _CHARACTERS_AT_ONCE = 700, 256, 1 << 20
 _PROMPT_TOKENS, _NEW_TOKENS = 6, 16
 
 
@@ -49,13 +49,13 @@ class LanguageScorer(Scorer[LanguagePredictor, WindowRecord]):
         group: Group = ""
 
         def passages() -> Iterator[tuple[list[int], bool]]:
-            nonlocal group  # A window counts to the group of the passage in which it ends.
-            for_tokens, others = itertools.tee(examples)
-            encoded = encode_texts(self.predictor.tokenizer, (example.input for example in for_tokens))
-            for tokens, example in zip(encoded, others, strict=True):
-                self._bytes += len(example.input.encode())
-                group = example.group
-                yield tokens, example.target == STARTS
+            nonlocal group  # A window counts to the group of the text in which it ends.
+            for chunk in chunks(_stretches(examples), _CHARACTERS_AT_ONCE, lambda pair: len(pair[1].text)):
+                encoded = encode_stretches(self.predictor.tokenizer.encode, [stretch for _, stretch in chunk])
+                for tokens, (own_group, stretch) in zip(encoded, chunk, strict=True):
+                    self._bytes += len(stretch.text.encode())
+                    group = own_group
+                    yield tokens, stretch.starts_document
 
         for number, window in enumerate(pack(passages(), size, end, self.stride, self.predictor.description.opening)):
             yield Example("", window, size - self.stride if number else 0, group)
@@ -134,6 +134,12 @@ class LanguageScorer(Scorer[LanguagePredictor, WindowRecord]):
     def panel(self, sample: Sample) -> tuple[Subject, str]:
         subject = self.predictor.subject(f"{sample['input']}{sample['expected']}".strip() or ".")
         return subject, subject.predict()
+
+
+def _stretches(examples: Iterable[Example]) -> Iterator[tuple[Group, Stretch]]:
+    for group, own in itertools.groupby(examples, lambda example: example.group):
+        passages = ((example.input, example.target == STARTS) for example in own)
+        yield from ((group, stretch) for stretch in stretches(passages))
 
 
 def _sums(records: Sequence[WindowRecord]) -> np.ndarray:
