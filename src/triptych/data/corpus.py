@@ -19,13 +19,14 @@ from triptych.data.former_splits import carve_as_formerly
 from triptych.data.groups import Groups
 from triptych.data.index import Index
 from triptych.data.marks import Marker, input_marks
+from triptych.data.passage_hashes import joined_marks, passage_marks
 from triptych.data.reader import Reader, Stored
 from triptych.data.running_text import chunks
 from triptych.data.shards import Shards, arrow_writer
 from triptych.data.splits import find_units
 from triptych.data.text_shards import hashed
 from triptych.data.tokenizer import Tokenizer
-from triptych.data.trained_on import TRAINED_ON_FILE, TrainedOn, joined_marks, passage_marks
+from triptych.data.trained_on import TRAINED_ON_FILE, TrainedOn
 from triptych.errors import listing, require
 from triptych.nn.tokens import Tokens
 
@@ -197,7 +198,7 @@ def _rows(
     units = find_units(count, *(np.concatenate(parts) for parts in zip(own, of_groups, strict=True)))
     is_seen = _is_recorded(ancestors, *own, count)
     if ancestors:
-        is_seen[[row for row, passage in enumerate(passages) if ancestors.holds_part_of(passage)]] = True
+        is_seen[np.flatnonzero(ancestors.holds_part_of(passages))] = True
     has_seen_group = _is_recorded(ancestors, *of_groups, count)
     return Rows(index.keys, units, is_seen, has_seen_group, labels, classes, index.groups.joining())
 

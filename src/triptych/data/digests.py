@@ -19,4 +19,13 @@ def digest(content: Any) -> int:
 
 def folded(text: str) -> str:
     """Removes what a tokenizer may ignore: letter case, spacing, and how a character is composed."""
-    return " ".join(_INVISIBLE.sub("", normalize("NFKC", text)).casefold().split())
+    return " ".join(_plain(text).split())
+
+
+def folded_lines(text: str) -> list[str]:
+    """Folds each line, and leaves out the empty ones."""
+    return [" ".join(words) for line in _plain(text).split("\n") if (words := line.split())]
+
+
+def _plain(text: str) -> str:
+    return (text if text.isascii() else _INVISIBLE.sub("", normalize("NFKC", text))).casefold()

@@ -11,9 +11,10 @@ import numpy as np
 import pyarrow as pa
 import tokenizers
 
+from triptych.data.passage_hashes import Marks, hashes_of
 from triptych.data.running_text import Stretch, chunks, encode_stretches
 from triptych.data.shards import SHARDS, Job, Shards
-from triptych.data.trained_on import TrainedOn, hashes_of
+from triptych.data.trained_on import TrainedOn
 
 _CHARACTERS_IN_SHARD = 1 << 22
 
@@ -47,7 +48,9 @@ class _Tokenizing(_TextJob):
         return [self.sha256, *self.identity_of(text for own in self.stretches for text in (own.before, own.text))]
 
     def columns(self) -> dict[str, pa.Array]:
-        return {"ids": pa.array(encode_stretches(self._encode, self.stretches), pa.list_(pa.int32()))}
+        # numpy reads a list of numbers three times as fast as Arrow does.
+        ids = [np.array(own, np.int32) for own in encode_stretches(self._encode, self.stretches)]
+        return {"ids": pa.array(ids, pa.list_(pa.int32()))}
 
     def _encode(self, texts: list[str]) -> list[list[int]]:
         encodings = _backend(self.file, self.sha256).encode_batch_fast(texts, add_special_tokens=False)
@@ -71,12 +74,12 @@ class _Hashing(_TextJob):
         return [self.held_out.marks.tobytes(), *self.identity_of(self.texts)]
 
     def columns(self) -> dict[str, pa.Array]:
-        hashes, marks = list(map(hashes_of, self.texts)), pa.list_(pa.uint64())
-        return {
-            "repeats": pa.array(list(map(self.held_out.holds_much_of, hashes)), pa.bool_()),
-            "covering": pa.array([own.covering for own in hashes], marks),
-            "lines": pa.array([own.lines for own in hashes], marks),
-        }
+        hashes = hashes_of(self.texts)
+        repeats = pa.array(self.held_out.holds_much_of(hashes))
+        return {"repeats": repeats, "covering": self._by_text(hashes.covering), "lines": self._by_text(hashes.lines)}
+
+    def _by_text(self, marks: Marks) -> pa.Array:
+        return pa.ListArray.from_arrays(marks.passages.searchsorted(np.arange(len(self.texts) + 1)), marks.values)
 
 
 def tokenized(shards: Shards, tokenizer_file: Path, texts: Iterable[Stretch]) -> Generator[np.ndarray, None, None]:

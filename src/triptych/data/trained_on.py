@@ -7,31 +7,17 @@ import zipfile
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Self
 
 import numpy as np
 
 from triptych._support import atomic
 from triptych._support.places import cache_root
-from triptych.data.digests import digest, folded
+from triptych.data.passage_hashes import WINDOW, PassageHashes, hashes_in_chunks
 from triptych.errors import InputError
 
 TRAINED_ON_FILE, REFERENCE_FILE = "trained_on.npz", "trained_on.json"
-_WINDOW = 256
-"""Running text is recorded as windows of this many bytes, and as the lines that are too short to hold one."""
-_SHORTEST_LINE, _LONGEST_LINE = 24, 320
-_MOST_REPEATS = 2
-"""A line that occurs more often than this is a stock phrase, and no sign of a copy."""
 _SHARE_OF_A_PASSAGE = 0.1
-
-
-class PassageHashes(NamedTuple):
-    windows: np.ndarray
-    covering: np.ndarray
-    """Holds just enough of the windows to cover the passage."""
-    lines: np.ndarray
-    line_sizes: np.ndarray
-    size: int
 
 
 class TrainedOn:
@@ -59,17 +45,21 @@ class TrainedOn:
 
     def holds(self, marks: np.ndarray) -> np.ndarray:
         """Returns True for each of the marks that is recorded."""
-        if not self:
-            return np.zeros(len(marks), bool)
-        return self.marks.take(self.marks.searchsorted(marks), mode="clip") == marks
+        is_held = np.zeros(len(marks), bool)
+        if self:
+            order = marks.argsort()  # Searches in order are several times faster.
+            is_held[order] = self.marks.take(self.marks.searchsorted(marks[order]), mode="clip") == marks[order]
+        return is_held
 
-    def holds_part_of(self, passage: str) -> bool:
-        """Tells whether over a tenth of a passage is recorded. Whole passages seldom match, since cuts differ."""
-        return self.holds_much_of(hashes_of(passage))
+    def holds_part_of(self, passages: Iterable[str]) -> np.ndarray:
+        """Returns True for each passage of which over a tenth is recorded. Whole ones seldom match, as cuts differ."""
+        return np.concatenate([np.empty(0, bool), *map(self.holds_much_of, hashes_in_chunks(passages))])
 
-    def holds_much_of(self, passage: PassageHashes) -> bool:
-        known = _WINDOW * self.holds(passage.windows).sum() + passage.line_sizes[self.holds(passage.lines)].sum()
-        return bool(known > _SHARE_OF_A_PASSAGE * passage.size)
+    def holds_much_of(self, hashes: PassageHashes) -> np.ndarray:
+        windows, lines, count = hashes.windows, hashes.lines, len(hashes.sizes)
+        in_windows = WINDOW * np.bincount(windows.passages[self.holds(windows.values)], minlength=count)
+        in_lines = np.bincount(lines.passages, hashes.line_sizes * self.holds(lines.values), count)
+        return in_windows + in_lines > _SHARE_OF_A_PASSAGE * hashes.sizes
 
 
 def withhold_record(folder: Path) -> None:
@@ -95,35 +85,3 @@ def find_record(folder: Path) -> Path | None:
 
 def _withheld(name: str) -> Path:
     return cache_root() / "trained-on" / f"{name}.npz"
-
-
-def passage_marks(passages: Iterable[str]) -> np.ndarray:
-    """Returns the hashes that `holds_part_of` looks for: short lines, and windows that cover each passage."""
-    hashes = [(own.covering, own.lines) for own in map(hashes_of, passages)]
-    return joined_marks([covering for covering, _ in hashes], [lines for _, lines in hashes])
-
-
-def joined_marks(covering: Iterable[np.ndarray], lines: Iterable[np.ndarray]) -> np.ndarray:
-    distinct, counts = np.unique(np.concatenate([np.empty(0, np.uint64), *lines]), return_counts=True)
-    return np.concatenate([*covering, distinct[counts <= _MOST_REPEATS]])
-
-
-def hashes_of(passage: str) -> PassageHashes:
-    windows, starts = _windows(content := folded(passage).encode(errors="replace"))
-    is_first = np.diff(starts // _WINDOW, prepend=-1) > 0
-    return PassageHashes(windows, np.concatenate([windows[is_first], windows[-1:]]), *_lines(passage), len(content))
-
-
-def _windows(content: bytes) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the hashes and starts of about an eighth of the windows, which are picked by their hash."""
-    windows = np.frombuffer(content, np.uint8).astype(np.uint64)
-    for half in (1, 2, 4, 8, 16, 32, 64, 128):  # Each pass joins the hashes of two halves.
-        windows = (windows[:-half] ^ (windows[:-half] >> 29)) * np.uint64(0x9E3779B97F4A7C15) + windows[half:]
-    starts = np.flatnonzero(windows >> 61 == 0)
-    return windows[starts], starts
-
-
-def _lines(passage: str) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the marks and the lengths of a passage's short lines."""
-    lines = [line for line in map(folded, passage.split("\n")) if _SHORTEST_LINE <= len(line) < _LONGEST_LINE]
-    return np.array(list(map(digest, lines)), np.uint64), np.array(list(map(len, lines)), np.int64)

@@ -110,7 +110,7 @@ class EvaluationData:
     def _is_among(self, example: Example, training: TrainedOn) -> bool:
         (marks,) = self.own.marks([example])
         is_copy = training.holds(np.array(marks, np.uint64)).any()
-        return bool(is_copy or (self.own.is_running_text and training.holds_part_of(example.input)))
+        return bool(is_copy or (self.own.is_running_text and training.holds_part_of([example.input]).any()))
 
     def noting_groups(self, examples: Iterable[Example]) -> Iterator[Example]:
         """Yields the examples, and then sets `groups`."""

@@ -75,7 +75,7 @@ class Teacher:
         for split in ("validation", "test") if record else ():
             examples = list(data.examples(data.corpus.splits[split]))
             if data.is_running_text:
-                seen = sum(record.holds_part_of(example.input) for example in examples)
+                seen = int(record.holds_part_of(example.input for example in examples).sum())
             else:
                 seen = sum(any(record.holds(np.array(marks, np.uint64))) for marks in data.marks(examples))
             require(
