@@ -1,4 +1,5 @@
 import itertools
+import textwrap
 
 import numpy as np
 import pytest
@@ -120,3 +121,14 @@ def test_shifted_windows_are_runs_of_the_training_text_that_start_anywhere(tmp_p
     runs = np.column_stack([batch["inputs"][:, 0], batch["targets"]]).astype(np.uint16)
     shifts = [text.index(run.tobytes()) // 2 - 32 * row for row, run in enumerate(runs)]
     assert set(shifts) == set(range(32))
+
+
+@pytest.mark.parametrize("is_copy", [True, False])
+def test_an_own_test_split_is_reported_if_it_repeats_train_with_other_line_breaks(tmp_path, is_copy):
+    words = ["".join(letters) for letters in np.random.default_rng(0).choice(list("abcdefgh"), (12_000, 5))]
+    (tmp_path / "train.txt").write_text(" ".join(words[:9_000]))
+    (tmp_path / "val.txt").write_text(" ".join(words[9_000:10_000]))
+    (tmp_path / "test.txt").write_text(textwrap.fill(" ".join(words[3_333:5_333] if is_copy else words[10_000:])))
+    data = language(tmp_path, tokens="characters")
+    assert data.summary["test_in_train"] == is_copy * len(data.corpus.splits["test"])
+    assert ("also occur in train" in warnings(data)) == is_copy

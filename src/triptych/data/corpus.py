@@ -104,7 +104,7 @@ def write_corpus(
         carved = carve_as_formerly(assigned, np.array(index.input), np.array(index.chosen_group), labels, options)
     else:
         carved = carve_missing(assigned, rows, reader)
-    passages = np.empty(0, np.uint64)
+    passages = TrainedOn()
     if is_running_text:
         passages = _sift_passages(assigned, corpus, carved * (options.rules > 2), reader, Shards(folder))
     splits = {split: np.flatnonzero(assigned == number) for number, split in enumerate(SPLITS)}
@@ -113,11 +113,14 @@ def write_corpus(
     np.savez(folder / _SPLITS, allow_pickle=False, **arrays)
 
     trained = TrainedOn(marks[assigned[numbers] == TRAIN] for numbers, marks in (index.marks, index.groups.marks))
-    TrainedOn([ancestors.marks, trained.marks, passages]).write(folder / TRAINED_ON_FILE)
+    TrainedOn([ancestors.marks, trained.marks, passages.marks]).write(folder / TRAINED_ON_FILE)
     contents, is_test = np.array(index.content), assigned == TEST
+    is_copy = _is_recorded(trained, *index.marks, len(assigned))[is_test]
+    if passages:
+        is_copy |= passages.holds_part_of(corpus.stream("input", splits["test"]))
     return CorpusFacts(
         carved,
-        test_in_train=int((_is_recorded(trained, *index.marks, len(assigned)) & is_test).sum()),
+        test_in_train=int(is_copy.sum()),
         fingerprint={name: hashlib.sha256(contents[own].tobytes()).hexdigest()[:16] for name, own in splits.items()},
         label_counts={
             name: dict(zip(classes, labels[own].sum(0).tolist(), strict=True)) for name, own in splits.items()
@@ -130,8 +133,8 @@ def write_corpus(
 
 def _sift_passages(
     assigned: np.ndarray, corpus: Corpus, carved: list[str], reader: Reader[Any], shards: Shards
-) -> np.ndarray:
-    """Takes out of train the passages that repeat carved ones, and returns the marks of those that stay.
+) -> TrainedOn:
+    """Takes out of train the passages that repeat carved ones, and returns the record of those that stay.
 
     Two copies of a text are cut at different places, so their passages are not copies of each other.
     """
@@ -145,7 +148,7 @@ def _sift_passages(
         assigned[train[repeats]], table = UNUSED, table.filter(~repeats)
         reader.report.found(f"{repeats.sum():,} passages left out of train, since they repeat held-out text")
     covering, lines = ([part.flatten().to_numpy() for part in table[name].chunks] for name in ("covering", "lines"))
-    return joined_marks(covering, lines)
+    return TrainedOn([joined_marks(covering, lines)])
 
 
 def _write_examples(
