@@ -97,7 +97,8 @@ def generated_part(ladders: Ladders, quick: Report) -> list[str]:
         parts += [f"## {table.title}", markdown_table(table)]
     columns = [column for task, own in ladders.items() for column in (_quick_column(task, quick), *own.judged)]
     key = f"Softmax's row has its test scores, and the others have differences from them. {verdict_key(columns)}"
-    parts += ["## By size", escaped(key + marks_key(columns))]
+    scope = " The quick suite's scores are on its own data. [The gap](sizes.md#a-study-at-several-sizes) is the trend."
+    parts += ["## By size", escaped(key + marks_key(columns)) + scope]
     for task, ladder in ladders.items():
         table = ladder_table(task, ladder, quick)
         parts += [f"### {table.title}", markdown_table(table), f"![](images/{_picture(task).name})"]
