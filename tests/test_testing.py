@@ -346,15 +346,17 @@ def test_a_faulty_reference_is_not_blamed_on_the_mixer(reference):
 @pytest.mark.parametrize(
     ("right", "wrong", "crash", "when"),
     [
-        ("query @ key.mT *", "query @ key *", "RuntimeError at mine.py:34, `weights = query @ key *", "batch"),
-        ('state.get("memory", value', 'state["memory"] + (value', "KeyError at mine.py:37, `memory =", "cached"),
+        ("query @ key.mT *", "query @ key *", "RuntimeError at {}, `weights = query @ key *", "batch"),
+        ('state.get("memory", value', 'state["memory"] + (value', "KeyError at {}, `memory =", "cached"),
     ],
 )
 def test_a_crash_is_reported_once_with_its_line_and_as_no_broken_invariant(tmp_path, right, wrong, crash, when):
-    (tmp_path / "mine.py").write_text((ROOT / "examples" / "retention.py").read_text().replace(right, wrong))
+    source = (ROOT / "examples" / "retention.py").read_text()
+    (tmp_path / "mine.py").write_text(source.replace(right, wrong))
+    line = source[: source.index(right)].count("\n") + 1
     heading, finding = findings(f"{tmp_path / 'mine.py'}:Retention", length=20)
     assert heading == "Retention crashes with:"
-    assert finding.startswith(f"- {crash}")
+    assert finding.startswith(f"- {crash.format(f'mine.py:{line}')}")
     assert f"while checking {when}" in finding
 
 
