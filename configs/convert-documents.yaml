@@ -1,4 +1,4 @@
-# The second stage of `triptych convert` for a document classifier. The command sets the model and its teacher.
+# The second stage of `triptych convert` for a document classifier. The command sets the model, teacher and rate.
 task: documents
 seed_everything: 0
 
@@ -9,7 +9,6 @@ model:
     dropout: 0.0
     mixer_declines: true
   optimizer:
-    lr: 1.0e-4
     weight_decay: 0.0
     schedule: wsd
     warmup: 0.05

@@ -1,4 +1,4 @@
-# The second stage of `triptych convert` for a language model. The command sets the model and its teacher.
+# The second stage of `triptych convert` for a language model. The command sets the model, teacher and rate.
 task: language_model
 seed_everything: 0
 
@@ -8,7 +8,6 @@ model:
     dropout: 0.0
     mixer_declines: true
   optimizer:
-    lr: 1.0e-4
     weight_decay: 0.0
     schedule: wsd
     warmup: 0.05

@@ -21,6 +21,12 @@ class ShortConvolution(nn.Module):
         self.weight = nn.Parameter(torch.empty(channels, taps).uniform_(-(taps**-0.5), taps**-0.5))
         self.bias = nn.Parameter(torch.zeros(channels)) if bias else None
 
+    def identity(self) -> Tensor:
+        """Gives the weight with which each token passes unchanged."""
+        weight = torch.zeros_like(self.weight)
+        weight[:, self.size - 1] = 1
+        return weight
+
     def forward(self, x: Any, visibility: Visibility, state: State | None = None, *, silu: bool = False) -> Any:
         """Maps (batch, tokens, channels) to the same shape. With `silu`, that activation follows in the same pass.
 

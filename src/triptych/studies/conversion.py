@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from triptych._support import atomic
 from triptych._support.places import PRESETS
@@ -40,6 +41,7 @@ logger = logging.getLogger(__name__)
 
 REPORT_FILE = "conversion.json"
 _FITTING_FILE = "fitting.json"
+_RELATIVE_RATE = 6e-4
 _OWN_KEYS = ("model.pretrained", "model.teacher", "model.teacher_target", "model.probe_first", "task", "size")
 
 
@@ -53,7 +55,9 @@ def convert(
     preset = PRESETS / f"convert-{origin.spec.name.replace('_', '-')}.yaml"
     require(preset.is_file(), f"convert takes language models and classifiers, and {model} is for {origin.spec.name}.")
     reading = _reading_of(origin, model, has_own_labels="data.labelled_by" not in given)
-    settings = [read_layer(preset, trust), {"data": reading}]
+    assert origin.read_weights is not None
+    digest, rate = digest_of(origin.read_weights()), _rate_for(origin.read_weights())
+    settings = [read_layer(preset, trust), {"data": reading, "model": {"optimizer": {"lr": rate}}}]
 
     def parsed(start: str | Path, *more: str, teacher: str = model) -> Config:
         own = [*flags, f"--model.pretrained={start}", f"--model.teacher={teacher}", *more]
@@ -62,9 +66,7 @@ def convert(
     is_encoder = hasattr(origin.description, "classes") and not origin.description.classes
     asked, old = parsed(model, *["--model.teacher_target=layers"] * is_encoder), origin.config.core
     _require_new_layers(model, old, asked.core, keep)
-    assert origin.read_weights is not None
-    request = {"MODEL's weights": digest_of(origin.read_weights()), "--keep": keep or 0}
-    request |= {"--layer_steps": layer_steps, "--layer_lr": layer_lr}
+    request = {"MODEL's weights": digest, "--keep": keep or 0, "--layer_steps": layer_steps, "--layer_lr": layer_lr}
     _require_same_conversion(folder, request)
     _require_runnable(asked)
     trust = trust or asked.has_code  # The folders below hold the user's own class.
@@ -104,6 +106,12 @@ def convert(
     report |= _compared(teacher, converted, second) | labeller_of(second.config.data)
     atomic.write_text(folder / REPORT_FILE, json.dumps(report, indent=2) + "\n")
     return report
+
+
+def _rate_for(weights: dict[str, Tensor]) -> float:
+    """Follows the weights' size, which Adam's steps ignore. It is 12 times as large in SmolLM2 as in DINOv2."""
+    sizes = [weight.float().std().item() for name, weight in weights.items() if "blocks." in name and weight.ndim == 2]
+    return float(f"{_RELATIVE_RATE * np.nanmedian(sizes):.1e}")
 
 
 def _require_free_keys(keys: Iterable[str]) -> None:

@@ -2,13 +2,14 @@
 
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import asdict, replace
 from typing import Any, Literal
 
 from torch import Tensor, nn
 
 from triptych.core.config import MAX_LAYERS, CoreConfig
+from triptych.core.convolution import ShortConvolution
 from triptych.errors import InputError, listing, require
 from triptych.models.loading import open_model
 from triptych.storage.config_files import flatten, read_config
@@ -122,6 +123,16 @@ def fitting_weights(
         elif not any(re.search(part, weight) for part in parts):
             raise InputError(f"The weight {weight} has the shape {have} in {name}, and these settings need {need}.")
     return fitting
+
+
+def passing_convolutions(network: nn.Module, pretrained: Collection[str]) -> dict[str, Tensor]:
+    """Starts a new convolution as the identity if its mixer has `pretrained` values, which a random one scrambles."""
+    weights = {}
+    for name, part in network.named_modules():
+        is_new = isinstance(part, ShortConvolution) and f"{name}.weight" not in pretrained
+        if is_new and f"{name.rpartition('.')[0]}.value.weight" in pretrained:
+            weights[f"{name}.weight"] = part.identity()
+    return weights
 
 
 def depths(network: nn.Module) -> dict[str, int]:

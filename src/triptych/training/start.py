@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from triptych.data.loader import Batch
 from triptych.errors import require
 from triptych.storage.model_folder import StoredModel
-from triptych.training.fine_tuning import fitting_weights, freeze, may_be_new, new_parts
+from triptych.training.fine_tuning import fitting_weights, freeze, may_be_new, new_parts, passing_convolutions
 from triptych.training.lora import add_adapters, digest_of
 from triptych.training.stored_module import StoredData
 
@@ -70,7 +70,7 @@ class Start:
         weights = fitting_weights(str(config.pretrained), weights, fresh, self.new_parts, may_grow=may_grow)
         self.untrained = sorted(fresh.keys() - weights.keys())
         if not next(network.parameters()).is_meta:
-            network.load_state_dict(weights, strict=False)
+            network.load_state_dict(weights | passing_convolutions(network, weights), strict=False)
             if config.lora.rank:
                 self.base_digest = digest_of({name: fresh[name] for name in self.frozen_weights()})
                 self.module.strict_loading = False
