@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from benchmarks import conversion_tables as tables
-from benchmarks.conversions import read_records
+from benchmarks.conversions import layers_of, read_records
 
 
 def record(before, after, score="loss"):
@@ -46,3 +46,11 @@ def test_the_mixers_get_verdicts_against_the_originals_own_layers():
     text = "\n".join(tables.generated_part(mixers(own=3, gated_delta=3.1, linear=3.3)))
     assert "▼ +0.100" in text
     assert "1 of the 1 pairs" in text
+
+
+def test_a_control_replaces_the_layers_that_gated_delta_did():
+    chosen = {"dinov2/gated_delta/0": {"layers": [{"mixer": name} for name in ("softmax", "softmax", "gated_delta")]}}
+    assert layers_of("dinov2", "gated_delta", {}) == (["gated_delta"], 6)
+    assert layers_of("dinov2", "none", chosen) == (["softmax", "softmax", "none"], None)
+    with pytest.raises(SystemExit, match="gated_delta first"):
+        layers_of("dinov2", "none", {})

@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 import triptych as api
 from tests.support import tiny
@@ -150,3 +151,19 @@ def test_a_conversion_that_makes_no_sense_is_refused(configs, original, tmp_path
     data = "--data.path", data_of(configs["language_model"])
     assert cause in refusal("convert", original, *data, *flags, "--run_dir", tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.slow
+def test_the_second_stages_rate_follows_the_size_of_the_weights_unless_it_is_given(configs, published, tmp_path):
+    def rate(model, folder, *flags):
+        flags += "--model.core.mixer=linear", "--data.path", data_of(configs["language_model"]), *SHORT
+        triptych("convert", model, *flags, "--run_dir", tmp_path / folder)
+        return read_config(tmp_path / folder / "config.yaml")["model"]["optimizer"]["lr"]
+
+    shutil.copytree(published("gpt2"), model := tmp_path / "model")
+    weights = load_file(model / "model.safetensors")
+    for size in (0.01, 0.2):
+        matrices = {name: weight * size / weight.std() for name, weight in weights.items() if weight.ndim == 2}
+        save_file(weights | matrices, model / "model.safetensors")
+        assert rate(model, str(size)) == pytest.approx(6e-4 * size, rel=0.05)
+    assert rate(model, "given", "--model.optimizer.lr=0.002") == 0.002

@@ -8,6 +8,8 @@ import triptych as api
 from tests.support import mishaps, tiny
 from tests.support.commands import refusal, triptych
 from tests.support.published import edit_config, reference
+from triptych.core import Visibility
+from triptych.core.convolution import ShortConvolution
 from triptych.tasks.translation.scorer import Translated, TranslationScorer
 
 LEAKY = """
@@ -93,3 +95,22 @@ def test_only_the_new_mixer_trains_and_it_resumes(configs, published, tmp_path, 
     tuned, original = (api.load(model).network.state_dict() for model in (tmp_path / "whole", published("llama3")))
     moved = {name for name in original if not torch.equal(tuned[name], original[name])}
     assert moved == {name for name in original if name.startswith("decoder.blocks.1.self_attention.sublayer.")}
+
+
+@pytest.mark.parametrize(("name", "task"), [("llama3", "language_model"), ("bert", "documents")])
+def test_a_new_convolution_passes_the_copied_projections_on_and_a_trained_one_stays(
+    configs, published, tmp_path, name, task
+):
+    def convolutions(start, folder, *flags):
+        flags += ("--model.probe_first=false",) * (task == "documents")  # Or the start could be the best checkpoint.
+        triptych("train", "-c", configs[task], "--model.pretrained", start, *flags, "--run_dir", tmp_path / folder)
+        parts = api.load(tmp_path / folder, "cpu").network.modules()
+        return [part for part in parts if isinstance(part, ShortConvolution)]
+
+    swap, still = "--model.core.mixer=[gated_delta,mamba2]", ("--model.optimizer.lr=0", "--trainer.max_steps=1")
+    for part, passes in zip(convolutions(published(name), "swapped", swap, *still), (True, False), strict=True):
+        x = torch.randn(2, 9, len(part.weight), generator=torch.Generator().manual_seed(0))
+        assert torch.equal(part(x, Visibility(causal=task == "language_model")), x) == passes  # Mamba-2 copies none.
+    trained, _ = convolutions(published(name), "trained", swap, "--trainer.max_steps=5")
+    assert not torch.equal(trained.weight, trained.identity())
+    assert torch.equal(convolutions(tmp_path / "trained", "again", *still)[0].weight, trained.weight)
