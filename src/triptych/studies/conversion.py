@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
 from triptych._support import atomic
 from triptych._support.places import PRESETS
@@ -55,8 +54,7 @@ def convert(
     preset = PRESETS / f"convert-{origin.spec.name.replace('_', '-')}.yaml"
     require(preset.is_file(), f"convert takes language models and classifiers, and {model} is for {origin.spec.name}.")
     reading = _reading_of(origin, model, has_own_labels="data.labelled_by" not in given)
-    assert origin.read_weights is not None
-    digest, rate = digest_of(origin.read_weights()), _rate_for(origin.read_weights())
+    digest, rate = _digest_and_rate(origin)
     settings = [read_layer(preset, trust), {"data": reading, "model": {"optimizer": {"lr": rate}}}]
 
     def parsed(start: str | Path, *more: str, teacher: str = model) -> Config:
@@ -108,10 +106,12 @@ def convert(
     return report
 
 
-def _rate_for(weights: dict[str, Tensor]) -> float:
-    """Follows the weights' size, which Adam's steps ignore. It is 12 times as large in SmolLM2 as in DINOv2."""
+def _digest_and_rate(origin: StoredModel) -> tuple[str, float]:
+    """The rate follows the weights' size, which Adam's steps ignore. SmolLM2's is 12 times DINOv2's."""
+    assert origin.read_weights is not None
+    weights = origin.read_weights()
     sizes = [weight.float().std().item() for name, weight in weights.items() if "blocks." in name and weight.ndim == 2]
-    return float(f"{_RELATIVE_RATE * np.nanmedian(sizes):.1e}")
+    return digest_of(weights), float(f"{_RELATIVE_RATE * np.nanmedian(sizes):.1e}")
 
 
 def _require_free_keys(keys: Iterable[str]) -> None:
