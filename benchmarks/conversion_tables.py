@@ -3,11 +3,12 @@
 python -m benchmarks.conversion_tables
 """
 
+from collections.abc import Sequence
 from typing import Any
 
-from benchmarks import verdicts
+from benchmarks import medium, verdicts
 from benchmarks.conversions import EVERY, OWN, ROOT, STUDIES, read_records
-from benchmarks.orders import ordered_pairs
+from benchmarks.orders import SIGN_HEADER, ordered_pairs, sign_counts
 from benchmarks.pages import rewritten
 from triptych.evaluation.scorer import TOKEN_LOSS
 from triptych.studies.mechanisms import CONTROL
@@ -16,6 +17,8 @@ from triptych.studies.report import Report, Table, escaped, markdown_table
 from triptych.studies.report.tables import verdict_key
 
 Records = dict[str, dict[str, Any]]
+Studies = dict[str, tuple[Sequence[Record], str]]
+"""Holds each study's records and the config to compare on, by its title."""
 PAGE = ROOT / "docs" / "converting.md"
 _SCORES = {"perplexity": "perplexity on novels", "lambada": "perplexity on LAMBADA's text", "accuracy": "accuracy, %"}
 _ROWS = {"gated_delta": "gated_delta", EVERY: "gated_delta in every layer", OWN: "its own layers", "none": "none"}
@@ -59,10 +62,22 @@ def mixer_records(records: Records) -> list[Record]:
     return found
 
 
-def agreement(converted: list[Record], small: list[Record]) -> tuple[int, list[str]]:
-    """Counts the pairs of mixers that both studies put in an order, and lists those that they order differently."""
-    pairs = [pair for pair in ordered_pairs(small, converted, "language_model", _MIXERS) if pair.is_decided_twice]
-    return len(pairs), [pair.name for pair in pairs if not pair.keeps_sign]
+def small_studies() -> Studies:
+    """Gives the language models trained from scratch with the least and the most compute."""
+    ladder = medium.read_ladders()["language_model"]
+    return {
+        "the quick suite": (verdicts.as_report(verdicts.read_stored()).records, "language_model"),
+        "the medium suite's largest size": (ladder.records, ladder.judged[-1].task.config),
+    }
+
+
+def agreement_table(converted: list[Record], small: Studies) -> Table:
+    """Counts the pairs that each small study puts in an order, and those that the conversions keep."""
+    rows = [
+        [name, *sign_counts(ordered_pairs(records, converted, config, _MIXERS))]
+        for name, (records, config) in small.items()
+    ]
+    return Table("", ["decided by", *SIGN_HEADER], rows)
 
 
 def generated_part(records: Records) -> list[str]:
@@ -71,12 +86,7 @@ def generated_part(records: Records) -> list[str]:
         (column,) = Report("", converted := mixer_records(records)).columns
         rows = [[row.record.label, column.score(row), column.brief(row) * bool(row.baseline)] for row in column.rows]
         parts += [markdown_table(Table("", ["in half of DistilGPT-2", "loss", "verdict"], rows))]
-        small = verdicts.as_report(verdicts.read_stored()).records
-        decided, others = agreement(converted, small)
-        order = f"{decided - len(others)} of the {decided} pairs that are decided at both sizes keep their order."
-        parts.append(
-            escaped(f"{verdict_key([column])} {order}" + f" These do not: {', '.join(others)}." * bool(others))
-        )
+        parts += [escaped(verdict_key([column])), markdown_table(agreement_table(converted, small_studies()))]
     machines = (
         f"{own['processor']} with {own['threads']} thread{'s' * (own['threads'] > 1)}" for own in records.values()
     )

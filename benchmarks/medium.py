@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from benchmarks import verdicts
-from benchmarks.orders import Pair, ordered_pairs
+from benchmarks.orders import SIGN_HEADER, ordered_pairs, sign_counts
 from benchmarks.pages import rewritten
 from benchmarks.published_findings import findings_table
 from triptych.studies.mechanisms import BASELINE
@@ -64,15 +64,8 @@ def signs_table(ladders: Ladders, quick: Report) -> Table:
         sources = {"the quick suite": (quick, task), f"size {smallest.size:g}": (ladder, smallest.config)}
         for name, (report, config) in sources.items():
             pairs = ordered_pairs(report.records, ladder.records, config, largest.config)
-            rows.append([largest.task_title, name, *_counts(pairs)])
-    header = ["", "decided by", "pairs", "keep their sign", "are decided the other way"]
-    return Table("Do the signs hold?", header, rows)
-
-
-def _counts(pairs: list[Pair]) -> list[str]:
-    kept = sum(pair.keeps_sign for pair in pairs)
-    reversals = [pair.name for pair in pairs if pair.is_decided_twice and not pair.keeps_sign]
-    return [str(len(pairs)), f"{kept} ({kept / len(pairs):.0%})" if pairs else "", "; ".join(reversals)]
+            rows.append([largest.task_title, name, *sign_counts(pairs)])
+    return Table("Do the signs hold?", ["", "decided by", *SIGN_HEADER], rows)
 
 
 def published_table(ladders: Ladders, quick: Report) -> Table:

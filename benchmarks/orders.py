@@ -8,6 +8,8 @@ from triptych.studies.comparisons import Comparison, compare
 from triptych.studies.records import Record
 from triptych.studies.verdicts import BETTER, WORSE
 
+SIGN_HEADER = ("pairs", "keep their sign", "are decided the other way")
+
 
 class Pair(NamedTuple):
     """Two mechanisms of which the first study calls one better, as each study compares them."""
@@ -41,6 +43,13 @@ def ordered_pairs(first: Sequence[Record], second: Sequence[Record], config: str
         if small and large and small.verdict in (BETTER, WORSE):
             pairs.append(Pair(small, large))
     return pairs
+
+
+def sign_counts(pairs: Sequence[Pair]) -> list[str]:
+    """Gives the cells under `SIGN_HEADER`."""
+    kept = sum(pair.keeps_sign for pair in pairs)
+    reversals = [pair.name for pair in pairs if pair.is_decided_twice and not pair.keeps_sign]
+    return [str(len(pairs)), f"{kept} ({kept / len(pairs):.0%})" if pairs else "", "; ".join(reversals)]
 
 
 def _row(records: Sequence[Record], config: str, name: str, baseline: str) -> Comparison | None:

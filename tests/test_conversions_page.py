@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 import pytest
 
 from benchmarks import conversion_tables as tables
@@ -35,17 +33,18 @@ def test_a_perplexity_changes_by_a_share_and_an_accuracy_by_points(study, found,
     assert row[2:] == [*cells, "", "", "", "7"]
 
 
-def test_only_pairs_that_both_studies_decide_count_towards_agreement():
-    converted = tables.mixer_records(mixers(own=3, gated_delta=3.1, delta=3.2, mamba2=3.2, linear=3.3))
+def test_a_pair_that_a_small_study_decides_is_kept_or_named():
+    converted = tables.mixer_records(mixers(own=3, gated_delta=3.1, delta=3.25, mamba2=3.2, linear=3.3))
     small = tables.mixer_records(mixers(gated_delta=3.1, delta=3.4, mamba2=3.2, linear=3.3))
-    small = [replace(own, config="language_model") for own in small]
-    assert tables.agreement(converted, small) == (5, ["linear against delta"])
+    (row,) = tables.agreement_table(converted, {"small": (small, "mixers")}).rows
+    assert row == ["small", "6", "5 (83%)", "linear against delta"]
 
 
 def test_the_mixers_get_verdicts_against_the_originals_own_layers():
     text = "\n".join(tables.generated_part(mixers(own=3, gated_delta=3.1, linear=3.3)))
     assert "▼ +0.100" in text
-    assert "1 of the 1 pairs" in text
+    assert "| the quick suite | 1 | 1 (100%) |" in text
+    assert "| the medium suite's largest size | 1 | 1 (100%) |" in text
 
 
 def test_a_control_replaces_the_layers_that_gated_delta_did():
