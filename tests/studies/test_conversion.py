@@ -5,6 +5,7 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
 
 import triptych as api
 from tests.support import tiny
@@ -12,6 +13,13 @@ from tests.support.commands import ROOT, refusal, results, triptych
 from triptych.storage.config_files import read_config
 
 SHORT = "--layer_steps=2", "--trainer.max_steps=2", "--trainer.val_check_interval=2", "--wandb.mode=disabled"
+WEIGHTLESS = """
+from triptych.core import Mixer
+
+class Scaling(Mixer):
+    def forward(self, x, visibility, *, state=None):
+        return 0.1 * x
+"""
 
 
 def data_of(config):
@@ -97,13 +105,60 @@ def test_a_published_model_becomes_an_ordinary_run(configs, published, tmp_path,
 
 @pytest.mark.slow
 def test_an_image_classifier_is_converted_and_compared_with_itself(configs, tmp_path):
-    triptych("train", "-c", configs["images"], "--run_dir", tmp_path / "old")
+    triptych("train", "-c", configs["images"], "--data.augmentation.flip=true", "--run_dir", tmp_path / "old")
     settings = {"model.core.mixer": "linear", "data.path": data_of(configs["images"]), "wandb.mode": "disabled"}
     settings |= {"trainer.max_steps": 2, "trainer.val_check_interval": 2}
     report = api.convert(tmp_path / "old", settings, tmp_path / "new", layer_steps=2)
     for side, folder in {"original": "old", "converted": "new"}.items():
         expected = results(tmp_path / folder)["metrics"]
         assert report["models"][side]["metrics"]["loss"] == pytest.approx(expected["test/loss"], rel=1e-4)
+    assert api.load(tmp_path / "new", "cpu").description.trained_with_flips
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("way", "length"), [("windows", 12), ("ends", 12), ("truncate", 1100)])
+def test_a_classifier_goes_on_reading_long_documents_as_it_did(configs, tmp_path, way, length):
+    rows = [(f"{'so ' * (length - 4)}{text}", label) for text, label in tiny.documents(200)]
+    data = "--data.path", tiny.write_table(tmp_path / "rows.csv", rows)
+    reading = f"--data.long_documents={way}", f"--data.max_length={length}", "--trainer.max_steps=4"
+    triptych("train", "-c", configs["documents"], *data, *reading, "--run_dir", old := tmp_path / "old")
+    command = "convert", old, "--model.core.mixer=linear", *data, *SHORT, "--run_dir", tmp_path / "new", "--json"
+    (report,) = triptych(*command).objects
+    assert report["models"]["original"]["metrics"]["loss"] == pytest.approx(results(old)["metrics"]["test/loss"], 1e-5)
+    converted = api.load(tmp_path / "new", "cpu").description
+    assert (converted.long_documents, converted.max_length) == (way, length)
+
+
+@pytest.mark.slow
+def test_a_language_model_that_is_fitted_on_short_windows_keeps_its_positions(configs, published, tmp_path):
+    flags = "--model.core.mixer=[linear,softmax]", "--data.path", data_of(configs["language_model"]), *SHORT
+    command = "convert", published("gpt2"), *flags, "--data.max_length=8", "--run_dir", tmp_path / "run", "--json"
+    (report,) = triptych(*command).objects
+    original, converted = (api.load(place, "cpu") for place in (published("gpt2"), tmp_path / "run"))
+    tables = [model.network.embedding.positions.table for model in (original, converted)]
+    assert torch.equal(*tables)
+    assert report["models"]["original"]["parameters"] == sum(own.numel() for own in original.network.parameters())
+    longest = len(tables[0])
+    assert (converted.context(), converted.context(longest)) == (8, longest)
+    assert api.evaluate(tmp_path / "run", {"data.max_length": longest})["metrics"]["test/loss"] > 0
+
+    triptych("export", tmp_path / "run", tmp_path / "export", "--format=transformers")
+    exported = AutoModelForCausalLM.from_pretrained(tmp_path / "export", trust_remote_code=True)
+    tokens = torch.arange(3, 3 + longest)[None] % converted.description.vocabulary_size
+    torch.testing.assert_close(exported(tokens).logits, converted.network(tokens), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("task", ["language_model", "documents"])
+def test_a_mixer_without_weights_goes_straight_to_the_second_stage(configs, tmp_path, task):
+    (tmp_path / "mine.py").write_text(WEIGHTLESS)
+    triptych("train", "-c", configs[task], "--model.core.layers=2", "--run_dir", old := tmp_path / "old")
+    mixer = f"{tmp_path / 'mine.py'}:Scaling"
+    flags = "--model.core.mixer", mixer, "--keep=1", "--data.path", data_of(configs[task]), *SHORT
+    done = triptych("convert", old, *flags, "--model.optimizer.pretrained_lr=1e-3", "--run_dir", tmp_path / "new")
+    assert "no weights to fit" in done.err
+    assert "has no effect" not in done.err
+    assert sorted(api.load(tmp_path / "new", "cpu", trust_code=True).config.core.mixer)[1] == "softmax"
 
 
 @pytest.mark.slow
@@ -129,7 +184,8 @@ def test_an_encoder_learns_its_own_features_and_one_probe_scores_both(configs, p
 @pytest.mark.slow
 def test_a_classifier_is_converted_on_texts_without_labels(configs, tmp_path):
     old, texts = tmp_path / "old", tmp_path / "texts.txt"
-    triptych("train", "-c", configs["documents"], "--data.label_column=label", "--run_dir", old)
+    columns = "--data.text_column=text", "--data.label_column=label"
+    triptych("train", "-c", configs["documents"], *columns, "--run_dir", old)
     texts.write_text("".join(f"{text}\n" for text, _ in tiny.documents(400)))
     flags = "--model.core.mixer=linear", "--data.path", texts, "--data.labelled_by", old, "--run_dir", tmp_path / "new"
     done = triptych("convert", old, *flags, *SHORT, "--json")
@@ -145,6 +201,10 @@ def test_a_classifier_is_converted_on_texts_without_labels(configs, tmp_path):
         (["--model.core.mixer=[gla,softmax]", "--keep=1"], "give one --model.core.mixer"),
         (["--model.core.mixer=gla", "--model.teacher=other"], "convert's own to set"),
         (["--model.core.mixer=gla", "--model.lora.rank=2"], "takes no --model.lora.rank"),
+        (["--model.core.mixer=gla", "--model.frozen_layers=all"], "would freeze the new layers"),
+        (["--model.core.mixer=gla", "--model.core.window=4"], "model.core.window has no effect"),
+        (["--model.core.mixer=gla", "--keep=1", "--model.core.window=4"], "would change layer 0"),
+        (["--model.core.mixer=[gla,softmax]", "--model.core.short_convolution=2"], "would change layer 1"),
     ],
 )
 def test_a_conversion_that_makes_no_sense_is_refused(configs, original, tmp_path, flags, cause):

@@ -1,6 +1,7 @@
 """`data.labelled_by`, against what `predict` says of the same inputs."""
 
 import shutil
+from dataclasses import replace
 
 import pytest
 
@@ -9,6 +10,8 @@ from tests.support import tiny
 from tests.support.commands import ROOT, refusal, results, triptych
 from tests.support.reading import content, documents, images, warnings
 from triptych.errors import InputError
+from triptych.models.loading import open_model
+from triptych.storage.model_folder import write_model
 
 TEXTS = [text for text, _ in tiny.documents(150)]
 
@@ -130,3 +133,13 @@ def test_reading_data_runs_no_code_of_the_models(configs, tmp_path):
     triptych("train", "-c", configs["documents"], *mixer, "--trainer.max_steps=1", "--run_dir", tmp_path / "run")
     with pytest.raises(InputError, match="has code of its own"):
         documents(as_lines(tmp_path), labelled_by=str(tmp_path / "run")).prepare_data()
+
+
+@pytest.mark.parametrize("temperature", [0.7, 3.0])
+def test_a_copy_of_the_labeller_is_as_sure_as_the_labeller(configs, tmp_path, temperature):
+    triptych("train", "-c", configs["documents"], "--run_dir", tmp_path / "run")
+    write_model(old := tmp_path / "old", replace(open_model(tmp_path / "run"), temperature=temperature))
+    data = "--data.path", as_lines(tmp_path, [text for text, _ in tiny.documents(600)]), "--data.labelled_by", old
+    still = "--model.pretrained", old, "--model.optimizer.lr=0", "--trainer.max_steps=1", "--data.min_validation=0"
+    triptych("train", "-c", configs["documents"], *data, *still, "--run_dir", tmp_path / "new")
+    assert api.load(tmp_path / "new").temperature == pytest.approx(temperature, rel=0.01)

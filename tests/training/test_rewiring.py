@@ -114,3 +114,8 @@ def test_a_new_convolution_passes_the_copied_projections_on_and_a_trained_one_st
     trained, _ = convolutions(published(name), "trained", swap, "--trainer.max_steps=5")
     assert not torch.equal(trained.weight, trained.identity())
     assert torch.equal(convolutions(tmp_path / "trained", "again", *still)[0].weight, trained.weight)
+
+
+def test_a_convolution_before_the_mixers_of_a_trained_model_changes_nothing_at_first(published, text):
+    report = api.evaluate(published("gpt2"), text | {"model.core.short_convolution": 3})
+    assert report["metrics"]["test/loss"] == pytest.approx(report["unchanged"]["test/loss"], rel=1e-6)

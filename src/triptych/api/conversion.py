@@ -32,7 +32,7 @@ def conversion_report(
     model: Place, flags: Sequence[str], *, run_dir: Place | None, trust_code: bool, **first_stage: Any
 ) -> tuple[dict[str, Any], Path]:
     from triptych._support.terminal import quieten_libraries
-    from triptych.studies.conversion import convert
+    from triptych.studies.conversion.stages import convert
 
     quieten_libraries()
     folder = as_folder(run_dir) or Path("runs", f"convert-{Path(model).name}")

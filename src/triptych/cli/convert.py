@@ -59,7 +59,8 @@ def _print(report: dict[str, Any]) -> None:
     for name, found in report["differences"].items():
         interval = " ({:+.4f} to {:+.4f})".format(*found["interval"]) if found["interval"] else ""
         rows.append([name, *(f"{own['metrics'][name]:.4f}" for own in sides), f"{found['difference']:+.4f}{interval}"])
-    facts = {"parameters": "parameters", "state_bytes": "decoding state, bytes", "seconds": "seconds to score"}
+    state = f"decoding state at {report.get('max_length')} tokens, bytes"
+    facts = {"parameters": "parameters", "state_bytes": state, "seconds": "seconds to score"}
     rows += [
         [title, *(f"{own[key]:,}" for own in sides), ""]
         for key, title in facts.items()

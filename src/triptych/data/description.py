@@ -40,7 +40,7 @@ class TextDescription(Description):
     max_length: int
     control: ControlTokens = OWN_CONTROL
     positions: int | None = None
-    """A published model can take this many tokens, if that is more than the `max_length` that it is meant to read."""
+    """The model can take this many tokens, if that is more than the `max_length` that it is meant to read."""
 
     @property
     def longest(self) -> int:

@@ -51,7 +51,7 @@ def draft_with_code(predictor: Predictor) -> Draft:
         "vocab_size": data.vocabulary_size,
         "hidden_size": core.width,
         "num_hidden_layers": core.layers,
-        "max_position_embeddings": data.max_length,
+        "max_position_embeddings": data.longest,
         "pad_token_id": data.control.pad,
         "bos_token_id": data.control.start,
         "eos_token_id": data.control.end,

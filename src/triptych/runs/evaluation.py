@@ -48,9 +48,8 @@ def evaluate_model(scorer: Scorer[Any, Any], data: EvaluationData) -> dict[str, 
     intervals = of_test(report.pop("intervals"))
     if flat := [name for name, interval in intervals.items() if not has_width(interval)]:
         logger.warning(f"No interval is given for {listing(flat)}: {NO_WIDTH}.")
-    if len(flat) < len(intervals) and data.facts.get("groups", len(records)) < FEWEST_EXAMPLES:
-        unit = "examples" if data.groups is None else "groups"
-        logger.warning(f"With so few {unit}, the intervals are narrower than the real uncertainty.")
+    if len(flat) < len(intervals):
+        warn_if_few(data.facts.get("groups", len(records)), data.groups)
     changing = {name: value for name, value in scorer.chosen.items() if name != "no_baseline"}
     leaks = data.folder.read_findings().get("leaks", [])
     if leaks:
@@ -69,6 +68,12 @@ def evaluate_model(scorer: Scorer[Any, Any], data: EvaluationData) -> dict[str, 
         "seed": data.folder.read_results().get("seed"),
         **provenance(),
     }
+
+
+def warn_if_few(count: int, groups: np.ndarray | None) -> None:
+    if count < FEWEST_EXAMPLES:
+        unit = "examples" if groups is None else "groups"
+        logger.warning(f"With so few {unit}, the intervals are narrower than the real uncertainty.")
 
 
 def _compared(scorer: Scorer[Any, Any], records: list[Any], data: EvaluationData) -> dict[str, Any]:

@@ -179,9 +179,9 @@ def with_description(predictor: Model, changes: dict[str, Any], option: str = "-
     description = replace(predictor.description, **changes)
     if description.control.frame_documents and not description.room >= 1:
         raise InputError(f"{option} leaves no room between the start and end tokens.")
-    if description.max_length > trained:
+    if description.max_length > predictor.description.max_length:
         require(
-            config.core.positions != "learned",
+            description.max_length <= trained or config.core.positions != "learned",
             f"{option} is {description.max_length:,}, but this model has learned positions "
             f"(model.core.positions) for only {trained:,} tokens: choose at most that.",
         )

@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import asdict, replace
 from typing import Any, Literal
 
+import torch
 from torch import Tensor, nn
 
 from triptych.core.config import MAX_LAYERS, CoreConfig
@@ -130,7 +131,9 @@ def passing_convolutions(network: nn.Module, pretrained: Collection[str]) -> dic
     weights = {}
     for name, part in network.named_modules():
         is_new = isinstance(part, ShortConvolution) and f"{name}.weight" not in pretrained
-        if is_new and f"{name.rpartition('.')[0]}.value.weight" in pretrained:
+        if is_new and name.endswith(".self_attention.convolution"):  # This one's output is added to its input.
+            weights[f"{name}.weight"] = torch.zeros_like(part.weight)
+        elif is_new and f"{name.rpartition('.')[0]}.value.weight" in pretrained:
             weights[f"{name}.weight"] = part.identity()
     return weights
 

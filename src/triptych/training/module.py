@@ -76,11 +76,15 @@ class TaskModule(LightningModule, Generic[Config, Described]):
         self.set_up(data, network)
 
     def set_up(self, data: Any, network: nn.Module | None) -> None:
-        self.description: Described = data.description
+        self.description = self.description_of(data)
         self.tokenizer: Tokenizer | None = data.tokenizer
         self.network = self.seeded_network() if network is None else network
         self.loss_function = build_loss(self.config.loss)
         self.start.load(data, is_given=network is not None)
+
+    def description_of(self, data: Any) -> Described:
+        """Prepared data serves many runs, so a task adds here what only this run knows."""
+        return data.description
 
     def build_network(self, *shared: nn.Module) -> nn.Module:
         network = self.spec.build_network(self.config, self.description, *shared)

@@ -111,13 +111,16 @@ class Scoring:
             self.evaluation = Evaluation(dict.fromkeys(self.evaluation.metrics, math.nan))
             return
         if records and split == "validation":
-            self.scorer.predictor.temperature = self.temperature = self.scorer.temperature(records)
+            self.scorer.predictor.temperature = self.temperature = self.fit_temperature(records, rows, data)
         if records and data:
             shown = sample_positions(len(records))
             examples = data.evaluation_examples(np.array([rows[i] for i in shown]))
             samples = self.scorer.samples(examples, [records[i] for i in shown])
             further = self.module.further_test_scores(data, rows) if split == "test" else {}
             self.evaluation = replace(self.evaluation, metrics=self.evaluation.metrics | further, samples=samples)
+
+    def fit_temperature(self, records: list[Any], rows: list[int], data: Any) -> float:
+        return self.scorer.temperature(records)
 
     def _plain_loss(self, batch: Batch) -> Tensor:
         """Gives the loss as the scorer would: without what only training wants, and on the averaged weights."""

@@ -85,7 +85,8 @@ def build_mixer(core: CoreConfig, kind: Kind, layer: int) -> Mixer:
     pattern = list(map(find_mixer, core.mixers))
     for name in core.mixer_args:
         is_taken = any(_takes(mixer, name) for mixer in pattern)
-        require(is_taken, f"model.core.mixer_args.{name} is no argument of {listing(map(name_of, pattern))}.")
+        mixers, hint = listing(map(name_of, pattern)), "--model.core.mixer_args '{}' clears a trained model's"
+        require(is_taken, f"model.core.mixer_args.{name} is no argument of {mixers}. {hint}.")
     own, core = pattern[layer % len(pattern)], core.at_layer(layer)
     honoured = {option for mixer in set(pattern) - {NoMixing} for option in mixer.honours} - {"window"}
     require_honoured(own, core, kind, elsewhere=OPTIONS if core.mixer_declines else honoured)

@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
+from torch import Tensor
+
 from triptych.errors import InputError, UntrustedCodeError, require
 from triptych.models.loading import load_predictor, open_model
 from triptych.storage.model_folder import StoredModel
-from triptych.tasks.classification.classes import Classes, Label, decide
+from triptych.tasks.classification.classes import Classes, Label, decide, probabilities
 from triptych.training.lora import digest_of
 
 
@@ -54,6 +56,12 @@ class Labeller:
 
     def encode(self, item: Any) -> Any:
         return self._predictor.encode([item])[0]
+
+    def probabilities(self, inputs: list[Any], classes: Classes) -> Tensor:
+        """Gives its calibrated (inputs, classes) probabilities, over these of its classes."""
+        predictor, places = self._predictor, {key: place for place, key in enumerate(self.classes.keys)}
+        logits = predictor.logits(predictor.encode(inputs))[:, [places[key] for key in classes.keys]]
+        return probabilities(logits.float() / predictor.temperature, classes.multilabel)
 
     def labels(self, encoded: Sequence[Any]) -> list[list[Label]]:
         logits, classes = self._predictor.logits(encoded), self.classes

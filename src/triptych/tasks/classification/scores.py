@@ -63,7 +63,7 @@ def record_batch(logits: Tensor, targets: Tensor, multilabel: bool, temperature:
         parts = zip(logits.split(rows), targets.split(rows), strict=True)
         return [record for part in parts for record in record_batch(*part, multilabel, temperature)]
     predicted, wanted = decide(logits, multilabel), targets.float()
-    losses = _loss(logits, wanted, multilabel, "none").view(len(logits), -1).mean(1)
+    losses = soft_loss(logits, wanted, multilabel, "none").view(len(logits), -1).mean(1)
     is_wrong = predicted != targets if multilabel else predicted & ~targets
     confidence = ((probabilities(logits / temperature, multilabel) - wanted).abs() * is_wrong).amax(1)
     top = logits.topk(min(TOP_K, logits.shape[1])).indices.int().numpy()
@@ -199,9 +199,9 @@ class Scores:
             soft = torch.from_numpy(self._truth.astype(bool).toarray()) * (1 - doubt) + spread
 
             def loss(divisor: float) -> float:
-                return float(_loss(logits / divisor, soft, multilabel, "mean"))
+                return float(soft_loss(logits / divisor, soft, multilabel, "mean"))
 
-        return math.exp(minimize_scalar(lambda log: loss(math.exp(log)), bounds=(-3, 3)).x)
+        return best_temperature(loss)
 
     @cached_property
     def _tally(self) -> _Tally:
@@ -219,7 +219,11 @@ class Scores:
         )
 
 
-def _loss(logits: Tensor, targets: Tensor, multilabel: bool, reduction: str) -> Tensor:
+def best_temperature(loss: Callable[[float], float]) -> float:
+    return math.exp(minimize_scalar(lambda log: loss(math.exp(log)), bounds=(-3, 3)).x)
+
+
+def soft_loss(logits: Tensor, targets: Tensor, multilabel: bool, reduction: str) -> Tensor:
     loss: Any = F.binary_cross_entropy_with_logits if multilabel else F.cross_entropy
     return loss(logits, targets, reduction=reduction)
 

@@ -1,5 +1,6 @@
 """A classifier's teacher: its classes' probabilities, its number or its features are the targets."""
 
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -21,7 +22,7 @@ class ClassifierTeacher(Teacher):
         require(
             module.config.teacher_target != "outputs" or head_rows(theirs.classes, own.classes),
             f"model.teacher: {self.name} has {listing(theirs.classes.keys) or 'no classes'}, and the data has "
-            f"{listing(own.classes.keys)}. Fine-tune it on this data first.",
+            f"{listing(own.classes.keys)}. Fine-tune it on this data first, or set --data.labelled_by.",
         )
         require(
             getattr(own, "image", None) == getattr(theirs, "image", None),
@@ -71,7 +72,8 @@ class ClassifierTeacher(Teacher):
         if own.scale:
             distance = squared_error(logits, (theirs.values(wanted) - own.scale[0]) / own.scale[1])
         elif own.multilabel:
-            distance = heat**2 * F.binary_cross_entropy_with_logits(soft, wanted_soft.sigmoid(), reduction="sum")
+            cross_entropy = partial(F.binary_cross_entropy_with_logits, target=wanted_soft.sigmoid(), reduction="sum")
+            distance = heat**2 * (cross_entropy(soft) - cross_entropy(wanted_soft))
         else:
             distance = heat**2 * F.kl_div(soft.log_softmax(-1), wanted_soft.softmax(-1), reduction="sum")
         return distance, logits

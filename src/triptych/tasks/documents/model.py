@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -64,6 +64,10 @@ class DocumentDescription(TextDescription, ClassifierDescription):
     @property
     def input_columns(self) -> list[str]:
         return [*self.text_columns, *filter(None, [self.pair_column])]
+
+    def inherited_options(self, options: Any) -> dict[str, Any]:
+        way = self.long_documents if options.long_documents == "truncate" else options.long_documents
+        return super().inherited_options(options) | {"long_documents": way}
 
     @property
     def may_read_pairs(self) -> bool:

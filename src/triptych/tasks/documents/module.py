@@ -8,6 +8,7 @@ from torchmetrics.classification import MulticlassAccuracy, MultilabelExactMatch
 
 from triptych.core.auxiliary import collect_auxiliary
 from triptych.data.loader import Batch
+from triptych.tasks.classification.calibration import ClassifierScoring
 from triptych.tasks.classification.config import PLAIN_SETTINGS
 from triptych.tasks.classification.losses import binary_cross_entropy, cross_entropy, squared_error
 from triptych.tasks.classification.metrics import MacroF1, quietly
@@ -23,7 +24,7 @@ class DocumentModule(TaskModule[DocumentTaskConfig, DocumentDescription]):
     """Gives a text, or a pair of texts, one class, several classes or a number, as its data has."""
 
     config_type, start_type, plain_settings = DocumentTaskConfig, DocumentStart, PLAIN_SETTINGS
-    teacher_type, unused_rules = ClassifierTeacher, UNUSED_RULES
+    teacher_type, scoring_type, unused_rules = ClassifierTeacher, ClassifierScoring, UNUSED_RULES
     network: DocumentClassifier
 
     def forward(self, tokens: Tensor, *noise: Tensor) -> Tensor:

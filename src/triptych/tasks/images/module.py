@@ -4,11 +4,12 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 from torchmetrics import MeanAbsoluteError, MeanSquaredError, Metric, SpearmanCorrCoef
 from torchmetrics.classification import MulticlassAccuracy, MultilabelExactMatch, MultilabelF1Score
 
 from triptych.data.loader import Batch
+from triptych.tasks.classification.calibration import ClassifierScoring
 from triptych.tasks.classification.config import PLAIN_SETTINGS
 from triptych.tasks.classification.losses import binary_cross_entropy, cross_entropy, squared_error
 from triptych.tasks.classification.metrics import MacroF1, quietly
@@ -25,7 +26,7 @@ class ImageModule(TaskModule[ImageTaskConfig, ImageDescription]):
     """Gives an image one class, several classes or a number, as its data has."""
 
     config_type, start_type, plain_settings = ImageTaskConfig, ImageStart, PLAIN_SETTINGS
-    teacher_type, unused_rules = ClassifierTeacher, UNUSED_RULES
+    teacher_type, scoring_type, unused_rules = ClassifierTeacher, ClassifierScoring, UNUSED_RULES
     network: VisionTransformer
 
     def forward(self, images: Tensor) -> Tensor:
@@ -68,8 +69,6 @@ class ImageModule(TaskModule[ImageTaskConfig, ImageDescription]):
         embeddings = (part.visibility for part in self.network.modules() if isinstance(part, ImageEmbedding))
         return len(batch["inputs"]) * next((math.prod(own.grid or ()) + own.global_tokens for own in embeddings), 0)
 
-    def set_up(self, data: Any, network: nn.Module | None) -> None:
-        super().set_up(data, network)
-        # The prepared data serves runs with any augmentation, so its own description cannot say this.
-        if changes := getattr(getattr(data, "options", None), "augmentation", None):
-            self.description = replace(self.description, trained_with_flips=changes.flip)
+    def description_of(self, data: Any) -> ImageDescription:
+        changes = getattr(getattr(data, "options", None), "augmentation", None)
+        return replace(data.description, trained_with_flips=changes.flip) if changes else data.description

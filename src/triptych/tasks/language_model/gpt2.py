@@ -56,7 +56,7 @@ def _convert(weights: Weights, config: LanguageModelConfig, _data: LanguageModel
 
 def _publish(draft: Draft) -> dict[str, Any]:
     fold_embedding_scale(draft)
-    tabulate_positions(draft, draft.description.max_length)
+    tabulate_positions(draft, draft.description.longest)
     core, data = draft.config.core, draft.description
     write_tokenizer(draft, start=False, end=False, padding_side="left")
     draft.files[GENERATION_FILE] = generation_file(data)
@@ -65,7 +65,7 @@ def _publish(draft: Draft) -> dict[str, Any]:
         "n_head": core.heads,
         "n_layer": core.layers,
         "n_inner": core.feedforward,
-        "n_positions": data.max_length,
+        "n_positions": data.longest,
         "activation_function": published_activation(core.activation),
         "layer_norm_epsilon": core.norm_epsilon,
         "tie_word_embeddings": draft.config.tie_embeddings,

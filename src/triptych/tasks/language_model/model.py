@@ -64,7 +64,7 @@ class LanguageModel(nn.Module):
     ) -> None:
         super().__init__()
         core = config.core
-        self.embedding = TextEmbedding(config, data.vocabulary_size, data.max_length, deviation=0.02)
+        self.embedding = TextEmbedding(config, data.vocabulary_size, data.longest, deviation=0.02)
         self.decoder = decoder or Stack(core, decoder=True)
         self.output = None if config.tie_embeddings else nn.Linear(core.width, data.vocabulary_size, bias=False)
         self.boundary = data.first_token if config.separate_documents else None

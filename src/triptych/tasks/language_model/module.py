@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torchmetrics.text import Perplexity
 
 from triptych.data.loader import Batch
+from triptych.data.module import DataModule
 from triptych.evaluation.scorer import Metric
 from triptych.nn.token_loss import features_alone, summed_token_loss, without_padding
 from triptych.nn.tokens import Head
@@ -28,6 +29,14 @@ class LanguageModule(TaskModule[LanguageTaskConfig, LanguageModelDescription]):
 
     config_type, plain_settings, causal_key = LanguageTaskConfig, NO_SMOOTHING, "inputs"
     teacher_type, ignored_target, unused_rules = LanguageTeacher, UNSCORED, UNUSED_RULES
+
+    def description_of(self, data: Any) -> LanguageModelDescription:
+        """Training on shorter windows keeps all of a model's learned positions. A run of format 2 has cut them."""
+        is_continued = isinstance(data, DataModule) and data.inherited and data.options.rules > 2
+        longest = data.inherited.description.longest if is_continued else 0
+        if self.config.core.positions == "learned" and longest > data.description.max_length:
+            return replace(data.description, positions=longest)
+        return data.description
 
     def forward(self, tokens: Tensor, head: Head = F.linear) -> Tensor:
         """Takes (batch, tokens) ids, and gives (batch, tokens, vocabulary) logits, or what `head` makes of them."""

@@ -70,8 +70,8 @@ class LanguagePredictor(Predictor[LanguageModelConfig, LanguageModelDescription,
             return max(data.max_length, _LONGEST_CONTEXT if goes_on else 0)
         require(chosen > data.template.added, "max_context leaves no room beside the model's start and end tokens.")
         require(
-            chosen <= data.max_length or core.positions != "learned",
-            f"max_context is {chosen:,}, but this model has learned positions for only {data.max_length:,} tokens.",
+            chosen <= data.longest or core.positions != "learned",
+            f"max_context is {chosen:,}, but this model has learned positions for only {data.longest:,} tokens.",
         )
         return chosen
 
