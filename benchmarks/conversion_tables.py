@@ -51,11 +51,12 @@ def _change(record: dict[str, Any], score: str) -> str:
 
 
 def mixer_records(records: Records) -> list[Record]:
-    """Gives the five mixers' losses in the form of a study's records, with the original's own layers first."""
+    """Gives the losses of each row that has all its seeds as a study's records, with the original's own layers first."""
     study, found = STUDIES[_MIXERS], []
     for row in study.rows:
         seeds = {seed: own for seed in range(study.seeds) if (own := records.get(f"{_MIXERS}/{row}/{seed}"))}
-        if losses := {seed: own["models"]["converted"]["metrics"]["loss"] for seed, own in seeds.items()}:
+        if len(seeds) == study.seeds:
+            losses = {seed: own["models"]["converted"]["metrics"]["loss"] for seed, own in seeds.items()}
             names: dict[str, Any] = {"config": _MIXERS, "variant": row, "label": _ROWS.get(row, row), "split": "test"}
             names["is_control"] = row == CONTROL
             found.append(Record(compared=[TOKEN_LOSS], scores={TOKEN_LOSS.name: losses}, parameters=1, **names))
@@ -82,8 +83,8 @@ def agreement_table(converted: list[Record], small: Studies) -> Table:
 
 def generated_part(records: Records) -> list[str]:
     parts = [markdown_table(targets_table(records))]
-    if f"{_MIXERS}/{OWN}/0" in records:
-        (column,) = Report("", converted := mixer_records(records)).columns
+    if (converted := mixer_records(records)) and converted[0].variant == OWN:
+        (column,) = Report("", converted).columns
         rows = [[row.record.label, column.score(row), column.brief(row) * bool(row.baseline)] for row in column.rows]
         parts += [markdown_table(Table("", ["in half of DistilGPT-2", "loss", "verdict"], rows))]
         parts += [escaped(verdict_key([column])), markdown_table(agreement_table(converted, small_studies()))]

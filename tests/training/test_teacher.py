@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import triptych as api
+from tests.support import tiny
 from tests.support.commands import ROOT, checkpoint, finish, refusal, results, start, triptych
 from tests.support.tasks import task_from
 from triptych.nn import token_divergence
@@ -42,6 +43,15 @@ def test_the_divergence_in_chunks_has_the_value_and_gradients_of_the_whole(monke
         4 * F.kl_div(student, wanted, reduction="sum", log_target=True),
     ]
     assert_close(*([loss, *torch.autograd.grad(3 * loss, own)] for loss in losses), rtol=1e-4, atol=1e-4)
+
+
+def test_with_several_labels_a_copy_of_the_teacher_has_no_loss(configs, tmp_path):
+    rows = [(text, f"{label};{number % 2}") for number, (text, label) in enumerate(tiny.documents())]
+    data = "--data.path", tiny.write_table(tmp_path / "rows.csv", rows), "--data.label_separator=;"
+    triptych("train", "-c", configs["documents"], *data, "--trainer.max_steps=2", "--run_dir", old := tmp_path / "old")
+    module = task_from(configs["documents"], *data, "--model.pretrained", old, "--model.teacher", old).eval()
+    assert module.description.classes.multilabel
+    assert module.batch_loss(first_batch(module)).item() == pytest.approx(0, abs=1e-4)
 
 
 @pytest.mark.parametrize("task", TASKS)
