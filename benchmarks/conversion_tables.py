@@ -51,7 +51,7 @@ def _change(record: dict[str, Any], score: str) -> str:
 
 
 def mixer_records(records: Records) -> list[Record]:
-    """Gives the losses of each row that has all its seeds as a study's records, with the original's own layers first."""
+    """Gives each row that has all its seeds as a study's record, with the original's own layers first."""
     study, found = STUDIES[_MIXERS], []
     for row in study.rows:
         seeds = {seed: own for seed in range(study.seeds) if (own := records.get(f"{_MIXERS}/{row}/{seed}"))}
