@@ -48,9 +48,10 @@ REFUSED = {
 }
 
 
-def saved(folder, task, core=None, *, rules=None, **settings):
+def saved(folder, task, core=None, *, rules=None, positions=None, **settings):
     spec, tokenizer = find_task(task), Tokenizer.train(TEXTS * 2, 270)
     sizes = {"vocabulary_size": len(tokenizer), "max_length": 32, "generation": rules or Generation()}
+    sizes["positions"] = positions
     is_translator = task == "translation"
     data = replace(tiny.TRANSLATION, **sizes) if is_translator else LanguageModelDescription(text_columns=[], **sizes)
     kind, core = spec.predictor_type, {"width": 32, "heads": 2, "layers": 2, "feedforward": 48} | (core or {})
@@ -91,6 +92,11 @@ def test_a_translator_gives_the_same_losses_and_translations(tmp_path, name):
 @pytest.mark.parametrize("name", CONVERTED | FOR_DECODERS)
 def test_a_language_model_gives_the_same_losses_and_continuations(tmp_path, name):
     assert_same_language_model(*both(tmp_path, saved(tmp_path, "language_model", (CONVERTED | FOR_DECODERS)[name])))
+
+
+def test_learned_positions_past_the_trained_length_are_exported(tmp_path):
+    models = both(tmp_path, saved(tmp_path, "language_model", {"positions": "learned"}, positions=64))
+    assert_same_results(*models, max_new_tokens=50, max_context=64, temperature=0)
 
 
 def test_the_settings_beside_the_core_are_converted(tmp_path):

@@ -179,9 +179,9 @@ def with_description(predictor: Model, changes: dict[str, Any], option: str = "-
     description = replace(predictor.description, **changes)
     if description.control.frame_documents and not description.room >= 1:
         raise InputError(f"{option} leaves no room between the start and end tokens.")
-    if description.max_length > predictor.description.max_length:
+    if description.max_length > trained:
         require(
-            description.max_length <= trained or config.core.positions != "learned",
+            config.core.positions != "learned",
             f"{option} is {description.max_length:,}, but this model has learned positions "
             f"(model.core.positions) for only {trained:,} tokens: choose at most that.",
         )
@@ -189,9 +189,9 @@ def with_description(predictor: Model, changes: dict[str, Any], option: str = "-
         with seeded_rng(predictor.seed):
             network = predictor.spec.build_network(config, description)
         network.load_state_dict(weights)
-        if code_in({"model": asdict(config)}):
-            leaks = network_leaks(network, description.max_length, predictor.device)
-            judge_leaks([f"at this length, {leak}" for leak in leaks], config.core)
         adjusted.network = network.to(predictor.device).eval()
+    if description.max_length > predictor.description.max_length and code_in({"model": asdict(config)}):
+        leaks = network_leaks(adjusted.network, description.max_length, predictor.device)
+        judge_leaks([f"at this length, {leak}" for leak in leaks], config.core)
     adjusted.description = description
     return adjusted

@@ -42,7 +42,7 @@ class EngineLanguageModel(OnCTranslate2, LanguagePredictor):
         for rule in ("repetition_penalty", "no_repeat_ngram"):
             if (value := getattr(data.generation, rule)) != getattr(NO_RULES, rule):
                 ctranslate2.refuse(f"{rule} that counts the prompt, and this model's is", value)
-        decoder = ctranslate2.decoder_spec(original.config.core, original.network, data.max_length, int8=int8)
+        decoder = ctranslate2.decoder_spec(original.config.core, original.network, data.longest, int8=int8)
         spec = ctranslate2.specs().TransformerDecoderModelSpec(decoder)
         spec.register_vocabulary(named(range(data.vocabulary_size)))
         return ctranslate2.write_spec(spec, original, folder, int8=int8)
@@ -64,8 +64,8 @@ class EngineLanguageModel(OnCTranslate2, LanguagePredictor):
         return [found.tokens for found in model.generate(prompts, SamplingConfig(max_new_tokens=1)).values()]
 
     def context(self, chosen: int | None = None) -> int:
-        size = self.description.max_length
-        require((chosen or size) <= size, f"max_context can be at most {size:,}, the length that was exported.")
+        size, longest = self.description.max_length, self.description.longest
+        require((chosen or size) <= longest, f"max_context can be at most {longest:,}, the length that was exported.")
         return super().context(chosen or size)
 
     def continue_batch(
